@@ -1,0 +1,21 @@
+"""Faults that the user can mend. Each message names the cause and, where there is one, the remedy."""
+
+
+class Refusal(Exception):
+    """The input is wrong or ambiguous."""
+
+
+class NotFound(Refusal):
+    """No case, label, model or version has that name."""
+
+
+class Conflict(Refusal):
+    """Doing it would replace or lose something."""
+
+
+class Busy(Refusal):
+    """The same request will work later."""
+
+
+class TooLarge(Refusal):
+    """The input is past a stated limit."""

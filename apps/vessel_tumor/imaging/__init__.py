@@ -1,0 +1,1 @@
+"""Volumes with geometry, file formats, sequence names and label meanings. No torch."""

@@ -1,0 +1,54 @@
+"""What any volume file says about itself."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from vessel_tumor.errors import Refusal
+from vessel_tumor.imaging.geometry import Grid
+
+# NRRD and MetaImage files, like all of ITK, count towards left and posterior. The flip is its own inverse.
+LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
+NOTES_KEY = "vessel_tumor"
+
+# What this app writes into a mask's header: its label names, and who or what made it.
+Notes = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Segment:
+    """One segment of a Slicer segmentation."""
+
+    name: str
+    layer: int
+    value: int
+
+
+@dataclass(frozen=True)
+class Header:
+    grid: Grid
+    channels: int
+    item_bytes: int
+    notes: Notes = field(default_factory=dict)
+    segments: tuple[Segment, ...] = ()
+
+
+def notes_text(notes: Notes) -> str:
+    return json.dumps({NOTES_KEY: notes})
+
+
+def notes_in(text: str) -> Notes:
+    return json.loads(text)[NOTES_KEY] if text.startswith(f'{{"{NOTES_KEY}"') else {}
+
+
+def require_volume(shape: tuple[int, ...]) -> None:
+    if len(shape) < 3 or min(shape[:3]) < 2:
+        raise Refusal(f"it is not a 3D volume (its shape is {'x'.join(map(str, shape))})")
+
+
+def affine_of(axes: np.ndarray, origin: np.ndarray) -> np.ndarray:
+    affine = np.eye(4)
+    affine[:3, :3], affine[:3, 3] = axes, origin
+    return affine

@@ -1,0 +1,126 @@
+"""Voxel grids in world space (RAS, millimetres), and moving voxels between them."""
+
+import hashlib
+import itertools
+from dataclasses import dataclass
+
+import nibabel as nib
+import numpy as np
+from nibabel import orientations
+from scipy import ndimage
+
+from vessel_tumor.errors import Refusal
+
+# Headers rounded to three decimals drift this far, in voxels, across a 512-voxel scan.
+ROUNDING_VOXELS = 0.35
+
+
+@dataclass(frozen=True, eq=False)
+class Grid:
+    shape: tuple[int, ...]
+    affine: np.ndarray
+    # False where the file states no voxel size, as in a plain TIFF.
+    measured: bool = True
+    # False where the format has no world coordinates.
+    located: bool = True
+    # Tools differ on which of a NIfTI's two transforms counts, so a mask repeats both from its scan.
+    nifti_header: nib.Nifti1Header | None = None
+
+    def __post_init__(self) -> None:
+        if not np.isfinite(self.affine).all() or np.linalg.matrix_rank(self.affine[:3, :3]) < 3:
+            raise Refusal("its header has no usable voxel size or orientation")
+
+    @property
+    def spacing(self) -> np.ndarray:
+        return np.linalg.norm(self.affine[:3, :3], axis=0)
+
+    @property
+    def voxel_ml(self) -> float:
+        return abs(float(np.linalg.det(self.affine[:3, :3]))) / 1000
+
+    def canonical(self) -> "Grid":
+        """The same voxels with axes swapped and flipped to run nearest to right, anterior, superior."""
+        turn = orientations.io_orientation(self.affine)
+        shape = tuple(self.shape[axis] for axis in np.argsort(turn[:, 0]))
+        return Grid(shape, self.affine @ orientations.inv_ornt_aff(turn, self.shape), self.measured, self.located)
+
+    def __str__(self) -> str:
+        shape = "x".join(map(str, self.shape))
+        spacing = "x".join(f"{size:.4g}" for size in self.spacing)
+        origin = ", ".join(f"{position:.2f}" for position in self.affine[:3, 3])
+        return f"{shape} voxels of {spacing} mm, {''.join(nib.aff2axcodes(self.affine))}, origin ({origin})"
+
+
+@dataclass(frozen=True, eq=False)
+class Volume:
+    voxels: np.ndarray
+    grid: Grid
+
+    def canonical(self) -> "Volume":
+        turn = orientations.io_orientation(self.grid.affine)
+        return Volume(orientations.apply_orientation(self.voxels, turn), self.grid.canonical())
+
+    def digest(self) -> str:
+        """Names the content, whatever the file's format, data type and axis order."""
+        voxels = self.canonical().voxels
+        content = hashlib.sha256(str(voxels.shape).encode())
+        for plane in voxels.T:
+            content.update(np.ascontiguousarray(plane, dtype="<f4").data)
+        return content.hexdigest()
+
+
+def _corners(shape: tuple[int, ...]) -> np.ndarray:
+    return np.array([(*corner, 1) for corner in itertools.product(*((0, size - 1) for size in shape))]).T
+
+
+def _whole_voxel_map(source: Grid, target: Grid) -> np.ndarray | None:
+    """Source index to target index, if that only swaps, flips and shifts by whole voxels."""
+    exact = np.linalg.inv(target.affine) @ source.affine
+    whole = np.rint(exact)
+    steps = np.abs(whole[:3, :3])
+    if (steps.sum(axis=0) != 1).any() or (steps.sum(axis=1) != 1).any():
+        return None
+    if np.abs((exact - whole) @ _corners(source.shape)).max() > ROUNDING_VOXELS:
+        return None
+    return whole.astype(int)
+
+
+def same_voxels(first: Grid, second: Grid) -> bool:
+    """Whether two grids hold the same voxel centres, in any order."""
+    mapping = _whole_voxel_map(first, second)
+    if mapping is None:
+        return False
+    corners = (mapping @ _corners(first.shape))[:3]
+    return bool((corners.min(axis=1) == 0).all() and (corners.max(axis=1) + 1 == second.shape).all())
+
+
+def rearranged(volume: Volume, target: Grid) -> Volume | None:
+    """The volume on the target with no interpolation, cut or padded. None if voxel centres do not coincide."""
+    mapping = _whole_voxel_map(volume.grid, target)
+    if mapping is None:
+        return None
+    steps = mapping[:3, :3]
+    turned = np.flip(volume.voxels, tuple(np.flatnonzero(steps.sum(axis=0) < 0))).transpose(np.abs(steps).argmax(1))
+    start = (mapping @ _corners(volume.grid.shape))[:3].min(axis=1)
+    if not start.any() and turned.shape == target.shape:
+        return Volume(turned, target)
+    low, high = np.clip(start, 0, target.shape), np.clip(start + turned.shape, 0, target.shape)
+    voxels = np.zeros(target.shape, turned.dtype, order="F")
+    if (high > low).all():
+        voxels[tuple(map(slice, low, high))] = turned[tuple(map(slice, low - start, high - start))]
+    return Volume(voxels, target)
+
+
+def resampled(volume: Volume, target: Grid, *, labels: bool) -> Volume:
+    """The volume on any other grid, through world coordinates."""
+    if exact := rearranged(volume, target):
+        return exact
+    voxels = ndimage.affine_transform(
+        volume.voxels,
+        np.linalg.inv(volume.grid.affine) @ target.affine,
+        output_shape=target.shape,
+        output=volume.voxels.dtype if labels else np.float32,
+        order=0 if labels else 1,
+        mode="grid-constant",
+    )
+    return Volume(voxels, target)

@@ -1,0 +1,73 @@
+"""A patient's sequences, together on one grid."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from vessel_tumor.errors import Refusal
+from vessel_tumor.imaging.geometry import Grid, Volume, resampled, same_voxels
+
+TISSUE_LEVEL = 0.1
+SMALLEST_OVERLAP = 0.9
+
+
+def thinned(voxels: np.ndarray) -> np.ndarray:
+    """An even sample of some 200,000 voxels, enough for intensity statistics."""
+    step = max(1, round((voxels.size / 200_000) ** (1 / 3)))
+    return voxels[::step, ::step, ::step]
+
+
+def air_level(voxels: np.ndarray) -> float:
+    """Zero, unless earlier processing has pushed the background below it."""
+    sample = thinned(voxels)
+    return 0.0 if np.mean(sample == 0) > 0.1 else min(0.0, float(np.percentile(sample, 0.5)))
+
+
+def tissue_mask(voxels: np.ndarray) -> np.ndarray:
+    air = air_level(voxels)
+    margin = TISSUE_LEVEL * float(np.percentile(np.abs(thinned(voxels).astype(np.float32) - air), 99))
+    return (voxels > air + margin) | (voxels < air - margin)
+
+
+@dataclass(frozen=True, eq=False)
+class Scan:
+    """Channels in the task's order, all on the first one's grid with its axes made canonical."""
+
+    channels: tuple[np.ndarray, ...]
+    grid: Grid
+
+    @classmethod
+    def of(cls, sequences: Mapping[str, Volume]) -> "Scan":
+        (first_name, first), *others = sequences.items()
+        reference = first.canonical()
+        channels = [reference.voxels]
+        for name, volume in others:
+            channels.append(resampled(volume, reference.grid, labels=False).voxels)
+            if not same_voxels(volume.grid, reference.grid) and not _outlines_agree(channels[0], channels[-1]):
+                raise Refusal(
+                    f"The sequences do not line up: {first_name} has {first.grid}; {name} has {volume.grid}. "
+                    "Register them to each other first."
+                )
+        return cls(tuple(channels), reference.grid)
+
+    @cached_property
+    def tissue(self) -> np.ndarray:
+        mask = tissue_mask(self.channels[0])
+        for channel in self.channels[1:]:
+            mask |= tissue_mask(channel)
+        return mask
+
+    @property
+    def tissue_ml(self) -> float:
+        return np.count_nonzero(self.tissue) * self.grid.voxel_ml
+
+    @cached_property
+    def digest(self) -> str:
+        return Volume(self.channels[0], self.grid).digest()
+
+
+def _outlines_agree(first: np.ndarray, second: np.ndarray) -> bool:
+    one, other = tissue_mask(first), tissue_mask(second)
+    return 2 * np.count_nonzero(one & other) >= SMALLEST_OVERLAP * (np.count_nonzero(one) + np.count_nonzero(other))

@@ -1,0 +1,17 @@
+"""Layers that both architectures use."""
+
+from torch import nn
+
+
+def normalisation(kind: str, width: int) -> nn.Module:
+    if kind == "batch":
+        return nn.BatchNorm2d(width)
+    return nn.InstanceNorm2d(width, affine=True) if kind == "instance" else nn.Identity()
+
+
+def output_layer(width: int, regions: int) -> nn.Conv2d:
+    """Starts by predicting background, which is nearly all of a scan."""
+    layer = nn.Conv2d(width, regions, 1)
+    assert layer.bias is not None
+    nn.init.constant_(layer.bias, -3.0)
+    return layer

@@ -1,0 +1,85 @@
+"""The settings that make a model. They are stored with its weights, so a new field needs a default."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+Triple = tuple[float, float, float]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class Preparation(Settings):
+    intensity: Literal["z_score", "ratio", "saturated", "masked_range"]
+    # Working voxel size in mm (x, y, z). None becomes the median of the training scans.
+    spacing: Triple | None = None
+    # Resize whole axial slices to this many pixels a side, in place of cropping and resampling.
+    slice_size: int | None = None
+    # How much finer or coarser than the training scans a voxel may be.
+    voxel_tolerance: tuple[float, float]
+
+
+class Network(Settings):
+    architecture: Literal["nnret", "uur_cgan"]
+    widths: tuple[int, ...]
+    norm: Literal["none", "batch", "instance"]
+    # Slices on each side that go in as extra channels.
+    neighbours: int = 0
+    # The planes trained on and averaged over: 0 axial, 1 coronal, 2 sagittal.
+    planes: tuple[int, ...] = (0,)
+    dropout: float = 0.0
+    # NNRET only: the convolution that halves the maps at each up-sampling.
+    up_kernel: Literal[1, 3] = 3
+
+
+class Augmentation(Settings):
+    # Share of patches that are only mirrored. Interpolation and noise blur a voxel-exact outline.
+    plain_share: float = 0.0
+    zoom: tuple[float, float] = (1.0, 1.0)
+    rotation_degrees: float = 0.0
+    shear: float = 0.0
+    # Largest shift of a patch from its chosen voxel, as a share of the patch.
+    shift: float = 0.35
+    elastic_alpha: float = 0.0
+    elastic_sigma: float = 10.0
+    salt_and_pepper: float = 0.0
+    # The rest are in units of prepared intensity, but blur, which is a sigma in pixels.
+    gain: float = 0.0
+    bias_field: float = 0.0
+    noise: float = 0.0
+    blur: float = 0.0
+    # Range of an offset added inside each labelled region: lesions and vessels vary more than tissue.
+    target_offset: tuple[float, float] = (0.0, 0.0)
+
+
+class Adversary(Settings):
+    widths: tuple[int, ...]
+    weight: float
+    learning_rate: float = 2e-4
+    dropout: float = 0.1
+
+
+class Optimisation(Settings):
+    patch: int
+    batch: int
+    # Share of patches centred near a labelled voxel.
+    foreground_share: float
+    # Share centred near a bright voxel, labelled or not: that is where false finds arise.
+    bright_share: float = 0.0
+    loss: Literal["dice_bce", "l1"]
+    loss_weight: float = 1.0
+    learning_rate: float
+    weight_decay: float = 0.0
+    schedule: Literal["constant", "exponential", "one_cycle"]
+    adversary: Adversary | None = None
+
+
+class Recipe(Settings):
+    preparation: Preparation
+    network: Network
+    augmentation: Augmentation
+    optimisation: Optimisation
+    # Connected pieces under this many working voxels are dropped from a prediction.
+    smallest_piece: int = 0

@@ -1,0 +1,1 @@
+"""The MONAI Label shell: the only importer of monailabel and FastAPI."""

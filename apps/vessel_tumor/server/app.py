@@ -1,0 +1,79 @@
+"""The MONAI Label app."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import uvicorn
+from monailabel.config import settings
+from monailabel.interfaces.app import MONAILabelApp
+
+from vessel_tumor import __version__
+from vessel_tumor.errors import Refusal
+from vessel_tumor.server.api import create_api
+from vessel_tumor.server.datastore import StudiesDatastore
+from vessel_tumor.server.service import Service
+from vessel_tumor.workspace.versions import starters_named
+from vessel_tumor.workspace.workspace import Workspace
+
+logger = logging.getLogger(__name__)
+CONF_KEYS = ("workspace", "starters")
+
+
+class VesselTumorApp(MONAILabelApp):
+    def __init__(self, app_dir: str, studies: str, conf: dict[str, str]) -> None:
+        if studies.startswith(("http://", "https://")):
+            raise Refusal("--studies must be a folder: DICOMweb archives are not supported.")
+        if settings.MONAI_LABEL_AUTH_ENABLE:
+            raise Refusal("MONAI_LABEL_AUTH_ENABLE is set, but this app has no login. It serves its own machine only.")
+        if unknown := conf.keys() - set(CONF_KEYS):
+            raise Refusal(f"Unknown --conf {', '.join(unknown)}. Choose from: {', '.join(CONF_KEYS)}.")
+        folder = Path(conf["workspace"]) if conf.get("workspace") else None
+        self.service = Service(Workspace(Path(studies), folder, starters_named(conf.get("starters"))))
+        description = "Brain vessels and glioma. Research software, not a medical device."
+        super().__init__(app_dir, studies, conf, "vessel-tumor", description, __version__, self.service.label_names())
+        catalog = self.service.workspace.studies.catalog
+        logger.info(
+            "%d cases; %d files skipped (`vessel-tumor check` says why)", len(catalog.cases), len(catalog.skipped)
+        )
+
+    def init_datastore(self) -> StudiesDatastore:
+        return self.service.datastore
+
+    def init_infers(self) -> dict[str, Any]:
+        return self.service.segmenters
+
+    def init_trainers(self) -> dict[str, Any]:
+        return self.service.trainers
+
+    def init_strategies(self) -> dict[str, Any]:
+        return self.service.strategies
+
+    def init_scoring_methods(self) -> dict[str, Any]:
+        return {"uncertainty": self.service.scoring}
+
+    def _load_sessions(self, load: bool = False) -> None:
+        """The stock sessions would keep patients' scans in the home folder."""
+
+    def info(self) -> dict[str, Any]:
+        info: dict[str, Any] = super().info()
+        # Clients show only the first entry, so the latest run leads.
+        stats = info["train_stats"]
+        order = [name for name in (*self.service.workspace.runs.latest(), *stats) if name in stats]
+        return info | {"labels": self.service.label_names(), "train_stats": {name: stats[name] for name in order}}
+
+    def on_init_complete(self) -> None:
+        """Answer every request with this app's own routes.
+
+        The stock ones block each other, drop error messages and reach outside the studies. The launcher has
+        no hook for replacing them, but its application hands each request to this one attribute.
+        """
+        from monailabel.app import app as stock
+
+        stock.middleware_stack = create_api(self.service, self.info)
+
+
+def serve(studies: Path, port: int, conf: dict[str, str]) -> None:
+    """Run without the launcher, on loopback."""
+    app = VesselTumorApp(str(Path(__file__).parents[1]), str(studies), conf)
+    uvicorn.run(create_api(app.service, app.info), host="127.0.0.1", port=port, access_log=False)

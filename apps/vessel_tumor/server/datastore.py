@@ -1,0 +1,205 @@
+"""The workspace as MONAI Label's datastore. Every image id may also name one sequence, as `case@flair`."""
+
+import tempfile
+import zipfile
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+from monailabel.interfaces.datastore import Datastore
+
+from vessel_tumor.errors import Conflict, NotFound, Refusal
+from vessel_tumor.imaging.formats import split_name, write_volume
+from vessel_tumor.imaging.names import UNKNOWN
+from vessel_tumor.workflows import submit
+from vessel_tumor.workspace.cases import Case, View
+from vessel_tumor.workspace.files import remove_idle, replacing, sha256
+from vessel_tumor.workspace.labels import DRAFT, FINAL, Info, checked_tag
+from vessel_tumor.workspace.workspace import Workspace
+
+VIEWABLE = (".nii.gz", ".nii", ".nrrd", ".mha")
+VIEW_IDLE_SECONDS = 24 * 3600
+OPEN_VIEWS = 200
+# These describe the stored voxels, so a client cannot edit them.
+FIXED_LABEL_INFO = ("label_info", "params", "model_version", "saved_at")
+
+
+def _is_viewable(view: View) -> bool:
+    return view.source.header.channels == 1 and view.source.path.name.endswith(VIEWABLE)
+
+
+def _extension(view: View) -> str:
+    return split_name(view.source.path.name)[1] if _is_viewable(view) else ".nii.gz"
+
+
+def _image_info(view: View, stored: Info) -> Info:
+    case = view.case
+    own = {"name": view.id + _extension(view), "task": case.task.name, "sequence": view.sequence}
+    return stored | own | {"sequences": list(case.sequences)}
+
+
+def _label_info(case: Case, stored: Info) -> Info:
+    usual = [{"name": name, "idx": value} for name, value in case.task.labels.items()]
+    info = {"label_info": usual} | stored
+    return {"params": {"label_names": {entry["name"]: entry["idx"] for entry in info["label_info"]}}} | info
+
+
+class StudiesDatastore(Datastore):
+    def __init__(self, workspace: Workspace) -> None:
+        self.workspace = workspace
+        self._studies, self._labels = workspace.studies, workspace.labels
+        self._name, self._description = workspace.root.name, "Brain MRI studies"
+        # Slicer looks for a sample's draft in the listing, so views that were handed out are listed too.
+        self.open_views: deque[str] = deque(maxlen=OPEN_VIEWS)
+
+    def name(self) -> str:
+        return self._name
+
+    def set_name(self, name: str) -> None:
+        self._name = name
+
+    def description(self) -> str:
+        return self._description
+
+    def set_description(self, description: str) -> None:
+        self._description = description
+
+    def refresh(self) -> None:
+        self._studies.refresh()
+
+    def list_images(self) -> list[str]:
+        return list(self._studies.catalog.cases)
+
+    def get_labeled_images(self, label_tag: str | None = None, labels: list[str] | None = None) -> list[str]:
+        return list(self._labels.find(self._studies.catalog.cases.values(), checked_tag(label_tag or FINAL)))
+
+    def get_unlabeled_images(self, label_tag: str | None = None, labels: list[str] | None = None) -> list[str]:
+        labelled = set(self.get_labeled_images(label_tag))
+        return [case_id for case_id in self.list_images() if case_id not in labelled]
+
+    def status(self) -> dict[str, Any]:
+        cases = self._studies.catalog.cases
+        counts = {tag: len(self._labels.find(cases.values(), tag)) for tag in self._labels.tags()}
+        return {"total": len(cases), "completed": counts[FINAL], "label_tags": counts}
+
+    def datalist(self) -> list[dict[str, Any]]:
+        cases = self._studies.catalog.cases
+        return [
+            {"id": case_id, "image": str(View(cases[case_id]).source.path), "label": str(paths[0])}
+            for case_id, paths in self._labels.find(cases.values(), FINAL).items()
+        ]
+
+    def json(self) -> dict[str, Any]:
+        catalog, image_info, label_info = self._studies.catalog, self._studies.all_info(), self._labels.all_info()
+        tagged = {tag: self._labels.find(catalog.cases.values(), tag) for tag in self._labels.tags()}
+        views = [View(case) for case in catalog.cases.values()]
+        for name in list(self.open_views):
+            try:
+                views.append(catalog.view(name))
+            except Refusal:
+                continue
+        objects = {}
+        for view in views:
+            case = view.case
+            shown = {tag: tag for tag, found in tagged.items() if case.id in found}
+            if view.chosen and FINAL in shown:
+                shown[DRAFT] = FINAL
+            objects[view.id] = {
+                "image": {"ext": _extension(view), "info": _image_info(view, image_info.get(case.id, {}))},
+                "labels": {
+                    tag: {"ext": ".nii.gz", "info": _label_info(case, label_info.get((case.id, stored), {}))}
+                    for tag, stored in shown.items()
+                },
+            }
+        skipped = {str(entry.path.relative_to(self.workspace.root)): entry.reason for entry in catalog.skipped}
+        return {"name": self._name, "description": self._description, "objects": objects, "skipped": skipped}
+
+    def get_image_uri(self, image_id: str) -> str:
+        """A 3D file that Slicer can open: the scan itself where possible."""
+        view = self._studies.view(image_id)
+        if _is_viewable(view):
+            return str(view.source.path)
+        views = self.workspace.folder / "views"
+        path = views / view.case.stamp / f"{view.sequence}.nii.gz"
+        if not path.exists():
+            remove_idle(views, VIEW_IDLE_SECONDS)
+            with replacing(path) as partial:
+                write_volume(partial, view.read())
+        path.parent.touch()
+        return str(path)
+
+    def get_image(self, image_id: str, params: Any = None) -> bytes:
+        return Path(self.get_image_uri(image_id)).read_bytes()
+
+    def get_image_info(self, image_id: str) -> Info:
+        view = self._studies.view(image_id)
+        path = self.get_image_uri(image_id)
+        # Without a checksum, Slicer shows whatever it once downloaded under the same name.
+        files = {name: self.get_image_uri(View(view.case, name).id) for name in view.case.sequences}
+        located = {"id": view.id, "path": path, "checksum": f"SHA256:{sha256(Path(path))}", "sequence_paths": files}
+        return _image_info(view, self._studies.info(view.case)) | located
+
+    def update_image_info(self, image_id: str, info: Info) -> None:
+        self._studies.update_info(self._studies.view(image_id).case, info)
+
+    def add_image(self, image_id: str, image_filename: str, image_info: Info) -> str:
+        return submit.add_scan(self.workspace, image_id, Path(image_filename), image_info).id
+
+    def remove_image(self, image_id: str) -> None:
+        view = self._studies.view(image_id)
+        if view.chosen and len(view.case.sequences) > 1:
+            raise Conflict(f"{image_id!r} is one sequence of {view.case.id}. Only a whole case can be removed.")
+        submit.remove_scan(self.workspace, view.case)
+
+    def get_labels_by_image_id(self, image_id: str) -> dict[str, str]:
+        case = self._studies.view(image_id).case
+        return {tag: case.id for tag in self._labels.tags() if self._labels.find([case], tag)}
+
+    def get_label_by_image_id(self, image_id: str, tag: str) -> str:
+        return self.get_labels_by_image_id(image_id).get(tag, "")
+
+    def get_label_uri(self, label_id: str, label_tag: str) -> str:
+        case = self._studies.view(label_id).case
+        if not (paths := self._labels.find([case], checked_tag(label_tag))):
+            raise NotFound(f"{case.id} has no label with the tag {label_tag!r}.")
+        return str(paths[case.id][0])
+
+    def get_label(self, label_id: str, label_tag: str, params: Any = None) -> bytes:
+        with self.workspace.temporary_folder() as folder:
+            path = folder / "label.nii.gz"
+            submit.export_label(self.workspace, self._studies.view(label_id), checked_tag(label_tag), path)
+            return path.read_bytes()
+
+    def get_label_info(self, label_id: str, label_tag: str) -> Info:
+        self.get_label_uri(label_id, label_tag)
+        case, tag = self._studies.view(label_id).case, checked_tag(label_tag)
+        return _label_info(case, self._labels.info(case, tag)) | {"history": self._labels.history(case, tag)}
+
+    def update_label_info(self, label_id: str, label_tag: str, info: Info) -> None:
+        self.get_label_uri(label_id, label_tag)
+        editable = {key: value for key, value in info.items() if key not in FIXED_LABEL_INFO}
+        self._labels.update_info(self._studies.view(label_id).case, checked_tag(label_tag), editable)
+
+    def save_label(self, image_id: str, label_filename: str, label_tag: str, label_info: Info) -> str:
+        case = self._studies.view(image_id).case
+        submit.submit_label(self.workspace, case, Path(label_filename), checked_tag(label_tag), label_info)
+        return case.id
+
+    def remove_label(self, label_id: str, label_tag: str) -> None:
+        submit.withdraw_label(self.workspace, self._studies.view(label_id).case, checked_tag(label_tag))
+
+    def get_dataset_archive(self, limit_cases: int | None) -> str:
+        """A zip of the labelled cases that opens as a studies folder. The caller deletes it."""
+        with self.workspace.temporary_folder() as folder:
+            volume = folder / "volume.nii.gz"
+            with zipfile.ZipFile(folder / "dataset.zip", "w") as archive:
+                for case_id in self.get_labeled_images()[:limit_cases]:
+                    case = self._studies.view(case_id).case
+                    for sequence, scan in case.read().items():
+                        write_volume(volume, scan)
+                        named = len(case.task.sequences) > 1 and sequence != UNKNOWN
+                        archive.write(volume, f"{case_id}_{sequence}.nii.gz" if named else f"{case_id}.nii.gz")
+                    archive.writestr(f"labels/{FINAL}/{case_id}.nii.gz", self.get_label(case_id, FINAL))
+            return str(
+                (folder / "dataset.zip").rename(Path(tempfile.mkdtemp(dir=self.workspace.scratch), "dataset.zip"))
+            )

@@ -1,0 +1,103 @@
+"""Segmentation as a MONAI Label infer task, for one scan or many."""
+
+import secrets
+from pathlib import Path
+from typing import Any, Literal
+
+from monailabel.interfaces.tasks.infer_v2 import InferTask, InferType
+
+from vessel_tumor.errors import Conflict, Refusal
+from vessel_tumor.imaging.formats import MODULES, split_name
+from vessel_tumor.learning.devices import device_named, device_names
+from vessel_tumor.server.jobs import Job
+from vessel_tumor.tasks import Task
+from vessel_tumor.workflows import inputs
+from vessel_tumor.workflows.options import InferOptions
+from vessel_tumor.workflows.pick import Picker
+from vessel_tumor.workflows.segment import segment, store_draft
+from vessel_tumor.workspace.cases import View
+from vessel_tumor.workspace.catalog import chosen_sequence
+from vessel_tumor.workspace.labels import DRAFT, FINAL, checked_tag
+from vessel_tumor.workspace.workspace import Workspace
+
+
+class ResultOptions(InferOptions):
+    result_extension: str = ""
+    result_dtype: Literal["uint8", "int8", "uint16", "int16", "uint32", "int32", "float32", "float64"] = "uint8"
+    result_compress: bool = True
+    save_label: bool = False
+    label_tag: str = DRAFT
+
+    def draft_tag(self) -> str:
+        if (tag := checked_tag(self.label_tag)) == FINAL:
+            raise Conflict("A prediction cannot be stored as `final`, which is for labels that a person has checked.")
+        return tag
+
+    def extension(self, view: View) -> str:
+        asked = self.result_extension.lower().lstrip(".")
+        if asked and f".{asked}" not in MODULES:
+            raise Refusal(f"result_extension must be one of: {', '.join(MODULES)}.")
+        return f".{asked}" if asked else split_name(view.source.path.name)[1]
+
+
+class Segmenter(InferTask):
+    def __init__(self, workspace: Workspace, picker: Picker, task: Task) -> None:
+        super().__init__(InferType.SEGMENTATION, dict(task.labels), 3, task.description)
+        self._workspace, self._picker, self._task = workspace, picker, task
+
+    def is_valid(self) -> bool:
+        return self._workspace.versions.served_id(self._task) is not None
+
+    def config(self) -> dict[str, Any]:
+        return {"version": self._workspace.versions.choices(self._task), "device": device_names()}
+
+    def __call__(self, request: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+        """Takes `image`, the client's `params`, an `output` folder, and the folder of its `upload` if it sent one."""
+        workspace, task = self._workspace, self._task
+        options = ResultOptions.parse(request["params"])
+        tag = options.draft_tag() if options.save_label else None
+        grid = None
+        if upload := request.get("upload"):
+            if tag:
+                raise Refusal("save_label needs a stored case. Upload the scan to /datastore/image first.")
+            catalog = inputs.catalog_of(upload, inputs.stated_order(request["params"].get("sequences")))
+            view, grid = inputs.view_of_upload(workspace.studies, inputs.only_case(catalog, task), request["image"])
+        else:
+            view = workspace.studies.view(request["image"])
+        if sequence := chosen_sequence(options.sequence):
+            view, grid = View(view.case, sequence), None
+        path = Path(request["output"], secrets.token_hex(8) + options.extension(view))
+        result = segment(task, view, workspace.versions.get(task, options.version), options.device, grid)
+        if not upload:
+            self._picker.remember(view.case, result)
+        if tag:
+            store_draft(workspace, view.case, result, tag)
+        result.write(path, options.result_dtype, compress=options.result_compress)
+        return str(path), result.summary() | {"sequence": view.sequence}
+
+    def batch_job(self, images: str, params: dict[str, Any]) -> Job:
+        """Store a draft for each of the task's cases. One that fails is named, and the rest go on."""
+        workspace, task = self._workspace, self._task
+        options = ResultOptions.parse(params)
+        tag, version = options.draft_tag(), workspace.versions.get(task, options.version)
+        device_named(options.device)
+        cases = [case for case in workspace.studies.catalog.cases.values() if case.task is task]
+        labelled = workspace.labels.find(cases, FINAL)
+        cases = [case for case in cases if images == "all" or (case.id in labelled) == (images == "labeled")]
+
+        def work(job: Job) -> dict[str, Any]:
+            done, skipped = [], {}
+            for count, case in enumerate(cases, 1):
+                if job.stopping.is_set():
+                    break
+                try:
+                    result = segment(task, View(case), version, options.device)
+                    self._picker.remember(case, result)
+                    store_draft(workspace, case, result, tag)
+                    done.append(case.id)
+                except Refusal as refusal:
+                    skipped[case.id] = str(refusal)
+                job.say(f"{count} of {len(cases)}: {case.id}. {skipped.get(case.id, 'Drafted.')}")
+            return {"model_version": version.id, "segmented": done, "skipped": skipped}
+
+        return Job({"model": task.name, "images": images}, work)

@@ -1,0 +1,67 @@
+"""Inference, and the sessions that hold a volume loaded in Slicer."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, File, Form, Response, UploadFile
+from fastapi.responses import JSONResponse
+from requests_toolbelt import MultipartEncoder
+
+from vessel_tumor.errors import Refusal
+from vessel_tumor.server.routes import Served
+from vessel_tumor.server.uploads import SESSION_IDLE_SECONDS, json_object, receive_all
+from vessel_tumor.tasks import task_named
+
+router = APIRouter()
+BINARY = "application/octet-stream"
+
+
+@router.post("/infer/{model}")
+def infer(
+    service: Served,
+    model: str,
+    image: str = "",
+    session_id: str = "",
+    output: Literal["all", "image", "json"] = "all",
+    params: Annotated[str, Form()] = "{}",
+    file: Annotated[list[UploadFile] | None, File()] = None,
+) -> Response:
+    segmenter, options = service.segmenters[task_named(model).name], json_object(params)
+    if options.get("image", image) != image or options.get("model", model) != model:
+        raise Refusal("The image and the model are named in the URL; params cannot replace them.")
+    if not (image or session_id or file):
+        raise Refusal("Name a case in `image`, or send a file or a session_id.")
+    with service.workspace.temporary_folder() as folder:
+        upload = service.sessions.folder(session_id) if session_id else None
+        if file and not upload:
+            upload = folder / "upload"
+            upload.mkdir()
+            receive_all(file, upload)
+        path, result = segmenter({"image": image, "params": options, "upload": upload, "output": folder})
+        name, mask = Path(path).name, Path(path).read_bytes()
+    if output == "json":
+        return JSONResponse(result)
+    if output == "image":
+        headers = {"Content-Disposition": f'attachment; filename="{name}"', "X-Model-Version": result["model_version"]}
+        return Response(mask, media_type=BINARY, headers=headers)
+    parts = MultipartEncoder({"params": (None, json.dumps(result), "application/json"), "image": (name, mask, BINARY)})
+    return Response(parts.to_string(), media_type=parts.content_type)
+
+
+@router.put("/session/")
+def create_session(service: Served, files: list[UploadFile]) -> dict[str, Any]:
+    session_id = service.sessions.create(files)
+    return {"session_id": session_id, "session_info": get_session(service, session_id)}
+
+
+@router.get("/session/{session_id}")
+def get_session(service: Served, session_id: str) -> dict[str, Any]:
+    files = sorted(path.name for path in service.sessions.folder(session_id).iterdir())
+    return {"name": session_id, "files": files, "expiry": SESSION_IDLE_SECONDS}
+
+
+@router.delete("/session/{session_id}")
+def remove_session(service: Served, session_id: str) -> dict[str, Any]:
+    service.sessions.remove(session_id)
+    return {"name": session_id}

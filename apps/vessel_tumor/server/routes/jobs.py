@@ -1,0 +1,80 @@
+"""Starting, watching and stopping training, batch segmentation and scoring."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+from fastapi import APIRouter
+
+from vessel_tumor.errors import Conflict, NotFound, Refusal
+from vessel_tumor.server.jobs import Job, JobQueue
+from vessel_tumor.server.routes import Params, Served
+from vessel_tumor.server.service import Service
+from vessel_tumor.tasks import task_named
+
+router = APIRouter()
+
+
+def _reported(job: Job, run_sync: bool) -> dict[str, Any]:
+    if run_sync:
+        job.finished.wait()
+    return job.record()
+
+
+@router.post("/train/{model}")
+def train(service: Served, model: str, params: Params, run_sync: bool = False, enqueue: bool = False) -> dict[str, Any]:
+    job = service.trainers[task_named(model).name].job(params)
+    return _reported(service.training.submit(job, enqueue=enqueue), run_sync)
+
+
+@router.post("/train/")
+def train_all(service: Served, params: Params, run_sync: bool = False) -> dict[str, Any]:
+    """As OHIF asks, with options nested by trainer. A trainer that has no labels is left out."""
+    shared = {key: value for key, value in params.items() if key not in service.trainers}
+    jobs, left_out = {}, {}
+    for name, trainer in service.trainers.items():
+        if not isinstance(own := params.get(name) or {}, dict):
+            raise Refusal(f"The options under {name!r} must be a JSON object.")
+        try:
+            jobs[name] = trainer.job(shared | own)
+        except Conflict as conflict:
+            left_out[name] = str(conflict)
+    if not jobs:
+        raise Conflict(" ".join(left_out.values()))
+    for job in jobs.values():
+        service.training.submit(job, enqueue=True)
+    started = {name: {"result": _reported(job, run_sync), "detail": None} for name, job in jobs.items()}
+    return started | {name: {"result": None, "detail": reason} for name, reason in left_out.items()}
+
+
+@router.post("/batch/infer/{model}")
+def batch_infer(
+    service: Served,
+    model: str,
+    params: Params,
+    images: Literal["all", "labeled", "unlabeled"] = "all",
+    run_sync: bool = False,
+) -> dict[str, Any]:
+    job = service.segmenters[task_named(model).name].batch_job(images, params)
+    return _reported(service.batches.submit(job), run_sync)
+
+
+@router.post("/scoring/{method}")
+def score(service: Served, method: str, run_sync: bool = False) -> dict[str, Any]:
+    if method != "uncertainty":
+        raise NotFound(f"There is no scoring method {method!r}. Choose: uncertainty.")
+    return _reported(service.scoring.start(), run_sync)
+
+
+def _add_status_and_stop(path: str, queue_of: Callable[[Service], JobQueue]) -> None:
+    @router.get(path)
+    def status(service: Served, all: bool = False, check_if_running: bool = False) -> Any:
+        return queue_of(service).status(every=all, only_running=check_if_running)
+
+    @router.delete(path)
+    def stop(service: Served) -> dict[str, Any]:
+        return queue_of(service).stop()
+
+
+_add_status_and_stop("/train/", lambda service: service.training)
+_add_status_and_stop("/batch/infer", lambda service: service.batches)
+_add_status_and_stop("/scoring/", lambda service: service.scoring.queue)

@@ -1,0 +1,91 @@
+"""Training as a MONAI Label train task."""
+
+import logging
+import signal
+import subprocess
+import threading
+from datetime import timedelta
+from typing import Any
+
+from monailabel.interfaces.datastore import Datastore
+from monailabel.interfaces.tasks.train import TrainTask
+
+from vessel_tumor.errors import Refusal
+from vessel_tumor.learning.devices import device_names
+from vessel_tumor.learning.metrics import mean_over_regions
+from vessel_tumor.server.jobs import Job, JobQueue
+from vessel_tumor.tasks import Task
+from vessel_tumor.workflows import trainer_process
+from vessel_tumor.workflows.options import TrainOptions
+from vessel_tumor.workflows.plan import plan_training
+from vessel_tumor.workspace.runs import Run
+from vessel_tumor.workspace.workspace import Workspace
+
+logger = logging.getLogger(__name__)
+# Clients draw their bar from epochs, so each hundredth of the time budget is reported as one.
+EPOCHS = 100
+UNCHANGED = "The served model is unchanged."
+
+
+class Trainer(TrainTask):
+    def __init__(self, workspace: Workspace, queue: JobQueue, task: Task) -> None:
+        super().__init__(task.description)
+        self._workspace, self._queue, self._task = workspace, queue, task
+
+    def config(self) -> dict[str, Any]:
+        choices = {"start_from": ["served", "starter", "scratch"], "recipe": list(self._task.recipes)}
+        return TrainOptions().model_dump() | choices | {"device": device_names()}
+
+    def stats(self) -> dict[str, Any]:
+        served = {"served_version": self._workspace.versions.served_id(self._task)}
+        if not (run := self._workspace.runs.latest().get(self._task.name)):
+            return served
+        figures = run.scores or (run.training_dice if run.status == "RUNNING" else {})
+        stats = {"epoch": int(run.progress * EPOCHS), "total_epochs": EPOCHS}
+        best = {"best_metric": mean_over_regions(self._task, figures) if figures else 0.0}
+        ended = {} if run.status == "RUNNING" else {"total_time": str(timedelta(seconds=round(run.seconds)))}
+        return run.model_dump() | served | stats | best | ended
+
+    def __call__(self, request: dict[str, Any], datastore: Datastore) -> dict[str, Any]:
+        job = self._queue.submit(self.job(request))
+        job.finished.wait()
+        return job.record()
+
+    def job(self, params: dict[str, Any]) -> Job:
+        """Refuses at once a run that cannot work."""
+        options = TrainOptions.parse({key: params[key] for key in params.keys() - {"client_id", "model"}})
+        plan_training(self._workspace, self._task, options)
+        if not self._queue.current:
+            self._workspace.runs.require_idle()
+        return Job({"model": self._task.name, **options.model_dump()}, lambda job: self._supervise(job, options))
+
+    def _supervise(self, job: Job, options: TrainOptions) -> dict[str, Any]:
+        runs, task = self._workspace.runs, self._task
+        with runs.exclusive():
+            runs.record(task, Run())
+        with trainer_process.start(self._workspace, task, options) as process:
+            threading.Thread(target=_kill_on_stop, args=(job, process), daemon=True).start()
+            assert process.stdout
+            line = ""
+            for line in process.stdout:
+                job.say(line.rstrip())
+            process.wait()
+        if job.stopping.is_set():
+            runs.close_unfinished("STOPPED", f"Stopped. {UNCHANGED}")
+        elif process.returncode == -signal.SIGKILL:
+            runs.close_unfinished("ERROR", f"Training was killed, most likely for lack of memory. {UNCHANGED}")
+        else:
+            crash = f"Training crashed with exit status {process.returncode}. Its last output: {line.strip()}"
+            runs.close_unfinished("ERROR", crash)
+        run = runs.latest()[task.name]
+        logger.info("Training %s ended: %s", task.name, run.status)
+        if run.status in ("ERROR", "RUNNING"):
+            raise Refusal(run.message if run.status == "ERROR" else line.strip())
+        return run.model_dump()
+
+
+def _kill_on_stop(job: Job, process: subprocess.Popen[str]) -> None:
+    while process.poll() is None:
+        if job.stopping.wait(0.5):
+            process.kill()
+            return

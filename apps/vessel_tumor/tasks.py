@@ -1,0 +1,184 @@
+"""Each task as plain data."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from vessel_tumor.errors import NotFound
+from vessel_tumor.recipes import Adversary, Augmentation, Network, Optimisation, Preparation, Recipe
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    description: str
+    # Channel order. The first one that a case has gives the case its grid.
+    sequences: tuple[str, ...]
+    labels: Mapping[str, int]
+    # Nested, outermost first; each with the labels it holds. A network predicts one mask per region.
+    regions: Mapping[str, tuple[str, ...]]
+    # Other names that people give to labels and regions.
+    synonyms: Mapping[str, tuple[str, ...]]
+    # Other voxel values in use for a label, in files that carry no names.
+    other_values: Mapping[int, str]
+    can_be_empty: bool
+    # A scan with more tissue than this has its skull on. None where that makes no difference.
+    largest_brain_ml: float | None
+    recipes: Mapping[str, Recipe]
+
+    def values_of(self, name: str) -> list[int]:
+        """The voxel values of a region or a label."""
+        return [self.labels[label] for label in self.regions.get(name, (name,))]
+
+    def shell_value(self, region: str) -> int:
+        """The value of a voxel that lies in this region and in none inside it."""
+        own = set(self.regions[region])
+        inner = {label for labels in self.regions.values() if set(labels) < own for label in labels}
+        (label,) = own - inner
+        return self.labels[label]
+
+
+VESSEL = Task(
+    name="vessel",
+    description="Brain vessels in TOF-MRA (UUr-cGAN)",
+    sequences=("tof",),
+    labels={"vessel": 1},
+    regions={"vessel": ("vessel",)},
+    synonyms={"vessel": ("vessels", "blood vessel", "blood vessels", "vasculature", "artery", "arteries")},
+    other_values={255: "vessel"},
+    can_be_empty=False,
+    largest_brain_ml=None,
+    recipes={
+        "default": Recipe(
+            preparation=Preparation(intensity="saturated", voxel_tolerance=(0.25, 3.5)),
+            network=Network(architecture="uur_cgan", widths=(8, 16, 32), norm="batch", neighbours=2),
+            augmentation=Augmentation(
+                plain_share=0.6,
+                zoom=(0.85, 1.3),
+                rotation_degrees=15,
+                bias_field=0.05,
+                noise=0.1,
+            ),
+            optimisation=Optimisation(
+                patch=64,
+                batch=16,
+                foreground_share=0.5,
+                bright_share=0.35,
+                loss="dice_bce",
+                learning_rate=5e-3,
+                weight_decay=0.02,
+                schedule="one_cycle",
+                adversary=Adversary(widths=(8, 16, 32), weight=0.005),
+            ),
+            smallest_piece=50,
+        ),
+        "paper": Recipe(
+            preparation=Preparation(intensity="masked_range", slice_size=256, voxel_tolerance=(0.5, 2.0)),
+            # The paper gives no widths: these meet its 65 M and 6.9 M parameters.
+            network=Network(architecture="uur_cgan", widths=(64, 128, 256, 512, 768), norm="instance", dropout=0.1),
+            augmentation=Augmentation(zoom=(1.0, 2.0), shift=0.0),
+            optimisation=Optimisation(
+                patch=256,
+                batch=10,
+                foreground_share=0.0,
+                loss="l1",
+                loss_weight=75.0,
+                learning_rate=2e-4,
+                schedule="exponential",
+                adversary=Adversary(widths=(64, 128, 256, 512, 512), weight=1.0),
+            ),
+        ),
+    },
+)
+
+TUMOR = Task(
+    name="tumor",
+    description="Glioma in T1, contrast T1, T2 and FLAIR (NNRET U-Net)",
+    sequences=("t1c", "flair", "t2", "t1"),
+    labels={"necrotic_core": 1, "edema": 2, "enhancing_tumor": 3},
+    regions={
+        "whole_tumor": ("necrotic_core", "edema", "enhancing_tumor"),
+        "tumor_core": ("necrotic_core", "enhancing_tumor"),
+        "enhancing_tumor": ("enhancing_tumor",),
+    },
+    synonyms={
+        "necrotic_core": (
+            "necrosis",
+            "necrotic",
+            "necrotic tumor core",
+            "non-enhancing",
+            "non-enhancing tumor",
+            "non-enhancing tumor core",
+            "necrotic and non-enhancing tumor core",
+            "ncr",
+            "net",
+            "ncr/net",
+            "netc",
+        ),
+        "edema": ("oedema", "peritumoral edema", "ed", "snfh"),
+        "enhancing_tumor": ("enhancing", "gd-enhancing tumor", "et"),
+        "whole_tumor": ("whole", "wt"),
+        "tumor_core": ("core", "tc"),
+    },
+    other_values={4: "enhancing_tumor"},
+    can_be_empty=True,
+    largest_brain_ml=2300,
+    recipes={
+        "default": Recipe(
+            preparation=Preparation(intensity="z_score", spacing=(1.5, 1.5, 1.5), voxel_tolerance=(0.2, 6.5)),
+            network=Network(
+                architecture="nnret",
+                widths=(16, 32, 48, 64),
+                norm="batch",
+                neighbours=1,
+                planes=(0, 1, 2),
+                up_kernel=1,
+            ),
+            augmentation=Augmentation(
+                zoom=(0.75, 1.35),
+                rotation_degrees=30,
+                shear=0.1,
+                elastic_alpha=100,
+                elastic_sigma=8,
+                gain=0.3,
+                bias_field=0.25,
+                noise=0.2,
+                blur=1.5,
+                target_offset=(-0.5, 0.5),
+            ),
+            optimisation=Optimisation(
+                patch=64,
+                batch=16,
+                foreground_share=0.55,
+                loss="dice_bce",
+                learning_rate=4e-3,
+                weight_decay=0.05,
+                schedule="one_cycle",
+            ),
+            smallest_piece=30,
+        ),
+        "paper": Recipe(
+            preparation=Preparation(intensity="z_score", slice_size=240, voxel_tolerance=(0.5, 2.0)),
+            network=Network(architecture="nnret", widths=(64, 128, 256, 512, 1024), norm="none"),
+            augmentation=Augmentation(
+                zoom=(0.9, 1.1),
+                rotation_degrees=15,
+                shear=0.1,
+                shift=0.1,
+                elastic_alpha=300,
+                elastic_sigma=16,
+                salt_and_pepper=0.002,
+            ),
+            optimisation=Optimisation(
+                patch=240, batch=10, foreground_share=0.0, loss="dice_bce", learning_rate=1e-4, schedule="constant"
+            ),
+        ),
+    },
+)
+
+TASKS = {task.name: task for task in (VESSEL, TUMOR)}
+
+
+def task_named(name: str) -> Task:
+    if name not in TASKS:
+        raise NotFound(f"There is no model {name!r}. Choose from: {', '.join(TASKS)}.")
+    return TASKS[name]

@@ -1,0 +1,1 @@
+"""What a user asks for. The server and the command line both call these."""

@@ -1,0 +1,42 @@
+"""Labelled cases, read and checked for training or scoring."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from vessel_tumor.errors import Refusal
+from vessel_tumor.imaging.geometry import Volume, resampled
+from vessel_tumor.imaging.scan import Scan
+from vessel_tumor.tasks import Task
+from vessel_tumor.workspace.cases import Case
+from vessel_tumor.workspace.labels import FINAL
+from vessel_tumor.workspace.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Example:
+    scan: Scan
+    # On the scan's grid.
+    label: Volume
+
+    def regions(self, task: Task) -> list[np.ndarray]:
+        inside = [np.isin(np.arange(256), task.values_of(region)) for region in task.regions]
+        return [table[self.label.voxels] for table in inside]
+
+
+def labelled_cases(workspace: Workspace, task: Task) -> list[Case]:
+    cases = [case for case in workspace.studies.refresh().cases.values() if case.task is task]
+    labelled = workspace.labels.find(cases, FINAL)
+    return [case for case in cases if case.id in labelled]
+
+
+def read_example(workspace: Workspace, task: Task, case: Case) -> Example:
+    case.require_fit(task)
+    volumes = case.read()
+    label = workspace.labels.read(case, FINAL, volumes)
+    if label.task is not task:
+        raise Refusal(f"Its label is for the {label.task.name} model, but its name does not say which sequence it is.")
+    if not task.can_be_empty and not label.volume.voxels.any():
+        raise Refusal("Its label is empty.")
+    scan = Scan.of(volumes)
+    return Example(scan, resampled(label.volume, scan.grid, labels=True))

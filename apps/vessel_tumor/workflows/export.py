@@ -1,0 +1,58 @@
+"""Segmenting files on disk into files on disk."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from vessel_tumor.errors import Conflict, Refusal
+from vessel_tumor.imaging.formats import SUPPORTED, read_header, split_name
+from vessel_tumor.tasks import Task
+from vessel_tumor.workflows import inputs
+from vessel_tumor.workflows.segment import segment
+from vessel_tumor.workspace.cases import View
+from vessel_tumor.workspace.catalog import chosen_sequence
+from vessel_tumor.workspace.discovery import Skipped
+from vessel_tumor.workspace.files import replacing
+from vessel_tumor.workspace.versions import Version
+
+
+@dataclass(frozen=True)
+class MaskPlan:
+    targets: list[tuple[View, Path]]
+    skipped: list[Skipped]
+
+
+def plan_masks(task: Task, source: Path, output: Path, sequences: str | None, sequence: str) -> MaskPlan:
+    """`output` is one mask if it is named like a volume, and otherwise a folder of them."""
+    order, is_file = inputs.stated_order(sequences), bool(split_name(output.name)[1])
+    if not is_file and not output.is_dir() and output.suffix[1:].isalpha():
+        raise Refusal(f"The output must be a folder, or {SUPPORTED}.")
+    skipped = []
+    if source.is_dir():
+        catalog = inputs.catalog_of(source.resolve(), order)
+        cases = [case for case in catalog.cases.values() if case.task is task]
+        if is_file and len(cases) > 1:
+            raise Refusal(f"{source} holds {len(cases)} {task.name} cases, so the output must be a folder.")
+        views = [View(case) for case in cases or [inputs.only_case(catalog, task)]]
+        skipped = [] if is_file else catalog.skipped
+    else:
+        views = [inputs.view_of_file(source.absolute(), order)]
+    if chosen := chosen_sequence(sequence):
+        views = [View(view.case, chosen) for view in views]
+    return MaskPlan([(view, output if is_file else output / f"{view.case.id}.nii.gz") for view in views], skipped)
+
+
+def write_mask(task: Task, view: View, version: Version, path: Path, device: str) -> dict[str, Any]:
+    if path.exists() and not _is_prediction(path):
+        raise Conflict(f"{path} exists and is not a prediction, so it stays. Choose another output.")
+    result = segment(task, view, version, device)
+    with replacing(path) as partial:
+        result.write(partial)
+    return result.summary()
+
+
+def _is_prediction(path: Path) -> bool:
+    try:
+        return bool(read_header(path).notes.get("model_version"))
+    except Refusal:
+        return not path.stat().st_size

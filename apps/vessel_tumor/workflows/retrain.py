@@ -1,0 +1,194 @@
+"""One training run: gather the labels, train within the budget, judge, store, and serve if better."""
+
+import random
+import shutil
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from vessel_tumor.errors import Conflict, Refusal
+from vessel_tumor.imaging.geometry import Grid
+from vessel_tumor.learning.devices import device_named
+from vessel_tumor.learning.model import SLAB_CONTEXT, Model
+from vessel_tumor.learning.patches import PatchBank
+from vessel_tumor.learning.prepare import prepare
+from vessel_tumor.learning.training import Step, Trainer
+from vessel_tumor.tasks import Task
+from vessel_tumor.workflows.examples import Example, read_example
+from vessel_tumor.workflows.judge import Judge, Verdict
+from vessel_tumor.workflows.options import TrainOptions
+from vessel_tumor.workflows.plan import plan_training, voxel_range
+from vessel_tumor.workflows.segment import has_skull, model_of
+from vessel_tumor.workspace.cards import Card, CaseUse, Slab
+from vessel_tumor.workspace.database import now
+from vessel_tumor.workspace.holdouts import Holdout
+from vessel_tumor.workspace.runs import Run
+from vessel_tumor.workspace.workspace import Workspace
+
+# Reading cases, and then scoring the served version, end by these shares of the budget.
+READING_SHARE = 0.4
+RIVAL_SHARE = 0.5
+SECONDS_BETWEEN_REPORTS = 1.0
+
+
+def retrain(
+    workspace: Workspace,
+    task: Task,
+    options: TrainOptions,
+    report: Callable[[Run], None],
+    *,
+    started: float | None = None,
+    hold_out: bool = True,
+) -> Run:
+    """The budget counts from the monotonic time `started`. Without `hold_out`, nothing is scored or served."""
+    with workspace.runs.exclusive():
+        folder = workspace.scratch / "training"
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        run = _Training(workspace, task, options, report, started or time.monotonic())
+        try:
+            return run.carry_out(folder, hold_out)
+        except KeyboardInterrupt:
+            run.update(status="STOPPED", message="Stopped. The served model is unchanged.")
+            raise
+        except Exception as error:
+            run.update(status="ERROR", message=f"Training failed: {failure_reason(error)}")
+            raise
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def failure_reason(error: Exception) -> str:
+    if isinstance(error, Refusal):
+        return str(error)
+    text = str(error).strip().partition("\n")[0]
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in text:
+        return f"it ran out of memory. {text}"
+    return f"{type(error).__name__}: {text}"
+
+
+class _Training:
+    def __init__(
+        self, workspace: Workspace, task: Task, options: TrainOptions, report: Callable[[Run], None], started: float
+    ) -> None:
+        self._workspace, self._task, self._options, self._report = workspace, task, options, report
+        self._started, self._budget = started, options.minutes * 60
+        self._run = Run()
+        self._notes: list[str] = []
+        self._trained_on: list[CaseUse] = []
+        self._grids: list[Grid] = []
+        self._saw_skull = False
+
+    def update(self, **changes: Any) -> Run:
+        seconds = time.monotonic() - self._started
+        progress = 1.0 if changes.get("status") == "DONE" else min(0.99, seconds / self._budget)
+        self._run = self._run.model_copy(
+            update=changes | {"seconds": round(seconds, 1), "progress": progress, "notes": list(self._notes)}
+        )
+        self._workspace.runs.record(self._task, self._run)
+        self._report(self._run)
+        return self._run
+
+    def carry_out(self, folder: Path, hold_out: bool) -> Run:
+        task, options, versions = self._task, self._options, self._workspace.versions
+        self._plan = plan = plan_training(self._workspace, task, options)
+        self._notes += plan.notes
+        self._bank, self._judge = PatchBank(folder, plan.recipe, options.seed), Judge(task, folder, plan.rival)
+        self._gather(hold_out)
+
+        device = device_named(options.device)
+        self.update(message="Scoring the served version")
+        rival_model = model_of(plan.rival, device) if plan.rival else None
+        self._judge.score_rival(rival_model, self._started + RIVAL_SHARE * self._budget)
+        torch.manual_seed(options.seed)
+        model = Model(task, plan.recipe, device, plan.parent.weights if plan.parent else None)
+        step = self._train(model)
+
+        self.update(message="Scoring the new version", steps=step.count, training_dice=step.dice)
+        verdict = self._judge.verdict(model)
+        version = versions.add(task, self._card(model, step, verdict), model.serialised())
+        served = verdict.serve and versions.promote(task, version, plan.rival)
+        reason = verdict.reason + (" The served version was changed meanwhile." if verdict.serve != served else "")
+        message = f"{version.id} is {'now served' if served else 'kept, but not served'}. {reason}"
+        return self.update(status="DONE", message=message, version=version.id, served=served, scores=verdict.scores)
+
+    def _gather(self, hold_out: bool) -> None:
+        cases = list(self._plan.cases)
+        # If time runs out, runs with other seeds read other cases.
+        random.Random(self._options.seed).shuffle(cases)
+        read: dict[str, str] = {}
+        for count, case in enumerate(cases):
+            if self._bank.has_foreground and time.monotonic() > self._started + READING_SHARE * self._budget:
+                self._notes.append(f"There was time to read only {count} of {len(cases)} cases. Allow more minutes.")
+                break
+            self.update(message=f"Reading case {count + 1} of {len(cases)}")
+            try:
+                example = read_example(self._workspace, self._task, case)
+                if (first := read.setdefault(example.scan.digest, case.id)) != case.id:
+                    raise Refusal(f"It is the same scan as {first}.")
+                self._use(case.id, example, hold_out)
+            except Refusal as refusal:
+                self._notes.append(f"Skipped {case.id}: {refusal}")
+        if not self._bank.has_foreground:
+            raise Conflict(" ".join([f"No usable {self._task.name} label marks anything to learn.", *self._notes]))
+
+    def _use(self, case_id: str, example: Example, hold_out: bool) -> None:
+        task, plan, digest = self._task, self._plan, example.scan.digest
+        prepared = prepare(example.scan, plan.recipe.preparation)
+        holdout = Holdout("train")
+        if hold_out:
+            starter = self._workspace.versions.starter(task)
+            learned = bool(starter and starter.card.has_seen(digest))
+            holdout = self._workspace.holdouts.settle(task, digest, example.label, already_learned=learned)
+        use = CaseUse(case=case_id, scan=digest, label=example.label.digest(), slab=holdout.slab)
+        if holdout.role != "patient":
+            self._bank.add(prepared, example.regions(task), holdout.hidden)
+            self._trained_on.append(use)
+            self._grids.append(example.scan.grid)
+            self._saw_skull |= has_skull(task, example.scan)
+        if holdout.role != "train" and not (plan.parent and plan.parent.card.has_seen(digest, holdout.slab)):
+            _, depth, height, width = prepared.image.shape
+            if holdout.slab:
+                slices = prepared.working_slices(*holdout.slab)
+                depth = min(depth, slices.stop - slices.start + 2 * SLAB_CONTEXT)
+            self._judge.hold(use, example, depth * height * width * len(plan.recipe.network.planes))
+
+    def _train(self, model: Model) -> Step:
+        trainer = Trainer(model, self._bank, self._options.seed, fine_tuning=bool(self._plan.parent))
+        reported = 0.0
+        for step in trainer.run(self._started + self._budget, self._judge.pixels):
+            if time.monotonic() - reported > SECONDS_BETWEEN_REPORTS:
+                self.update(message="Training", steps=step.count, training_dice=step.dice)
+                reported = time.monotonic()
+        return step
+
+    def _card(self, model: Model, step: Step, verdict: Verdict) -> Card:
+        task, parent = self._task, self._plan.parent
+        seen: dict[str, Slab | None] = dict(parent.card.seen) if parent else {}
+        for use in self._trained_on:
+            seen[use.scan] = use.slab if seen.get(use.scan, use.slab) == use.slab else None
+        return Card(
+            id="",
+            task=task.name,
+            created=now(),
+            recipe_name=self._options.recipe,
+            recipe=model.recipe,
+            sequences=task.sequences,
+            labels=dict(task.labels),
+            voxel_range=voxel_range(model.recipe, self._grids),
+            skull_stripped_only=bool(task.largest_brain_ml) and not self._saw_skull,
+            started_from=parent.id if parent else "scratch",
+            options=self._options.model_dump() | {"device": str(model.device)},
+            steps=step.count,
+            seconds=round(time.monotonic() - self._started, 1),
+            trained_on=self._trained_on,
+            seen=seen,
+            scored_on=verdict.scored_on,
+            scores=verdict.scores,
+            training_dice=step.dice,
+            comparison=verdict.comparison,
+            notes=[*self._notes, verdict.reason],
+        )

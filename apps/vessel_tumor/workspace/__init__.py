@@ -1,0 +1,1 @@
+"""What is stored: cases, labels and their history, model versions."""

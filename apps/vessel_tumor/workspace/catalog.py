@@ -1,0 +1,113 @@
+"""Giving cases their ids, and finding a case by any name that a client may send."""
+
+import unicodedata
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+
+from vessel_tumor.errors import NotFound, Refusal
+from vessel_tumor.imaging.formats import split_name
+from vessel_tumor.imaging.names import UNKNOWN, folded, parse_name, sequence_named
+from vessel_tumor.tasks import TASKS
+from vessel_tumor.workspace.cases import SEQUENCE_MARK, Case, View, task_of
+from vessel_tumor.workspace.discovery import IMAGE_FOLDERS, Discovery, Group, Skipped
+
+SEQUENCE_ORDER = [*(sequence for task in TASKS.values() for sequence in task.sequences), UNKNOWN]
+GENERIC_FOLDERS = IMAGE_FOLDERS | {"anat", "nifti", "nii", "mri", "scans", "data"}
+
+
+class Catalog:
+    """The studies at one moment. `remembered` maps groups to earlier ids, which labels are filed under."""
+
+    def __init__(self, root: Path, discovery: Discovery, remembered: Mapping[str, str]) -> None:
+        self._root = root
+        groups = {self._key(group): group for group in discovery.groups}
+        self.ids = self._assign_ids(groups, remembered)
+        self.skipped = list(discovery.skipped)
+        self.cases: dict[str, Case] = {}
+        self._faults: dict[str, str] = {}
+        self._by_name: dict[str, View] = {}
+        stems = Counter(stem for group in groups.values() for stem in _stems(group))
+        self._shared_stems = {stem for stem, count in stems.items() if count > 1}
+        taken = self._shared_stems | {folded(case_id) for case_id in self.ids.values()}
+        for key, case_id in sorted(self.ids.items(), key=lambda entry: entry[1]):
+            group = groups[key]
+            aliases = {stem: sequence for stem, sequence in _stems(group).items() if stem not in taken}
+            if fault := group.fault or _mixed_sequences(group):
+                self._faults |= dict.fromkeys((folded(case_id), *aliases), f"{case_id} cannot be used. {fault}")
+                self.skipped += [Skipped(path, fault) for path in group.files]
+                continue
+            sequences = {name: group.sequences[name] for name in SEQUENCE_ORDER if name in group.sequences}
+            case = Case(case_id, sequences, aliases, next(iter(group.labels), None), group.legend)
+            self.cases[case_id] = case
+            self._by_name |= {stem: View(case, sequence) for stem, sequence in aliases.items()}
+            self._by_name[folded(case_id)] = View(case)
+
+    def view(self, name: str) -> View:
+        """By case id, by `case@sequence`, or by the name of one of the case's files."""
+        case_name, _, sequence = name.rpartition(SEQUENCE_MARK)
+        if found := self._by_name.get(folded(name)):
+            return found
+        if found := self._by_name.get(folded(case_name)):
+            return View(found.case, chosen_sequence(sequence))
+        if fault := self._faults.get(folded(name)):
+            raise Refusal(fault)
+        if folded(name) in self._shared_stems:
+            raise Refusal(f"Several cases have a file named {name!r}. Use the case's id.")
+        raise NotFound(f"There is no case {name!r} in the studies.")
+
+    def _key(self, group: Group) -> str:
+        return f"{group.folder.relative_to(self._root).as_posix()}/{folded(group.name)}{'/*' * group.is_prefix}"
+
+    def _assign_ids(self, groups: Mapping[str, Group], remembered: Mapping[str, str]) -> dict[str, str]:
+        ids = {key: remembered[key] for key in groups if key in remembered}
+        taken = {folded(case_id) for case_id in ids.values()}
+        crowding = Counter((group.folder, group.is_prefix) for group in groups.values())
+        choices = {
+            key: self._choices(group, alone=crowding[group.folder, group.is_prefix] == 1)
+            for key, group in groups.items()
+            if key not in ids
+        }
+        for rank in range(3):
+            wanted = Counter(folded(names[rank]) for key, names in choices.items() if key not in ids)
+            for key, names in choices.items():
+                if key not in ids and wanted[name := folded(names[rank])] == 1 and name not in taken:
+                    ids[key] = names[rank]
+                    taken.add(name)
+        for key in sorted(choices.keys() - ids.keys()):
+            numbered = (f"{choices[key][-1]}_{number}" for number in range(2, len(groups) + 2))
+            ids[key] = next(name for name in numbered if folded(name) not in taken)
+            taken.add(folded(ids[key]))
+        return ids
+
+    def _choices(self, group: Group, *, alone: bool) -> list[str]:
+        """Three ids, best first, each less likely to clash than the one before."""
+        parts = [part for part in group.folder.relative_to(self._root).parts if part.lower() not in GENERIC_FOLDERS]
+        folder = parts[-1] if parts else group.name or self._root.name
+        names_a_patient = any(map(str.isdigit, group.name)) if group.is_prefix else parse_name(group.name).patient
+        if group.name and (names_a_patient or not alone):
+            choices = [group.name, folder if alone else "_".join([*parts[-1:], group.name])]
+        else:
+            # Beside a patient's sequences, p1/tof.nii leaves the folder's name to them.
+            choices = [folder, folder if group.is_prefix else "_".join([*parts[-1:], group.name])]
+        path = [*parts, group.name] if group.name != folder else parts or [folder]
+        choices.append("_".join(filter(None, path)) or folder)
+        return [unicodedata.normalize("NFC", choice).encode(errors="replace").decode() for choice in choices]
+
+
+def chosen_sequence(text: str) -> str | None:
+    """A client's choice of sequence in any spelling; None for no choice."""
+    if text in ("", "default"):
+        return None
+    return text if (sequence := sequence_named(text)) == UNKNOWN else sequence
+
+
+def _stems(group: Group) -> dict[str, str | None]:
+    several = len(group.sequences) > 1 or group.is_prefix
+    return {folded(split_name(path.name)[0]): sequence if several else None for path, sequence in group.files.items()}
+
+
+def _mixed_sequences(group: Group) -> str | None:
+    if len({task_of(sequence).name for sequence in group.sequences}) != 1:
+        return "Its channels are not the sequences of one task."
+    return None

@@ -1,0 +1,62 @@
+"""The workspace's index. SQLite's write lock also orders changes to the files that it indexes."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from vessel_tumor.errors import Refusal
+
+SCHEMA_VERSION = 1
+TABLES = (
+    "case_ids (key TEXT PRIMARY KEY, id TEXT NOT NULL)",
+    "case_info (case_id TEXT PRIMARY KEY, info TEXT NOT NULL)",
+    "uploads (path TEXT PRIMARY KEY, sha256 TEXT NOT NULL)",
+    "label_info (case_id TEXT, tag TEXT, info TEXT NOT NULL, PRIMARY KEY (case_id, tag))",
+    "label_history (id INTEGER PRIMARY KEY, case_id TEXT, tag TEXT, file TEXT, saved_at TEXT, info TEXT)",
+    "holdouts (task TEXT, scan TEXT, role TEXT NOT NULL, start INTEGER, stop INTEGER, PRIMARY KEY (task, scan))",
+    "served (id INTEGER PRIMARY KEY, task TEXT, version TEXT, since TEXT, undone INTEGER NOT NULL DEFAULT 0)",
+    "runs (task TEXT PRIMARY KEY, updated REAL, state TEXT NOT NULL)",
+    "uncertainty (case_id TEXT PRIMARY KEY, stamp TEXT, version TEXT, value REAL)",
+    "handouts (case_id TEXT PRIMARY KEY, at REAL NOT NULL)",
+)
+LOCK_WAIT_SECONDS = 60
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+class Database:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with self.writing() as connection:
+            (found,) = connection.execute("PRAGMA user_version").fetchone()
+            if found > SCHEMA_VERSION:
+                raise Refusal(f"This workspace has format {found}, from a newer vessel-tumor. Upgrade to open it.")
+            if not found:
+                for table in TABLES:
+                    connection.execute(f"CREATE TABLE {table}")
+                connection.execute("CREATE INDEX history_of_case ON label_history (case_id, tag)")
+                connection.execute(f"PRAGMA user_version = {SCHEMA_VERSION}")
+
+    def _connect(self) -> closing[sqlite3.Connection]:
+        return closing(sqlite3.connect(self._path, timeout=LOCK_WAIT_SECONDS, isolation_level=None))
+
+    @contextmanager
+    def writing(self) -> Iterator[sqlite3.Connection]:
+        """One writer at a time, across threads and processes. An error undoes the transaction."""
+        with self._connect() as connection:
+            connection.execute("BEGIN IMMEDIATE")
+            yield connection
+            connection.execute("COMMIT")
+
+    def read(self, query: str, *values: object) -> list[Any]:
+        with self._connect() as connection:
+            return connection.execute(query, values).fetchall()
+
+    def write(self, statement: str, *values: object) -> None:
+        with self.writing() as connection:
+            connection.execute(statement, values)

@@ -1,0 +1,191 @@
+"""Stored labels: the current one of each tag in labels/<tag>/, and every earlier one in the workspace."""
+
+import json
+import re
+import sqlite3
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from vessel_tumor.errors import Conflict, NotFound, Refusal
+from vessel_tumor.imaging.formats import read_header, split_name, write_volume
+from vessel_tumor.imaging.geometry import Volume
+from vessel_tumor.imaging.labels import Label, Legend, read_label, slicer_legend
+from vessel_tumor.imaging.names import UNKNOWN, folded
+from vessel_tumor.tasks import TASKS, Task
+from vessel_tumor.workspace.cases import Case
+from vessel_tumor.workspace.database import Database, now
+from vessel_tumor.workspace.files import copy_durably, sha256
+
+FINAL = "final"
+DRAFT = "original"
+STOCK_INDEX = "datastore_v2.json"
+
+Info = dict[str, Any]
+
+
+def checked_tag(tag: str) -> str:
+    # Lower case, since some file systems would take labels/Final for labels/final.
+    if not re.fullmatch(r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,62}[A-Za-z0-9])?", tag):
+        raise Refusal(f"{tag!r} is not a label tag. Use up to 64 letters, digits, dots, dashes and underscores.")
+    return tag.lower()
+
+
+def possible_tasks(case: Case) -> list[Task]:
+    """A volume of unknown sequence may be labelled for any task: the work is kept, even if it cannot train."""
+    others = [task for task in TASKS.values() if task is not case.task]
+    return [case.task, *(others if case.reference == UNKNOWN else [])]
+
+
+class LabelStore:
+    def __init__(self, studies: Path, database: Database, history: Path) -> None:
+        self._folder = studies / "labels"
+        self._stock_index = studies / STOCK_INDEX
+        self._database = database
+        self._history = history
+
+    def tags(self) -> list[str]:
+        return sorted({FINAL, *(path.name for path in self._folder.glob("[!.]*") if path.is_dir())})
+
+    def files(self, tag: str) -> dict[str, list[Path]]:
+        """The tag's files by folded stem."""
+        found = defaultdict(list)
+        for path in (self._folder / tag).glob("[!.]*"):
+            stem, extension = split_name(path.name)
+            if extension:
+                found[folded(stem)].append(path)
+        return found
+
+    def find(self, cases: Iterable[Case], tag: str) -> dict[str, list[Path]]:
+        """Each labelled case's files. More than one is an ambiguity, which reading refuses."""
+        files = self.files(tag)
+        found = {}
+        for case in cases:
+            names = (folded(case.id), f"{folded(case.id)}_seg", *case.aliases)
+            paths = files.get(names[0]) or [path for name in names[1:] for path in files.get(name, ())]
+            if paths := paths or ([case.label_file] if tag == FINAL and case.label_file else []):
+                found[case.id] = paths
+        return found
+
+    def read(self, case: Case, tag: str = FINAL, volumes: Mapping[str, Volume] | None = None) -> Label:
+        """`volumes` spares reading the case's scans again."""
+        paths = self._own_file(case, tag) or self.find([case], tag).get(case.id)
+        if not paths:
+            raise NotFound(f"{case.id} has no label with the tag {tag!r}.")
+        if len(paths) > 1:
+            raise Refusal(f"{case.id} has several labels: {', '.join(path.name for path in paths)}. Keep one.")
+        path = paths[0]
+        notes = read_header(path).notes
+        if tag == FINAL and notes.get("model_version"):
+            raise Refusal(f"{path.name} is a model's prediction, not a person's label. Review it and submit it.")
+        stock = None if notes or path == case.label_file else self._stock_legend(path, tag)
+        label = read_label(path, possible_tasks(case), case.grids, fallback=stock or case.legend)
+        if "scan" in notes:
+            sequence, digest = notes["scan"]
+            if sequence not in case.sequences or (volumes or case.read([sequence]))[sequence].digest() != digest:
+                raise Conflict(f"The label of {case.id} was drawn on another scan: the file has since been replaced.")
+        return label
+
+    def save(self, case: Case, tag: str, label: Label, info: Info, model_version: str | None = None) -> None:
+        """Store a person's label or, with `model_version`, a prediction."""
+        if model_version and tag == FINAL:
+            raise Conflict("A prediction cannot be stored as `final`, which is for labels that a person has checked.")
+        digest = case.read([label.sequence])[label.sequence].digest()
+        notes = {"labels": dict(label.task.labels), "scan": [label.sequence, digest], "model_version": model_version}
+        names = [{"name": name, "idx": value} for name, value in label.task.labels.items()]
+        text = json.dumps(info | {"label_info": names, "saved_at": now(), "model_version": model_version})
+        target = self._folder / tag / f"{case.id}.nii.gz"
+        self._history.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=self._history, prefix=".") as scratch:
+            file = Path(scratch) / "label.nii.gz"
+            write_volume(file, label.volume, notes)
+            with self._database.writing() as connection:
+                replaced = self._filed_under_id(case, tag)
+                if model_version and any(self._is_by_a_person(path, tag) for path in replaced):
+                    raise Conflict(f"{case.id} has a person's label under {tag!r}; a prediction cannot replace it.")
+                for path in replaced:
+                    if not self._is_draft(path):
+                        self._keep(connection, case, tag, path, "{}")
+                if not model_version:
+                    self._keep(connection, case, tag, file, text, always=True)
+                copy_durably(file, target)
+                for path in replaced:
+                    if not path.samefile(target):
+                        path.unlink()
+                connection.execute("REPLACE INTO label_info VALUES (?, ?, ?)", (case.id, tag, text))
+
+    def remove(self, case: Case, tag: str) -> bool:
+        """Withdraw a label; its history stays. False if nothing is filed under the case's id."""
+        with self._database.writing() as connection:
+            paths = self._filed_under_id(case, tag)
+            for path in paths:
+                self._keep(connection, case, tag, path, "{}")
+                path.unlink()
+            connection.execute("DELETE FROM label_info WHERE case_id = ? AND tag = ?", (case.id, tag))
+        return bool(paths)
+
+    def history(self, case: Case, tag: str) -> list[Info]:
+        """Every version, oldest first, each with its `file`."""
+        query = "SELECT file, saved_at, info FROM label_history WHERE case_id = ? AND tag = ? ORDER BY id"
+        rows = self._database.read(query, case.id, tag)
+        return [json.loads(info) | {"file": str(self._history / file), "saved_at": at} for file, at, info in rows]
+
+    def all_info(self) -> dict[tuple[str, str], Info]:
+        return {(case, tag): json.loads(info) for case, tag, info in self._database.read("SELECT * FROM label_info")}
+
+    def info(self, case: Case, tag: str) -> Info:
+        rows = self._database.read("SELECT info FROM label_info WHERE case_id = ? AND tag = ?", case.id, tag)
+        return json.loads(rows[0][0]) if rows else {}
+
+    def update_info(self, case: Case, tag: str, info: Info) -> None:
+        with self._database.writing() as connection:
+            merged = json.dumps(self.info(case, tag) | info)
+            connection.execute("REPLACE INTO label_info VALUES (?, ?, ?)", (case.id, tag, merged))
+
+    def _own_file(self, case: Case, tag: str) -> list[Path]:
+        """The file that this store wrote, found without listing the folder."""
+        path = self._folder / tag / f"{case.id}.nii.gz"
+        return [path] if path.is_file() and "scan" in _notes(path) else []
+
+    def _filed_under_id(self, case: Case, tag: str) -> list[Path]:
+        return self._own_file(case, tag) or self.files(tag).get(folded(case.id), [])
+
+    @staticmethod
+    def _is_draft(path: Path) -> bool:
+        return bool(_notes(path).get("model_version"))
+
+    def _is_by_a_person(self, path: Path, tag: str) -> bool:
+        # Other MONAI Label tools file their predictions under the draft tag, unmarked.
+        return not self._is_draft(path) and (tag != DRAFT or bool(_notes(path)))
+
+    def _keep(
+        self, connection: sqlite3.Connection, case: Case, tag: str, path: Path, info: str, *, always: bool = False
+    ) -> None:
+        name = f"{sha256(path)}{split_name(path.name)[1]}"
+        if not (self._history / name).exists():
+            copy_durably(path, self._history / name)
+        query = "SELECT 1 FROM label_history WHERE case_id = ? AND tag = ? AND file = ?"
+        if always or not connection.execute(query, (case.id, tag, name)).fetchone():
+            connection.execute(
+                "INSERT INTO label_history VALUES (NULL, ?, ?, ?, ?, ?)", (case.id, tag, name, now(), info)
+            )
+
+    def _stock_legend(self, path: Path, tag: str) -> Legend | None:
+        """A stock server stores Slicer's voxel values as they come, and their names only in its index."""
+        if not self._stock_index.exists():
+            return None
+        try:
+            entry = json.loads(self._stock_index.read_bytes())["objects"].get(split_name(path.name)[0], {})
+        except (ValueError, KeyError):
+            raise Refusal(f"{STOCK_INDEX} is damaged, and may hold the names of {path.name}'s values.") from None
+        return slicer_legend(entry.get("labels", {}).get(tag, {}).get("info", {}).get("label_info"))
+
+
+def _notes(path: Path) -> dict[str, Any]:
+    try:
+        return read_header(path).notes
+    except Refusal:
+        # A damaged label can still be replaced or withdrawn.
+        return {}

@@ -1,0 +1,145 @@
+"""The studies folder as it is now, and the scans that clients add to it."""
+
+import json
+import os
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+from vessel_tumor.errors import Conflict, NotFound, Refusal
+from vessel_tumor.imaging.formats import read_channels, split_name
+from vessel_tumor.imaging.geometry import Volume, same_voxels
+from vessel_tumor.imaging.names import parse_name
+from vessel_tumor.workspace.cases import Case, View, task_of
+from vessel_tumor.workspace.catalog import Catalog
+from vessel_tumor.workspace.database import Database
+from vessel_tumor.workspace.discovery import Discovery, HeaderCache, Listing, list_files
+from vessel_tumor.workspace.files import copy_durably, safe_name, sha256
+
+# A listing is reused for this many times as long as it took, so a large archive is not walked on every request.
+REST_FACTOR = 20
+QUICK_SECONDS = 0.02
+RENAME = "In Slicer, rename the volume, press Upload Volume, then submit."
+
+
+class Studies:
+    def __init__(self, root: Path, database: Database, workspace: Path) -> None:
+        self.root = root
+        self._database = database
+        self._workspace = workspace
+        self._headers = HeaderCache()
+        self._lock = threading.RLock()
+        self._listing: Listing | None = None
+        self._fresh_until = 0.0
+        self._catalog = self.refresh()
+
+    @property
+    def catalog(self) -> Catalog:
+        return self._catalog if time.monotonic() < self._fresh_until else self.refresh()
+
+    def refresh(self) -> Catalog:
+        with self._lock:
+            started = time.monotonic()
+            listing = list_files(self.root, self._workspace)
+            took = time.monotonic() - started
+            if listing != self._listing:
+                discovery = Discovery(self.root, listing, self._headers)
+                with self._database.writing() as connection:
+                    remembered = dict(connection.execute("SELECT key, id FROM case_ids"))
+                    self._catalog = Catalog(self.root, discovery, remembered)
+                    # An id passes to another folder only when its own files are gone, as after a move.
+                    new = [entry for entry in self._catalog.ids.items() if entry[0] not in remembered]
+                    passed = {case_id.casefold() for _, case_id in new}
+                    stale = [(key,) for key, case_id in remembered.items() if case_id.casefold() in passed]
+                    connection.executemany("DELETE FROM case_ids WHERE key = ?", stale)
+                    connection.executemany("INSERT INTO case_ids VALUES (?, ?)", new)
+                self._listing = listing
+            self._fresh_until = time.monotonic() + (took * REST_FACTOR if took > QUICK_SECONDS else 0)
+            return self._catalog
+
+    def view(self, name: str) -> View:
+        try:
+            return self.catalog.view(name)
+        except Refusal:
+            return self.refresh().view(name)
+
+    def add(self, name: str, file: Path, *, id_has_label: bool) -> View:
+        """Store an uploaded scan. Sending a stored scan again changes nothing; any other clash is refused."""
+        name = safe_name(name)
+        header, channels = read_channels(file)
+        with self._lock:
+            before = self.refresh()
+            try:
+                existing = before.view(name)
+            except NotFound:
+                pass
+            except Refusal as refusal:
+                raise Conflict(f"The name {name!r} is taken. {refusal} {RENAME}") from None
+            else:
+                if not any(
+                    holds(existing, Volume(channels[..., index], header.grid)) for index in range(header.channels)
+                ):
+                    raise Conflict(f"Another scan is already stored as {name!r}, and stays. Use a new name. {RENAME}")
+                return existing
+            parsed = parse_name(name)
+            if parsed.is_label or header.segments or header.notes:
+                raise Refusal(f"{name!r} is a label, or named like one. Submit labels to /datastore/label.")
+            if len(task_of(parsed.sequence).sequences) > 1 and not parsed.patient:
+                raise Refusal(f"{name!r} does not say whose scan it is. Name it like patient7_{name}. {RENAME}")
+            target = self.root / f"{name}{split_name(file.name)[1].removeprefix('.seg')}"
+            if id_has_label or os.path.lexists(target):
+                raise Conflict(f"A label or a file named {name!r} is already stored. Use a new name. {RENAME}")
+            self._require_harmless(name, file, target, before)
+            with self._database.writing() as connection:
+                if os.path.lexists(target):
+                    raise Conflict(f"A file named {name!r} is already stored. Use a new name.")
+                copy_durably(file, target)
+                connection.execute("REPLACE INTO uploads VALUES (?, ?)", (target.name, sha256(file)))
+            return self.refresh().view(name)
+
+    def _require_harmless(self, name: str, file: Path, target: Path, before: Catalog) -> None:
+        """Try the upload out: it must become part of a case, and change no other case."""
+        assert self._listing is not None
+        headers = self._headers.with_stand_in(target, file)
+        after = Catalog(self.root, Discovery(self.root, {**self._listing, target: ()}, headers), before.ids)
+        if skipped := next((skipped for skipped in after.skipped if skipped.path == target), None):
+            raise Refusal(f"{name!r} cannot be stored. {skipped.reason}")
+        for old in before.cases.values():
+            new = after.cases.get(old.id)
+            if not new or new.label_file != old.label_file or not old.sequences.keys() <= new.sequences.keys():
+                raise Conflict(f"A scan named {name!r} would change the case {old.id}. Use a new name. {RENAME}")
+
+    def remove(self, case: Case, trash: Path) -> None:
+        """Move an uploaded case's files to `trash`."""
+        files = {source.path for source in case.sequences.values()}
+        with self._lock:
+            with self._database.writing() as connection:
+                for path in files:
+                    connection.execute("DELETE FROM uploads WHERE path = ?", (path.name,))
+                    copy_durably(path, trash / path.name)
+                connection.execute("DELETE FROM case_info WHERE case_id = ?", (case.id,))
+                for path in files:
+                    path.unlink()
+            self.refresh()
+
+    def was_uploaded(self, case: Case) -> bool:
+        uploads = {self.root / name: digest for name, digest in self._database.read("SELECT * FROM uploads")}
+        return all(uploads.get(source.path) == sha256(source.path) for source in case.sequences.values())
+
+    def all_info(self) -> dict[str, dict[str, Any]]:
+        return {case_id: json.loads(info) for case_id, info in self._database.read("SELECT * FROM case_info")}
+
+    def info(self, case: Case) -> dict[str, Any]:
+        rows = self._database.read("SELECT info FROM case_info WHERE case_id = ?", case.id)
+        return json.loads(rows[0][0]) if rows else {}
+
+    def update_info(self, case: Case, info: dict[str, Any]) -> None:
+        with self._database.writing() as connection:
+            connection.execute("REPLACE INTO case_info VALUES (?, ?)", (case.id, json.dumps(self.info(case) | info)))
+
+
+def holds(view: View, volume: Volume) -> bool:
+    """Whether the volume is the view's own scan, or with no sequence chosen, any of the case's."""
+    stored = view.case.read([view.chosen] if view.chosen else None).values()
+    return any(same_voxels(own.grid, volume.grid) and own.digest() == volume.digest() for own in stored)

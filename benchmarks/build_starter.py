@@ -1,0 +1,41 @@
+"""Train a starter model from scratch on all of its labelled scans, and write it with its card."""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from harness import unpack
+from vessel_tumor.tasks import TASKS
+from vessel_tumor.terminal import ProgressBar
+from vessel_tumor.workflows.options import TrainOptions
+from vessel_tumor.workflows.retrain import retrain
+from vessel_tumor.workspace.files import sha256
+from vessel_tumor.workspace.versions import CARD, SHIPPED_STARTERS, STARTER, WEIGHTS
+from vessel_tumor.workspace.workspace import Workspace
+
+TRAINING_SCANS = {"tumor": "glioma/pool", "vessel": "mra/manual"}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", choices=TASKS)
+    parser.add_argument("--minutes", type=float, required=True)
+    parser.add_argument("--studies", type=Path, help="train on these studies in place of the public scans")
+    parser.add_argument("--output", type=Path, default=SHIPPED_STARTERS)
+    args = parser.parse_args()
+    task, options = TASKS[args.model], TrainOptions(minutes=args.minutes, start_from="scratch")
+    with tempfile.TemporaryDirectory() as scratch, ProgressBar() as bar:
+        studies = args.studies or unpack(Path(scratch), TRAINING_SCANS[task.name]) / TRAINING_SCANS[task.name]
+        workspace = Workspace(studies, Path(scratch, "workspace"), starters=None)
+        run = retrain(workspace, task, options, lambda run: bar.show(run.progress, run.line()), hold_out=False)
+        version = workspace.versions.get(task, "latest")
+        folder = args.output / task.name
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / WEIGHTS).write_bytes(version.weights.read_bytes())
+        card = version.card.model_copy(update={"id": f"{STARTER}-{sha256(version.weights)[:8]}", "notes": run.notes})
+        (folder / CARD).write_text(card.model_dump_json(indent=1) + "\n", encoding="utf-8")
+    print(f"Wrote {card.id} to {folder} after {card.steps} steps")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,94 @@
+"""The real server, the stock client and the real scans, for benchmarks and tests."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any, Self
+
+import nibabel as nib
+import numpy as np
+import requests
+from monailabel.client import MONAILabelClient
+
+REPOSITORY = Path(__file__).resolve().parents[1]
+SCANS = Path(os.environ.get("VESSEL_TUMOR_SCANS", REPOSITORY.parent / "shared" / "data"))
+START_SECONDS = 180
+
+
+def unpack(folder: Path, *prefixes: str) -> Path:
+    subprocess.run([sys.executable, SCANS / "unpack.py", folder, *prefixes], check=True, stdout=subprocess.DEVNULL)
+    return folder
+
+
+def glioma_split(name: str) -> list[str]:
+    return json.loads((SCANS / "splits.json").read_bytes())["glioma"][name]
+
+
+def voxels_of(path: Path | str) -> np.ndarray:
+    return np.asanyarray(nib.load(path).dataobj)
+
+
+def dice(first: np.ndarray, second: np.ndarray) -> float:
+    total = np.count_nonzero(first) + np.count_nonzero(second)
+    return 2 * np.count_nonzero(first & second) / total if total else 1.0
+
+
+class Server:
+    """The admin's command, bound to loopback."""
+
+    def __init__(self, studies: Path, scratch: Path, **conf: str) -> None:
+        self.studies, self.scratch = studies, scratch
+        scratch.mkdir(parents=True, exist_ok=True)
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            self.port = probe.getsockname()[1]
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.client = MONAILabelClient(self.url, tmpdir=str(scratch), client_id="user-xyz")
+        self.log = scratch / "server.log"
+        self.command = ["monailabel", "start_server", "--app", "apps/vessel_tumor", "--studies", str(studies)]
+        self.command += ["--host", "127.0.0.1", "--port", str(self.port)]
+        self.command += [word for key, value in conf.items() for word in ("--conf", key, value)]
+
+    def __enter__(self) -> Self:
+        # The monailabel script runs the first python on PATH.
+        environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+        with self.log.open("ab") as log:
+            self.process = subprocess.Popen(self.command, cwd=REPOSITORY, env=environment, stdout=log, stderr=log)
+        deadline = time.monotonic() + START_SECONDS
+        while self.process.poll() is None and time.monotonic() < deadline:
+            try:
+                self.request("GET", "/info/").raise_for_status()
+                return self
+            except requests.ConnectionError:
+                time.sleep(0.2)
+        self.__exit__()
+        raise RuntimeError(f"The server did not start:\n{self.log.read_text()}")
+
+    def __exit__(self, *_: object) -> None:
+        self.process.kill()
+        self.process.wait()
+
+    def request(self, method: str, path: str, **arguments: Any) -> requests.Response:
+        with requests.Session() as session:
+            session.trust_env = False
+            return session.request(method, self.url + path, timeout=300, **arguments)
+
+    def submit_like_slicer(self, case: str, masks: dict[str, np.ndarray], affine: np.ndarray) -> None:
+        """Number voxels by position among all models' labels, and reverse the slices, as Slicer 5.8 may."""
+        names = self.client.info()["labels"]
+        voxels = np.zeros(next(iter(masks.values())).shape, np.int16)
+        for name, mask in masks.items():
+            voxels[mask] = names.index(name) + 1
+        path = self.scratch / f"{os.urandom(4).hex()}.nii.gz"
+        nib.save(nib.Nifti1Image(voxels, affine).slicer[:, :, ::-1], path)
+        label_info = [{"name": name, "idx": index + 2} for index, name in enumerate(names)]
+        self.client.save_label(case, str(path), params={"label_info": label_info})
+
+    def finished_training(self) -> dict[str, Any]:
+        while (status := self.client.train_status())["status"] in ("SUBMITTED", "RUNNING"):
+            time.sleep(0.5)
+        return status

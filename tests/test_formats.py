@@ -1,0 +1,125 @@
+import gzip
+
+import nibabel as nib
+import nrrd
+import numpy as np
+import pytest
+import SimpleITK as sitk
+import tifffile
+
+from support import AFFINE, ORIENTATIONS, SHAPE, itk_affine, itk_voxels, noise, save, tilted
+from vessel_tumor.errors import Refusal, TooLarge
+from vessel_tumor.imaging.formats import read_channels, read_header, write_volume
+from vessel_tumor.imaging.geometry import Grid, Volume
+
+EXTENSIONS = [".nii", ".nii.gz", ".nrrd", ".mha"]
+
+
+@pytest.mark.parametrize("source", EXTENSIONS)
+@pytest.mark.parametrize("target", EXTENSIONS)
+def test_itk_finds_a_written_volume_on_its_source(tmp_path, source, target):
+    scan = save(tmp_path / f"scan{source}", affine=tilted(AFFINE), orientation=ORIENTATIONS[29])
+    header, voxels = read_channels(scan)
+    write_volume(tmp_path / f"copy{target}", Volume(voxels[..., 0], header.grid), {"labels": {"vessel": 1}})
+    assert np.allclose(itk_affine(tmp_path / f"copy{target}"), itk_affine(scan), atol=1e-4)
+    assert np.array_equal(itk_voxels(tmp_path / f"copy{target}"), itk_voxels(scan))
+    assert read_header(tmp_path / f"copy{target}").notes == {"labels": {"vessel": 1}}
+
+
+@pytest.mark.parametrize("units", ["mm", "micron", "meter", "unknown"])
+@pytest.mark.parametrize(("qform_code", "sform_code"), [(0, 0), (1, 0), (0, 2), (1, 1), (1, 2), (2, 4)])
+def test_nifti_transforms_that_disagree_are_read_as_itk_reads_them(tmp_path, qform_code, sform_code, units):
+    image = nib.Nifti1Image(noise(), None)
+    image.set_qform(AFFINE, qform_code)
+    image.set_sform(tilted(AFFINE), sform_code)
+    image.header.set_xyzt_units(units)
+    nib.save(image, tmp_path / "scan.nii")
+    grid = read_header(tmp_path / "scan.nii").grid
+    assert np.allclose(grid.affine, itk_affine(tmp_path / "scan.nii"), rtol=1e-4, atol=1e-6 * grid.spacing[0])
+    write_volume(tmp_path / "mask.nii", Volume(noise(), grid))
+    assert np.allclose(nib.load(tmp_path / "mask.nii").affine, nib.load(tmp_path / "scan.nii").affine)
+
+
+def test_an_upper_case_extension_reads(tmp_path):
+    assert np.array_equal(read_channels(save(tmp_path / "UP.NII.GZ"))[1][..., 0], noise())
+
+
+@pytest.mark.parametrize("extension", [".nrrd", ".mha", ".nii.gz"])
+@pytest.mark.parametrize("join", [sitk.Compose, sitk.JoinSeries])
+def test_channels_come_last_however_they_are_stored(tmp_path, extension, join):
+    images = [sitk.ReadImage(str(save(tmp_path / f"{seed}.nii", noise(seed)))) for seed in range(4)]
+    sitk.WriteImage(join(images), str(tmp_path / f"all{extension}"))
+    header, voxels = read_channels(tmp_path / f"all{extension}")
+    assert np.allclose(header.grid.affine, AFFINE)
+    assert np.array_equal(voxels, np.stack([noise(seed) for seed in range(4)], axis=-1))
+
+
+def test_nrrd_in_ras_space(tmp_path):
+    fields = {"space": "right-anterior-superior", "space directions": AFFINE[:3, :3].T, "space origin": AFFINE[:3, 3]}
+    nrrd.write(str(tmp_path / "scan.nrrd"), noise(), fields)
+    assert np.allclose(read_header(tmp_path / "scan.nrrd").grid.affine, AFFINE)
+
+
+IMAGEJ = {"imagej": True, "resolution": (2, 2), "metadata": {"axes": "ZYX", "spacing": 5, "unit": "um"}}
+OME = {"ome": True, "metadata": {"axes": "ZYX", "PhysicalSizeX": 0.5, "PhysicalSizeY": 0.5, "PhysicalSizeZ": 5}}
+
+
+@pytest.mark.parametrize("options", [IMAGEJ, OME, {}, {"compression": "lzw"}, {"metadata": None}])
+def test_tiff_stacks(tmp_path, options):
+    tifffile.imwrite(tmp_path / "stack.tif", noise().T, **options)
+    header, voxels = read_channels(tmp_path / "stack.tif")
+    assert np.array_equal(voxels[..., 0], noise())
+    assert header.grid.measured == (options in (IMAGEJ, OME))
+    assert np.allclose(header.grid.spacing, [0.0005, 0.0005, 0.005] if header.grid.measured else 1)
+    write_volume(tmp_path / "copy.tif", Volume(noise(), header.grid), {"labels": {"vessel": 1}})
+    copy = read_header(tmp_path / "copy.tif")
+    assert np.array_equal(tifffile.imread(tmp_path / "copy.tif"), noise().T)
+    assert np.allclose(copy.grid.affine, header.grid.affine)
+    assert copy.notes == {"labels": {"vessel": 1}}
+
+
+def test_a_tiff_saved_page_by_page(tmp_path):
+    for plane in noise().T:
+        tifffile.imwrite(tmp_path / "stack.tif", plane, append=True)
+    assert np.array_equal(read_channels(tmp_path / "stack.tif")[1][..., 0], noise())
+
+
+@pytest.mark.parametrize("extension", [*EXTENSIONS, ".tif"])
+@pytest.mark.parametrize("kept", [0, 0.05, 0.6])
+def test_a_cut_file_is_refused_by_name(tmp_path, extension, kept):
+    path = tmp_path / f"cut{extension}"
+    write_volume(path, Volume(noise(), Grid(SHAPE, AFFINE)))
+    path.write_bytes(path.read_bytes()[: int(kept * path.stat().st_size)])
+    with pytest.raises(Refusal, match=r"cut\.") as refusal:
+        read_channels(path)
+    assert str(tmp_path) not in str(refusal.value)
+
+
+def test_a_changed_byte_in_a_gzip_is_noticed(tmp_path):
+    content = bytearray(gzip.compress(save(tmp_path / "scan.nii", noise(0, (64, 64, 64))).read_bytes(), 0))
+    content[-100] ^= 0xFF
+    (tmp_path / "scan.nii.gz").write_bytes(content)
+    with pytest.raises(Refusal, match="damaged"):
+        read_channels(tmp_path / "scan.nii.gz")
+
+
+def test_a_header_that_claims_a_huge_size_is_refused_unread(tmp_path):
+    header = nib.Nifti1Header()
+    header.set_data_shape((30000, 30000, 30000))
+    (tmp_path / "huge.nii").write_bytes(header.binaryblock + bytes(100))
+    with pytest.raises(TooLarge):
+        read_channels(tmp_path / "huge.nii")
+
+
+@pytest.mark.parametrize(("detached", "joined"), [("scan.nhdr", "scan.nrrd"), ("scan.mhd", "scan.mha")])
+def test_a_header_cannot_point_at_another_file(tmp_path, detached, joined):
+    save(tmp_path / detached).rename(tmp_path / joined)
+    with pytest.raises(Refusal, match="in another file"):
+        read_channels(tmp_path / joined)
+
+
+def test_nan_is_background_but_not_a_whole_scan(tmp_path):
+    voxels = np.where(noise() > 100, noise(), np.nan).astype(np.float32)
+    assert np.array_equal(read_channels(save(tmp_path / "some.nii", voxels))[1][..., 0], np.nan_to_num(voxels))
+    with pytest.raises(Refusal, match="only NaN"):
+        read_channels(save(tmp_path / "all.nii", voxels * np.nan))

@@ -1,0 +1,229 @@
+import json
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tifffile
+
+from harness import voxels_of
+from support import AFFINE, ORIENTATIONS, SHAPE, classes, noise, save, save_patient, save_segmentation
+from vessel_tumor.errors import Conflict, Refusal
+from vessel_tumor.tasks import TUMOR
+from vessel_tumor.workflows.submit import add_scan, remove_scan, submit_label, withdraw_label
+from vessel_tumor.workspace.workspace import Workspace
+
+
+@pytest.fixture
+def case(workspace, studies):
+    save_patient(studies)
+    return workspace.studies.view("p1").case
+
+
+@pytest.fixture
+def submit(workspace, case, tmp_path):
+    def send(label, names=None, tag="final", **placement):
+        file = label if isinstance(label, Path) else save(tmp_path / "label.nii.gz", label, **placement)
+        info = {"label_info": [{"name": name, "idx": 99} for name in names]} if names else {}
+        submit_label(workspace, case, file, tag, info)
+        return voxels_of(workspace.root / "labels" / tag / "p1.nii.gz")
+
+    return send
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_segment_order_and_axis_order_store_the_same_label(submit, seed):
+    random = np.random.default_rng(seed)
+    truth = classes(seed) * np.isin(classes(seed), random.choice([1, 2, 3], random.integers(1, 4)))
+    # Empty segments may be deleted, or belong to the other model, or be the annotator's own.
+    optional = [name for name in (*TUMOR.labels, "vessel", "Segment_5") if random.random() < 0.6]
+    names = list(random.permutation(sorted({*optional, *(n for n, v in TUMOR.labels.items() if v in truth)})))
+    sent = np.zeros(SHAPE, np.int16)
+    for position, name in enumerate(names, 1):
+        sent[truth == TUMOR.labels.get(name, -1)] = position
+    assert np.array_equal(submit(sent, names, orientation=ORIENTATIONS[random.integers(48)]), truth)
+
+
+def test_edema_alone_stays_edema(submit, workspace, case):
+    edema = (classes() > 0).astype(np.uint8)
+    assert np.array_equal(submit(edema, ["Oedema"]), 2 * edema)
+    assert np.array_equal(submit(workspace.root / "labels/final/p1.nii.gz"), 2 * edema)
+    assert np.array_equal(workspace.labels.read(case).volume.voxels, 2 * edema)
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 1, 0), (1, 2, 0)])
+def test_overlapping_regions_in_a_cropped_segmentation(submit, tmp_path, order):
+    box = np.s_[2:9, 1:8, 3:7]
+    truth = np.zeros(SHAPE, np.uint8)
+    truth[box] = classes()[box]
+    regions = [("Whole Tumour", truth > 0), ("tumor core", np.isin(truth, [1, 3])), ("ET", truth == 3)]
+    segments = {regions[index][0]: regions[index][1][box] for index in order}
+    assert np.array_equal(submit(save_segmentation(tmp_path / "s.seg.nrrd", segments, (2, 1, 3)), ["stale"]), truth)
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_class_painted_inside_another_survives_in_any_order(submit, tmp_path, step):
+    truth = classes()
+    nested = [("edema", truth > 0), ("enhancing_tumor", np.isin(truth, [1, 3])), ("necrotic_core", truth == 1)]
+    assert np.array_equal(submit(save_segmentation(tmp_path / "s.seg.nrrd", dict(nested[::step]))), truth)
+
+
+def test_a_segmentation_that_reaches_outside_the_scan_is_refused(submit, tmp_path):
+    with pytest.raises(Refusal, match="another scan"):
+        submit(save_segmentation(tmp_path / "s.seg.nrrd", {"edema": classes() > 0}, (5, 0, 0)))
+
+
+def test_rounding_is_accepted_and_another_scan_is_named(submit):
+    assert np.array_equal(submit(classes(), affine=AFFINE + np.outer([1, 1, 1, 0], np.full(4, 0.002))), classes())
+    elsewhere = AFFINE.copy()
+    elsewhere[0, 3] = 31
+    with pytest.raises(Refusal, match=r"another scan.*origin \(31\.00.*origin \(20\.00"):
+        submit(classes(1), affine=elsewhere)
+    with pytest.raises(Refusal, match=r"12x10x7.*12x10x8"):
+        submit(classes(1)[..., :7])
+
+
+@pytest.mark.parametrize(
+    ("voxels", "names", "cause"),
+    [
+        (classes(), ["edema", "cyst", "enhancing_tumor"], "'cyst'"),
+        (classes(), ["vessel", "edema", "enhancing_tumor"], "'vessel'"),
+        (classes(), ["edema", "necrotic_core"], r"values \[3\]"),
+        (classes().clip(0, 1), ["whole_tumor", *TUMOR.labels], "not its parts"),
+        (classes() + 1, None, "no known tumor numbering"),
+        (classes() / np.float32(3), None, "whole numbers"),
+    ],
+)
+def test_an_unclear_label_is_refused_and_the_stored_one_stays(submit, workspace, case, voxels, names, cause):
+    submit(classes(7))
+    with pytest.raises(Refusal, match=cause):
+        submit(voxels, names)
+    assert np.array_equal(workspace.labels.read(case).volume.voxels, classes(7))
+
+
+@pytest.mark.parametrize("enhancing", [3, 4])
+@pytest.mark.parametrize("place", ["p1_seg.nii.gz", "labels/final/p1.nii.gz"])
+def test_either_brats_numbering(workspace, studies, case, enhancing, place):
+    save(studies / place, np.array([0, 1, 2, enhancing], np.float32)[classes()])
+    assert np.array_equal(workspace.labels.read(workspace.studies.view("p1").case).volume.voxels, classes())
+
+
+def test_a_binary_seg_does_not_pass_as_necrosis(workspace, studies, case):
+    save(studies / "p1_seg.nii.gz", classes().clip(0, 1))
+    with pytest.raises(Refusal, match="only the value 1"):
+        workspace.labels.read(workspace.studies.view("p1").case)
+
+
+def test_a_stock_servers_label_is_read_by_its_recorded_names(workspace, studies, case):
+    save(studies / "labels/final/p1.nii.gz", np.array([0, 3, 1, 2], np.int16)[classes()])
+    info = {"label_info": [{"name": name} for name in ("edema", "enhancing_tumor", "necrotic_core")]}
+    (studies / "datastore_v2.json").write_text(json.dumps({"objects": {"p1": {"labels": {"final": {"info": info}}}}}))
+    assert np.array_equal(workspace.labels.read(case).volume.voxels, classes())
+
+
+def test_a_tiff_label_fits_a_tiff_stack(workspace, studies):
+    calibration = {"imagej": True, "resolution": (2, 2), "metadata": {"axes": "ZYX", "spacing": 5, "unit": "um"}}
+    tifffile.imwrite(studies / "stack.tif", noise().T, **calibration)
+    tifffile.imwrite(studies / "stack_label.tif", classes().T.clip(0, 1) * 255)
+    assert np.array_equal(workspace.labels.read(workspace.studies.view("stack").case).volume.voxels, classes() > 0)
+
+
+def test_every_earlier_version_is_kept_and_a_seg_is_untouched(submit, workspace, studies, case):
+    own = save(studies / "p1_seg.nii.gz", classes(0)).read_bytes()
+    found = save(studies / "labels/final/p1.nrrd", classes(1)).read_bytes()
+    submit(classes(2))
+    submit(classes(3))
+    assert [path.name for path in (studies / "labels/final").iterdir()] == ["p1.nii.gz"]
+    withdraw_label(workspace, case, "final")
+    first, *later = (Path(entry["file"]) for entry in workspace.labels.history(case, "final"))
+    assert first.read_bytes() == found
+    assert np.array_equal([voxels_of(path) for path in later], [classes(2), classes(3)])
+    assert (studies / "p1_seg.nii.gz").read_bytes() == own
+
+
+def test_a_failed_write_leaves_the_earlier_label(submit, workspace, case, monkeypatch):
+    submit(classes(1))
+
+    def fill_the_disk(source, target):
+        if "final" not in target.parts:
+            return target.write_bytes(source.read_bytes())
+        target.write_bytes(b"half")
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr("shutil.copyfile", fill_the_disk)
+    with pytest.raises(OSError, match="No space"):
+        submit(classes(2))
+    assert np.array_equal(workspace.labels.read(case).volume.voxels, classes(1))
+    assert len(list((workspace.root / "labels/final").iterdir())) == 1
+
+
+@pytest.mark.parametrize("tag", ["final", "original", "version_1"])
+def test_a_prediction_never_replaces_a_persons_label(submit, workspace, case, tag):
+    submit(classes(1), tag=tag)
+    with pytest.raises(Conflict, match="prediction"):
+        workspace.labels.save(case, tag, workspace.labels.read(case, tag), {}, model_version="v1")
+
+
+def test_a_label_does_not_pass_to_a_replaced_scan(submit, workspace, studies):
+    submit(classes())
+    save_patient(studies, seed=5)
+    with pytest.raises(Conflict, match="another scan"):
+        workspace.labels.read(workspace.studies.view("p1").case)
+
+
+def annotate(studies, writer):
+    workspace = Workspace(studies)
+    case = workspace.studies.view("p1").case
+    for turn in range(10):
+        file = save(studies.parent / str(writer) / "label.nii.gz", classes(10 * writer + turn))
+        submit_label(workspace, case, file, "final", {"seed": 10 * writer + turn})
+        workspace.studies.update_info(case, {f"{writer}-{turn}": True})
+
+
+def test_writers_in_several_processes_lose_nothing(workspace, studies, case):
+    with ProcessPoolExecutor(4, multiprocessing.get_context("spawn")) as pool:
+        list(pool.map(annotate, [studies] * 4, range(4)))
+    history = workspace.labels.history(case, "final")
+    assert sorted(entry["seed"] for entry in history) == list(range(40))
+    assert all(np.array_equal(voxels_of(entry["file"]), classes(entry["seed"])) for entry in history)
+    assert np.array_equal(workspace.labels.read(case).volume.voxels, classes(history[-1]["seed"]))
+    assert workspace.labels.info(case, "final")["seed"] == history[-1]["seed"]
+    assert len(workspace.studies.info(case)) == 40
+
+
+@pytest.mark.parametrize("name", ["p1", "P1", "p1_flair", "p1_T1Gd", "p1@t2", "p1_seg", "flair", "../p2", ".hidden"])
+def test_an_upload_never_replaces_or_disturbs_a_case(workspace, studies, case, tmp_path, name):
+    before = {path: path.read_bytes() for path in studies.glob("*.nii.gz")}
+    with pytest.raises(Refusal):
+        add_scan(workspace, name, save(tmp_path / "up/other.nii.gz", noise(99)), {})
+    assert {path: path.read_bytes() for path in studies.glob("*.nii.gz")} == before
+    assert list(tmp_path.glob("*.nii.gz")) == []
+
+
+def test_uploading_a_stored_scan_again_changes_nothing(workspace, case, tmp_path):
+    again = save(tmp_path / "up.nrrd", noise(3), orientation=ORIENTATIONS[1])
+    assert add_scan(workspace, "p1_flair", again, {}).id == "p1@flair"
+    assert len(list(workspace.root.glob("p1*"))) == 4
+
+
+def test_uploaded_sequences_join_into_a_case(workspace, tmp_path):
+    for seed, name in enumerate(("t2", "flair", "T1Gd", "t1")):
+        add_scan(workspace, f"p2_{name}", save(tmp_path / "up.nii.gz", noise(seed)), {})
+    assert workspace.studies.view("p2").case.missing(TUMOR) == []
+
+
+def test_a_new_scan_does_not_adopt_an_orphaned_label(workspace, studies, tmp_path):
+    save(studies / "labels/final/gone.nii.gz", classes().clip(0, 1))
+    with pytest.raises(Conflict):
+        add_scan(workspace, "gone", save(tmp_path / "up.nii.gz"), {})
+
+
+def test_only_uploads_can_be_removed_and_their_labels_stay_in_the_history(workspace, case, tmp_path):
+    with pytest.raises(Conflict, match="never deletes"):
+        remove_scan(workspace, case)
+    uploaded = add_scan(workspace, "angio", save(tmp_path / "up.nii.gz"), {}).case
+    submit_label(workspace, uploaded, save(tmp_path / "label.nii.gz", classes().clip(0, 1)), "final", {})
+    remove_scan(workspace, uploaded)
+    assert list(workspace.studies.catalog.cases) == ["p1"]
+    assert np.array_equal(voxels_of(workspace.labels.history(uploaded, "final")[0]["file"]), classes() > 0)
