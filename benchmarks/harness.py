@@ -32,6 +32,10 @@ def voxels_of(path: Path | str) -> np.ndarray:
     return np.asanyarray(nib.load(path).dataobj)
 
 
+def slices_reversed(image: nib.Nifti1Image) -> nib.Nifti1Image:
+    return image.as_reoriented(np.array([[0, 1], [1, 1], [2, -1]]))
+
+
 def dice(first: np.ndarray, second: np.ndarray) -> float:
     total = np.count_nonzero(first) + np.count_nonzero(second)
     return 2 * np.count_nonzero(first & second) / total if total else 1.0
@@ -84,7 +88,7 @@ class Server:
         for name, mask in masks.items():
             voxels[mask] = names.index(name) + 1
         path = self.scratch / f"{os.urandom(4).hex()}.nii.gz"
-        nib.save(nib.Nifti1Image(voxels, affine).slicer[:, :, ::-1], path)
+        nib.save(slices_reversed(nib.Nifti1Image(voxels, affine)), path)
         label_info = [{"name": name, "idx": index + 2} for index, name in enumerate(names)]
         self.client.save_label(case, str(path), params={"label_info": label_info})
 

@@ -68,7 +68,9 @@ def score(server: Server, model: str, patient: Patient) -> dict[str, Any]:
     return {"case": patient.id, "version": result["model_version"], "seconds": round(seconds, 1), "dice": scores}
 
 
-def run_loop(folder: Path, model: str, labelled: list[Patient], scored: list[Patient], minutes: float) -> dict[str, Any]:
+def run_loop(
+    folder: Path, model: str, labelled: list[Patient], scored: list[Patient], minutes: float
+) -> dict[str, Any]:
     studies = folder / "studies"
     studies.mkdir(parents=True)
     add_scans(studies, labelled)

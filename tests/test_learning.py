@@ -17,11 +17,16 @@ from vessel_tumor.workflows.demo import tumor_phantom, vessel_phantom
 from vessel_tumor.workflows.examples import Example
 
 CPU = torch.device("cpu")
-DEVICES = [CPU, pytest.param(torch.device("cuda"), marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
+DEVICES = [
+    CPU,
+    pytest.param(torch.device("cuda"), marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")),
+]
 
 
 def changed(recipe, **sections):
-    return recipe.model_copy(update={name: getattr(recipe, name).model_copy(update=new) for name, new in sections.items()})
+    return recipe.model_copy(
+        update={name: getattr(recipe, name).model_copy(update=new) for name, new in sections.items()}
+    )
 
 
 def example_of(task, seed, shape=(48, 48, 40)):

@@ -12,7 +12,7 @@ class Settings(BaseModel):
 
 
 class Preparation(Settings):
-    intensity: Literal["z_score", "ratio", "saturated", "masked_range"]
+    intensity: Literal["z_score", "saturated", "masked_range"]
     # Working voxel size in mm (x, y, z). None becomes the median of the training scans.
     spacing: Triple | None = None
     # Resize whole axial slices to this many pixels a side, in place of cropping and resampling.
@@ -70,6 +70,7 @@ class Optimisation(Settings):
     bright_share: float = 0.0
     loss: Literal["dice_bce", "l1"]
     loss_weight: float = 1.0
+    optimiser: Literal["adam", "muon"] = "adam"
     learning_rate: float
     weight_decay: float = 0.0
     schedule: Literal["constant", "exponential", "one_cycle"]

@@ -60,9 +60,6 @@ def prepare(scan: Scan, settings: Preparation) -> Prepared:
         voxels = _tensor(channel.T[box])
         if settings.intensity == "z_score":
             voxels = _z_score(voxels, tissue[box])
-        elif settings.intensity == "ratio":
-            level = float(np.median(_tissue_sample(voxels, tissue[box])))
-            voxels = voxels.div_(level).sub_(1).mul_(4).clamp_(-6, 12).mul_(_tensor(tissue[box]))
         elif settings.intensity == "saturated":
             voxels = _saturated(voxels.sub_(air_level(channel)), tissue[box])
         else:

@@ -11,6 +11,7 @@ from torch.nn import functional
 from vessel_tumor.learning.augment import Augmenter
 from vessel_tumor.learning.devices import mixed_precision
 from vessel_tumor.learning.model import Model
+from vessel_tumor.learning.muon import Muon, suits_muon
 from vessel_tumor.learning.patches import Batch, PatchBank
 from vessel_tumor.networks.uur_cgan import Discriminator, tanh_mask
 from vessel_tumor.recipes import Adversary
@@ -69,7 +70,12 @@ class Trainer:
         self._augment = Augmenter(model.recipe, model.device, seed)
         gentle = fine_tuning and settings.schedule == "one_cycle"
         self._rate = settings.learning_rate * (FINE_TUNING_RATE if gentle else 1)
-        self._optimiser = torch.optim.AdamW(model.network.parameters(), weight_decay=settings.weight_decay, fused=True)
+        kernels: list[torch.nn.Parameter] = []
+        others: list[torch.nn.Parameter] = []
+        for parameter in model.network.parameters():
+            (kernels if settings.optimiser == "muon" and suits_muon(parameter) else others).append(parameter)
+        self._muon = Muon(kernels, settings.weight_decay)
+        self._adam = torch.optim.AdamW(others, weight_decay=settings.weight_decay, fused=True)
         self.opponent = _Opponent(model, settings.adversary) if settings.adversary else None
         self._count = 0
         self._overlap = torch.zeros(2, len(model.task.regions), device=model.device)
@@ -101,9 +107,10 @@ class Trainer:
             total = total + self.opponent.learn_then_judge(batch, logits)
         if not total.isfinite():
             raise FloatingPointError("the loss is no longer finite")
-        self._optimiser.zero_grad()
+        model.network.zero_grad()
         total.backward()
-        self._optimiser.step()
+        self._adam.step()
+        self._muon.step(self._adam.param_groups[0]["lr"])
         self._count += 1
         self._overlap.lerp_(torch.stack(_dice_terms((logits > 0).float(), batch)), 1 / RECENT_STEPS)
         dice = self._overlap[0] / self._overlap[1].clamp(min=1e-6)
@@ -122,7 +129,7 @@ class Trainer:
             factor = DECAY_PER_EPOCH ** math.floor(self._count * self._settings.batch / self._bank.slice_count)
         elif self._settings.schedule == "one_cycle":
             factor = min(0.05 + progress / WARM_UP, 1 - progress)
-        self._optimiser.param_groups[0]["lr"] = self._rate * factor
+        self._adam.param_groups[0]["lr"] = self._rate * factor
         if self.opponent:
             self.opponent.optimiser.param_groups[0]["lr"] = self.opponent.settings.learning_rate * factor
 

@@ -25,7 +25,11 @@ def _spacing(file: tifffile.TiffFile) -> list[float] | None:
     imagej = file.imagej_metadata or {}
     if "spacing" in imagej and (unit := MILLIMETRES.get(imagej.get("unit", ""))):
         per_unit_x, per_unit_y = file.pages.first.resolution
-        return [unit / per_unit_x, unit / per_unit_y, imagej["spacing"] * MILLIMETRES.get(imagej.get("zunit", ""), unit)]
+        return [
+            unit / per_unit_x,
+            unit / per_unit_y,
+            imagej["spacing"] * MILLIMETRES.get(imagej.get("zunit", ""), unit),
+        ]
     if file.ome_metadata:
         image = tifffile.xml2dict(file.ome_metadata)["OME"]["Image"]
         pixels = (image[0] if isinstance(image, list) else image)["Pixels"]

@@ -1,0 +1,195 @@
+import json
+import sqlite3
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from support import classes, save, save_patient, save_tumor, save_vessels
+from vessel_tumor.errors import Busy, Conflict, NotFound, Refusal
+from vessel_tumor.imaging.geometry import Grid, Volume
+from vessel_tumor.learning.training import Trainer
+from vessel_tumor.tasks import TUMOR, VESSEL
+from vessel_tumor.workflows.options import TrainOptions
+from vessel_tumor.workflows.retrain import retrain
+from vessel_tumor.workflows.segment import segment
+from vessel_tumor.workspace.workspace import Workspace
+
+
+@pytest.fixture
+def train(workspace, monkeypatch):
+    """Trains for a number of steps, so that the outcome does not depend on the machine's speed."""
+
+    def run(steps, task=TUMOR, *, on=workspace, report=lambda run: None, hold_out=True, **options):
+        monkeypatch.setattr(Trainer, "run", lambda self, *_: (self.step(step / steps) for step in range(steps)))
+        return retrain(on, task, TrainOptions(**options), report, hold_out=hold_out)
+
+    return run
+
+
+def test_no_label_is_refused_and_no_model_predicts_at_random(workspace, studies, train):
+    save_tumor(studies, "p1", 1, labelled=False)
+    save_vessels(studies, "angio1", 1)
+    with pytest.raises(Conflict, match="no labelled tumor case"):
+        train(1)
+    with pytest.raises(Conflict, match="No tumor model is served"):
+        workspace.versions.get(TUMOR, "latest")
+
+
+def test_only_a_better_version_is_served_and_an_admin_can_go_back(workspace, studies, train):
+    save_tumor(studies, "p1", 1)
+    save_vessels(studies, "angio1", 1)
+    versions = workspace.versions
+    untrained = train(1)
+    assert (untrained.version, untrained.served, versions.served(TUMOR)) == ("v1", False, None)
+
+    first = train(100)
+    card = versions.served(TUMOR).card
+    assert first.served
+    assert set(card.scores) == {*TUMOR.regions, *TUMOR.labels}
+    assert [use.case for use in card.trained_on] == ["p1"]
+    stored = versions.served(TUMOR).weights.read_bytes()
+
+    worse = train(8, start_from="scratch")
+    assert not worse.served
+    assert "for v2" in worse.message
+    assert versions.get(TUMOR, "latest").card.comparison.scores == card.scores
+    assert (versions.get(TUMOR).id, versions.get(TUMOR, "latest").id) == ("v2", "v3")
+
+    versions.serve(TUMOR, "v1")
+    assert train(100, start_from="scratch").served
+    assert [versions.roll_back(TUMOR).id for _ in range(2)] == ["v1", "v2"]
+    assert versions.served(TUMOR).weights.read_bytes() == stored
+    with pytest.raises(Conflict, match="No earlier"):
+        versions.roll_back(TUMOR)
+    with pytest.raises(NotFound, match="v4"):
+        versions.get(TUMOR, "../vessel/v1")
+
+
+def test_a_run_does_not_undo_an_admins_choice(workspace, studies, train):
+    save_tumor(studies, "p1", 1)
+    train(1)
+    run = train(100, report=lambda run: run.steps and workspace.versions.serve(TUMOR, "v1"))
+    assert "changed meanwhile" in run.message
+    assert workspace.versions.served_id(TUMOR) == "v1"
+
+
+def test_nothing_scored_on_is_ever_trained_on_as_labels_arrive(workspace, studies, train):
+    for number in range(1, 12):
+        save_tumor(studies, f"p{number}", number)
+        # A second name must not bring a held-out scan into training.
+        save_tumor(studies, f"copy{number}", number)
+        if number in (1, 3, 6, 11):
+            train(1, seed=number)
+    cards = [version.card for version in workspace.versions.all(TUMOR)]
+    for scored in (use for card in cards for use in card.scored_on):
+        for trained in (use for card in cards for use in card.trained_on if use.scan == scored.scan):
+            assert scored.slab
+            assert trained.slab == scored.slab
+    assert [bool(use.slab) for use in cards[0].scored_on] == [True]
+    assert [use.slab for use in cards[-1].scored_on] == [None, None]
+    assert len(cards[-1].trained_on) == 9
+
+
+@pytest.mark.parametrize("start_from", ["served", "scratch"])
+def test_a_served_version_that_saw_everything_is_not_displaced(workspace, studies, train, start_from):
+    save_tumor(studies, "p1", 1)
+    train(1, hold_out=False)
+    workspace.versions.serve(TUMOR, "v1")
+    run = train(2, start_from=start_from)
+    assert not run.served
+    assert "has seen all" in run.message
+    assert bool(run.scores) == (start_from == "scratch")
+
+
+def test_a_bad_case_is_named_and_the_rest_train(workspace, studies, train):
+    save_tumor(studies, "good1", 1)
+    save_tumor(studies, "cut1", 2)
+    (studies / "cut1_t2.nii.gz").write_bytes((studies / "cut1_t2.nii.gz").read_bytes()[:5000])
+    save_patient(studies, "part1_", ["flair"])
+    save(studies / "part1_seg.nii.gz", classes())
+    notes = " ".join(train(1).notes)
+    assert "cut1_t2.nii.gz" in notes
+    assert "part1" in notes
+    assert [use.case for use in workspace.versions.get(TUMOR, "latest").card.trained_on] == ["good1"]
+
+
+def test_a_version_refuses_voxel_sizes_it_was_not_trained_for(workspace, studies, train):
+    for number in (1, 2):
+        label = save_vessels(studies, f"angio{number}", number)
+    for name in ("stack", "stack_seg"):
+        save(studies / f"{name}.nii.gz", label.voxels, np.diag([0.001, 0.001, 0.005, 1]))
+    assert "Skipped stack" in " ".join(train(1, VESSEL).notes)
+    with pytest.raises(Refusal, match=r"0\.001x0\.001x0\.005 mm"):
+        segment(VESSEL, workspace.studies.view("stack"), workspace.versions.get(VESSEL, "latest"))
+
+
+def test_running_out_of_memory_is_reported(workspace, studies, train, monkeypatch):
+    save_tumor(studies, "p1", 1)
+    monkeypatch.setattr(Trainer, "step", lambda *_: np.zeros(1 << 50))
+    with pytest.raises(MemoryError):
+        train(1)
+    run = workspace.runs.latest()["tumor"]
+    assert run.status == "ERROR"
+    assert "out of memory" in run.message
+    assert workspace.versions.all(TUMOR) == []
+
+
+def test_one_trainer_at_a_time(workspace, studies, train):
+    save_tumor(studies, "p1", 1)
+    with Workspace(studies).runs.exclusive(), pytest.raises(Busy):
+        train(1)
+
+
+def test_a_slab_never_takes_most_of_a_label(workspace):
+    voxels = np.zeros((8, 8, 30), np.uint8)
+    voxels[2:5, 2:5, 10:13] = 1
+    holdout = workspace.holdouts.settle(
+        TUMOR, "thin", Volume(voxels, Grid(voxels.shape, np.eye(4))), already_learned=False
+    )
+    assert holdout.role == "train"
+
+
+def test_a_workspace_from_a_newer_release_is_left_alone(workspace, studies):
+    sqlite3.connect(workspace.folder / "index.sqlite").execute("PRAGMA user_version = 99").connection.close()
+    with pytest.raises(Refusal, match="newer"):
+        Workspace(studies)
+
+
+PEAK_MEMORY = """
+import json, sys
+from pathlib import Path
+from vessel_tumor.learning.training import Trainer
+from vessel_tumor.tasks import TUMOR
+from vessel_tumor.workflows.options import TrainOptions
+from vessel_tumor.workflows.retrain import retrain
+from vessel_tumor.workspace.workspace import Workspace
+Trainer.run = lambda self, *_: (self.step(0.5) for _ in range(30))
+workspace = Workspace(Path(sys.argv[1]), starters=None)
+retrain(workspace, TUMOR, TrainOptions(), lambda run: None)
+peak = next(line for line in open("/proc/self/status") if line.startswith("VmHWM"))
+print(json.dumps([int(peak.split()[1]) / 1024, len(workspace.versions.get(TUMOR, "latest").card.trained_on)]))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_memory_does_not_grow_with_the_number_of_cases(tmp_path):
+    blob, affine = np.zeros((110, 110, 110), np.uint8), np.diag([1.5, 1.5, 1.5, 1])
+    blob[30:70, 30:70, 30:70] = 1
+
+    def peak_megabytes(count):
+        studies = tmp_path / str(count)
+        for name in ("t1", "t2", "flair", "seg"):
+            save(studies / f"p0_{name}.nii.gz", 2 * blob if name == "seg" else 100 + blob, affine)
+        for number in range(count):
+            save(studies / f"p{number}_t1c.nii", 100 + blob * np.uint8(number + 1), affine)
+            for name in ("t1", "t2", "flair", "seg") if number else ():
+                (studies / f"p{number}_{name}.nii.gz").symlink_to(studies / f"p0_{name}.nii.gz")
+        output = subprocess.run([sys.executable, "-c", PEAK_MEMORY, studies], check=True, capture_output=True).stdout
+        return json.loads(output)
+
+    (few, _), (many, trained_on) = peak_megabytes(5), peak_megabytes(100)
+    assert trained_on == 80
+    # Holding the prepared cases would take 800 MB more.
+    assert many - few < 150
