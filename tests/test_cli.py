@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 
+import nibabel as nib
 import numpy as np
 import pytest
 
@@ -52,10 +53,15 @@ def test_segment_never_overwrites_a_label_and_its_mask_never_counts_as_one(run, 
     studies = shutil.copytree(demo, tmp_path / "studies")
     label = studies / "glioma1/glioma1_seg.nii.gz"
     before = label.read_bytes()
-    assert "not a prediction" in run("segment", label.parent, "--model", "tumor", "--output", label, status=1)
+    assert "not an unedited prediction" in run("segment", label.parent, "--model", "tumor", "--output", label, status=1)
     assert label.read_bytes() == before
-    run("segment", studies / "glioma3", "--model", "tumor", "--output", studies / "glioma3/glioma3_seg.nii.gz")
+    mask = studies / "glioma3/glioma3_seg.nii.gz"
+    again = ("segment", mask.parent, "--model", "tumor", "--output", mask)
+    assert run(*again) == run(*again)
     assert "12 cases, 4 labelled" in run("check", studies)
+    drafted = nib.load(mask)
+    nib.save(nib.Nifti1Image(voxels_of(mask).clip(0, 2), drafted.affine, drafted.header), mask)
+    assert "not an unedited prediction" in run(*again, status=1)
 
 
 def test_a_wrong_input_gives_one_line(run, demo, tmp_path):

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import unicodedata
 
@@ -213,3 +214,66 @@ def test_linked_folders_are_followed_but_not_in_circles(workspace, studies, tmp_
     (studies / "p1").symlink_to(tmp_path / "elsewhere")
     (tmp_path / "elsewhere/back").symlink_to(studies)
     assert list(cases(workspace)) == ["p1"]
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "{}/p1.nii.gz",
+        "p1/{}/image.nii.gz",
+        "p1/{0}/p1_{0}.nii.gz",
+        "p1{}.nii.gz",
+        "p1/p1_{}_tra_{}.nii.gz",
+        "p1_{}_to_t1.nii",
+    ],
+)
+def test_other_ways_to_name_a_patients_sequences(workspace, studies, pattern):
+    for index, name in enumerate(("T1", "T1 with contrast", "T2", "FLAIR")):
+        save(studies / pattern.format(name, index + 5), noise(index))
+    assert list(cases(workspace)) == ["p1"]
+    assert_is_the_patient(cases(workspace)["p1"])
+    assert workspace.studies.view("p1_t2f").id == "p1@flair"
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["p_dwi_0000.nii", "p_dwi_0001.nii"],
+        ["p11_DWI_b1000.nii", "sub-1/fmap/sub-1_phasediff.nii"],
+        [os.fsdecode(b"M\xfcller.nii")],
+    ],
+)
+def test_files_of_no_use_are_skipped_and_harm_no_other(workspace, studies, names):
+    for name in ("good1.nii", *names):
+        save(studies / name)
+    assert list(cases(workspace)) == ["good1"]
+    assert len(reasons(workspace)) == len(names)
+
+
+def test_one_template_does_not_hide_the_angiograms_beside_it(workspace, studies):
+    for name in ("MNI_T1.nii", "MNI_0656.nii"):
+        save(studies / name)
+    assert "MNI_0656" in cases(workspace)
+
+
+def test_a_label_goes_to_its_own_task_and_patient(workspace, studies):
+    save_patient(studies / "p1")
+    save(studies / "p1/p1_tof.nii")
+    save_patient(studies / "p2", "p3_")
+    for name in ("p1/p1_vessel_seg.nii", "p1/p1_tumour_seg.nii", "p2/p2_seg.nii"):
+        save(studies / name, classes())
+    labels = {case.id: case.label_file and case.label_file.name for case in cases(workspace).values()}
+    assert labels == {"p1": "p1_tumour_seg.nii", "p1_tof": "p1_vessel_seg.nii", "p3": None}
+
+
+def test_dataset_json_is_not_trusted_for_files_it_does_not_describe(workspace, studies):
+    (studies / "dataset.json").write_text(json.dumps(DECATHLON))
+    for index in range(4):
+        save(studies / f"angio/mra_{index:04}.nii.gz")
+    save_patient(studies / "p1")
+    save(studies / "p1/p1_seg.nii.gz", classes())
+    assert [case.task.name for case in cases(workspace).values()].count("vessel") == 4
+    with pytest.raises(Refusal, match=r"one thing in dataset\.json"):
+        workspace.labels.read(cases(workspace)["p1"])
+    save(studies / "p1/p1_seg.nii.gz", np.array([0, 1, 2, 4], np.uint8)[classes()])
+    assert np.array_equal(workspace.labels.read(cases(workspace)["p1"]).volume.voxels, classes())

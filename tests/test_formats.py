@@ -123,3 +123,11 @@ def test_nan_is_background_but_not_a_whole_scan(tmp_path):
     assert np.array_equal(read_channels(save(tmp_path / "some.nii", voxels))[1][..., 0], np.nan_to_num(voxels))
     with pytest.raises(Refusal, match="only NaN"):
         read_channels(save(tmp_path / "all.nii", voxels * np.nan))
+
+
+def test_a_sheared_sform_gives_way_to_the_qform_as_in_itk(tmp_path):
+    image = nib.Nifti1Image(noise(), None)
+    image.set_qform(AFFINE, 1)
+    image.set_sform(AFFINE + np.diag([0.1, 0, 0], 1), 1)
+    nib.save(image, tmp_path / "scan.nii")
+    assert np.allclose(read_header(tmp_path / "scan.nii").grid.affine, itk_affine(tmp_path / "scan.nii"))

@@ -11,7 +11,8 @@ from harness import voxels_of
 from support import AFFINE, ORIENTATIONS, SHAPE, classes, noise, save, save_patient, save_segmentation
 from vessel_tumor.errors import Conflict, Refusal
 from vessel_tumor.tasks import TUMOR
-from vessel_tumor.workflows.submit import add_scan, remove_scan, submit_label, withdraw_label
+from vessel_tumor.workflows.examples import read_example
+from vessel_tumor.workflows.submit import add_scan, export_label, remove_scan, submit_label, withdraw_label
 from vessel_tumor.workspace.workspace import Workspace
 
 
@@ -91,6 +92,7 @@ def test_rounding_is_accepted_and_another_scan_is_named(submit):
         (classes(), ["vessel", "edema", "enhancing_tumor"], "'vessel'"),
         (classes(), ["edema", "necrotic_core"], r"values \[3\]"),
         (classes().clip(0, 1), ["whole_tumor", *TUMOR.labels], "not its parts"),
+        (classes().clip(0, 1), None, "only the value 1"),
         (classes() + 1, None, "no known tumor numbering"),
         (classes() / np.float32(3), None, "whole numbers"),
     ],
@@ -115,11 +117,14 @@ def test_a_binary_seg_does_not_pass_as_necrosis(workspace, studies, case):
         workspace.labels.read(workspace.studies.view("p1").case)
 
 
-def test_a_stock_servers_label_is_read_by_its_recorded_names(workspace, studies, case):
+@pytest.mark.parametrize("folder", ["", "site"])
+def test_a_stock_servers_label_is_read_by_its_recorded_names(workspace, studies, folder):
+    studies /= folder
+    save_patient(studies)
     save(studies / "labels/final/p1.nii.gz", np.array([0, 3, 1, 2], np.int16)[classes()])
     info = {"label_info": [{"name": name} for name in ("edema", "enhancing_tumor", "necrotic_core")]}
     (studies / "datastore_v2.json").write_text(json.dumps({"objects": {"p1": {"labels": {"final": {"info": info}}}}}))
-    assert np.array_equal(workspace.labels.read(case).volume.voxels, classes())
+    assert np.array_equal(workspace.labels.read(workspace.studies.view("p1").case).volume.voxels, classes())
 
 
 def test_a_tiff_label_fits_a_tiff_stack(workspace, studies):
@@ -227,3 +232,62 @@ def test_only_uploads_can_be_removed_and_their_labels_stay_in_the_history(worksp
     remove_scan(workspace, uploaded)
     assert list(workspace.studies.catalog.cases) == ["p1"]
     assert np.array_equal(voxels_of(workspace.labels.history(uploaded, "final")[0]["file"]), classes() > 0)
+
+
+@pytest.mark.parametrize("corner", [(0.2, 0.1, 0.3), (-1, 0, 0)])
+def test_a_segmentation_off_the_scans_voxels_is_refused(submit, tmp_path, corner):
+    inner = np.pad(np.ones((2, 2, 2), bool), 2)
+    with pytest.raises(Refusal, match="another scan"):
+        submit(save_segmentation(tmp_path / "s.seg.nrrd", {"edema": inner}, corner))
+
+
+def test_regions_and_classes_may_be_mixed(submit, tmp_path):
+    truth = classes()
+    segments = {"edema": truth > 0, "tumor_core": np.isin(truth, [1, 3]), "enhancing_tumor": truth == 3}
+    assert np.array_equal(submit(save_segmentation(tmp_path / "s.seg.nrrd", segments)), truth)
+
+
+def test_a_label_that_was_scaled_on_saving(submit):
+    assert np.array_equal(submit(classes() * np.float32(1.000015)), classes())
+
+
+def test_one_patients_label_is_refused_for_another_on_the_same_grid(submit, workspace, studies, tmp_path):
+    submit(classes())
+    export_label(workspace, workspace.studies.view("p1"), "final", tmp_path / "downloaded.nii.gz")
+    save_patient(studies, "p2_", seed=2)
+    with pytest.raises(Refusal, match="not made for p2"):
+        submit_label(workspace, workspace.studies.view("p2").case, tmp_path / "downloaded.nii.gz", "final", {})
+
+
+def test_a_stored_label_edited_elsewhere_keeps_its_numbering(submit, workspace, studies, tmp_path):
+    submit(classes(1))
+    (studies / "dataset.json").write_text(json.dumps({"labels": {"edema": 1, "necrosis": 2, "enhancing": 3}}))
+    case = workspace.studies.view("p1").case
+    edited = save(studies / "labels/final/p1.nii.gz", classes(2))
+    assert np.array_equal(workspace.labels.read(case).volume.voxels, classes(2))
+    with pytest.raises(Refusal, match=r"one thing in dataset\.json"):
+        submit_label(workspace, case, edited, "final", {})
+
+
+def test_a_second_file_beside_a_stored_label_is_not_ignored(submit, workspace, studies, case):
+    submit(classes(1))
+    save(studies / "labels/final/p1.nrrd", classes(2))
+    with pytest.raises(Refusal, match="several labels"):
+        workspace.labels.read(case)
+
+
+@pytest.mark.parametrize(
+    "spoil", [Path.touch, lambda path: path.symlink_to("gone"), lambda path: save(path, classes()[1:])]
+)
+def test_an_unusable_label_does_not_count_and_can_be_replaced(submit, workspace, studies, case, spoil):
+    (studies / "labels/final").mkdir(parents=True)
+    spoil(studies / "labels/final/p1.nii.gz")
+    assert workspace.labels.finished({"p1": case}) == set()
+    submit(classes())
+    assert workspace.labels.finished({"p1": case}) == {"p1"}
+
+
+def test_a_map_of_tissue_classes_is_no_tumor_label(workspace, studies, case):
+    save(studies / "p1_t1_seg.nii.gz", classes().clip(1))
+    with pytest.raises(Refusal, match="whole brain"):
+        read_example(workspace, TUMOR, workspace.studies.view("p1").case)

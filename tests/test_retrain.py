@@ -125,6 +125,17 @@ def test_a_version_refuses_voxel_sizes_it_was_not_trained_for(workspace, studies
         segment(VESSEL, workspace.studies.view("stack"), workspace.versions.get(VESSEL, "latest"))
 
 
+def test_one_microscopy_label_does_not_displace_the_angiogram_model(workspace, studies, train):
+    label = save_vessels(studies, "angio1", 1)
+    train(1, VESSEL)
+    workspace.versions.serve(VESSEL, "v1")
+    for name, voxels in (("stack", 100 + 100 * label.voxels), ("stack_seg", label.voxels)):
+        save(studies / f"{name}.nii.gz", voxels, np.diag([0.001, 0.001, 0.005, 1]))
+    (studies / "angio1_seg.nii.gz").unlink()
+    assert "would refuse the voxel size of angio1" in train(80, VESSEL).message
+    assert workspace.versions.served_id(VESSEL) == "v1"
+
+
 def test_running_out_of_memory_is_reported(workspace, studies, train, monkeypatch):
     save_tumor(studies, "p1", 1)
     monkeypatch.setattr(Trainer, "step", lambda *_: np.zeros(1 << 50))

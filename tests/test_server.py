@@ -253,9 +253,12 @@ def test_a_corrupt_file_is_named_and_the_next_sample_still_comes(server):
 def test_uncertainty_picks_the_highest_expected_error_without_a_subprocess(demo, tmp_path):
     studies = shutil.copytree(demo, tmp_path / "studies")
     with Server(studies, tmp_path / "client", workspace=str(tmp_path / "state")) as server:
+        process = psutil.Process(server.process.pid)
+        spent_by_children = process.cpu_times().children_user
         server.request("POST", "/scoring/uncertainty?run_sync=true").raise_for_status()
         picks = [server.client.next_sample("uncertainty", {"model": "tumor"})["id"] for _ in range(4)]
-        assert psutil.Process(server.process.pid).children() == []
+        assert process.children() == []
+        assert process.cpu_times().children_user == spent_by_children
         errors = [server.client.infer("tumor", case, {})[1]["uncertainty"] for case in picks]
     assert sorted(picks) == ["glioma3", "glioma4", "glioma5", "glioma6"]
     assert errors == sorted(errors, reverse=True)

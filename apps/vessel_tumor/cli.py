@@ -54,7 +54,7 @@ def check(args: argparse.Namespace) -> int:
     ]
     print_table([["case", "model", "sequences", "label", "problem"], *rows])
     for entry in skipped:
-        print(printable(f"Skipped {entry.path.relative_to(workspace.root)}: {entry.reason}"))
+        print(printable(f"Skipped {entry.name_under(workspace.root)}: {entry.reason}"))
     faults, labelled = sum(bool(one.fault) for one in findings), sum(one.labelled for one in findings)
     print(f"{len(findings)} cases, {labelled} labelled, {faults} with a problem; {len(skipped)} files skipped")
     return int(faults == len(findings))

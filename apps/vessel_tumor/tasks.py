@@ -43,7 +43,9 @@ VESSEL = Task(
     sequences=("tof",),
     labels={"vessel": 1},
     regions={"vessel": ("vessel",)},
-    synonyms={"vessel": ("vessels", "blood vessel", "blood vessels", "vasculature", "artery", "arteries")},
+    synonyms={
+        "vessel": ("vessels", "blood vessel", "blood vessels", "vasculature", "artery", "arteries", "foreground")
+    },
     other_values={255: "vessel"},
     can_be_empty=False,
     largest_brain_ml=None,

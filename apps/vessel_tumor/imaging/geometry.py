@@ -13,6 +13,7 @@ from vessel_tumor.errors import Refusal
 
 # Headers rounded to three decimals drift this far, in voxels, across a 512-voxel scan.
 ROUNDING_VOXELS = 0.35
+CROP_VOXELS = 0.02
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,14 +74,14 @@ def _corners(shape: tuple[int, ...]) -> np.ndarray:
     return np.array([(*corner, 1) for corner in itertools.product(*((0, size - 1) for size in shape))]).T
 
 
-def _whole_voxel_map(source: Grid, target: Grid) -> np.ndarray | None:
+def _whole_voxel_map(source: Grid, target: Grid, tolerance: float = ROUNDING_VOXELS) -> np.ndarray | None:
     """Source index to target index, if that only swaps, flips and shifts by whole voxels."""
     exact = np.linalg.inv(target.affine) @ source.affine
     whole = np.rint(exact)
     steps = np.abs(whole[:3, :3])
     if (steps.sum(axis=0) != 1).any() or (steps.sum(axis=1) != 1).any():
         return None
-    if np.abs((exact - whole) @ _corners(source.shape)).max() > ROUNDING_VOXELS:
+    if np.abs((exact - whole) @ _corners(source.shape)).max() > tolerance:
         return None
     return whole.astype(int)
 
@@ -92,6 +93,15 @@ def same_voxels(first: Grid, second: Grid) -> bool:
         return False
     corners = (mapping @ _corners(first.shape))[:3]
     return bool((corners.min(axis=1) == 0).all() and (corners.max(axis=1) + 1 == second.shape).all())
+
+
+def is_crop(part: Grid, whole: Grid) -> bool:
+    """Whether a grid is a box of another's voxels. Any offset is near a whole one, so the match must be close."""
+    mapping = _whole_voxel_map(part, whole, CROP_VOXELS)
+    if mapping is None:
+        return False
+    corners = (mapping @ _corners(part.shape))[:3]
+    return bool((corners.min(axis=1) >= 0).all() and (corners.max(axis=1) < whole.shape).all())
 
 
 def rearranged(volume: Volume, target: Grid) -> Volume | None:

@@ -1,7 +1,8 @@
 """Turning a label file into a task's classes: by name, and in world space."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +10,15 @@ import numpy as np
 
 from vessel_tumor.errors import Refusal
 from vessel_tumor.imaging.formats import read_channels
-from vessel_tumor.imaging.formats.header import Header
-from vessel_tumor.imaging.geometry import Grid, Volume, rearranged, same_voxels
+from vessel_tumor.imaging.formats.header import Header, Notes
+from vessel_tumor.imaging.geometry import Grid, Volume, is_crop, resampled, same_voxels
 from vessel_tumor.imaging.names import words
 from vessel_tumor.tasks import Task
 
 # Each name with the voxel values that it covers.
 Legend = Sequence[tuple[str, Sequence[int]]]
+# Each name with its voxels, or None if it has none.
+Masks = Sequence[tuple[str, np.ndarray | None]]
 # Slicer keeps these as segments, but they are not part of a label.
 NOT_LABELS = ("background", "background_scribbles", "foreground_scribbles")
 MOST_SEGMENTS = 255
@@ -27,8 +30,8 @@ class Label:
     volume: Volume
     # The sequence on whose grid it lies.
     sequence: str
-    # Set where the file says that a model made it.
-    model_version: str | None = None
+    # What its file says of its origin.
+    notes: Notes = field(default_factory=Notes)
 
 
 def slicer_legend(label_info: Any) -> Legend | None:
@@ -48,40 +51,88 @@ def read_label(
     *,
     stated: Legend | None = None,
     fallback: Legend | None = None,
-    trust_numbers: bool = False,
+    possible: Legend | None = None,
 ) -> Label:
     """Read a label for a case that has these grids and belongs to one of these tasks, the likeliest first.
 
     Names come from a segmentation's own segments, else `stated`, else this app's notes in the file, else
-    `fallback`. With none, the task's usual numbers apply. `trust_numbers` says that the sender knows them.
+    `fallback`. With none, the task's usual numbers apply, unless a `possible` legend reads them otherwise.
     """
     header, voxels = read_channels(path)
+    sequence = sequence_under(header, grids)
     if header.segments:
         masks = _segment_masks(header, voxels)
     else:
         if header.channels > 1:
             raise Refusal(f"The label has {header.channels} channels without names. Save it as 3D, or as .seg.nrrd.")
-        voxels = voxels[..., 0]
-        present = _values_in(voxels)
+        voxels = _whole_numbers(voxels[..., 0])
         own = [(name, [value]) for name, value in header.notes.get("labels", {}).items()]
-        legend = stated or own or fallback or _usual_legend(tasks[0], present, trust_numbers)
-        if unnamed := present - {value for _, values in legend for value in values}:
-            raise Refusal(f"The label holds the values {sorted(unnamed)}, which have no name.")
-        masks = [(name, np.isin(voxels, values) if present & {*values} else None) for name, values in legend]
+        masks = _named_masks(voxels, stated or own or fallback or _only_reading(tasks[0], voxels, possible))
     drawn = [name for name, mask in masks if mask is not None]
     task = next((task for task in tasks if all(_meaning(task, name) for name in drawn)), tasks[0])
-    sequence, volume = _aligned(Volume(_classes(task, masks, header.grid), header.grid), grids, bool(header.segments))
-    return Label(task, volume, sequence, header.notes.get("model_version"))
+    grid = grids[sequence]
+    volume = Volume(_classes(task, masks, header.grid.shape), header.grid if header.grid.located else grid)
+    return Label(task, resampled(volume, grid, labels=True), sequence, header.notes)
+
+
+def sequence_under(label: Header, grids: Mapping[str, Grid]) -> str:
+    """The first of a case's sequences on whose voxels the label lies."""
+    for sequence, grid in grids.items():
+        if not label.grid.located:
+            if not grid.located and label.grid.shape == grid.shape:
+                return sequence
+        elif same_voxels(label.grid, grid) or (label.segments and is_crop(label.grid, grid)):
+            return sequence
+    unplaced = "" if label.grid.located else " A TIFF has no world coordinates, so it can only label a TIFF."
+    raise Refusal(
+        f"The label belongs to another scan: it has {label.grid}, and the scan has {next(iter(grids.values()))}."
+        + unplaced
+    )
+
+
+def _whole_numbers(voxels: np.ndarray) -> np.ndarray:
+    """A label saved through its scan's header is scaled, and comes back as 1.00002."""
+    rounded = np.rint(voxels) if voxels.dtype.kind == "f" else voxels
+    if len(_values_in(rounded)) > MOST_SEGMENTS or (rounded is not voxels and np.abs(voxels - rounded).max() > 0.02):
+        raise Refusal("The label's values are not a few whole numbers. It looks like a scan or a probability map.")
+    return rounded
 
 
 def _values_in(voxels: np.ndarray) -> set[int]:
-    values = np.unique(voxels[voxels != 0])
-    if values.size > MOST_SEGMENTS or (values != np.rint(values)).any():
-        raise Refusal("The label's values are not a few whole numbers. It looks like a scan or a probability map.")
-    return {int(value) for value in values}
+    return {int(value) for value in np.unique(voxels[voxels != 0])[: MOST_SEGMENTS + 1]}
 
 
-def _segment_masks(header: Header, voxels: np.ndarray) -> list[tuple[str, np.ndarray | None]]:
+def _named_masks(voxels: np.ndarray, legend: Legend) -> Masks:
+    present = _values_in(voxels)
+    if unnamed := present - {value for _, values in legend for value in values}:
+        raise Refusal(f"The label holds the values {sorted(unnamed)}, which have no name.")
+    if len(legend) > MOST_SEGMENTS:
+        raise Refusal(f"A label may have at most {MOST_SEGMENTS} segments.")
+    return [(name, np.isin(voxels, values) if present & {*values} else None) for name, values in legend]
+
+
+def _only_reading(task: Task, voxels: np.ndarray, possible: Legend | None) -> Legend:
+    """The usual numbering or the possible one: whichever fits, or either if they agree."""
+    present = _values_in(voxels)
+    values, readings = np.array(sorted(present)), {}
+    if possible:
+        with suppress(Refusal):
+            readings[_classes(task, _named_masks(values, possible), values.shape).tobytes()] = possible
+    try:
+        usual = _usual_legend(task, present)
+        readings[_classes(task, _named_masks(values, usual), values.shape).tobytes()] = usual
+    except Refusal:
+        if not readings:
+            raise
+    if len(readings) > 1:
+        raise Refusal(
+            "The label's values mean one thing in dataset.json and another in the usual numbering. "
+            "Name them in label_info or a .seg.nrrd, or keep these scans apart from that dataset."
+        )
+    return next(iter(readings.values()))
+
+
+def _segment_masks(header: Header, voxels: np.ndarray) -> Masks:
     if len(header.segments) > MOST_SEGMENTS or not all(0 <= part.layer < header.channels for part in header.segments):
         raise Refusal("The segmentation's list of segments does not fit its layers.")
     for layer in range(header.channels):
@@ -91,7 +142,7 @@ def _segment_masks(header: Header, voxels: np.ndarray) -> list[tuple[str, np.nda
     return [(name, mask if mask.any() else None) for name, mask in masks if name not in NOT_LABELS]
 
 
-def _usual_legend(task: Task, present: set[int], trust_numbers: bool) -> Legend:
+def _usual_legend(task: Task, present: set[int]) -> Legend:
     names = {value: name for name, value in task.labels.items()} | dict(task.other_values)
     meanings = [names.get(value) for value in present]
     usual = ", ".join(f"{value} {name}" for value, name in names.items())
@@ -100,10 +151,10 @@ def _usual_legend(task: Task, present: set[int], trust_numbers: bool) -> Legend:
             f"The label's values {sorted(present)} fit no known {task.name} numbering ({usual}). "
             "Name them in label_info, a dataset.json or a .seg.nrrd."
         )
-    if present == {1} and len(task.labels) > 1 and not trust_numbers:
+    if present == {1} and len(task.labels) > 1:
         raise Refusal(
             f"The label holds only the value 1, which may mean {names[1]} or the whole outline. "
-            "Name it in a dataset.json or a .seg.nrrd."
+            "Name it in label_info, a dataset.json or a .seg.nrrd."
         )
     return [(name, [value]) for value, name in names.items()]
 
@@ -116,7 +167,7 @@ def _meaning(task: Task, name: str) -> str | None:
     return next((own for own in known if key(name) in map(key, (own, *task.synonyms.get(own, ())))), None)
 
 
-def _classes(task: Task, masks: Sequence[tuple[str, np.ndarray | None]], grid: Grid) -> np.ndarray:
+def _classes(task: Task, masks: Masks, shape: tuple[int, ...]) -> np.ndarray:
     listed = {_meaning(task, name) for name, _ in masks}
     drawn: dict[str, np.ndarray] = {}
     for name, mask in masks:
@@ -131,12 +182,12 @@ def _classes(task: Task, masks: Sequence[tuple[str, np.ndarray | None]], grid: G
     regions = [region for region in task.regions if region in drawn and region not in task.labels]
     for region in regions:
         _require_inner_parts(task, region, listed, drawn)
-    classes = np.zeros(grid.shape, np.uint8, order="F")
-    for region in regions:
-        classes[drawn[region]] = task.shell_value(region)
+    classes = np.zeros(shape, np.uint8, order="F")
     # Where classes overlap, the smaller was painted inside the larger. The order of segments must not matter.
     for name in sorted((name for name in task.labels if name in drawn), key=lambda name: -drawn[name].sum()):
         classes[drawn[name]] = task.labels[name]
+    for region in regions:
+        classes[drawn[region] & ~np.isin(classes, task.values_of(region))] = task.shell_value(region)
     return classes
 
 
@@ -153,19 +204,3 @@ def _require_inner_parts(task: Task, region: str, listed: set[str | None], drawn
             f"The label outlines {region} but not its parts. Add the segments {', '.join(inner)} "
             f"(empty if absent), or label {', '.join(task.labels)}."
         )
-
-
-def _aligned(label: Volume, grids: Mapping[str, Grid], may_be_cropped: bool) -> tuple[str, Volume]:
-    for sequence, grid in grids.items():
-        if not label.grid.located:
-            if not grid.located and label.grid.shape == grid.shape:
-                return sequence, Volume(label.voxels, grid)
-        elif may_be_cropped or same_voxels(label.grid, grid):
-            placed = rearranged(label, grid)
-            if placed and np.count_nonzero(placed.voxels) == np.count_nonzero(label.voxels):
-                return sequence, placed
-    unplaced = "" if label.grid.located else " A TIFF has no world coordinates, so it can only label a TIFF."
-    raise Refusal(
-        f"The label belongs to another scan: it has {label.grid}, and the scan has {next(iter(grids.values()))}."
-        + unplaced
-    )

@@ -15,7 +15,7 @@ _DETAIL = (
     r"(?:ax|axial|tra|sag|cor|[23]d|t?se|fse|spgr|fspgr|mprage|space|fs|iso|weighted|mri?"
     r"|bias|n4|reg|registered|stripped|unstripped|bet)"
 )
-_CONTRAST = r"(?:c|ce|gd|gad|gado|km|contrast|post(?:[\s_\-]?(?:contrast|gd|gad))?)"
+_CONTRAST = r"(?:c|ce|km|(?:with[\s_\-]?)?(?:gd|gad|gado|contrast)|post(?:[\s_\-]?(?:contrast|gd|gad))?)"
 _T1 = r"(?:t1(?:wi?)?|mprage|spgr)"
 _SPELLINGS = {
     "t1c": rf"{_T1}(?:{_GAP}+{_DETAIL})*{_GAP}*\+?{_GAP}*{_CONTRAST}|(?:c|(?:ce|gd|gad){_GAP}?){_T1}",
@@ -25,17 +25,24 @@ _SPELLINGS = {
     "tof": rf"(?:3d)?tof(?:3d)?(?:{_GAP}*(?:mra|angio))?|mra(?:{_GAP}*tof)?|angio(?:gram|graphy)?",
 }
 _SEQUENCE = re.compile(
-    rf"(?<![^\W_])(?:{_DETAIL}{_GAP}+)*?"
+    # A word starts after anything but a letter, or at a capital, as in rT1.
+    rf"(?:(?<![^\W\d_])|(?-i:(?<=[a-z])(?=[A-Z])))(?:{_DETAIL}{_GAP}+)*?"
     rf"(?:{'|'.join(f'(?P<{name}>{spelling})' for name, spelling in _SPELLINGS.items())})"
     rf"(?:{_GAP}+{_DETAIL})*(?![^\W_])",
     re.IGNORECASE,
 )
 _BIDS_ENTITY = re.compile(r"_(acq|ce|rec|run|desc|space)-([a-z0-9]+)", re.IGNORECASE)
-_LABEL = re.compile(rf"(?:^|{_GAP}+)(?:seg|segm|segmentation|labels?|gt|truth)$|^(?:seg|label){_GAP}+", re.IGNORECASE)
+_REGISTERED_TO = re.compile(rf"{_GAP}(?:to|in){_GAP}(?:{'|'.join(_SPELLINGS.values())})$", re.IGNORECASE)
+_LABEL = re.compile(
+    rf"(?:^|{_GAP}+)(?:seg|segm|segmentation|labels?|gt|truth)\d?(?:{_GAP}+(?:corrected|edited|final|manual|v\d+))*$"
+    rf"|^(?:seg|label){_GAP}+",
+    re.IGNORECASE,
+)
 _IMAGE = re.compile(rf"(?:^|{_GAP}+)(?:image|img|volume|scan|imaging)$|^(?:image|img){_GAP}+", re.IGNORECASE)
 _OTHER_MASK = re.compile(r"(?<![^\W_])(?:(?:brain)?mask|[da]seg|probseg|pred|prediction)(?![^\W_])", re.IGNORECASE)
 _OTHER_SEQUENCE = re.compile(
-    r"(?<![^\W_])(?:dwi|dti|adc|swi|bold|asl|pdw|cta?|pet|t2starw?|t[12]map|localizer|scout|mip)$", re.IGNORECASE
+    r"(?<![^\W_])(?:dwi|dti|adc|swi|bold|asl|pdw|cta?|pet|t2starw?|t[12]map|unit1|localizer|scout|mip)(?![^\W_])",
+    re.IGNORECASE,
 )
 
 
@@ -75,9 +82,11 @@ def parse_name(stem: str) -> Name:
     stem, is_label = _LABEL.subn("", stem)
     if not is_label and _OTHER_MASK.search(stem):
         raise Refusal("It is a mask of unknown meaning. If it is the case's label, end its name with _seg.")
-    if other := _OTHER_SEQUENCE.search(stem):
-        raise Refusal(f"No model here uses {other[0]}.")
+    if _SEQUENCE.search(moved := _REGISTERED_TO.sub("", stem)):
+        stem = moved
     *_, found = None, *_SEQUENCE.finditer(stem)
+    if other := _OTHER_SEQUENCE.search(stem, found.end() if found else 0):
+        raise Refusal(f"No model here uses {other[0]}.")
     if not found:
         return Name(_joined(_IMAGE.sub("", stem)), is_label=bool(is_label))
     sequence = str(found.lastgroup)

@@ -71,16 +71,16 @@ class StudiesDatastore(Datastore):
         return list(self._studies.catalog.cases)
 
     def get_labeled_images(self, label_tag: str | None = None, labels: list[str] | None = None) -> list[str]:
-        return list(self._labels.find(self._studies.catalog.cases.values(), checked_tag(label_tag or FINAL)))
+        cases, tag = self._studies.catalog.cases, checked_tag(label_tag or FINAL)
+        return sorted(self._labels.finished(cases) if tag == FINAL else self._labels.find(cases.values(), tag))
 
     def get_unlabeled_images(self, label_tag: str | None = None, labels: list[str] | None = None) -> list[str]:
         labelled = set(self.get_labeled_images(label_tag))
         return [case_id for case_id in self.list_images() if case_id not in labelled]
 
     def status(self) -> dict[str, Any]:
-        cases = self._studies.catalog.cases
-        counts = {tag: len(self._labels.find(cases.values(), tag)) for tag in self._labels.tags()}
-        return {"total": len(cases), "completed": counts[FINAL], "label_tags": counts}
+        counts = {tag: len(self.get_labeled_images(tag)) for tag in self._labels.tags()}
+        return {"total": len(self.list_images()), "completed": counts[FINAL], "label_tags": counts}
 
     def datalist(self) -> list[dict[str, Any]]:
         cases = self._studies.catalog.cases
@@ -111,7 +111,7 @@ class StudiesDatastore(Datastore):
                     for tag, stored in shown.items()
                 },
             }
-        skipped = {str(entry.path.relative_to(self.workspace.root)): entry.reason for entry in catalog.skipped}
+        skipped = {entry.name_under(self.workspace.root): entry.reason for entry in catalog.skipped}
         return {"name": self._name, "description": self._description, "objects": objects, "skipped": skipped}
 
     def get_image_uri(self, image_id: str) -> str:
@@ -195,11 +195,16 @@ class StudiesDatastore(Datastore):
             with zipfile.ZipFile(folder / "dataset.zip", "w") as archive:
                 for case_id in self.get_labeled_images()[:limit_cases]:
                     case = self._studies.view(case_id).case
-                    for sequence, scan in case.read().items():
+                    try:
+                        scans, label = case.read(), self.get_label(case_id, FINAL)
+                    except Refusal as refusal:
+                        archive.writestr(f"skipped/{case_id}.txt", str(refusal))
+                        continue
+                    for sequence, scan in scans.items():
                         write_volume(volume, scan)
                         named = len(case.task.sequences) > 1 and sequence != UNKNOWN
                         archive.write(volume, f"{case_id}_{sequence}.nii.gz" if named else f"{case_id}.nii.gz")
-                    archive.writestr(f"labels/{FINAL}/{case_id}.nii.gz", self.get_label(case_id, FINAL))
+                    archive.writestr(f"labels/{FINAL}/{case_id}.nii.gz", label)
             return str(
                 (folder / "dataset.zip").rename(Path(tempfile.mkdtemp(dir=self.workspace.scratch), "dataset.zip"))
             )

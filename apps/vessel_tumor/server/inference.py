@@ -61,7 +61,9 @@ class Segmenter(InferTask):
             if tag:
                 raise Refusal("save_label needs a stored case. Upload the scan to /datastore/image first.")
             catalog = inputs.catalog_of(upload, inputs.stated_order(request["params"].get("sequences")))
-            view, grid = inputs.view_of_upload(workspace.studies, inputs.only_case(catalog, task), request["image"])
+            view, grid = inputs.view_of_upload(
+                workspace.studies, task, inputs.only_case(catalog, task), request["image"]
+            )
         else:
             view = workspace.studies.view(request["image"])
         if sequence := chosen_sequence(options.sequence):
@@ -82,7 +84,7 @@ class Segmenter(InferTask):
         tag, version = options.draft_tag(), workspace.versions.get(task, options.version)
         device_named(options.device)
         cases = [case for case in workspace.studies.catalog.cases.values() if case.task is task]
-        labelled = workspace.labels.find(cases, FINAL)
+        labelled = workspace.labels.finished({case.id: case for case in cases})
         cases = [case for case in cases if images == "all" or (case.id in labelled) == (images == "labeled")]
 
         def work(job: Job) -> dict[str, Any]:

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from vessel_tumor.errors import NotFound, Refusal
-from vessel_tumor.imaging.names import titles
-from vessel_tumor.imaging.scan import Scan
+from vessel_tumor.errors import Refusal
+from vessel_tumor.imaging.formats import split_name
+from vessel_tumor.workflows.examples import read_example
 from vessel_tumor.workspace.cases import Case
-from vessel_tumor.workspace.discovery import Skipped
+from vessel_tumor.workspace.groups import Skipped
 from vessel_tumor.workspace.labels import FINAL
 from vessel_tumor.workspace.workspace import Workspace
 
@@ -19,23 +19,20 @@ class Finding:
 
 
 def check_case(workspace: Workspace, case: Case) -> Finding:
-    missing = case.missing(case.task)
-    fault = f"It is missing {titles(missing)}." if missing else None
     try:
-        volumes = case.read()
-        Scan.of(volumes)
-        label = workspace.labels.read(case, FINAL, volumes)
-    except NotFound:
-        return Finding(case, False, fault)
+        if not workspace.labels.find([case], FINAL):
+            case.scan(case.task)
+            return Finding(case, False, None)
+        read_example(workspace, case.task, case)
     except Refusal as refusal:
         return Finding(case, False, str(refusal))
-    if label.task is not case.task:
-        fault = f"It has a {label.task.name} label, but its name does not say which sequence it is."
-    return Finding(case, True, fault)
+    return Finding(case, True, None)
 
 
 def skipped_files(workspace: Workspace) -> list[Skipped]:
-    catalog = workspace.studies.catalog
-    used = {path for paths in workspace.labels.find(catalog.cases.values(), FINAL).values() for path in paths}
-    unused = (path for paths in workspace.labels.files(FINAL).values() for path in paths if path not in used)
-    return [*catalog.skipped, *(Skipped(path, "It is a label, but no usable case has its name.") for path in unused)]
+    catalog, labels = workspace.studies.catalog, workspace.labels
+    found = (paths for tag in labels.tags() for paths in labels.find(catalog.cases.values(), tag).values())
+    used = {path for paths in found for path in paths}
+    stored = (path for path in sorted(workspace.root.glob("labels/*/**/[!.]*")) if split_name(path.name)[1])
+    reason = "It is not labels/<tag>/<case id> for any usable case. A finished label's tag is final, in lower case."
+    return [*catalog.skipped, *(Skipped(path, reason) for path in stored if path not in used)]

@@ -12,6 +12,8 @@ from vessel_tumor.workspace.cases import Case
 from vessel_tumor.workspace.labels import FINAL
 from vessel_tumor.workspace.workspace import Workspace
 
+WHOLE_BRAIN = 0.8
+
 
 @dataclass(frozen=True)
 class Example:
@@ -39,4 +41,8 @@ def read_example(workspace: Workspace, task: Task, case: Case) -> Example:
     if not task.can_be_empty and not label.volume.voxels.any():
         raise Refusal("Its label is empty.")
     scan = Scan.of(volumes)
-    return Example(scan, resampled(label.volume, scan.grid, labels=True))
+    volume = resampled(label.volume, scan.grid, labels=True)
+    # FSL, for one, names its map of tissue classes t1_seg.
+    if task.largest_brain_ml and np.count_nonzero(volume.voxels) > WHOLE_BRAIN * np.count_nonzero(scan.tissue):
+        raise Refusal(f"Its label covers the whole brain, so it is no {task.name} label.")
+    return Example(scan, volume)

@@ -1,18 +1,21 @@
 """Segmenting files on disk into files on disk."""
 
+import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from vessel_tumor.errors import Conflict, Refusal
-from vessel_tumor.imaging.formats import SUPPORTED, read_header, split_name
+from vessel_tumor.imaging.formats import SUPPORTED, read_channels, split_name, write_volume
 from vessel_tumor.tasks import Task
 from vessel_tumor.workflows import inputs
 from vessel_tumor.workflows.segment import segment
 from vessel_tumor.workspace.cases import View
 from vessel_tumor.workspace.catalog import chosen_sequence
-from vessel_tumor.workspace.discovery import Skipped
 from vessel_tumor.workspace.files import replacing
+from vessel_tumor.workspace.groups import Skipped
 from vessel_tumor.workspace.versions import Version
 
 
@@ -44,15 +47,20 @@ def plan_masks(task: Task, source: Path, output: Path, sequences: str | None, se
 
 def write_mask(task: Task, view: View, version: Version, path: Path, device: str) -> dict[str, Any]:
     if path.exists() and not _is_prediction(path):
-        raise Conflict(f"{path} exists and is not a prediction, so it stays. Choose another output.")
+        raise Conflict(f"{path} exists and is not an unedited prediction, so it stays. Choose another output.")
     result = segment(task, view, version, device)
     with replacing(path) as partial:
-        result.write(partial)
+        write_volume(partial, result.label.volume, result.label.notes | {"mask": _digest(result.label.volume.voxels)})
     return result.summary()
+
+
+def _digest(voxels: np.ndarray) -> str:
+    return hashlib.sha256(voxels.astype(np.uint8).tobytes("F")).hexdigest()
 
 
 def _is_prediction(path: Path) -> bool:
     try:
-        return bool(read_header(path).notes.get("model_version"))
+        header, voxels = read_channels(path)
+        return header.notes.get("mask") == _digest(voxels)
     except Refusal:
         return not path.stat().st_size

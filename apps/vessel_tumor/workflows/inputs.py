@@ -11,7 +11,8 @@ from vessel_tumor.tasks import Task
 from vessel_tumor.workspace import datasets
 from vessel_tumor.workspace.cases import Case, View
 from vessel_tumor.workspace.catalog import Catalog
-from vessel_tumor.workspace.discovery import IMAGE_FOLDERS, Discovery, HeaderCache, list_files, stamp_of
+from vessel_tumor.workspace.discovery import Discovery
+from vessel_tumor.workspace.listing import IMAGE_FOLDERS, HeaderCache, list_files, stamp_of
 from vessel_tumor.workspace.studies import Studies, holds
 
 
@@ -59,7 +60,7 @@ def view_of_file(path: Path, order: tuple[str, ...] = ()) -> View:
     raise Refusal(f"{path.name} cannot be segmented. {reason}")
 
 
-def view_of_upload(studies: Studies, case: Case, name: str) -> tuple[View, Grid | None]:
+def view_of_upload(studies: Studies, task: Task, case: Case, name: str) -> tuple[View, Grid | None]:
     """Slicer sends one nameless volume, and its title as `name`. A stored case with these voxels has the rest."""
     if len(case.sequences) > 1 or not name:
         return View(case), None
@@ -71,6 +72,10 @@ def view_of_upload(studies: Studies, case: Case, name: str) -> tuple[View, Grid 
     except Refusal:
         pass
     if case.reference == UNKNOWN:
-        sequence = parse_name(name).sequence
-        return View(Case(name, {sequence: case.sequences[UNKNOWN]}, {})), None
+        case = Case(name, {parse_name(name).sequence: case.sequences[UNKNOWN]}, {})
+    try:
+        case.require_fit(task)
+    except Refusal as refusal:
+        advice = "Put the patient's sequences in the studies, and open the case with Next Sample's option `case`."
+        raise Refusal(f"{refusal} {advice}" if len(task.sequences) > 1 else str(refusal)) from None
     return View(case), None

@@ -11,7 +11,6 @@ from vessel_tumor.workflows.options import PickOptions
 from vessel_tumor.workflows.segment import Segmentation, segment
 from vessel_tumor.workspace.cases import Case, View
 from vessel_tumor.workspace.catalog import chosen_sequence
-from vessel_tumor.workspace.labels import FINAL
 from vessel_tumor.workspace.workspace import Workspace
 
 STRATEGIES = {
@@ -41,11 +40,11 @@ class Picker:
 
     def candidates(self, model: str = "any") -> list[Case]:
         task = None if model == "any" else task_named(model)
-        cases = self._workspace.studies.catalog.cases.values()
-        labelled = self._workspace.labels.find(cases, FINAL)
+        cases = self._workspace.studies.catalog.cases
+        labelled = self._workspace.labels.finished(cases)
         return [
             case
-            for case in cases
+            for case in cases.values()
             if case.id not in labelled
             and not case.missing(task or case.task)
             and not (self._unreadable and case.stamp in self._unreadable)

@@ -4,6 +4,7 @@ import random
 import shutil
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -109,11 +110,19 @@ class _Training:
 
         self.update(message="Scoring the new version", steps=step.count, training_dice=step.dice)
         verdict = self._judge.verdict(model)
+        if verdict.serve and (lost := self._cases_it_would_refuse(self._card(model, step, verdict))):
+            reason = f"{verdict.reason} But it would refuse the voxel size of {lost[0]}, which is served now."
+            verdict = replace(verdict, serve=False, reason=reason)
         version = versions.add(task, self._card(model, step, verdict), model.serialised())
         served = verdict.serve and versions.promote(task, version, plan.rival)
         reason = verdict.reason + (" The served version was changed meanwhile." if verdict.serve != served else "")
         message = f"{version.id} is {'now served' if served else 'kept, but not served'}. {reason}"
         return self.update(status="DONE", message=message, version=version.id, served=served, scores=verdict.scores)
+
+    def _cases_it_would_refuse(self, card: Card) -> list[str]:
+        rival, cases = self._plan.rival, self._workspace.studies.catalog.cases.values()
+        grids = {case.id: case.grids[case.reference] for case in cases if not case.missing(self._task)}
+        return [name for name, grid in grids.items() if rival and rival.card.accepts(grid) and not card.accepts(grid)]
 
     def _gather(self, hold_out: bool) -> None:
         cases = list(self._plan.cases)

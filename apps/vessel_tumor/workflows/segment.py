@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 
 from vessel_tumor.errors import Busy, Refusal
 from vessel_tumor.imaging.formats import write_volume
+from vessel_tumor.imaging.formats.header import Notes
 from vessel_tumor.imaging.geometry import Grid, Volume, resampled
 from vessel_tumor.imaging.labels import Label
 from vessel_tumor.imaging.scan import Scan
@@ -56,8 +57,7 @@ class Segmentation:
 
     def write(self, path: Path, dtype: str = "uint8", *, compress: bool = True) -> None:
         volume = Volume(self.label.volume.voxels.astype(dtype, copy=False), self.label.volume.grid)
-        notes = {"labels": dict(self.label.task.labels), "model_version": self.model_version}
-        write_volume(path, volume, notes, compress=compress)
+        write_volume(path, volume, self.label.notes, compress=compress)
 
 
 @lru_cache(maxsize=4)
@@ -109,7 +109,8 @@ def segment(task: Task, view: View, version: Version, device: str = "auto", grid
         require_known_input(task, version, scan)
         prediction = model_of(version, target).segment(scan)
         volume = resampled(prediction.labels, grid or view.source.header.grid, labels=True)
-    return Segmentation(Label(task, volume, view.sequence), version.id, prediction.uncertainty)
+    notes = Notes(labels=dict(task.labels), scan=(view.case.reference, scan.digest), model_version=version.id)
+    return Segmentation(Label(task, volume, view.sequence, notes), version.id, prediction.uncertainty)
 
 
 def store_draft(workspace: Workspace, case: Case, result: Segmentation, tag: str = DRAFT) -> None:

@@ -10,13 +10,15 @@ from vessel_tumor.imaging.geometry import resampled
 from vessel_tumor.imaging.labels import read_label, slicer_legend
 from vessel_tumor.imaging.names import folded, parse_name
 from vessel_tumor.workspace.cases import Case, View
-from vessel_tumor.workspace.labels import DRAFT, FINAL, possible_tasks
+from vessel_tumor.workspace.labels import DRAFT, FINAL, belongs_to, possible_tasks
 from vessel_tumor.workspace.workspace import Workspace
 
 
 def submit_label(workspace: Workspace, case: Case, file: Path, tag: str, info: dict[str, Any]) -> None:
     stated = slicer_legend(info.get("label_info"))
-    label = read_label(file, possible_tasks(case), case.grids, stated=stated, trust_numbers=True)
+    label = read_label(file, possible_tasks(case), case.grids, stated=stated, possible=case.legend)
+    if not belongs_to(case, label):
+        raise Refusal(f"The label belongs to another scan: its header says that it was not made for {case.id}.")
     if not label.task.can_be_empty and not label.volume.voxels.any():
         raise Refusal(f"The label is empty, and every {label.task.name} case has something to mark.")
     # Only the server says what a model made.
@@ -33,7 +35,7 @@ def export_label(workspace: Workspace, view: View, tag: str, path: Path) -> None
     """Write a label on the view's grid and in the task's numbering, however it is stored."""
     label = workspace.labels.read(view.case, shown_tag(workspace, view, tag))
     volume = resampled(label.volume, view.source.header.grid, labels=True)
-    write_volume(path, volume, {"labels": dict(label.task.labels), "model_version": label.model_version})
+    write_volume(path, volume, label.notes | {"labels": dict(label.task.labels)})
 
 
 def withdraw_label(workspace: Workspace, case: Case, tag: str) -> None:

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from vessel_tumor.errors import NotFound, Refusal
@@ -15,6 +16,7 @@ from vessel_tumor.imaging.scan import Scan
 from vessel_tumor.tasks import TASKS, Task
 
 SEQUENCE_MARK = "@"
+LARGEST_LABEL_VALUE = 4
 
 
 def task_of(sequence: str) -> Task:
@@ -43,6 +45,8 @@ class Case:
     # A label that came with the scans, and what dataset.json says its values mean.
     label_file: Path | None = None
     legend: Legend | None = None
+    # False where dataset.json lies above the case but does not describe its files.
+    legend_is_certain: bool = False
 
     @property
     def reference(self) -> str:
@@ -56,7 +60,7 @@ class Case:
     def grids(self) -> dict[str, Grid]:
         return {name: source.header.grid for name, source in self.sequences.items()}
 
-    @property
+    @cached_property
     def stamp(self) -> str:
         parts = [(name, source.path.name, source.channel, source.stamp) for name, source in self.sequences.items()]
         return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
@@ -82,8 +86,11 @@ class Case:
         for name, source in sources.items():
             header, channels = files[source.path]
             voxels = channels[..., source.channel]
-            if voxels.min() == voxels.max():
+            darkest, brightest = voxels.min(), voxels.max()
+            if darkest == brightest:
                 raise Refusal(f"Cannot use {source.path.name}: its {titles([name])} is blank.")
+            if voxels.dtype.kind in "iu" and darkest == 0 and brightest <= LARGEST_LABEL_VALUE:
+                raise Refusal(f"Cannot use {source.path.name}: it holds a label. End its name with _seg.")
             volumes[name] = Volume(voxels, header.grid)
         return volumes
 

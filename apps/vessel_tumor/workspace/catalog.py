@@ -3,6 +3,7 @@
 import unicodedata
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from vessel_tumor.errors import NotFound, Refusal
@@ -10,7 +11,9 @@ from vessel_tumor.imaging.formats import split_name
 from vessel_tumor.imaging.names import UNKNOWN, folded, parse_name, sequence_named
 from vessel_tumor.tasks import TASKS
 from vessel_tumor.workspace.cases import SEQUENCE_MARK, Case, View, task_of
-from vessel_tumor.workspace.discovery import IMAGE_FOLDERS, Discovery, Group, Skipped
+from vessel_tumor.workspace.discovery import Discovery
+from vessel_tumor.workspace.groups import Group, Skipped
+from vessel_tumor.workspace.listing import IMAGE_FOLDERS
 
 SEQUENCE_ORDER = [*(sequence for task in TASKS.values() for sequence in task.sequences), UNKNOWN]
 GENERIC_FOLDERS = IMAGE_FOLDERS | {"anat", "nifti", "nii", "mri", "scans", "data"}
@@ -38,13 +41,13 @@ class Catalog:
                 self.skipped += [Skipped(path, fault) for path in group.files]
                 continue
             sequences = {name: group.sequences[name] for name in SEQUENCE_ORDER if name in group.sequences}
-            case = Case(case_id, sequences, aliases, next(iter(group.labels), None), group.legend)
+            case = Case(case_id, sequences, aliases, group.label, group.legend, group.legend_is_certain)
             self.cases[case_id] = case
             self._by_name |= {stem: View(case, sequence) for stem, sequence in aliases.items()}
             self._by_name[folded(case_id)] = View(case)
 
     def view(self, name: str) -> View:
-        """By case id, by `case@sequence`, or by the name of one of the case's files."""
+        """By case id, by `case@sequence` or `case_sequence`, or by the name of one of the case's files."""
         case_name, _, sequence = name.rpartition(SEQUENCE_MARK)
         if found := self._by_name.get(folded(name)):
             return found
@@ -53,7 +56,12 @@ class Catalog:
         if fault := self._faults.get(folded(name)):
             raise Refusal(fault)
         if folded(name) in self._shared_stems:
-            raise Refusal(f"Several cases have a file named {name!r}. Use the case's id.")
+            raise Refusal(f"Several cases have a file named {name!r}. Use <case>_{name}.")
+        with suppress(Refusal):
+            parsed = parse_name(name)
+            found = self._by_name.get(folded(parsed.patient))
+            if found and not parsed.is_label and parsed.sequence != UNKNOWN and parsed.sequence in found.case.sequences:
+                return View(found.case, parsed.sequence)
         raise NotFound(f"There is no case {name!r} in the studies.")
 
     def _key(self, group: Group) -> str:
@@ -84,7 +92,7 @@ class Catalog:
         """Three ids, best first, each less likely to clash than the one before."""
         parts = [part for part in group.folder.relative_to(self._root).parts if part.lower() not in GENERIC_FOLDERS]
         folder = parts[-1] if parts else group.name or self._root.name
-        names_a_patient = any(map(str.isdigit, group.name)) if group.is_prefix else parse_name(group.name).patient
+        names_a_patient = any(map(str.isdigit, group.name)) if group.is_prefix else group.patient
         if group.name and (names_a_patient or not alone):
             choices = [group.name, folder if alone else "_".join([*parts[-1:], group.name])]
         else:

@@ -37,7 +37,7 @@ def read_dataset(path: Path) -> Dataset:
         channels = content.get("channel_names") or content.get("modality") or {}
         names = channels if isinstance(channels, list) else [channels[str(index)] for index in range(len(channels))]
         return Dataset(channel_order(names), _legend(content.get("labels") or {}))
-    except (OSError, ValueError, KeyError, TypeError, AttributeError, Refusal) as error:
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError, Refusal) as error:
         raise Refusal(f"Cannot use {FILE_NAME}: {type(error).__name__}: {error}") from None
 
 

@@ -11,13 +11,15 @@ from typing import Any
 
 from vessel_tumor.errors import Conflict, NotFound, Refusal
 from vessel_tumor.imaging.formats import read_header, split_name, write_volume
+from vessel_tumor.imaging.formats.header import Notes
 from vessel_tumor.imaging.geometry import Volume
-from vessel_tumor.imaging.labels import Label, Legend, read_label, slicer_legend
+from vessel_tumor.imaging.labels import Label, Legend, read_label, sequence_under, slicer_legend
 from vessel_tumor.imaging.names import UNKNOWN, folded
 from vessel_tumor.tasks import TASKS, Task
 from vessel_tumor.workspace.cases import Case
 from vessel_tumor.workspace.database import Database, now
 from vessel_tumor.workspace.files import copy_durably, sha256
+from vessel_tumor.workspace.listing import stamp_of
 
 FINAL = "final"
 DRAFT = "original"
@@ -26,9 +28,13 @@ STOCK_INDEX = "datastore_v2.json"
 Info = dict[str, Any]
 
 
+def _is_tag(name: str) -> bool:
+    return bool(re.fullmatch(r"[a-z0-9]([a-z0-9_.-]{0,62}[a-z0-9])?", name))
+
+
 def checked_tag(tag: str) -> str:
     # Lower case, since some file systems would take labels/Final for labels/final.
-    if not re.fullmatch(r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,62}[A-Za-z0-9])?", tag):
+    if not _is_tag(tag.lower()):
         raise Refusal(f"{tag!r} is not a label tag. Use up to 64 letters, digits, dots, dashes and underscores.")
     return tag.lower()
 
@@ -39,15 +45,26 @@ def possible_tasks(case: Case) -> list[Task]:
     return [case.task, *(others if case.reference == UNKNOWN else [])]
 
 
+def belongs_to(case: Case, label: Label, volumes: Mapping[str, Volume] | None = None) -> bool:
+    """False if the label's file names a scan that is not among the case's."""
+    if "scan" not in label.notes:
+        return True
+    named, digest = label.notes["scan"]
+    likeliest_first = sorted(case.sequences, key=lambda sequence: sequence != named)
+    return any((volumes or case.read([sequence]))[sequence].digest() == digest for sequence in likeliest_first)
+
+
 class LabelStore:
     def __init__(self, studies: Path, database: Database, history: Path) -> None:
         self._folder = studies / "labels"
-        self._stock_index = studies / STOCK_INDEX
+        self._fits: dict[Path, tuple[object, bool]] = {}
         self._database = database
         self._history = history
 
     def tags(self) -> list[str]:
-        return sorted({FINAL, *(path.name for path in self._folder.glob("[!.]*") if path.is_dir())})
+        return sorted(
+            {FINAL, *(path.name for path in self._folder.glob("[!.]*") if path.is_dir() and _is_tag(path.name))}
+        )
 
     def files(self, tag: str) -> dict[str, list[Path]]:
         """The tag's files by folded stem."""
@@ -69,9 +86,25 @@ class LabelStore:
                 found[case.id] = paths
         return found
 
+    def finished(self, cases: Mapping[str, Case]) -> set[str]:
+        """The ids of the cases whose final label, going by its header, can be used."""
+        found = self.find(cases.values(), FINAL)
+        return {case_id for case_id, paths in found.items() if len(paths) == 1 and self._fit(cases[case_id], paths[0])}
+
+    def _fit(self, case: Case, path: Path) -> bool:
+        state = stamp_of(path), case.stamp
+        if self._fits.get(path, (None,))[0] != state:
+            try:
+                header = read_header(path)
+                sequence_under(header, case.grids)
+                self._fits[path] = state, not header.notes.get("model_version")
+            except Refusal:
+                self._fits[path] = state, False
+        return self._fits[path][1]
+
     def read(self, case: Case, tag: str = FINAL, volumes: Mapping[str, Volume] | None = None) -> Label:
         """`volumes` spares reading the case's scans again."""
-        paths = self._own_file(case, tag) or self.find([case], tag).get(case.id)
+        paths = self.find([case], tag).get(case.id)
         if not paths:
             raise NotFound(f"{case.id} has no label with the tag {tag!r}.")
         if len(paths) > 1:
@@ -80,12 +113,11 @@ class LabelStore:
         notes = read_header(path).notes
         if tag == FINAL and notes.get("model_version"):
             raise Refusal(f"{path.name} is a model's prediction, not a person's label. Review it and submit it.")
-        stock = None if notes or path == case.label_file else self._stock_legend(path, tag)
-        label = read_label(path, possible_tasks(case), case.grids, fallback=stock or case.legend)
-        if "scan" in notes:
-            sequence, digest = notes["scan"]
-            if sequence not in case.sequences or (volumes or case.read([sequence]))[sequence].digest() != digest:
-                raise Conflict(f"The label of {case.id} was drawn on another scan: the file has since been replaced.")
+        recorded = None if notes else self._recorded_legend(case, tag, path)
+        fallback = recorded or (case.legend if case.legend_is_certain else None)
+        label = read_label(path, possible_tasks(case), case.grids, fallback=fallback, possible=case.legend)
+        if not belongs_to(case, label, volumes):
+            raise Conflict(f"The label of {case.id} was drawn on another scan. Was the scan replaced?")
         return label
 
     def save(self, case: Case, tag: str, label: Label, info: Info, model_version: str | None = None) -> None:
@@ -93,7 +125,7 @@ class LabelStore:
         if model_version and tag == FINAL:
             raise Conflict("A prediction cannot be stored as `final`, which is for labels that a person has checked.")
         digest = case.read([label.sequence])[label.sequence].digest()
-        notes = {"labels": dict(label.task.labels), "scan": [label.sequence, digest], "model_version": model_version}
+        notes = Notes(labels=dict(label.task.labels), scan=(label.sequence, digest), model_version=model_version)
         names = [{"name": name, "idx": value} for name, value in label.task.labels.items()]
         text = json.dumps(info | {"label_info": names, "saved_at": now(), "model_version": model_version})
         target = self._folder / tag / f"{case.id}.nii.gz"
@@ -112,7 +144,7 @@ class LabelStore:
                     self._keep(connection, case, tag, file, text, always=True)
                 copy_durably(file, target)
                 for path in replaced:
-                    if not path.samefile(target):
+                    if not (path.exists() and path.samefile(target)):
                         path.unlink()
                 connection.execute("REPLACE INTO label_info VALUES (?, ?, ?)", (case.id, tag, text))
 
@@ -144,13 +176,8 @@ class LabelStore:
             merged = json.dumps(self.info(case, tag) | info)
             connection.execute("REPLACE INTO label_info VALUES (?, ?, ?)", (case.id, tag, merged))
 
-    def _own_file(self, case: Case, tag: str) -> list[Path]:
-        """The file that this store wrote, found without listing the folder."""
-        path = self._folder / tag / f"{case.id}.nii.gz"
-        return [path] if path.is_file() and "scan" in _notes(path) else []
-
     def _filed_under_id(self, case: Case, tag: str) -> list[Path]:
-        return self._own_file(case, tag) or self.files(tag).get(folded(case.id), [])
+        return self.files(tag).get(folded(case.id), [])
 
     @staticmethod
     def _is_draft(path: Path) -> bool:
@@ -163,6 +190,8 @@ class LabelStore:
     def _keep(
         self, connection: sqlite3.Connection, case: Case, tag: str, path: Path, info: str, *, always: bool = False
     ) -> None:
+        if not path.exists():
+            return
         name = f"{sha256(path)}{split_name(path.name)[1]}"
         if not (self._history / name).exists():
             copy_durably(path, self._history / name)
@@ -172,18 +201,22 @@ class LabelStore:
                 "INSERT INTO label_history VALUES (NULL, ?, ?, ?, ?, ?)", (case.id, tag, name, now(), info)
             )
 
-    def _stock_legend(self, path: Path, tag: str) -> Legend | None:
-        """A stock server stores Slicer's voxel values as they come, and their names only in its index."""
-        if not self._stock_index.exists():
+    def _recorded_legend(self, case: Case, tag: str, path: Path) -> Legend | None:
+        """The names that a server kept for a file which has none of its own."""
+        # Editing one of this store's files in another program drops the names in its header.
+        if path.parent == self._folder / tag and (names := self.info(case, tag).get("label_info")):
+            return slicer_legend(names)
+        # A stock server stores Slicer's voxel values as they come, and their names only in its index.
+        if path.parent.parent.name != "labels" or not (index := path.parents[2] / STOCK_INDEX).exists():
             return None
         try:
-            entry = json.loads(self._stock_index.read_bytes())["objects"].get(split_name(path.name)[0], {})
-        except (ValueError, KeyError):
+            entry = json.loads(index.read_bytes())["objects"].get(split_name(path.name)[0], {})
+            return slicer_legend(entry.get("labels", {}).get(tag, {}).get("info", {}).get("label_info"))
+        except (ValueError, KeyError, TypeError, AttributeError):
             raise Refusal(f"{STOCK_INDEX} is damaged, and may hold the names of {path.name}'s values.") from None
-        return slicer_legend(entry.get("labels", {}).get(tag, {}).get("info", {}).get("label_info"))
 
 
-def _notes(path: Path) -> dict[str, Any]:
+def _notes(path: Path) -> Notes:
     try:
         return read_header(path).notes
     except Refusal:

@@ -14,8 +14,9 @@ from vessel_tumor.imaging.names import parse_name
 from vessel_tumor.workspace.cases import Case, View, task_of
 from vessel_tumor.workspace.catalog import Catalog
 from vessel_tumor.workspace.database import Database
-from vessel_tumor.workspace.discovery import Discovery, HeaderCache, Listing, list_files
+from vessel_tumor.workspace.discovery import Discovery
 from vessel_tumor.workspace.files import copy_durably, safe_name, sha256
+from vessel_tumor.workspace.listing import HeaderCache, Listing, list_files
 
 # A listing is reused for this many times as long as it took, so a large archive is not walked on every request.
 REST_FACTOR = 20

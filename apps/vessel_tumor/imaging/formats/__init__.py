@@ -27,7 +27,6 @@ MODULES = {
 }
 SUPPORTED = "NIfTI (.nii, .nii.gz), NRRD (.nrrd), MetaImage (.mha) or a TIFF stack (.tif)"
 MOST_VOXELS = 1 << 30
-MOST_BYTES = 4 << 30
 
 
 def split_name(name: str) -> tuple[str, str]:
@@ -65,8 +64,8 @@ def read_header(path: Path) -> Header:
     with _reading(path) as module:
         header: Header = module.read_header(path)
         voxels = math.prod(header.grid.shape) * header.channels
-        if voxels > MOST_VOXELS or voxels * header.item_bytes > MOST_BYTES:
-            raise TooLarge(f"it has {voxels:,} voxels; the limits are {MOST_VOXELS:,} voxels and 4 GiB")
+        if voxels > MOST_VOXELS:
+            raise TooLarge(f"it has {voxels:,} voxels; the limit is {MOST_VOXELS:,}")
         return header
 
 

@@ -2,9 +2,10 @@
 
 import json
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
+from pydantic import TypeAdapter
+from typing_extensions import TypedDict
 
 from vessel_tumor.errors import Refusal
 from vessel_tumor.imaging.geometry import Grid
@@ -13,8 +14,20 @@ from vessel_tumor.imaging.geometry import Grid
 LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
 NOTES_KEY = "vessel_tumor"
 
-# What this app writes into a mask's header: its label names, and who or what made it.
-Notes = dict[str, Any]
+
+class Notes(TypedDict, total=False):
+    """What this app writes into a mask's header."""
+
+    labels: dict[str, int]
+    # A sequence of the scan that the mask belongs to, and its digest.
+    scan: tuple[str, str]
+    # Set if a model made the mask.
+    model_version: str | None
+    # The digest of the mask as it was written, which tells whether someone has edited it since.
+    mask: str
+
+
+_NOTES = TypeAdapter(dict[str, Notes])
 
 
 @dataclass(frozen=True)
@@ -30,8 +43,7 @@ class Segment:
 class Header:
     grid: Grid
     channels: int
-    item_bytes: int
-    notes: Notes = field(default_factory=dict)
+    notes: Notes = field(default_factory=Notes)
     segments: tuple[Segment, ...] = ()
 
 
@@ -40,7 +52,7 @@ def notes_text(notes: Notes) -> str:
 
 
 def notes_in(text: str) -> Notes:
-    return json.loads(text)[NOTES_KEY] if text.startswith(f'{{"{NOTES_KEY}"') else {}
+    return _NOTES.validate_json(text)[NOTES_KEY] if text.startswith(f'{{"{NOTES_KEY}"') else {}
 
 
 def require_volume(shape: tuple[int, ...]) -> None:

@@ -43,7 +43,7 @@ def read_header(path: Path) -> Header:
     axes = np.reshape(reader.GetDirection(), (len(size), len(size))) * reader.GetSpacing()
     grid = Grid(size[:3], LPS @ affine_of(axes[:3, :3], np.array(reader.GetOrigin()[:3])))
     notes = notes_in(reader.GetMetaData(NOTES_KEY)) if reader.HasMetaDataKey(NOTES_KEY) else {}
-    return Header(grid, int(np.prod(size[3:])) * reader.GetNumberOfComponents(), 1, notes)
+    return Header(grid, int(np.prod(size[3:])) * reader.GetNumberOfComponents(), notes)
 
 
 def read_voxels(path: Path) -> np.ndarray:

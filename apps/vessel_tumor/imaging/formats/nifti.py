@@ -26,10 +26,16 @@ def _load(path: Path) -> nib.Nifti1Image:
     return image
 
 
+def _is_sheared(affine: np.ndarray) -> bool:
+    axes = affine[:3, :3] / np.linalg.norm(affine[:3, :3], axis=0).clip(1e-12)
+    return not np.allclose(axes.T @ axes, np.eye(3), atol=1e-4)
+
+
 def _affine(header: nib.Nifti1Header) -> np.ndarray:
     sform, sform_code = header.get_sform(coded=True)
     qform, qform_code = header.get_qform(coded=True)
-    if sform_code and (sform_code == SCANNER_SPACE or not qform_code or np.allclose(sform, qform, atol=1e-3)):
+    preferred = sform_code == SCANNER_SPACE and not _is_sheared(sform)
+    if sform_code and (preferred or not qform_code or np.allclose(sform, qform, atol=1e-3)):
         affine = sform
     else:
         affine = qform if qform_code else LPS @ np.diag([*header.get_zooms()[:3], 1])
@@ -41,9 +47,9 @@ def read_header(path: Path) -> Header:
     header = image.header
     require_volume(image.shape)
     comments = (part.content.decode(errors="replace") for part in header.extensions if part.get_code() == 6)
-    notes = next(filter(None, map(notes_in, comments)), {})
+    notes = next(filter(None, map(notes_in, comments)), Notes())
     grid = Grid(image.shape[:3], _affine(header), nifti_header=header)
-    return Header(grid, math.prod(image.shape[3:]), header.get_data_dtype().itemsize, notes)
+    return Header(grid, math.prod(image.shape[3:]), notes)
 
 
 def read_voxels(path: Path) -> np.ndarray:

@@ -68,7 +68,7 @@ def read_header(path: Path) -> Header:
         measured="space directions" in fields or "spacings" in fields,
     )
     channels = int(np.prod(np.delete(fields["sizes"], axes)))
-    return Header(grid, channels, 1, notes_in(fields.get(NOTES_KEY, "")), segments)
+    return Header(grid, channels, notes_in(fields.get(NOTES_KEY, "")), segments)
 
 
 def read_voxels(path: Path) -> np.ndarray:

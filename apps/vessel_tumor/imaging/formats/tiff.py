@@ -62,7 +62,7 @@ def read_header(path: Path) -> Header:
         spacing = _spacing(file)
         grid = Grid(shape[:3], LPS @ np.diag([*(spacing or [1, 1, 1]), 1.0]), measured=bool(spacing), located=False)
         notes = notes_in(str((file.imagej_metadata or {}).get("Info", "")))
-        return Header(grid, math.prod(shape[3:]), file.series[0].dtype.itemsize, notes)
+        return Header(grid, math.prod(shape[3:]), notes)
 
 
 def read_voxels(path: Path) -> np.ndarray:

@@ -1,0 +1,85 @@
+"""Finding the case that a label file among the scans belongs to."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+from vessel_tumor.errors import Refusal
+from vessel_tumor.imaging.formats import split_name
+from vessel_tumor.imaging.names import UNKNOWN, labelled_name, parse_name, words
+from vessel_tumor.tasks import TASKS
+from vessel_tumor.workspace.cases import task_of
+from vessel_tumor.workspace.groups import Group, Skipped
+
+LABEL_FOLDERS = {
+    *("labels", "label", "labelstr", "labelsts", "segmentations", "segmentation", "seg", "segs"),
+    *("gt", "groundtruth", "ground_truth", "annotations", "derivatives"),
+}
+# Words in a label's name that say what it marks, not whose it is.
+TOPICS = {spelling: task for name, task in TASKS.items() for spelling in (name, f"{name}s", name.replace("or", "our"))}
+
+
+def attach_labels(root: Path, groups: list[Group], labels: list[Path]) -> list[Skipped]:
+    """Give each group its label. Returns the files that belong to none."""
+    owners = _Owners(root, groups)
+    skipped = []
+    claims: dict[int, tuple[Group, list[Path]]] = {}
+    for path in labels:
+        try:
+            group = owners.of(path)
+        except Refusal as refusal:
+            skipped.append(Skipped(path, str(refusal)))
+        else:
+            claims.setdefault(id(group), (group, []))[1].append(path)
+    for group, paths in claims.values():
+        finished = [path for path in paths if path.parent.name.lower() == "final"] or paths
+        if len(finished) == 1:
+            group.label = finished[0]
+            skipped += [Skipped(path, "The label in labels/final counts.") for path in paths if path != group.label]
+        else:
+            reason = f"{' and '.join(path.name for path in paths)} label the same case. Keep one."
+            skipped += [Skipped(path, reason) for path in paths]
+    return skipped
+
+
+class _Owners:
+    def __init__(self, root: Path, groups: list[Group]) -> None:
+        self._root = root
+        self._in_folder: dict[Path, list[Group]] = defaultdict(list)
+        self._below: dict[tuple[Path, tuple[str, ...]], list[Group]] = defaultdict(list)
+        for group in groups:
+            self._in_folder[group.folder].append(group)
+            names = {words(group.name), words(group.patient or group.folder.name)} - {()}
+            for folder in self._places(group.folder):
+                for name in names:
+                    self._below[folder, name].append(group)
+
+    def _places(self, folder: Path) -> Iterator[Path]:
+        return (place for place in (folder, *folder.parents) if place.is_relative_to(self._root))
+
+    def of(self, path: Path) -> Group:
+        # A folder of labels serves the scans under its parent; any other label serves those under its own folder.
+        homes = [place for place in self._places(path.parent) if place.name.lower() in LABEL_FOLDERS]
+        scope = homes[-1].parent if homes and homes[-1] != self._root else path.parent
+        stem = split_name(path.name)[0]
+        name = parse_name(stem)
+        patient = words(name.patient)
+        plain = tuple(word for word in patient if word not in TOPICS and word != "manual")
+        spellings = (words(stem), words(labelled_name(stem)), patient, plain)
+        spelling = next((spelling for spelling in spellings if (scope, spelling) in self._below), ())
+        found = self._below.get((scope, spelling), [])
+        if not found and plain in ((), words(scope.name)):
+            # p1/p1_seg may label p1/scan_flair, but never p1/p2_flair.
+            beside = self._in_folder.get(scope, [])
+            found = [group for group in beside if not plain or not any(map(str.isdigit, group.name))]
+        tasks = [TOPICS[word] for word in patient if word in TOPICS and word not in spelling]
+        for task in [*tasks, *([task_of(name.sequence)] if name.sequence != UNKNOWN else [])]:
+            found = [group for group in found if task in map(task_of, group.sequences)]
+        # The nearest scans, then the one so named, then BraTS's habit of one _seg for a set of sequences.
+        found = [group for group in found if group.folder == path.parent] or found
+        found = [group for group in found if words(group.name) == patient] or found
+        if len({group.folder for group in found}) == 1:
+            found = [group for group in found if group.is_prefix] or found
+        if len(found) != 1:
+            raise Refusal(f"It is a label, but its name fits {len(found) or 'no'} cases. Name it <case>_seg.")
+        return found[0]

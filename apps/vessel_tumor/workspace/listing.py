@@ -1,0 +1,76 @@
+"""The files in a folder of scans, and their headers."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from vessel_tumor.errors import Refusal
+from vessel_tumor.imaging.formats import read_header
+from vessel_tumor.imaging.formats.header import Header
+from vessel_tumor.workspace import datasets
+
+IMAGE_FOLDERS = {"images", "imagestr", "imagests"}
+
+Stamp = tuple[int, ...]
+Listing = Mapping[Path, Stamp]
+
+
+def stamp_of(path: Path) -> Stamp:
+    try:
+        status = path.stat()
+    except OSError:
+        # A dangling link, or a file that has just gone. Reading it gives the reason.
+        return ()
+    return status.st_size, status.st_mtime_ns
+
+
+def list_files(root: Path, ignored: Path | None = None) -> dict[Path, Stamp]:
+    """Every visible file, but for the tagged labels in root/labels, which the label store reads."""
+    listing: dict[Path, Stamp] = {}
+    for location, folders, names in os.walk(root, followlinks=True):
+        folder = Path(location)
+        real = folder.resolve()
+        folders[:] = [
+            name
+            for name in folders
+            if not name.startswith((".", "__MACOSX", "@eaDir"))
+            and folder != root / "labels"
+            and (inner := (folder / name).resolve()) != ignored
+            and not _leads_back(inner, real, folder, root)
+        ]
+        listing |= {folder / name: stamp_of(folder / name) for name in names if not name.startswith(".")}
+    # Stock MONAI Label is usually pointed at a dataset's imagesTr.
+    if root.name.lower() in IMAGE_FOLDERS and (outer := root.parent / datasets.FILE_NAME).is_file():
+        listing[outer] = stamp_of(outer)
+    return listing
+
+
+def _leads_back(target: Path, real: Path, folder: Path, root: Path) -> bool:
+    """Whether a linked folder contains a folder that the walk is already in."""
+    if target.parent == real:
+        return False
+    above = (place for place in (folder, *folder.parents) if place.is_relative_to(root))
+    return any(place.resolve().is_relative_to(target) for place in above)
+
+
+class HeaderCache:
+    """Reads a file's header once for each state of the file."""
+
+    def __init__(self) -> None:
+        self._known: dict[Path, tuple[Stamp, Header | str]] = {}
+
+    def __call__(self, path: Path, stamp: Stamp) -> Header:
+        if path not in self._known or self._known[path][0] != stamp:
+            try:
+                self._known[path] = stamp, read_header(path)
+            except Refusal as refusal:
+                self._known[path] = stamp, str(refusal)
+        if isinstance(found := self._known[path][1], str):
+            raise Refusal(found)
+        return found
+
+    def with_stand_in(self, path: Path, file: Path) -> "HeaderCache":
+        """A copy that answers for a path not yet written, listed with an empty stamp."""
+        copy = HeaderCache()
+        copy._known = {**self._known, path: ((), read_header(file))}
+        return copy
