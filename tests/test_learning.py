@@ -5,7 +5,7 @@ from torch import nn
 
 from vessel_tumor.imaging.scan import Scan
 from vessel_tumor.learning.augment import Augmenter
-from vessel_tumor.learning.metrics import Overlap, expected_error
+from vessel_tumor.learning.metrics import Overlap, expected_error, mean_over_regions
 from vessel_tumor.learning.model import Model
 from vessel_tumor.learning.patches import Batch, PatchBank
 from vessel_tumor.learning.prepare import prepare
@@ -84,10 +84,16 @@ def test_the_paper_recipes_learn(tmp_path, task, steps, device):
     model = Model(task, recipe, device, None)
     trainer = Trainer(model, bank_of(tmp_path, task, recipe, example), seed=0)
     judge = trainer.opponent and trainer.opponent.network.layers[-1].weight.clone()
+
+    def score():
+        return mean_over_regions(
+            task, Overlap.of(task, model.segment(example.scan).labels.voxels, example.label.voxels).dice()
+        )
+
+    before = score()
     for index in range(steps):
         trainer.step(index / steps)
-    scores = Overlap.of(task, model.segment(example.scan).labels.voxels, example.label.voxels).dice()
-    assert scores[next(iter(task.regions))] > 0.5
+    assert score() > max(0.5, before + 0.3)
     if task is VESSEL:
         assert not torch.equal(judge, trainer.opponent.network.layers[-1].weight)
 
@@ -127,7 +133,7 @@ def test_held_out_labels_do_not_change_the_weights(tmp_path):
     before = trained()
     example.label.voxels[..., 18:24] = 3
     assert trained() == before
-    example.label.voxels[..., 17] = 3
+    example.label.voxels[..., 12:18] = 3
     assert trained() != before
 
 

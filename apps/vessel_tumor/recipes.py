@@ -82,5 +82,8 @@ class Recipe(Settings):
     network: Network
     augmentation: Augmentation
     optimisation: Optimisation
-    # Connected pieces under this many working voxels are dropped from a prediction.
+    # The probability at which the outermost region is outlined; inner ones are at 0.5.
+    outline: float = 0.5
+    # Beside the largest connected piece, a piece needs this many working voxels and this mean probability.
     smallest_piece: int = 0
+    least_confidence: float = 0.0

@@ -126,7 +126,7 @@ TUMOR = Task(
     largest_brain_ml=2300,
     recipes={
         "default": Recipe(
-            preparation=Preparation(intensity="z_score", spacing=(1.5, 1.5, 1.5), voxel_tolerance=(0.2, 6.5)),
+            preparation=Preparation(intensity="z_score", spacing=(1.2, 1.2, 1.2), voxel_tolerance=(0.2, 5.5)),
             network=Network(
                 architecture="nnret",
                 widths=(16, 32, 48, 64),
@@ -147,16 +147,19 @@ TUMOR = Task(
                 target_offset=(-1.2, 1.2),
             ),
             optimisation=Optimisation(
-                patch=80,
-                batch=10,
+                patch=96,
+                batch=8,
                 foreground_share=0.55,
                 loss="dice_bce",
                 optimiser="muon",
-                learning_rate=4e-3,
+                learning_rate=6e-3,
                 weight_decay=0.05,
                 schedule="one_cycle",
             ),
-            smallest_piece=30,
+            # At 0.5, faint edema is missed more often than healthy tissue is taken in.
+            outline=0.3,
+            smallest_piece=60,
+            least_confidence=0.7,
         ),
         "paper": Recipe(
             preparation=Preparation(intensity="z_score", slice_size=240, voxel_tolerance=(0.5, 2.0)),

@@ -97,7 +97,7 @@ def parse_name(stem: str) -> Name:
 
 def sequence_named(text: str) -> str:
     """The sequence that a channel name or an option means, or UNKNOWN."""
-    found = _SEQUENCE.fullmatch(text.strip())
+    found = _SEQUENCE.fullmatch(_joined(unicodedata.normalize("NFKC", text).strip()))
     return str(found.lastgroup) if found else UNKNOWN
 
 

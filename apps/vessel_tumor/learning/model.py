@@ -65,8 +65,10 @@ class Model:
             if index:
                 regions[index] = torch.minimum(regions[index], regions[index - 1])
             else:
-                _drop_specks(regions[index].numpy(), self.recipe.smallest_piece)
-            labels[prepared.to_scan(regions[index])] = self.task.shell_value(name)
+                _drop_doubtful_pieces(regions[index].numpy(), self.recipe)
+            labels[prepared.to_scan(regions[index], 0.5 if index else self.recipe.outline)] = self.task.shell_value(
+                name
+            )
         return Prediction(Volume(labels, scan.grid), uncertainty)
 
     @torch.no_grad()
@@ -88,10 +90,14 @@ class Model:
                 total[start : start + step] += probability / len(settings.planes)
 
 
-def _drop_specks(probability: np.ndarray, smallest: int) -> None:
-    if smallest:
-        found = probability > 0.5
-        pieces = ndimage.label(found, np.ones((3, 3, 3)))[0][found]
-        sizes = np.bincount(pieces, minlength=1)
-        # The largest piece stays whatever its size: a small lesion must not vanish.
-        probability[found] *= (sizes >= min(smallest, sizes.max()))[pieces]
+def _drop_doubtful_pieces(probability: np.ndarray, recipe: Recipe) -> None:
+    found = probability > recipe.outline
+    if not recipe.smallest_piece or not found.any():
+        return
+    pieces, inside = ndimage.label(found, np.ones((3, 3, 3)))[0][found] - 1, probability[found]
+    sizes = np.bincount(pieces)
+    kept = (sizes >= recipe.smallest_piece) & (np.bincount(pieces, inside) >= recipe.least_confidence * sizes)
+    # A lesion that is small or faint, but the only one, must not vanish.
+    likely = np.bincount(pieces, inside > 0.5)
+    kept[likely.argmax()] |= likely.any()
+    probability[found] *= kept[pieces]

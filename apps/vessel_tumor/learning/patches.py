@@ -57,7 +57,8 @@ class PatchBank:
         for index, mask in enumerate(regions):
             target[..., index] = prepared.to_working(mask).mul_(OPAQUE).round_().byte().numpy()
         if hidden:
-            target[prepared.working_slices(*hidden)] = [0] * len(regions) + [OPAQUE]
+            # Resampling spreads each slice into its neighbours.
+            target[prepared.working_slices(hidden[0] - 1, hidden[1] + 1)] = [0] * len(regions) + [OPAQUE]
         open_slices = np.flatnonzero(target[:, 0, 0, -1] == 0)
         if not open_slices.size:
             return

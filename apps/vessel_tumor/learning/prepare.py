@@ -30,10 +30,10 @@ class Prepared:
         """A mask on the scan's grid as each working voxel's covered share."""
         return _resized(_tensor(mask.T[self.box]), tuple(self.image.shape[1:]))
 
-    def to_scan(self, probability: torch.Tensor) -> np.ndarray:
+    def to_scan(self, probability: torch.Tensor, threshold: float) -> np.ndarray:
         """A working-grid probability as a mask on the scan's grid."""
         mask = np.zeros(self.scan_shape, bool)
-        mask[self.box] = (_resized(probability, mask[self.box].shape) > 0.5).numpy()
+        mask[self.box] = (_resized(probability, mask[self.box].shape) > threshold).numpy()
         return mask.T
 
     def working_slices(self, start: int, stop: int) -> slice:
