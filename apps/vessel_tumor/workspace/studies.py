@@ -20,7 +20,8 @@ from vessel_tumor.workspace.listing import HeaderCache, Listing, list_files
 
 # A listing is reused for this many times as long as it took, so a large archive is not walked on every request.
 REST_FACTOR = 20
-QUICK_SECONDS = 0.02
+# Up to this many files are listed afresh every time.
+FEW_FILES = 500
 RENAME = "In Slicer, rename the volume, press Upload Volume, then submit."
 
 
@@ -56,7 +57,7 @@ class Studies:
                     connection.executemany("DELETE FROM case_ids WHERE key = ?", stale)
                     connection.executemany("INSERT INTO case_ids VALUES (?, ?)", new)
                 self._listing = listing
-            self._fresh_until = time.monotonic() + (took * REST_FACTOR if took > QUICK_SECONDS else 0)
+            self._fresh_until = time.monotonic() + (took * REST_FACTOR if len(listing) > FEW_FILES else 0)
             return self._catalog
 
     def view(self, name: str) -> View:
