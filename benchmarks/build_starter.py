@@ -10,7 +10,7 @@ from vessel_tumor.terminal import ProgressBar
 from vessel_tumor.workflows.options import TrainOptions
 from vessel_tumor.workflows.retrain import retrain
 from vessel_tumor.workspace.files import sha256
-from vessel_tumor.workspace.versions import CARD, SHIPPED_STARTERS, STARTER, WEIGHTS
+from vessel_tumor.workspace.versions import CARD, INT8, SHIPPED_STARTERS, STARTER, WEIGHTS
 from vessel_tumor.workspace.workspace import Workspace
 
 TRAINING_SCANS = {"tumor": "glioma/pool", "vessel": "mra/manual"}
@@ -32,6 +32,9 @@ def main() -> None:
         folder = args.output / task.name
         folder.mkdir(parents=True, exist_ok=True)
         (folder / WEIGHTS).write_bytes(version.weights.read_bytes())
+        (folder / INT8).unlink(missing_ok=True)
+        if version.int8:
+            (folder / INT8).write_bytes(version.int8.read_bytes())
         card = version.card.model_copy(update={"id": f"{STARTER}-{sha256(version.weights)[:8]}", "notes": run.notes})
         (folder / CARD).write_text(card.model_dump_json(indent=1) + "\n", encoding="utf-8")
     print(f"Wrote {card.id} to {folder} after {card.steps} steps")

@@ -3,9 +3,6 @@
 The server runs without starters, because the shipped ones have seen these scans.
 """
 
-import argparse
-import json
-import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +11,7 @@ from typing import Any
 import nibabel as nib
 import numpy as np
 
-from harness import Server, dice, glioma_split, unpack, voxels_of
+from harness import Server, dice, voxels_of
 
 # The datasets' own voxel values.
 CLASSES = {"tumor": {"necrotic_core": 1, "edema": 2, "enhancing_tumor": 4}, "vessel": {"vessel": 1}}
@@ -26,7 +23,6 @@ REGIONS = {
     },
     "vessel": {"vessel": ["vessel"]},
 }
-TARGETS = {"whole": 0.82, "core": 0.60, "enhancing": 0.68, "vessel": 0.87}
 ANGIOGRAMS = ("MNI_0656", "MNI_0663")
 
 
@@ -91,29 +87,3 @@ def run_loop(
         cases = [score(server, model, patient) for patient in scored]
     mean = {region: float(np.mean([case["dice"][region] for case in cases])) for region in REGIONS[model]}
     return {"training_seconds": round(seconds), "steps": status["result"]["steps"], "mean": mean, "cases": cases}
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--minutes", type=float, default=10)
-    parser.add_argument("--model", choices=list(CLASSES), action="append")
-    args = parser.parse_args()
-    means: dict[str, list[float]] = {}
-    with tempfile.TemporaryDirectory() as scratch:
-        data = unpack(Path(scratch, "data"), "glioma", "mra/manual")
-        first, second = (angiogram(data, name) for name in ANGIOGRAMS)
-        pool, test = ([glioma(data, split, name) for name in glioma_split(split)] for split in ("pool", "test"))
-        runs = [("tumor", pool[:4], test), ("vessel", [first], [second]), ("vessel", [second], [first])]
-        for index, (model, labelled, scored) in enumerate(runs):
-            if model in (args.model or CLASSES):
-                result = run_loop(Path(scratch, str(index)), model, labelled, scored, args.minutes)
-                print(json.dumps({"labelled": [patient.id for patient in labelled], **result}), flush=True)
-                for region, value in result["mean"].items():
-                    means.setdefault(region, []).append(value)
-    for region, values in means.items():
-        print(f"{region:10} Dice {np.mean(values):.3f}  target {TARGETS[region]:.2f}")
-    return int(any(np.mean(values) < TARGETS[region] for region, values in means.items()))
-
-
-if __name__ == "__main__":
-    raise SystemExit(main())

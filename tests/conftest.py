@@ -1,6 +1,7 @@
 import pytest
 
 import harness
+from vessel_tumor.cli import main
 from vessel_tumor.workflows.demo import write_demo
 from vessel_tumor.workspace.workspace import Workspace
 
@@ -32,3 +33,13 @@ def real_scans(tmp_path_factory):
         pytest.skip("the public scans are absent; set VESSEL_TUMOR_SCANS to their folder")
     folder = tmp_path_factory.mktemp("scans")
     return lambda *prefixes: harness.unpack(folder, *prefixes)
+
+
+@pytest.fixture
+def run(capsys):
+    def command(*arguments, status=0):
+        assert main(list(map(str, arguments))) == status
+        output = capsys.readouterr()
+        return output.err if status else output.out
+
+    return command

@@ -1,6 +1,7 @@
 """Test files, written with the field's libraries and not with the code under test."""
 
 import itertools
+import time
 
 import nibabel as nib
 import nrrd
@@ -8,7 +9,12 @@ import numpy as np
 import SimpleITK as sitk
 from scipy.spatial.transform import Rotation
 
+from vessel_tumor.imaging.scan import Scan
+from vessel_tumor.learning.patches import PatchBank
+from vessel_tumor.learning.prepare import prepare
+from vessel_tumor.tasks import TUMOR
 from vessel_tumor.workflows.demo import tumor_phantom, vessel_phantom
+from vessel_tumor.workflows.examples import Example
 
 SHAPE = (12, 10, 8)
 AFFINE = np.array([[-1.0, 0, 0, 20], [0, 1.2, 0, -7], [0, 0, 2.0, 3], [0, 0, 0, 1]])
@@ -96,3 +102,25 @@ def itk_affine(path):
 
 def itk_voxels(path):
     return sitk.GetArrayFromImage(sitk.ReadImage(str(path))).T
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not (value := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.2)
+    return value
+
+
+def example_of(task, seed, shape=(48, 48, 40)):
+    if task is TUMOR:
+        sequences, label = tumor_phantom(seed, shape)
+        return Example(Scan.of({name: sequences[name] for name in task.sequences}), label)
+    scan, label = vessel_phantom(seed, shape)
+    return Example(Scan.of({"tof": scan}), label)
+
+
+def bank_of(folder, task, recipe, example, hidden=None):
+    bank = PatchBank(folder, recipe, seed=0)
+    bank.add(prepare(example.scan, recipe.preparation), example.regions(task), hidden)
+    return bank

@@ -5,21 +5,9 @@ import sys
 
 import nibabel as nib
 import numpy as np
-import pytest
 
 from harness import voxels_of
 from support import itk_affine, itk_voxels, save, save_tumor, save_vessels
-from vessel_tumor.cli import main
-
-
-@pytest.fixture
-def run(capsys):
-    def command(*arguments, status=0):
-        assert main(list(map(str, arguments))) == status
-        output = capsys.readouterr()
-        return output.err if status else output.out
-
-    return command
 
 
 def test_check_says_what_was_found_and_skipped_and_writes_nothing(run, studies):
@@ -75,6 +63,8 @@ def test_a_wrong_input_gives_one_line(run, demo, tmp_path):
 BARE_HOST = """
 import sys
 for name in "monailabel fastapi starlette uvicorn SimpleITK nrrd pydicom tqdm psutil requests imagecodecs".split():
+    sys.modules[name] = None
+for name in ("onnx", "onnxruntime"):
     sys.modules[name] = None
 from vessel_tumor.cli import main
 sys.exit(main())

@@ -1,46 +1,32 @@
+import contextlib
+import copy
+import tempfile
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional
 
-from vessel_tumor.imaging.scan import Scan
+from support import bank_of, example_of
+from vessel_tumor.learning import engines, quantise
 from vessel_tumor.learning.augment import Augmenter
 from vessel_tumor.learning.metrics import Overlap, expected_error, mean_over_regions
 from vessel_tumor.learning.model import Model
-from vessel_tumor.learning.patches import Batch, PatchBank
-from vessel_tumor.learning.prepare import prepare
+from vessel_tumor.learning.patches import Batch
+from vessel_tumor.learning.prepare import Prepared
+from vessel_tumor.learning.slicewise import probabilities
 from vessel_tumor.learning.training import Trainer
 from vessel_tumor.networks.uur_cgan import Discriminator
 from vessel_tumor.recipes import Augmentation
 from vessel_tumor.tasks import TUMOR, VESSEL
-from vessel_tumor.workflows.demo import tumor_phantom, vessel_phantom
-from vessel_tumor.workflows.examples import Example
 
 CPU = torch.device("cpu")
 DEVICES = [
     CPU,
     pytest.param(torch.device("cuda"), marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")),
 ]
-
-
-def changed(recipe, **sections):
-    return recipe.model_copy(
-        update={name: getattr(recipe, name).model_copy(update=new) for name, new in sections.items()}
-    )
-
-
-def example_of(task, seed, shape=(48, 48, 40)):
-    if task is TUMOR:
-        sequences, label = tumor_phantom(seed, shape)
-        return Example(Scan.of({name: sequences[name] for name in task.sequences}), label)
-    scan, label = vessel_phantom(seed, shape)
-    return Example(Scan.of({"tof": scan}), label)
-
-
-def bank_of(folder, task, recipe, example, hidden=None):
-    bank = PatchBank(folder, recipe, seed=0)
-    bank.add(prepare(example.scan, recipe.preparation), example.regions(task), hidden)
-    return bank
 
 
 def layers(network, kind):
@@ -73,8 +59,7 @@ def test_nnret_has_the_published_layers():
 @pytest.mark.parametrize(("task", "steps"), [(TUMOR, 60), (VESSEL, 60)], ids=["tumor", "vessel"])
 def test_the_paper_recipes_learn(tmp_path, task, steps, device):
     """The published layers, losses and optimisers, on smaller slices and batches."""
-    recipe = changed(
-        task.recipes["paper"],
+    recipe = task.recipes["paper"].changed(
         preparation={"slice_size": 32},
         augmentation={"elastic_alpha": 0},
         optimisation={"patch": 32, "batch": 2, "foreground_share": 1.0},
@@ -101,7 +86,7 @@ def test_the_paper_recipes_learn(tmp_path, task, steps, device):
 @pytest.mark.parametrize("device", DEVICES, ids=str)
 @pytest.mark.parametrize("task", [TUMOR, VESSEL], ids=["tumor", "vessel"])
 def test_the_default_recipes_learn_every_class_from_one_label(tmp_path, task, device):
-    recipe = changed(task.recipes["default"], optimisation={"patch": 32, "batch": 8})
+    recipe = task.recipes["default"].changed(optimisation={"patch": 32, "batch": 8})
     torch.manual_seed(0)
     model = Model(task, recipe, device, None)
     trainer = Trainer(model, bank_of(tmp_path, task, recipe, example_of(task, 1)), seed=0)
@@ -113,19 +98,21 @@ def test_the_default_recipes_learn_every_class_from_one_label(tmp_path, task, de
 
 
 def test_the_adversary_alone_moves_both_generator_stages(tmp_path):
-    recipe = changed(VESSEL.recipes["default"], optimisation={"loss_weight": 0.0})
+    recipe = VESSEL.recipes["default"].changed(optimisation={"loss_weight": 0.0})
     model = Model(VESSEL, recipe, CPU, None)
     Trainer(model, bank_of(tmp_path, VESSEL, recipe, example_of(VESSEL, 1)), seed=0).step(0.5)
     assert all(stage.stem[0].weight.grad.abs().sum() > 0 for stage in (model.network.first, model.network.second))
 
 
 def test_held_out_labels_do_not_change_the_weights(tmp_path):
-    recipe, example = changed(TUMOR.recipes["default"], optimisation={"patch": 32}), example_of(TUMOR, 1)
+    recipe, example = TUMOR.recipes["default"].changed(optimisation={"patch": 32}), example_of(TUMOR, 1)
 
     def trained():
         torch.manual_seed(0)
         model = Model(TUMOR, recipe, CPU, None)
-        trainer = Trainer(model, bank_of(tmp_path, TUMOR, recipe, example, hidden=(18, 24)), seed=0)
+        trainer = Trainer(
+            model, bank_of(Path(tempfile.mkdtemp(dir=tmp_path)), TUMOR, recipe, example, hidden=(18, 24)), seed=0
+        )
         for _ in range(3):
             trainer.step(0.5)
         return model.serialised()
@@ -162,3 +149,112 @@ def test_scores_show_a_class_that_is_never_found():
     expected = {"whole_tumor": 1, "tumor_core": 16 / 18, "enhancing_tumor": 1, "necrotic_core": 0, "edema": 180 / 182}
     assert scores == pytest.approx(expected)
     assert Overlap.of(TUMOR, truth * (truth == 2), truth * (truth == 2)).dice()["enhancing_tumor"] is None
+
+
+@pytest.mark.parametrize(("task", "steps"), [(TUMOR, 80), (VESSEL, 40)], ids=["tumor", "vessel"])
+def test_the_fast_path_gives_pytorchs_mask_for_a_model_just_trained(tmp_path, task, steps, monkeypatch):
+    recipe = task.recipes["default"].changed(optimisation={"patch": 32, "batch": 8})
+    torch.manual_seed(0)
+    model = Model(task, recipe, CPU, None)
+    trainer = Trainer(model, bank_of(tmp_path, task, recipe, example_of(task, 1)), seed=0)
+    for index in range(steps):
+        trainer.step(index / steps)
+    scan, batch = example_of(task, 2, (61, 47, 39)).scan, trainer.next_batch().image
+    monkeypatch.setattr(engines, "mixed_precision", lambda _: contextlib.nullcontext())
+    exact = engines.torch_engine(model.network, CPU).predict(batch)
+    model.recipe = recipe.changed(scout_step=0)
+    reference, model.recipe = model.segment(scan).labels.voxels, recipe
+    int8 = quantise.quantised(model, trainer.next_batch, tmp_path)
+
+    assert torch.allclose(
+        engines.fastest_engine(model.network, model.input_channels, CPU, None).predict(batch), exact, atol=1e-4
+    )
+    for graph in (None, int8.graph) if int8 else (None,):
+        model.finish(graph)
+        monkeypatch.setattr(model.network, "forward", None)
+        assert min(Overlap.of(task, model.segment(scan).labels.voxels, reference).dice().values()) > 0.98
+        monkeypatch.undo()
+    monkeypatch.setattr(quantise, "MOST_DICE_LOST", -1)
+    assert quantise.quantised(model, trainer.next_batch, tmp_path) is None
+
+
+def test_a_cpu_without_vnni_never_runs_the_8_bit_copy(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", dict)
+    network = Model(TUMOR, TUMOR.recipes["default"], CPU, None).network
+    engine = engines.fastest_engine(network, 4, CPU, int8=b"would not load")
+    assert engine.predict(torch.zeros(1, 4, 16, 24)).shape == (1, 3, 16, 24)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_scouting_finds_every_lesion_that_a_full_look_does(seed):
+    """With a network that marks what is bright. Only one too faint for the scout is left to the full look."""
+    random, pixels = np.random.default_rng(seed), []
+    image = torch.zeros(1, *random.integers(50, 130, 3))
+    for _ in range(3):
+        corner = random.integers(0, np.array(image.shape[1:]) - 3)
+        image[(0, *map(slice, corner, corner + random.integers(3, 12, 3)))] = 1 if seed else 0.4
+    engine = engines.Engine(lambda slices: pixels.append(slices.numel()) or slices, pixels_per_batch=30_000)
+    found = torch.zeros_like(image)
+    probabilities(engine, TUMOR.recipes["default"], image, found)
+    assert torch.allclose(found, image)
+    assert (sum(pixels) < 1.5 * image.numel()) == bool(seed)
+
+
+def test_pasted_lesions_and_generated_vessels_are_labelled_where_they_show():
+    def augmented(task, image, target, **settings):
+        recipe = task.recipes["default"].changed(optimisation={"patch": 48}, network={"neighbours": 0})
+        augment = Augmenter(recipe.model_copy(update={"augmentation": Augmentation(**settings)}), CPU, seed=0)
+        batch = augment(Batch(image, target, torch.ones_like(target)))
+        return batch.image, batch.target > 0.5
+
+    lesion = torch.zeros(8, 1, 48, 48)
+    lesion[4:, :, 10:30, 14:34] = 1
+    image, marked = augmented(TUMOR, 2 + 4 * lesion, lesion, pasted_share=0.5)
+    assert torch.equal(image > 4, marked)
+    assert marked.sum() == 2 * lesion.sum()
+    image, marked = augmented(VESSEL, 2 + 4 * lesion, lesion, tree_share=1)
+    assert not marked[:4].any()
+    assert marked.sum() > lesion.sum()
+    assert image[marked].min() > 2.5 > image[~marked].mean()
+
+
+def test_a_resumed_trainer_takes_the_step_that_the_first_would(tmp_path):
+    recipe = VESSEL.recipes["default"].changed(optimisation={"batch": 2})
+    bank = bank_of(tmp_path, VESSEL, recipe, example_of(VESSEL, 1))
+    first = Trainer(Model(VESSEL, recipe, CPU, None), bank, seed=0)
+    for _ in range(3):
+        first.step(0.6)
+    second = Trainer(Model(VESSEL, recipe, CPU, None), bank, seed=0, state=copy.deepcopy(first.state()))
+    assert second.progress == 0.6
+    second._upcoming = first._upcoming
+    for trainer in (first, second):
+        torch.manual_seed(0)
+        assert trainer.step(0.7).count == 4
+    assert first.model.serialised() == second.model.serialised()
+
+
+@pytest.mark.parametrize(
+    ("task", "switch", "transposed"),
+    [(TUMOR, {"up_sampling": "transposed"}, 3), (TUMOR, {}, 0), (VESSEL, {"stages": 1}, 2), (VESSEL, {}, 4)],
+)
+def test_the_papers_rivals_are_switches(task, switch, transposed):
+    model = Model(task, task.recipes["default"].changed(network=switch), CPU, None)
+    assert len(layers(model.network, nn.ConvTranspose2d)) == transposed
+    assert model.network(torch.zeros(1, model.input_channels, 16, 24)).shape == (1, len(task.regions), 16, 24)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_painting_a_box_equals_resampling_the_whole(seed):
+    random = np.random.default_rng(seed)
+    working = random.integers(5, 20, 3)
+    covered = [int(size * random.choice([0.6, 1, 1.3, 1.9])) for size in working]
+    prepared = Prepared(torch.zeros(1, *working), tuple(slice(2, 2 + size) for size in covered))
+    probability, corner = torch.zeros(*working), random.integers(0, working)
+    spot = probability[tuple(map(slice, corner, corner + random.integers(2, 9, 3)))]
+    spot += torch.from_numpy(random.uniform(0.2, 1, spot.shape))
+    labels, expected = np.zeros((2, *np.add(covered, 5)[::-1]), np.uint8)
+    prepared.paint(labels, probability, 0.3, 2)
+    expected.T[prepared.box] = (
+        2 * (functional.interpolate(probability[None, None], covered, mode="trilinear") > 0.3)[0, 0]
+    )
+    assert np.array_equal(labels, expected)

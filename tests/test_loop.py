@@ -1,13 +1,13 @@
 """Training through the real server."""
 
 import shutil
-import time
 
 import psutil
 import pytest
 
 from harness import Server, dice, glioma_split, voxels_of
 from loop import angiogram, glioma, run_loop, score
+from support import wait_for
 from vessel_tumor.cli import main
 from vessel_tumor.tasks import TASKS
 from vessel_tumor.workflows.demo import tumor_phantom, vessel_phantom
@@ -24,14 +24,6 @@ def server(demo, tmp_path_factory):
     studies = shutil.copytree(demo, folder / "studies", ignore=shutil.ignore_patterns("*_seg.nii.gz"))
     with Server(studies, folder / "client") as running:
         yield running
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 120
-    while not (value := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.2)
-    return value
 
 
 def submit(server, model, number):

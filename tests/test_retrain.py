@@ -2,15 +2,19 @@ import json
 import sqlite3
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 from support import classes, save, save_patient, save_tumor, save_vessels
 from vessel_tumor.errors import Busy, Conflict, NotFound, Refusal
 from vessel_tumor.imaging.geometry import Grid, Volume
 from vessel_tumor.learning.training import Trainer
 from vessel_tumor.tasks import TUMOR, VESSEL
+from vessel_tumor.workflows import plan
+from vessel_tumor.workflows import retrain as retraining
 from vessel_tumor.workflows.options import TrainOptions
 from vessel_tumor.workflows.retrain import retrain
 from vessel_tumor.workflows.segment import segment
@@ -204,3 +208,47 @@ def test_memory_does_not_grow_with_the_number_of_cases(tmp_path):
     assert trained_on == 40
     # Holding the prepared cases would take some 700 MB more.
     assert many - few < 150
+
+
+@pytest.mark.parametrize("change", [None, "label", "seed", "damage"])
+def test_only_the_same_request_resumes_an_interrupted_run(workspace, studies, train, monkeypatch, change):
+    def interrupt(run):
+        if run.steps == 3:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(retraining, "SECONDS_BETWEEN_CHECKPOINTS", 0)
+    monkeypatch.setattr(retraining, "SECONDS_BETWEEN_REPORTS", 0)
+    label = save_vessels(studies, "angio1", 1, shape=(32, 32, 32))
+    with pytest.raises(KeyboardInterrupt):
+        train(4, VESSEL, report=interrupt)
+    (checkpoint,) = (workspace.folder / "checkpoints").iterdir()
+    if change == "label":
+        save(studies / "angio1_seg.nii.gz", np.roll(label.voxels, 1, axis=0), label.grid.affine)
+    elif change == "damage":
+        checkpoint.write_bytes(checkpoint.read_bytes()[:9000])
+    run = train(1, VESSEL, seed=int(change == "seed"))
+    assert (run.steps, "at 50%" in " ".join(run.notes)) == ((1, False) if change else (4, True))
+    assert not checkpoint.exists()
+
+
+def test_a_gpus_recipe_grows_with_the_budget_and_can_be_fine_tuned_anywhere(workspace, studies, monkeypatch):
+    def planned(device, **options):
+        monkeypatch.setattr(plan, "device_named", lambda _: torch.device(device))
+        return plan.plan_training(workspace, TUMOR, TrainOptions(**options))
+
+    save_tumor(studies, "p1", 1)
+    small, short, long = planned("cpu", minutes=60), planned("cuda", minutes=5), planned("cuda", minutes=60)
+    assert short.recipe.optimisation.batch > small.recipe.optimisation.batch
+    assert long.recipe.network.widths > short.recipe.network.widths == small.recipe.network.widths
+    monkeypatch.undo()
+    monkeypatch.setattr(Trainer, "run", lambda self, *_: [self.step(0.5)])
+    retrain(
+        workspace,
+        TUMOR,
+        TrainOptions(),
+        lambda run: None,
+        plan=replace(small, recipe=long.recipe.changed(optimisation={"batch": 2})),
+    )
+    workspace.versions.serve(TUMOR, "v1")
+    later = planned("cpu")
+    assert (later.parent.id, later.recipe.network) == ("v1", long.recipe.network)

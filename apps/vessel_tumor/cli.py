@@ -1,7 +1,6 @@
 """The `vessel-tumor` command. Each command imports what it needs, so that help and `check` start without torch."""
 
 import argparse
-import dataclasses
 import json
 import logging
 import sys
@@ -14,6 +13,7 @@ from vessel_tumor import __version__
 from vessel_tumor.errors import Conflict, Refusal
 from vessel_tumor.tasks import TASKS
 from vessel_tumor.terminal import ProgressBar, print_table, printable, tracked
+from vessel_tumor.workspace.runs import Run
 from vessel_tumor.workspace.versions import VersionStore, starters_named
 from vessel_tumor.workspace.workspace import Workspace, models_near, visiting
 
@@ -66,64 +66,123 @@ def _versions(args: argparse.Namespace, near: Path) -> Iterator[VersionStore]:
         yield versions
 
 
+def _relaunched(args: argparse.Namespace) -> int | None:
+    """Run the command again as several processes, if it asks for them, and give the exit status."""
+    from vessel_tumor.learning.team import under_torchrun
+    from vessel_tumor.workflows.launch import require_room_for, torchrun
+
+    if args.processes < 1:
+        raise Refusal("--processes must be at least 1.")
+    if args.processes == 1 or under_torchrun():
+        return None
+    require_room_for(args.processes, args.device)
+    return torchrun(args.processes, "vessel_tumor.cli", args.words, this_machine_only=True)
+
+
 def segment(args: argparse.Namespace) -> int:
+    from vessel_tumor.learning.team import joined
     from vessel_tumor.workflows import export
 
     task = TASKS[args.model]
     with _versions(args, args.input) as versions:
         version = versions.get(task, args.version)
     plan = export.plan_masks(task, args.input, args.output, args.sequences, args.sequence)
-    failures = [f"{entry.path.name}: {entry.reason}" for entry in plan.skipped]
-    reports = []
-    for view, path in tracked(plan.targets, len(plan.targets), "Segmenting"):
-        try:
-            reports.append(
-                {"case": view.case.id, "output": str(path)} | export.write_mask(task, view, version, path, args.device)
-            )
-        except Refusal as refusal:
-            failures.append(f"{view.case.id}: {refusal}")
-    for report in reports:
+    if (status := _relaunched(args)) is not None:
+        return status
+    with joined() as team:
+        outcomes = export.write_masks(
+            task, plan, version, args.device, team, lambda share: tracked(share, len(share), "Segmenting")
+        )
+    if not team.leads:
+        return 0
+    for report in outcomes.reports:
         print(json.dumps(report))
-    for failure in failures:
+    for failure in (*(f"{entry.path.name}: {entry.reason}" for entry in plan.skipped), *outcomes.failures):
         print(printable(f"Not segmented: {failure}"), file=sys.stderr)
-    return int(len(reports) < len(plan.targets))
+    return int(bool(outcomes.failures))
 
 
 def train(args: argparse.Namespace) -> int:
     started = time.monotonic()
+    from vessel_tumor.learning.team import joined, under_torchrun
+    from vessel_tumor.workflows.assist import assist
     from vessel_tumor.workflows.options import TrainOptions
+    from vessel_tumor.workflows.plan import plan_training
     from vessel_tumor.workflows.retrain import retrain
 
+    task = TASKS[args.model]
     options = TrainOptions.parse({name: getattr(args, name) for name in TrainOptions.model_fields})
-    workspace = Workspace(args.studies, args.workspace, starters_named(args.starters))
-    with ProgressBar() as bar:
-        run = retrain(
-            workspace, TASKS[args.model], options, lambda run: bar.show(run.progress, run.line()), started=started
-        )
+    if options.processes > 1 and not under_torchrun():
+        # Refuse here, in one line, what every process would refuse.
+        plan_training(Workspace(args.studies, args.workspace, starters_named(args.starters)), task, options)
+    if (status := _relaunched(args)) is not None:
+        return status
+    with joined() as team:
+        if not team.leads:
+            assist(team)
+            return 0
+        workspace = Workspace(args.studies, args.workspace, starters_named(args.starters))
+        with ProgressBar() as bar:
+            run = retrain(
+                workspace, task, options, lambda run: bar.show(run.progress, run.line()), started=started, team=team
+            )
     for line in (*run.notes, run.line()):
         print(printable(line))
     return 0
 
 
+def assist(_: argparse.Namespace) -> int:
+    from vessel_tumor.learning.team import joined
+    from vessel_tumor.workflows.assist import assist
+
+    with joined() as team:
+        assist(team)
+    return 0
+
+
 def evaluate(args: argparse.Namespace) -> int:
-    from vessel_tumor.workflows.evaluate import evaluate, mean_on_new_cases
+    from vessel_tumor.reports import evaluation_record, print_evaluation
+    from vessel_tumor.workflows.case_table import CaseTable, read_case_table
+    from vessel_tumor.workflows.cross_validation import assign_folds, cross_validate
+    from vessel_tumor.workflows.evaluate import evaluate
     from vessel_tumor.workflows.examples import labelled_cases
+    from vessel_tumor.workflows.options import TrainOptions
 
     task = TASKS[args.model]
-    with _versions(args, args.studies) as versions:
-        version = versions.get(task, args.version)
-    with visiting(args.studies, None if args.models_from else args.workspace) as workspace:
+    training = {
+        name: value
+        for name in ("minutes", "start_from", "recipe", "seed")
+        if (value := getattr(args, name)) is not None
+    }
+    if args.folds is None and training:
+        raise Refusal("Training options need --folds.")
+    if args.folds is not None and (args.version != "served" or args.models_from):
+        raise Refusal("--folds trains its own models, so it takes neither --version nor --models-from.")
+    with visiting(
+        args.studies, None if args.models_from else args.workspace, starters_named(args.starters)
+    ) as workspace:
         if not (cases := labelled_cases(workspace, task)):
             raise Conflict(f"There is no labelled {task.name} case to score.")
-        results = list(tracked(evaluate(workspace, task, cases, version, args.device), len(cases), "Scoring"))
-    mean = mean_on_new_cases(results)
+        table = read_case_table(args.cases, workspace.studies.catalog) if args.cases else CaseTable({}, {})
+        if args.folds is None:
+            with _versions(args, args.studies) as versions:
+                version = versions.get(task, args.version)
+            scores = evaluate(workspace, task, cases, version, args.device, args.error_maps)
+            title, results = version.id, list(tracked(scores, len(cases), "Scoring"))
+        else:
+            options = TrainOptions.parse({"start_from": "scratch", "device": args.device} | training)
+            folds = assign_folds(cases, args.folds, table.folds, options.seed)
+            with ProgressBar() as bar:
+
+                def show(fold: str, run: Run) -> None:
+                    bar.show((list(folds).index(fold) + run.progress) / len(folds), f"Fold {fold}: {run.line()}")
+
+                results = list(cross_validate(workspace, task, folds, options, show, args.error_maps))
+            title = f"{len(folds)}-fold cross-validation"
     if args.json:
-        print(json.dumps({"model_version": version.id, "mean": mean, "cases": list(map(dataclasses.asdict, results))}))
+        print(json.dumps({"model_version": title} | evaluation_record(task, results, table.groups)))
     else:
-        names = list(dict.fromkeys((*task.regions, *task.labels)))
-        rows = [[one.case, *map(one.dice.get, names), one.skipped or "trained on" * one.trained_on] for one in results]
-        print(f"Dice of {task.name} {version.id}")
-        print_table([["case", *names, ""], *rows, ["mean", *map(mean.get, names), "of cases not trained on"]])
+        print_evaluation(task, title, results, table.groups)
     return int(all(one.skipped for one in results))
 
 
@@ -164,6 +223,12 @@ def _parser() -> argparse.ArgumentParser:
     predicting = argparse.ArgumentParser(add_help=False, parents=[running])
     predicting.add_argument("--version", default="served", help="served, latest, starter or a version id")
     predicting.add_argument("--models-from", type=Path, metavar="STUDIES", help="use the versions trained there")
+    shared = argparse.ArgumentParser(add_help=False)
+    shared.add_argument("--processes", type=int, default=1, help="share the work between this many GPUs or cores")
+    training = argparse.ArgumentParser(add_help=False)
+    training.add_argument("--minutes", type=float, help="wall-clock budget of a training run (default: 10)")
+    training.add_argument("--recipe", choices=["default", "paper"])
+    training.add_argument("--seed", type=int)
 
     command = commands.add_parser("serve", parents=[studies], help="run the server on this machine")
     command.add_argument("--port", type=int, default=8000)
@@ -172,22 +237,32 @@ def _parser() -> argparse.ArgumentParser:
     command = commands.add_parser("check", parents=[studies], help="say what was found, what was skipped and why")
     command.set_defaults(run=check)
 
-    command = commands.add_parser("segment", parents=[predicting, stored], help="write masks for one case or many")
+    command = commands.add_parser(
+        "segment", parents=[predicting, stored, shared], help="write masks for one case or many"
+    )
     command.add_argument("input", type=Path, metavar="INPUT", help="a file, a patient's folder, or a folder of cases")
     command.add_argument("--output", type=Path, required=True, help="a file for one case, else a folder")
     command.add_argument("--sequences", help="the order of numbered files or 4D channels, such as flair,t1,t1c,t2")
     command.add_argument("--sequence", default="", help="the sequence whose grid the mask lies on")
     command.set_defaults(run=segment)
 
-    command = commands.add_parser("train", parents=[studies, running], help="train a version, and serve it if better")
-    command.add_argument("--minutes", type=float, help="wall-clock budget (default: 10)")
+    command = commands.add_parser(
+        "train", parents=[studies, running, training, shared], help="train a version, and serve it if better"
+    )
     command.add_argument("--start-from", "--start_from", choices=["served", "starter", "scratch"])
-    command.add_argument("--recipe", choices=["default", "paper"])
-    command.add_argument("--seed", type=int)
     command.set_defaults(run=train)
 
-    command = commands.add_parser("evaluate", parents=[studies, predicting], help="score a version against labels")
-    command.add_argument("--json", action="store_true", help="print JSON in place of a table")
+    command = commands.add_parser("assist", help="under torchrun, join another machine's training run")
+    command.set_defaults(run=assist)
+
+    command = commands.add_parser(
+        "evaluate", parents=[studies, predicting, training], help="score a version against labels, or cross-validate"
+    )
+    command.add_argument("--json", action="store_true", help="print JSON in place of tables")
+    command.add_argument("--error-maps", type=Path, metavar="FOLDER", help="write where each mask is wrong")
+    command.add_argument("--cases", type=Path, metavar="CSV", help="a table with the columns case, and group or fold")
+    command.add_argument("--folds", type=int, metavar="K", help="train K models, and score each case by one without it")
+    command.add_argument("--start-from", choices=["starter", "scratch"], help="for each fold (default: scratch)")
     command.set_defaults(run=evaluate)
 
     command = commands.add_parser("models", parents=[studies], help="list versions, or change the served one")
@@ -204,7 +279,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(arguments)
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    args = _parser().parse_args(words, argparse.Namespace(words=words))
     try:
         return int(args.run(args))
     except (Refusal, OSError) as error:

@@ -1,10 +1,12 @@
 """The settings that make a model. They are stored with its weights, so a new field needs a default."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
 Triple = tuple[float, float, float]
+# Voxels finer than this come from a microscope.
+MICROSCOPY_MM = 0.05
 
 
 class Settings(BaseModel):
@@ -12,9 +14,13 @@ class Settings(BaseModel):
 
 
 class Preparation(Settings):
-    intensity: Literal["z_score", "saturated", "masked_range"]
+    intensity: Literal["z_score", "inflow", "glow", "saturated", "masked_range"]
     # Working voxel size in mm (x, y, z). None becomes the median of the training scans.
     spacing: Triple | None = None
+    # That median is multiplied by this.
+    coarsening: Triple = (1.0, 1.0, 1.0)
+    # Interpolation blurs thin vessels, so an axis within this share of the working voxel size keeps its own.
+    near_enough: float = 0.1
     # Resize whole axial slices to this many pixels a side, in place of cropping and resampling.
     slice_size: int | None = None
     # How much finer or coarser than the training scans a voxel may be.
@@ -30,12 +36,18 @@ class Network(Settings):
     # The planes trained on and averaged over: 0 axial, 1 coronal, 2 sagittal.
     planes: tuple[int, ...] = (0,)
     dropout: float = 0.0
-    # NNRET only: the convolution that halves the maps at each up-sampling.
+    # Input above this level is compressed by a logarithm, so that clipped and unclipped vessels look alike.
+    knee: float | None = None
+    # NNRET only. "transposed" gives the classic U-Net.
+    up_sampling: Literal["nearest", "transposed"] = "nearest"
+    # NNRET only: the convolution that halves the maps at each nearest-neighbour up-sampling.
     up_kernel: Literal[1, 3] = 3
+    # UUr-cGAN only. One stage is a plain U-Net or, with an adversary, Pix2Pix.
+    stages: Literal[1, 2] = 2
 
 
 class Augmentation(Settings):
-    # Share of patches that are only mirrored. Interpolation and noise blur a voxel-exact outline.
+    # Share of patches that are mirrored but not warped. Interpolation blurs a voxel-exact outline.
     plain_share: float = 0.0
     zoom: tuple[float, float] = (1.0, 1.0)
     rotation_degrees: float = 0.0
@@ -52,6 +64,11 @@ class Augmentation(Settings):
     blur: float = 0.0
     # Range of an offset added inside each labelled region: lesions and vessels vary more than tissue.
     target_offset: tuple[float, float] = (0.0, 0.0)
+    # Share of patches that get the lesion of another.
+    pasted_share: float = 0.0
+    # Shares of patches whose clipped vessels get a bright core, and that get generated vessels. Both need a knee.
+    unclipped_share: float = 0.0
+    tree_share: float = 0.0
 
 
 class Adversary(Settings):
@@ -87,3 +104,16 @@ class Recipe(Settings):
     # Beside the largest connected piece, a piece needs this many working voxels and this mean probability.
     smallest_piece: int = 0
     least_confidence: float = 0.0
+    # Pieces joined by voxels of this probability count as one, so that a faint stretch does not cut a branch off.
+    bridge: float | None = None
+    # If set, every so-many axial slices are searched first, and only what they find is looked at in full.
+    scout_step: int = 0
+    # Whether to keep an 8-bit copy for CPUs, if that proves as accurate.
+    int8: bool = False
+
+    def changed(self, **changes: Any) -> "Recipe":
+        """A copy with other values. A section's changes are given as a dictionary."""
+        settings = self.model_dump()
+        for name, change in changes.items():
+            settings[name] = settings[name] | change if isinstance(change, dict) else change
+        return Recipe.model_validate(settings)

@@ -24,6 +24,10 @@ class Task:
     # A scan with more tissue than this has its skull on. None where that makes no difference.
     largest_brain_ml: float | None
     recipes: Mapping[str, Recipe]
+    # Takes the default recipe's place for a microscope's voxels.
+    microscopy: Recipe | None = None
+    # Whether the target is a tree of tubes, which is also scored by its centre lines.
+    tubular: bool = False
 
     def values_of(self, name: str) -> list[int]:
         """The voxel values of a region or a label."""
@@ -49,29 +53,57 @@ VESSEL = Task(
     other_values={255: "vessel"},
     can_be_empty=False,
     largest_brain_ml=None,
+    tubular=True,
+    microscopy=Recipe(
+        # Light is sampled far more finely than a capillary is wide, and a pial vessel needs a wide view.
+        preparation=Preparation(intensity="glow", coarsening=(2.0, 2.0, 1.0), voxel_tolerance=(0.2, 4.5)),
+        network=Network(architecture="uur_cgan", widths=(16, 24, 32, 48), norm="batch", neighbours=1),
+        augmentation=Augmentation(
+            zoom=(0.6, 1.6), rotation_degrees=180, gain=0.25, bias_field=0.3, noise=0.3, blur=1.0
+        ),
+        optimisation=Optimisation(
+            patch=64,
+            batch=8,
+            foreground_share=0.3,
+            loss="dice_bce",
+            optimiser="muon",
+            learning_rate=5e-3,
+            weight_decay=0.02,
+            schedule="one_cycle",
+            adversary=Adversary(widths=(8, 16, 32), weight=0.005),
+        ),
+    ),
     recipes={
         "default": Recipe(
-            preparation=Preparation(intensity="saturated", voxel_tolerance=(0.25, 3.5)),
-            network=Network(architecture="uur_cgan", widths=(16, 24, 32), norm="batch", neighbours=1),
+            preparation=Preparation(intensity="inflow", near_enough=0.3, voxel_tolerance=(0.25, 3.5)),
+            network=Network(architecture="uur_cgan", widths=(16, 24, 32), norm="batch", neighbours=1, knee=3.7),
             augmentation=Augmentation(
-                plain_share=0.6,
-                zoom=(0.85, 1.3),
-                rotation_degrees=15,
+                plain_share=0.55,
+                zoom=(0.7, 1.35),
+                rotation_degrees=30,
+                gain=0.33,
                 bias_field=0.05,
-                noise=0.1,
+                noise=0.2,
+                blur=0.6,
+                unclipped_share=0.6,
+                tree_share=0.2,
             ),
             optimisation=Optimisation(
                 patch=48,
                 batch=16,
-                foreground_share=0.5,
-                bright_share=0.35,
+                foreground_share=0.45,
+                bright_share=0.4,
                 loss="dice_bce",
+                optimiser="muon",
                 learning_rate=5e-3,
                 weight_decay=0.02,
                 schedule="one_cycle",
                 adversary=Adversary(widths=(8, 16, 32), weight=0.005),
             ),
-            smallest_piece=50,
+            # Patches show more vessels than a scan does, so 0.5 takes in too much.
+            outline=0.6,
+            smallest_piece=200,
+            bridge=0.25,
         ),
         "paper": Recipe(
             preparation=Preparation(intensity="masked_range", slice_size=256, voxel_tolerance=(0.5, 2.0)),
@@ -129,7 +161,7 @@ TUMOR = Task(
             preparation=Preparation(intensity="z_score", spacing=(1.2, 1.2, 1.2), voxel_tolerance=(0.2, 5.5)),
             network=Network(
                 architecture="nnret",
-                widths=(16, 32, 48, 64),
+                widths=(16, 32, 64, 96),
                 norm="batch",
                 planes=(0, 1, 2),
                 up_kernel=1,
@@ -145,6 +177,7 @@ TUMOR = Task(
                 noise=0.3,
                 blur=1.5,
                 target_offset=(-1.2, 1.2),
+                pasted_share=0.4,
             ),
             optimisation=Optimisation(
                 patch=96,
@@ -160,6 +193,8 @@ TUMOR = Task(
             outline=0.3,
             smallest_piece=60,
             least_confidence=0.7,
+            scout_step=3,
+            int8=True,
         ),
         "paper": Recipe(
             preparation=Preparation(intensity="z_score", slice_size=240, voxel_tolerance=(0.5, 2.0)),

@@ -1,5 +1,6 @@
 """A patient's sequences, together on one grid."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -28,7 +29,11 @@ def air_level(voxels: np.ndarray) -> float:
 def tissue_mask(voxels: np.ndarray) -> np.ndarray:
     air = air_level(voxels)
     margin = TISSUE_LEVEL * float(np.percentile(np.abs(thinned(voxels).astype(np.float32) - air), 99))
-    return (voxels > air + margin) | (voxels < air - margin)
+    low, high = air - margin, air + margin
+    if voxels.dtype.kind in "iu":
+        # Comparing whole numbers spares converting the volume.
+        low, high = math.ceil(low), math.floor(high)
+    return voxels > high if voxels.min() >= low else (voxels > high) | (voxels < low)
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,50 +2,94 @@
 
 import math
 
+import numpy as np
 import torch
 from torch.nn import functional
 
 from vessel_tumor.learning.patches import Batch
+from vessel_tumor.learning.trees import grow_trees
 from vessel_tumor.recipes import Recipe
 
 BLURRED_SHARE = 0.2
 OFFSET_SHARE = 0.5
+FAINTEST_PASTE = 0.6
+# A larger source would mostly be read for nothing: only the corners of the few most shrunken patches lack it.
+LARGEST_SOURCE = 1.4
+TREE_SLICES = 48
+# How bright generated vessels are, and how much brighter a clipped core becomes, as multiples of the knee.
+DIMMEST_TREE, BRIGHTEST_TREE = 1.15, 4.0
+CORE_GAIN = 2.5
 
 
 class Augmenter:
     def __init__(self, recipe: Recipe, device: torch.device, seed: int) -> None:
-        self._settings = recipe.augmentation
-        self._patch = recipe.optimisation.patch
+        self._settings = settings = recipe.augmentation
+        self._patch = patch = recipe.optimisation.patch
         self._slices = 2 * recipe.network.neighbours + 1
+        self._knee = recipe.network.knee or 0.0
         self._device = device
         self._random = torch.Generator(device).manual_seed(seed)
+        self._softening = self._smoothing(torch.tensor(0.8, device=device))
+        self._feathering = self._smoothing(torch.tensor(2.5, device=device))
+        self._bending = self._smoothing(torch.tensor(settings.elastic_sigma, device=device))
+        if settings.tree_share:
+            trees = grow_trees((TREE_SLICES, 4 * patch, 4 * patch), np.random.default_rng(seed))
+            self._trees = torch.from_numpy(trees).to(device)
 
     @property
     def source_size(self) -> int:
         """The patch to draw, so that turning and shrinking it leave little padding."""
         turn = math.radians(min(self._settings.rotation_degrees, 45))
-        return 2 * math.ceil(self._patch / 2 * (math.cos(turn) + math.sin(turn)) / self._settings.zoom[0])
+        needed = (math.cos(turn) + math.sin(turn)) / self._settings.zoom[0]
+        return 2 * math.ceil(self._patch / 2 * min(needed, LARGEST_SOURCE))
 
     def __call__(self, batch: Batch) -> Batch:
-        plain = round(self._settings.plain_share * len(batch.image))
-        margin = (batch.image.shape[-1] - self._patch) // 2
-        middle = slice(margin, margin + self._patch)
-        parts = (batch.image, batch.target, batch.known)
-        kept = [part[:plain, :, middle, middle] for part in parts]
-        mirrored = self._chance(0.5, plain, 1, 1, 1)
-        changed = self._changed(Batch(*(part[plain:] for part in parts)))
-        image, target, known = (
-            torch.cat([torch.where(mirrored, same.flip(-1), same), other])
-            for same, other in zip(kept, changed, strict=True)
-        )
-        return Batch(image.contiguous(memory_format=torch.channels_last), target, known)
-
-    def _changed(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         grid = self._sampling_grid(len(batch.image), batch.image.shape[-1])
-        image = functional.grid_sample(batch.image, grid, align_corners=False)
-        masks = functional.grid_sample(torch.cat([batch.target, 1 - batch.known], 1), grid, align_corners=False)
-        target, known = masks[:, :-1], (masks[:, -1:] < 1e-3).float()
-        return self._recoloured(image, target), target, known
+        parts = (batch.image, batch.target, 1 - batch.known)
+        warped = functional.grid_sample(torch.cat(parts, 1), grid, align_corners=False)
+        image, target, hidden = warped.split([part.shape[1] for part in parts], 1)
+        if self._settings.pasted_share:
+            image, target, hidden = self._pasted(image, target, hidden)
+        if self._settings.unclipped_share:
+            image = self._unclipped(image)
+        if self._settings.tree_share:
+            image, target = self._with_trees(image, target)
+        image = self._recoloured(image, target).contiguous(memory_format=torch.channels_last)
+        return Batch(image, target, (hidden < 1e-3).float())
+
+    def _pasted(self, image: torch.Tensor, target: torch.Tensor, hidden: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """Blend lesions into other patches' healthy tissue, some of them faintly. Changes the patches in place."""
+        count = round(self._settings.pasted_share * len(image))
+        hosts, donors = slice(count), slice(len(image) - count, None)
+        # The seam lies outside the lesion, where it gives no outline away.
+        weight = (4 * self._feathering @ target[donors, :1] @ self._feathering.T).clamp_(max=1)
+        weight *= (image[hosts, :1] != 0) * (image[donors, :1] != 0) * (1 - target[hosts, :1])
+        strength = self._uniform(FAINTEST_PASTE, 1.1, count, 1, 1, 1).clamp_(max=1)
+        image[hosts] = image[hosts].lerp(image[donors], weight * strength)
+        target[hosts] = target[hosts].maximum(target[donors] * weight)
+        hidden[hosts] = hidden[hosts].maximum(hidden[donors] * weight)
+        return image, target, hidden
+
+    def _unclipped(self, image: torch.Tensor) -> torch.Tensor:
+        """A scanner's vessels grow brighter towards their middle; those of an 8-bit export stop at white."""
+        count, white = len(image), (image / self._knee - 0.97).mul_(20).clamp_(0, 1)
+        depth = (self._softening @ white @ self._softening.T) ** self._uniform(1, 3, count, 1, 1, 1)
+        gain = self._uniform(0, CORE_GAIN, count, 1, 1, 1) * self._chance(
+            self._settings.unclipped_share, count, 1, 1, 1
+        )
+        return image + gain * self._knee * white * depth
+
+    def _with_trees(self, image: torch.Tensor, target: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        count, size = len(image), (self._slices, self._patch, self._patch)
+        windows = self._trees.unfold(0, size[0], 1).unfold(1, size[1], 1).unfold(2, size[2], 1)
+        trees = windows[tuple((self._uniform(0, 1, count) * (places - 1)).long() for places in windows.shape[:3])]
+        # Only beside labelled vessels, and not in air: elsewhere, as in the scalp, a team may not want them marked.
+        chosen = self._chance(self._settings.tree_share, count) & (target.amax((1, 2, 3)) > 0.5)
+        trees = trees * chosen[:, None, None, None] * (4 * image / self._knee - 0.5).clamp(0, 1).round()
+        peak = self._knee * self._uniform(math.log(DIMMEST_TREE), math.log(BRIGHTEST_TREE), count, 1, 1, 1).exp()
+        blurred = torch.lerp(trees, self._softening @ trees @ self._softening.T, self._uniform(0, 0.8, count, 1, 1, 1))
+        lit = image + blurred * (peak - image).clamp(min=0)
+        return lit, torch.maximum(target, (trees[:, self._slices // 2, None] > 0.5).float())
 
     def _uniform(self, low: float, high: float, *shape: int) -> torch.Tensor:
         return low + (high - low) * torch.rand(shape, generator=self._random, device=self._device)
@@ -63,9 +107,12 @@ class Augmenter:
 
     def _sampling_grid(self, count: int, source_size: int) -> torch.Tensor:
         settings, patch = self._settings, self._patch
-        zoom = self._uniform(math.log(settings.zoom[0]), math.log(settings.zoom[1]), count).exp()
-        angle = self._uniform(-1, 1, count) * math.radians(settings.rotation_degrees)
-        shear = self._uniform(-1, 1, count) * settings.shear
+        warped = (torch.arange(count, device=self._device) >= settings.plain_share * count).float()
+        # The order is shuffled, because later steps choose patches by their place.
+        warped = warped[torch.randperm(count, generator=self._random, device=self._device)]
+        zoom = (warped * self._uniform(math.log(settings.zoom[0]), math.log(settings.zoom[1]), count)).exp()
+        angle = warped * self._uniform(-1, 1, count) * math.radians(settings.rotation_degrees)
+        shear = warped * self._uniform(-1, 1, count) * settings.shear
         mirror = self._chance(0.5, count) * 2.0 - 1
         cos, sin = angle.cos(), angle.sin()
         matrix = torch.stack([cos * mirror, shear - sin, sin * mirror, cos], 1).view(count, 2, 2) / zoom[:, None, None]
@@ -73,10 +120,9 @@ class Augmenter:
         offset = self._uniform(-1, 1, count, 2, 1) * (1 - 1 / zoom).clamp(min=0)[:, None, None]
         grid = functional.affine_grid(torch.cat([matrix, offset], 2), [count, 1, patch, patch], align_corners=False)
         if settings.elastic_alpha:
-            smooth = self._smoothing(torch.tensor(settings.elastic_sigma, device=self._device))
-            pixels = settings.elastic_alpha * (smooth @ self._uniform(-1, 1, count, 2, patch, patch) @ smooth.T)
-            grid = grid + pixels.permute(0, 2, 3, 1) * 2 / patch
-        return grid * patch / source_size
+            field = self._bending @ self._uniform(-1, 1, count, 2, patch, patch) @ self._bending.T
+            grid.addcmul_(field.permute(0, 2, 3, 1), warped.view(-1, 1, 1, 1), value=settings.elastic_alpha * 2 / patch)
+        return grid.mul_(patch / source_size)
 
     def _recoloured(self, image: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
         settings, patch = self._settings, self._patch
@@ -88,7 +134,7 @@ class Augmenter:
             offsets = self._uniform(*settings.target_offset, count, sequences, target.shape[1])
             offsets *= self._chance(OFFSET_SHARE, count, 1, 1)
             # A sharp step would give the outline away, so the offset fades across it.
-            soft = functional.avg_pool2d(target, 3, stride=1, padding=1)
+            soft = self._softening @ target @ self._softening.T
             stacks = stacks + torch.einsum("bsr,bryx->bsyx", offsets, soft)[:, :, None]
         if settings.gain:
             stacks = stacks * self._uniform(-settings.gain, settings.gain, count, sequences, 1, 1, 1).exp()

@@ -27,6 +27,13 @@ class Muon:
         self._kernels, self._weight_decay = kernels, weight_decay
         self._momenta = [torch.zeros_like(kernel) for kernel in kernels]
 
+    def state_dict(self) -> dict[str, list[torch.Tensor]]:
+        return {"momenta": self._momenta}
+
+    def load_state_dict(self, state: dict[str, list[torch.Tensor]]) -> None:
+        for momentum, stored in zip(self._momenta, state["momenta"], strict=True):
+            momentum.copy_(stored)
+
     @torch.no_grad()
     def step(self, rate: float) -> None:
         for kernel, momentum in zip(self._kernels, self._momenta, strict=True):

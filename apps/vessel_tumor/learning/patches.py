@@ -1,4 +1,4 @@
-"""Prepared cases on disk, and random patches of them. Memory holds one batch, however many cases there are."""
+"""Prepared cases on disk, and random patches of them. Memory does not grow with the number of cases."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +11,8 @@ from vessel_tumor.imaging.scan import thinned
 from vessel_tumor.learning.prepare import Prepared
 from vessel_tumor.recipes import Recipe
 
+# The first cases stay in memory, up to this size. A few labels, where every step counts, all fit.
+RESIDENT_BYTES = 160_000_000
 CENTRES_PER_REGION = 4000
 BRIGHT_PERCENTILE = 99.5
 OPAQUE = 255
@@ -30,24 +32,46 @@ class _StoredCase:
     target: Path
     shape: tuple[int, ...]
     open_slices: np.ndarray
-    centres: list[np.ndarray]
+    # Voxels to centre patches on: a row for each region that the label has.
+    centres: np.ndarray
     bright: np.ndarray
 
 
 class PatchBank:
     def __init__(self, folder: Path, recipe: Recipe, seed: int) -> None:
+        """Opens the cases that are in the folder, so that several processes can share them."""
         self._folder = folder
         self._recipe = recipe
-        self._random = np.random.default_rng(seed)
         self._cases: list[_StoredCase] = []
-        self.slice_count = 0
+        self._resident: dict[Path, np.ndarray] = {}
+        self.reseed(seed)
+        while self._path("index.npz").exists():
+            self._open_next()
 
     def __len__(self) -> int:
         return len(self._cases)
 
     @property
     def has_foreground(self) -> bool:
-        return any(case.centres for case in self._cases)
+        return any(case.centres.size for case in self._cases)
+
+    @property
+    def slice_count(self) -> int:
+        return sum(case.open_slices.size for case in self._cases)
+
+    def reseed(self, seed: int) -> None:
+        self._random = np.random.default_rng(seed)
+
+    def _path(self, part: str) -> Path:
+        return self._folder / f"{len(self._cases)}-{part}"
+
+    def _open_next(self) -> None:
+        paths = self._path("image.npy"), self._path("target.npy")
+        with np.load(self._path("index.npz")) as index:
+            shape = tuple(index["shape"].tolist())
+            self._cases.append(_StoredCase(*paths, shape, index["open_slices"], index["centres"], index["bright"]))
+        if sum(path.stat().st_size for path in (*self._resident, *paths)) <= RESIDENT_BYTES:
+            self._resident |= {path: np.load(path) for path in paths}
 
     def add(self, prepared: Prepared, regions: Sequence[np.ndarray], hidden: tuple[int, int] | None = None) -> None:
         """Store a case. The labels of the scan's axial slices in `hidden` never reach the disk."""
@@ -67,18 +91,17 @@ class PatchBank:
         brightness = prepared.image.amax(0).numpy()
         level = np.percentile(thinned(brightness).astype(np.float32), BRIGHT_PERCENTILE, method="lower")
         bright = self._random.choice(np.flatnonzero(brightness >= level), CENTRES_PER_REGION)
-        paths = [self._folder / f"{len(self._cases)}-{part}.npy" for part in ("image", "target")]
-        np.save(paths[0], prepared.image.permute(1, 2, 3, 0).contiguous().numpy())
-        np.save(paths[1], target)
-        self._cases.append(_StoredCase(paths[0], paths[1], shape, open_slices, centres, bright))
-        self.slice_count += open_slices.size
+        np.save(self._path("image.npy"), prepared.image.permute(1, 2, 3, 0).contiguous().numpy())
+        np.save(self._path("target.npy"), target)
+        np.savez(self._path("index.npz"), shape=shape, open_slices=open_slices, centres=centres, bright=bright)
+        self._open_next()
 
     def draw(self, size: int, device: torch.device) -> Batch:
         """Square patches of `size` pixels, with neighbouring slices as channels."""
         patches = [self._patch(size) for _ in range(self._recipe.optimisation.batch)]
         images, targets = (torch.from_numpy(np.stack(part)).to(device) for part in zip(*patches, strict=True))
         image = images.permute(0, 4, 1, 2, 3).flatten(1, 2).float()
-        target = targets[:, 0].permute(0, 3, 1, 2) / OPAQUE
+        target = targets[:, 0].permute(0, 3, 1, 2).contiguous().float().mul_(1 / OPAQUE)
         return Batch(image, target[:, :-1], 1 - target[:, -1:])
 
     def _patch(self, size: int) -> tuple[np.ndarray, np.ndarray]:
@@ -86,7 +109,7 @@ class PatchBank:
         case = self._cases[random.integers(len(self._cases))]
         plane = int(random.choice(recipe.network.planes))
         lot = random.random()
-        if case.centres and lot < recipe.optimisation.foreground_share:
+        if case.centres.size and lot < recipe.optimisation.foreground_share:
             voxel = random.choice(case.centres[random.integers(len(case.centres))])
             centre = np.array(np.unravel_index(voxel, case.shape))
         elif lot > 1 - recipe.optimisation.bright_share:
@@ -103,17 +126,18 @@ class PatchBank:
         corner = np.rint(position + random.uniform(-reach, reach, 2) - size / 2).astype(int)
         neighbours = recipe.network.neighbours
         return (
-            _cut(case.image, plane, (depth - neighbours, *corner), (2 * neighbours + 1, size, size)),
-            _cut(case.target, plane, (depth, *corner), (1, size, size)),
+            self._cut(case.image, plane, (depth - neighbours, *corner), (2 * neighbours + 1, size, size)),
+            self._cut(case.target, plane, (depth, *corner), (1, size, size)),
         )
 
-
-def _cut(path: Path, plane: int, corner: tuple[int, ...], shape: tuple[int, ...]) -> np.ndarray:
-    # Mapped afresh each time: a map that stays open keeps every page it has touched.
-    voxels = np.moveaxis(np.load(path, mmap_mode="r"), plane, 0)
-    start = np.array(corner)
-    low, high = np.clip(start, 0, voxels.shape[:3]), np.clip(start + shape, 0, voxels.shape[:3])
-    patch = np.zeros((*shape, voxels.shape[3]), voxels.dtype)
-    if (high > low).all():
-        patch[tuple(map(slice, low - start, high - start))] = voxels[tuple(map(slice, low, high))]
-    return patch
+    def _cut(self, path: Path, plane: int, corner: tuple[int, ...], shape: tuple[int, ...]) -> np.ndarray:
+        # Mapped afresh each time: a map that stays open keeps every page it has touched.
+        stored = self._resident[path] if path in self._resident else np.load(path, mmap_mode="r")
+        # A voxel's channels are copied as one item, which is several times faster across the grain.
+        voxels = np.moveaxis(stored.view(f"V{stored.strides[2]}")[..., 0], plane, 0)
+        start = np.array(corner)
+        low, high = np.maximum(start, 0), np.minimum(start + shape, voxels.shape)
+        patch = np.zeros(shape, voxels.dtype)
+        if (high > low).all():
+            patch[tuple(map(slice, low - start, high - start))] = voxels[tuple(map(slice, low, high))]
+        return patch[..., None].view(stored.dtype)

@@ -9,32 +9,41 @@ from skimage import exposure
 from torch.nn import functional
 
 from vessel_tumor.imaging.scan import Scan, air_level, thinned
-from vessel_tumor.recipes import Preparation
+from vessel_tumor.recipes import MICROSCOPY_MM, Preparation
 
 Box = tuple[slice, ...]
 CROP_MARGIN = 4
-# Interpolation blurs thin vessels, so a scan this close to the working voxel size keeps its own.
-NEAR_ENOUGH = 0.1
-MICROSCOPY_MM = 0.05
 INFLOW_RATIO = 3
+BRIGHTEST_INFLOW = 40
 
 
 @dataclass(frozen=True)
 class Prepared:
     image: torch.Tensor
-    # The part of the scan that the image covers, and the scan's whole shape, both as (z, y, x).
+    # The part of the scan that the image covers, as (z, y, x).
     box: Box
-    scan_shape: tuple[int, ...]
 
     def to_working(self, mask: np.ndarray) -> torch.Tensor:
         """A mask on the scan's grid as each working voxel's covered share."""
         return _resized(_tensor(mask.T[self.box]), tuple(self.image.shape[1:]))
 
-    def to_scan(self, probability: torch.Tensor, threshold: float) -> np.ndarray:
-        """A working-grid probability as a mask on the scan's grid."""
-        mask = np.zeros(self.scan_shape, bool)
-        mask[self.box] = (_resized(probability, mask[self.box].shape) > threshold).numpy()
-        return mask.T
+    def paint(self, labels: np.ndarray, probability: torch.Tensor, threshold: float, value: int) -> None:
+        """Set the labels, which lie on the scan's grid, where a working-grid probability exceeds the threshold."""
+        found = (probability > threshold).numpy()
+        if not found.any():
+            return
+        # Only the box round the finds is resampled.
+        near, covered = bounding_box(found, 1), labels.T[self.box]
+        part, places = probability[near], []
+        for axis, (side, old, new) in enumerate(zip(near, found.shape, covered.shape, strict=True)):
+            positions = ((torch.arange(new, dtype=torch.float64) + 0.5) * old / new - 0.5).clamp(0, old - 1)
+            (wanted,) = ((positions >= side.start) & (positions <= side.stop - 1)).nonzero(as_tuple=True)
+            if not len(wanted):
+                return
+            places.append(slice(int(wanted[0]), int(wanted[-1]) + 1))
+            if old != new:
+                part = _interpolated(part, axis, positions[wanted] - side.start)
+        covered[tuple(places)][(part > threshold).numpy()] = value
 
     def working_slices(self, start: int, stop: int) -> slice:
         """The working slices that touch a range of the scan's axial slices."""
@@ -49,36 +58,49 @@ def prepare(scan: Scan, settings: Preparation) -> Prepared:
         box = tuple(slice(0, size) for size in tissue.shape)
         shape: tuple[int, ...] = (tissue.shape[0], settings.slice_size, settings.slice_size)
     else:
-        box = _bounding_box(tissue)
+        box = bounding_box(tissue, CROP_MARGIN)
         scale = np.ones(3)
         if settings.spacing and scan.grid.measured:
             scale = (scan.grid.spacing / settings.spacing)[::-1]
-            scale[np.abs(scale - 1) < NEAR_ENOUGH] = 1
+            scale[np.abs(scale - 1) < settings.near_enough] = 1
         shape = tuple(max(1, round(size)) for size in tissue[box].shape * scale)
+    inside = np.ascontiguousarray(tissue[box])
     image = torch.empty((len(scan.channels), *shape), dtype=torch.float16)
     for index, channel in enumerate(scan.channels):
         voxels = _tensor(channel.T[box])
         if settings.intensity == "z_score":
-            voxels = _z_score(voxels, tissue[box])
+            voxels = _z_score(voxels, inside)
+        elif settings.intensity == "inflow":
+            voxels = _inflow(voxels.sub_(air_level(channel)), inside)
+        elif settings.intensity == "glow":
+            voxels = _glow(voxels)
         elif settings.intensity == "saturated":
-            voxels = _saturated(voxels.sub_(air_level(channel)), tissue[box])
+            voxels = _saturated(voxels.sub_(air_level(channel)), inside)
         else:
             voxels = _masked_range(voxels.numpy(), microscopy=bool(scan.grid.spacing.min() < MICROSCOPY_MM))
         image[index] = _resized(voxels, shape)
-    return Prepared(image, box, tissue.shape)
+    return Prepared(image, box)
 
 
 def _tensor(voxels: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(np.array(voxels, np.float32, order="C"))
 
 
-def _bounding_box(mask: np.ndarray) -> Box:
+def bounding_box(mask: np.ndarray, margin: int) -> Box:
+    """An empty mask gives its whole extent."""
     box = []
     for axis, size in enumerate(mask.shape):
-        filled = np.flatnonzero(mask.any(axis=tuple({0, 1, 2} - {axis})))
+        filled = np.flatnonzero(mask.any(axis=tuple(set(range(mask.ndim)) - {axis})))
         low, high = (filled[0], filled[-1] + 1) if filled.size else (0, size)
-        box.append(slice(max(0, int(low) - CROP_MARGIN), min(size, int(high) + CROP_MARGIN)))
+        box.append(slice(max(0, int(low) - margin), min(size, int(high) + margin)))
     return tuple(box)
+
+
+def _interpolated(voxels: torch.Tensor, axis: int, positions: torch.Tensor) -> torch.Tensor:
+    below = positions.long()
+    above = (below + 1).clamp(max=voxels.shape[axis] - 1)
+    weight = (positions - below).float().view(-1, *[1] * (2 - axis))
+    return voxels.index_select(axis, below).lerp_(voxels.index_select(axis, above), weight)
 
 
 def _resized(voxels: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
@@ -101,7 +123,20 @@ def _z_score(voxels: torch.Tensor, tissue: np.ndarray) -> torch.Tensor:
     """Centre and spread come from quantiles, so a large bright lesion does not shift them."""
     low, median, high = np.percentile(_tissue_sample(voxels, tissue), [16, 50, 84])
     spread = float(high - low) / 2 or float(voxels.std()) or 1.0
-    return voxels.sub_(float(median)).div_(spread).clamp_(-6, 12).mul_(_tensor(tissue))
+    return voxels.sub_(float(median)).div_(spread).clamp_(-6, 12).mul_(torch.from_numpy(tissue))
+
+
+def _inflow(voxels: torch.Tensor, tissue: np.ndarray) -> torch.Tensor:
+    """Scale still tissue to 2. Measured in the middle, it is brain in a whole head, a slab and a crop alike."""
+    middle = tuple(slice(size // 4, size - size // 4) for size in tissue.shape)
+    sample = _tissue_sample(voxels[middle], tissue[middle])
+    return voxels.mul_(2 / (float(np.median(sample)) or float(voxels.max()) or 1.0)).clamp_(0, BRIGHTEST_INFLOW)
+
+
+def _glow(voxels: torch.Tensor) -> torch.Tensor:
+    """Fluorescence spans decades, from a dim capillary to a pial vessel, so its scale is logarithmic."""
+    dark, bright = np.percentile(thinned(voxels.numpy()), [5, 99.5])
+    return voxels.sub_(float(dark)).mul_(30 / (float(bright - dark) or 1.0)).asinh_()
 
 
 def _saturated(voxels: torch.Tensor, tissue: np.ndarray) -> torch.Tensor:

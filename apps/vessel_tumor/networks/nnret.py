@@ -21,7 +21,10 @@ def _block(inputs: int, width: int, norm: str) -> nn.Sequential:
     return nn.Sequential(*layers)
 
 
-def _up_sampling(inputs: int, width: int, kernel: int) -> nn.Sequential:
+def _up_sampling(inputs: int, width: int, settings: Network) -> nn.Module:
+    if settings.up_sampling == "transposed":
+        return nn.ConvTranspose2d(inputs, width, 2, stride=2)
+    kernel = settings.up_kernel
     enlarge = nn.Upsample(scale_factor=2, mode="nearest")
     narrow = nn.Conv2d(inputs, width, kernel, padding=kernel // 2)
     # A 1x1 convolution gives the same result on the small map, at a quarter of the cost.
@@ -34,7 +37,7 @@ class NNRET(nn.Module):
         widths, norm = settings.widths, settings.norm
         rising = list(pairwise(reversed(widths)))
         self.encoder = nn.ModuleList(_block(maps, width, norm) for maps, width in pairwise((inputs, *widths)))
-        self.up = nn.ModuleList(_up_sampling(maps, width, settings.up_kernel) for maps, width in rising)
+        self.up = nn.ModuleList(_up_sampling(maps, width, settings) for maps, width in rising)
         self.decoder = nn.ModuleList(_block(2 * width, width, norm) for _, width in rising)
         self.output = output_layer(widths[0], regions)
 

@@ -71,10 +71,15 @@ class Generator(nn.Module):
     def __init__(self, inputs: int, regions: int, settings: Network) -> None:
         super().__init__()
         self.first = Stage(inputs, regions, settings, residual=False)
-        self.second = Stage(inputs + regions, regions, settings, residual=True)
+        self.second = Stage(inputs + regions, regions, settings, residual=True) if settings.stages == 2 else None
+        self._knee = settings.knee
 
     def forward(self, slices: torch.Tensor) -> torch.Tensor:
+        if self._knee:
+            slices = slices.clamp(max=self._knee) + (1 + functional.relu(slices - self._knee)).log()
         draft = self.first(slices)
+        if not self.second:
+            return draft
         return self.second(torch.cat([slices.to(draft.dtype), tanh_mask(draft)], dim=1))
 
 

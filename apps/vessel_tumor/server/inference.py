@@ -1,17 +1,22 @@
 """Segmentation as a MONAI Label infer task, for one scan or many."""
 
+import json
 import secrets
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
 from monailabel.interfaces.tasks.infer_v2 import InferTask, InferType
+from pydantic import Field
 
 from vessel_tumor.errors import Conflict, Refusal
 from vessel_tumor.imaging.formats import MODULES, split_name
-from vessel_tumor.learning.devices import device_named, device_names
+from vessel_tumor.learning.devices import device_names
 from vessel_tumor.server.jobs import Job
 from vessel_tumor.tasks import Task
-from vessel_tumor.workflows import inputs
+from vessel_tumor.workflows import inputs, worker
+from vessel_tumor.workflows.drafts import draft_cases
+from vessel_tumor.workflows.launch import require_room_for
 from vessel_tumor.workflows.options import InferOptions
 from vessel_tumor.workflows.pick import Picker
 from vessel_tumor.workflows.segment import segment, store_draft
@@ -38,6 +43,10 @@ class ResultOptions(InferOptions):
         if asked and f".{asked}" not in MODULES:
             raise Refusal(f"result_extension must be one of: {', '.join(MODULES)}.")
         return f".{asked}" if asked else split_name(view.source.path.name)[1]
+
+
+class BatchOptions(ResultOptions):
+    processes: int = Field(default=1, ge=1)
 
 
 class Segmenter(InferTask):
@@ -80,26 +89,36 @@ class Segmenter(InferTask):
     def batch_job(self, images: str, params: dict[str, Any]) -> Job:
         """Store a draft for each of the task's cases. One that fails is named, and the rest go on."""
         workspace, task = self._workspace, self._task
-        options = ResultOptions.parse(params)
+        options = BatchOptions.parse(params)
         tag, version = options.draft_tag(), workspace.versions.get(task, options.version)
-        device_named(options.device)
+        require_room_for(options.processes, options.device)
         cases = [case for case in workspace.studies.catalog.cases.values() if case.task is task]
         labelled = workspace.labels.finished({case.id: case for case in cases})
-        cases = [case for case in cases if images == "all" or (case.id in labelled) == (images == "labeled")]
+        ids = [case.id for case in cases if images == "all" or (case.id in labelled) == (images == "labeled")]
+
+        def in_processes(job: Job) -> Iterator[tuple[str, str | None]]:
+            order = {"cases": ids, "version": version.id, "device": options.device, "tag": tag}
+            with worker.running(workspace, task, job.stopping, processes=options.processes, **order) as process:
+                assert process.stdout
+                yield from (
+                    json.loads(line[len(worker.DRAFTED) :])
+                    for line in process.stdout
+                    if line.startswith(worker.DRAFTED)
+                )
+            if process.returncode and not job.stopping.is_set():
+                raise Refusal(f"A process crashed with exit status {process.returncode}. The finished drafts are kept.")
 
         def work(job: Job) -> dict[str, Any]:
             done, skipped = [], {}
-            for count, case in enumerate(cases, 1):
+            here = draft_cases(workspace, task, ids, version, options.device, tag)
+            for count, (case_id, refusal) in enumerate(in_processes(job) if options.processes > 1 else here, 1):
+                if refusal:
+                    skipped[case_id] = refusal
+                else:
+                    done.append(case_id)
+                job.say(f"{count} of {len(ids)}: {case_id}. {refusal or 'Drafted.'}")
                 if job.stopping.is_set():
                     break
-                try:
-                    result = segment(task, View(case), version, options.device)
-                    self._picker.remember(case, result)
-                    store_draft(workspace, case, result, tag)
-                    done.append(case.id)
-                except Refusal as refusal:
-                    skipped[case.id] = str(refusal)
-                job.say(f"{count} of {len(cases)}: {case.id}. {skipped.get(case.id, 'Drafted.')}")
             return {"model_version": version.id, "segmented": done, "skipped": skipped}
 
         return Job({"model": task.name, "images": images}, work)

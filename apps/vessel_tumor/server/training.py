@@ -2,8 +2,6 @@
 
 import logging
 import signal
-import subprocess
-import threading
 from datetime import timedelta
 from typing import Any
 
@@ -15,7 +13,7 @@ from vessel_tumor.learning.devices import device_names
 from vessel_tumor.learning.metrics import mean_over_regions
 from vessel_tumor.server.jobs import Job, JobQueue
 from vessel_tumor.tasks import Task
-from vessel_tumor.workflows import trainer_process
+from vessel_tumor.workflows import worker
 from vessel_tumor.workflows.options import TrainOptions
 from vessel_tumor.workflows.plan import plan_training
 from vessel_tumor.workspace.runs import Run
@@ -63,8 +61,8 @@ class Trainer(TrainTask):
         runs, task = self._workspace.runs, self._task
         with runs.exclusive():
             runs.record(task, Run())
-        with trainer_process.start(self._workspace, task, options) as process:
-            threading.Thread(target=_kill_on_stop, args=(job, process), daemon=True).start()
+        order = {"options": options.model_dump(), "processes": options.processes}
+        with worker.running(self._workspace, task, job.stopping, **order) as process:
             assert process.stdout
             line = ""
             for line in process.stdout:
@@ -72,7 +70,7 @@ class Trainer(TrainTask):
             process.wait()
         if job.stopping.is_set():
             runs.close_unfinished("STOPPED", f"Stopped. {UNCHANGED}")
-        elif process.returncode == -signal.SIGKILL:
+        elif process.returncode in (-signal.SIGKILL, 128 + signal.SIGKILL):
             runs.close_unfinished("ERROR", f"Training was killed, most likely for lack of memory. {UNCHANGED}")
         else:
             crash = f"Training crashed with exit status {process.returncode}. Its last output: {line.strip()}"
@@ -82,10 +80,3 @@ class Trainer(TrainTask):
         if run.status in ("ERROR", "RUNNING"):
             raise Refusal(run.message if run.status == "ERROR" else line.strip())
         return run.model_dump()
-
-
-def _kill_on_stop(job: Job, process: subprocess.Popen[str]) -> None:
-    while process.poll() is None:
-        if job.stopping.wait(0.5):
-            process.kill()
-            return

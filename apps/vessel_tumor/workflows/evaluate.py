@@ -1,14 +1,17 @@
 """Scoring a model version against labels."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 
 from vessel_tumor.errors import Refusal
 from vessel_tumor.learning.devices import device_named
+from vessel_tumor.learning.measures import Estimate, Measures, estimate, measure
 from vessel_tumor.learning.metrics import Overlap, as_number
 from vessel_tumor.tasks import Task
+from vessel_tumor.workflows.error_maps import write_error_map
 from vessel_tumor.workflows.examples import read_example
 from vessel_tumor.workflows.segment import model_of, require_known_input
 from vessel_tumor.workspace.cards import Scores
@@ -20,25 +23,70 @@ from vessel_tumor.workspace.workspace import Workspace
 @dataclass(frozen=True)
 class CaseScore:
     case: str
-    dice: Scores
+    overlap: Overlap | None = None
+    measures: dict[str, Measures] = field(default_factory=dict)
     trained_on: bool = False
     skipped: str | None = None
+    fold: str | None = None
+
+    @property
+    def dice(self) -> Scores:
+        return self.overlap.dice() if self.overlap else {}
+
+    def record(self) -> dict[str, object]:
+        return {name: getattr(self, name) for name in ("case", "dice", "measures", "trained_on", "skipped", "fold")}
 
 
-def evaluate(workspace: Workspace, task: Task, cases: list[Case], version: Version, device: str) -> Iterator[CaseScore]:
+@dataclass(frozen=True)
+class Summary:
+    # By class, then by measure.
+    estimates: dict[str, dict[str, Estimate | None]]
+    # Over all the cases' voxels together, so large targets weigh more.
+    pooled_dice: Scores
+
+
+def evaluate(
+    workspace: Workspace, task: Task, cases: list[Case], version: Version, device: str, error_maps: Path | None = None
+) -> Iterator[CaseScore]:
     model = model_of(version, device_named(device))
     for case in cases:
         try:
             example = read_example(workspace, task, case)
             require_known_input(task, version, example.scan)
-            overlap = Overlap.of(task, model.segment(example.scan).labels.voxels, example.label.voxels)
+            predicted = model.segment(example.scan).labels.voxels
         except Refusal as refusal:
-            yield CaseScore(case.id, {}, skipped=str(refusal))
-        else:
-            yield CaseScore(case.id, overlap.dice(), version.card.has_seen(example.scan.digest))
+            yield CaseScore(case.id, skipped=str(refusal))
+            continue
+        if error_maps:
+            write_error_map(error_maps, task, case, example, predicted, version.id)
+        overlap, measures = Overlap.of(task, predicted, example.label.voxels), measure(task, predicted, example.label)
+        yield CaseScore(case.id, overlap, measures, version.card.has_seen(example.scan.digest))
+
+
+def _new(results: list[CaseScore]) -> list[CaseScore]:
+    return [result for result in results if result.overlap and not result.trained_on]
 
 
 def mean_on_new_cases(results: list[CaseScore]) -> dict[str, float]:
-    """Per class, over the cases that the version was not trained on. Empty if there are none."""
-    scores = [result.dice for result in results if result.dice and not result.trained_on]
+    """Dice per class, over the cases that the version was not trained on. Empty if there are none."""
+    scores = [result.dice for result in _new(results)]
     return {name: float(np.mean([as_number(dice[name]) for dice in scores])) for name in (scores or [{}])[0]}
+
+
+def summarise(task: Task, results: list[CaseScore]) -> Summary | None:
+    """Over the cases that the version was not trained on, if there are any."""
+    if not (new := _new(results)):
+        return None
+    estimates = {
+        name: {kind: estimate([result.measures[name][kind] for result in new]) for kind in kinds}
+        for name, kinds in new[0].measures.items()
+    }
+    return Summary(estimates, sum((result.overlap for result in new if result.overlap), Overlap(task)).dice())
+
+
+def summarise_groups(task: Task, results: list[CaseScore], groups: Mapping[str, str]) -> dict[str, Summary | None]:
+    """`groups` gives a group's name by case id."""
+    return {
+        group: summarise(task, [result for result in results if groups.get(result.case) == group])
+        for group in sorted(set(groups.values()))
+    }

@@ -1,6 +1,7 @@
 """Segmenting files on disk into files on disk."""
 
 import hashlib
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 
 from vessel_tumor.errors import Conflict, Refusal
 from vessel_tumor.imaging.formats import SUPPORTED, read_channels, split_name, write_volume
+from vessel_tumor.learning.team import Team
 from vessel_tumor.tasks import Task
 from vessel_tumor.workflows import inputs
 from vessel_tumor.workflows.segment import segment
@@ -18,11 +20,19 @@ from vessel_tumor.workspace.files import replacing
 from vessel_tumor.workspace.groups import Skipped
 from vessel_tumor.workspace.versions import Version
 
+Target = tuple[View, Path]
+
 
 @dataclass(frozen=True)
 class MaskPlan:
-    targets: list[tuple[View, Path]]
+    targets: list[Target]
     skipped: list[Skipped]
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    reports: list[dict[str, Any]]
+    failures: list[str]
 
 
 def plan_masks(task: Task, source: Path, output: Path, sequences: str | None, sequence: str) -> MaskPlan:
@@ -45,7 +55,33 @@ def plan_masks(task: Task, source: Path, output: Path, sequences: str | None, se
     return MaskPlan([(view, output if is_file else output / f"{view.case.id}.nii.gz") for view in views], skipped)
 
 
-def write_mask(task: Task, view: View, version: Version, path: Path, device: str) -> dict[str, Any]:
+def write_masks(
+    task: Task,
+    plan: MaskPlan,
+    version: Version,
+    device: str,
+    team: Team,
+    track: Callable[[list[Target]], Iterable[Target]],
+) -> Outcomes:
+    """Each process of the team writes its share, and all get the outcome of the whole."""
+    jobs = team.collect([version.id, [view.id for view, _ in plan.targets]])
+    if any(job != jobs[0] for job in jobs):
+        raise Refusal("The processes found different cases or model versions. Give every machine the same folders.")
+    share, own_device = plan.targets[team.rank :: team.size], str(team.device(device))
+    outcomes: dict[str, dict[str, Any] | str] = {}
+    for view, path in track(share) if team.leads else share:
+        try:
+            summary = _write_mask(task, view, version, path, own_device)
+            outcomes[view.id] = {"case": view.case.id, "output": str(path)} | summary
+        except Refusal as refusal:
+            outcomes[view.id] = f"{view.case.id}: {refusal}"
+    for others in team.collect(outcomes):
+        outcomes |= others
+    ordered = [outcomes[view.id] for view, _ in plan.targets]
+    return Outcomes([one for one in ordered if isinstance(one, dict)], [one for one in ordered if isinstance(one, str)])
+
+
+def _write_mask(task: Task, view: View, version: Version, path: Path, device: str) -> dict[str, Any]:
     if path.exists() and not _is_prediction(path):
         raise Conflict(f"{path} exists and is not an unedited prediction, so it stays. Choose another output.")
     result = segment(task, view, version, device)

@@ -72,13 +72,14 @@ class Judge:
                 break
             self._by_rival[part.use.scan] = self._overlap(rival_model, part, self._rival)
 
-    def verdict(self, candidate: Model) -> Verdict:
+    def verdict(self, candidate: Model, int8: bytes | None) -> Verdict:
         task, uses = self._task, [part.use for part in self._held]
         if not uses:
             reason = "No labelled data is left that it, or the model it started from, was not trained on."
             if self._rival:
                 reason = f"The served version {self._rival.id} or the candidate has seen all the labelled data."
             return Verdict([], {}, None, False, f"{reason} Label more cases.")
+        candidate.finish(int8)
         scores = sum((self._overlap(candidate, part) for part in self._held), Overlap(task)).dice()
         own = mean_over_regions(task, scores)
         if self._rival and not self._by_rival:

@@ -44,6 +44,7 @@ class TrainOptions(Options):
     recipe: Literal["default", "paper"] = "default"
     device: str = "auto"
     seed: int = Field(default=0, ge=0, lt=2**32)
+    processes: int = Field(default=1, ge=1)
 
 
 class PickOptions(Options):

@@ -1,5 +1,6 @@
 """Deciding, from headers alone, what a training run starts from and which cases it uses."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,13 +8,18 @@ import numpy as np
 from vessel_tumor.errors import Conflict, Refusal
 from vessel_tumor.imaging.geometry import Grid
 from vessel_tumor.learning.devices import device_named
-from vessel_tumor.recipes import Recipe, Triple
+from vessel_tumor.recipes import MICROSCOPY_MM, Recipe, Triple
 from vessel_tumor.tasks import Task
 from vessel_tumor.workflows.examples import labelled_cases
+from vessel_tumor.workflows.launch import require_room_for
 from vessel_tumor.workflows.options import TrainOptions
 from vessel_tumor.workspace.cases import Case
 from vessel_tumor.workspace.versions import Version
 from vessel_tumor.workspace.workspace import Workspace
+
+# A GPU is idle on the batches that suit a CPU, and with time enough it can train a wider network.
+GPU_BATCH_FACTOR = 4
+GPU_MINUTES_TO_WIDEN = 20
 
 
 @dataclass(frozen=True)
@@ -25,10 +31,10 @@ class Plan:
     notes: list[str]
 
 
-def plan_training(workspace: Workspace, task: Task, options: TrainOptions) -> Plan:
+def plan_training(workspace: Workspace, task: Task, options: TrainOptions, without: Collection[str] = ()) -> Plan:
     """Quick, so that a run which cannot work is refused before it starts."""
-    device_named(options.device)
-    labelled = labelled_cases(workspace, task)
+    require_room_for(options.processes, options.device)
+    labelled = [case for case in labelled_cases(workspace, task) if case.id not in without]
     cases = [case for case in labelled if not case.missing(task)]
     if not cases:
         incomplete = f" {len(labelled)} labelled cases lack a sequence." if labelled else ""
@@ -36,18 +42,12 @@ def plan_training(workspace: Workspace, task: Task, options: TrainOptions) -> Pl
     notes = [f"Skipped {case.id}: it lacks {', '.join(case.missing(task))}." for case in labelled if case.missing(task)]
     recipe, rival = task.recipes[options.recipe], workspace.versions.served(task)
 
-    parent = {"served": rival, "starter": workspace.versions.starter(task), "scratch": None}[options.start_from]
-    if options.start_from != "scratch" and not (parent and _same_network(parent.card.recipe, recipe)):
-        lack = f"There are no {options.start_from} weights for the {options.recipe} recipe"
-        if options.start_from == "starter":
-            raise Refusal(f"{lack}. Start from scratch.")
-        notes.append(f"{lack}, so it started from scratch.")
-        parent = None
-
     # Angiograms and microscopy cannot share a model. Scans like those already served come first.
     familiar = [case for case in cases if rival and rival.card.accepts(_grid(case))] or cases
     if measured := sorted((_grid(case) for case in familiar if _grid(case).measured), key=lambda grid: grid.voxel_ml):
         typical = measured[len(measured) // 2].canonical().spacing
+        if options.recipe == "default" and task.microscopy and typical.min() < MICROSCOPY_MM:
+            recipe = task.microscopy
         finer, coarser = recipe.preparation.voxel_tolerance
         for case in [case for case in cases if _grid(case).measured]:
             ratio = _grid(case).canonical().spacing / typical
@@ -55,9 +55,39 @@ def plan_training(workspace: Workspace, task: Task, options: TrainOptions) -> Pl
                 notes.append(f"Skipped {case.id}: its voxel size is far from that of the other cases.")
                 cases.remove(case)
         if not recipe.preparation.spacing and not recipe.preparation.slice_size:
-            preparation = recipe.preparation.model_copy(update={"spacing": _triple(typical)})
-            recipe = recipe.model_copy(update={"preparation": preparation})
+            recipe = recipe.changed(preparation={"spacing": _triple(typical * recipe.preparation.coarsening)})
+
+    parent = _parent(workspace, task, options, recipe, notes)
+    if parent:
+        recipe = recipe.changed(network={"widths": parent.card.recipe.network.widths})
+    if options.recipe == "default" and device_named(options.device).type == "cuda":
+        recipe = grown_for_gpu(recipe, options.minutes * options.processes, from_scratch=not parent)
     return Plan(cases, recipe, parent, rival, notes)
+
+
+def _parent(
+    workspace: Workspace, task: Task, options: TrainOptions, recipe: Recipe, notes: list[str]
+) -> Version | None:
+    if options.start_from == "scratch":
+        return None
+    starter = workspace.versions.starter(task)
+    wanted = workspace.versions.served(task) if options.start_from == "served" else starter
+    if wanted and _weights_fit(wanted.card.recipe, recipe):
+        return wanted
+    lack = f"There are no {options.start_from} weights for the {options.recipe} recipe"
+    if options.start_from == "starter":
+        raise Refusal(f"{lack}. Start from scratch.")
+    parent = starter if starter and _weights_fit(starter.card.recipe, recipe) else None
+    notes.append(f"{lack}, so it started from {'the starter' if parent else 'scratch'}.")
+    return parent
+
+
+def grown_for_gpu(recipe: Recipe, gpu_minutes: float, *, from_scratch: bool) -> Recipe:
+    factor = 2 if from_scratch and gpu_minutes >= GPU_MINUTES_TO_WIDEN else 1
+    return recipe.changed(
+        optimisation={"batch": GPU_BATCH_FACTOR * recipe.optimisation.batch},
+        network={"widths": tuple(factor * width for width in recipe.network.widths)},
+    )
 
 
 def voxel_range(recipe: Recipe, grids: list[Grid]) -> tuple[Triple, Triple] | None:
@@ -80,5 +110,7 @@ def _grid(case: Case) -> Grid:
     return case.grids[case.reference]
 
 
-def _same_network(first: Recipe, second: Recipe) -> bool:
-    return first.network == second.network and first.preparation.intensity == second.preparation.intensity
+def _weights_fit(trained: Recipe, recipe: Recipe) -> bool:
+    """Whether the recipe can go on from these weights, at their width."""
+    alike = recipe.changed(network={"widths": trained.network.widths})
+    return trained.network == alike.network and trained.preparation.intensity == recipe.preparation.intensity

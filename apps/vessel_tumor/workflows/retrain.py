@@ -12,16 +12,19 @@ import torch
 
 from vessel_tumor.errors import Conflict, Refusal
 from vessel_tumor.imaging.geometry import Grid
-from vessel_tumor.learning.devices import device_named
 from vessel_tumor.learning.model import SLAB_CONTEXT, Model
 from vessel_tumor.learning.patches import PatchBank
 from vessel_tumor.learning.prepare import prepare
+from vessel_tumor.learning.quantise import Quantised, quantised
+from vessel_tumor.learning.team import ALONE, Team
 from vessel_tumor.learning.training import Step, Trainer
 from vessel_tumor.tasks import Task
+from vessel_tumor.workflows.assist import Assignment
+from vessel_tumor.workflows.checkpoint import Checkpoint
 from vessel_tumor.workflows.examples import Example, read_example
 from vessel_tumor.workflows.judge import Judge, Verdict
 from vessel_tumor.workflows.options import TrainOptions
-from vessel_tumor.workflows.plan import plan_training, voxel_range
+from vessel_tumor.workflows.plan import Plan, plan_training, voxel_range
 from vessel_tumor.workflows.segment import has_skull, model_of
 from vessel_tumor.workspace.cards import Card, CaseUse, Slab
 from vessel_tumor.workspace.database import now
@@ -33,6 +36,7 @@ from vessel_tumor.workspace.workspace import Workspace
 READING_SHARE = 0.4
 RIVAL_SHARE = 0.5
 SECONDS_BETWEEN_REPORTS = 1.0
+SECONDS_BETWEEN_CHECKPOINTS = 15.0
 
 
 def retrain(
@@ -43,15 +47,20 @@ def retrain(
     *,
     started: float | None = None,
     hold_out: bool = True,
+    plan: Plan | None = None,
+    team: Team = ALONE,
 ) -> Run:
-    """The budget counts from the monotonic time `started`. Without `hold_out`, nothing is scored or served."""
+    """The budget counts from the monotonic time `started`. Without `hold_out`, nothing is scored or served.
+
+    Of a `team`, only the leader calls this; the others `assist`.
+    """
     with workspace.runs.exclusive():
         folder = workspace.scratch / "training"
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
         run = _Training(workspace, task, options, report, started or time.monotonic())
         try:
-            return run.carry_out(folder, hold_out)
+            return run.carry_out(plan or plan_training(workspace, task, options), folder, hold_out, team)
         except KeyboardInterrupt:
             run.update(status="STOPPED", message="Stopped. The served model is unchanged.")
             raise
@@ -82,10 +91,11 @@ class _Training:
         self._trained_on: list[CaseUse] = []
         self._grids: list[Grid] = []
         self._saw_skull = False
+        self._resumed_at = 0.0
 
     def update(self, **changes: Any) -> Run:
         seconds = time.monotonic() - self._started
-        progress = 1.0 if changes.get("status") == "DONE" else min(0.99, seconds / self._budget)
+        progress = 1.0 if changes.get("status") == "DONE" else min(0.99, self._resumed_at + seconds / self._budget)
         self._run = self._run.model_copy(
             update=changes | {"seconds": round(seconds, 1), "progress": progress, "notes": list(self._notes)}
         )
@@ -93,27 +103,34 @@ class _Training:
         self._report(self._run)
         return self._run
 
-    def carry_out(self, folder: Path, hold_out: bool) -> Run:
+    def carry_out(self, plan: Plan, folder: Path, hold_out: bool, team: Team) -> Run:
         task, options, versions = self._task, self._options, self._workspace.versions
-        self._plan = plan = plan_training(self._workspace, task, options)
+        self._plan = plan
         self._notes += plan.notes
         self._bank, self._judge = PatchBank(folder, plan.recipe, options.seed), Judge(task, folder, plan.rival)
         self._gather(hold_out)
 
-        device = device_named(options.device)
         self.update(message="Scoring the served version")
-        rival_model = model_of(plan.rival, device) if plan.rival else None
+        rival_model = model_of(plan.rival, team.device(options.device)) if plan.rival else None
         self._judge.score_rival(rival_model, self._started + RIVAL_SHARE * self._budget)
-        torch.manual_seed(options.seed)
-        model = Model(task, plan.recipe, device, plan.parent.weights if plan.parent else None)
-        step = self._train(model)
+        checkpoint = self._checkpoint()
+        try:
+            trainer, step = self._train(folder, checkpoint, team)
+        except FloatingPointError:
+            checkpoint.discard()
+            raise
 
         self.update(message="Scoring the new version", steps=step.count, training_dice=step.dice)
-        verdict = self._judge.verdict(model)
-        if verdict.serve and (lost := self._cases_it_would_refuse(self._card(model, step, verdict))):
+        model, int8 = trainer.model, self._quantised(trainer, folder)
+        # What is scored is what would be served.
+        verdict = self._judge.verdict(model, int8.graph if int8 else None)
+        card = self._card(model, step, verdict)
+        if verdict.serve and (lost := self._cases_it_would_refuse(card)):
             reason = f"{verdict.reason} But it would refuse the voxel size of {lost[0]}, which is served now."
             verdict = replace(verdict, serve=False, reason=reason)
-        version = versions.add(task, self._card(model, step, verdict), model.serialised())
+        last = {"notes": [*self._notes, verdict.reason], "int8_dice_lost": int8.dice_lost if int8 else None}
+        version = versions.add(task, card.model_copy(update=last), model.serialised(), int8.graph if int8 else None)
+        checkpoint.discard()
         served = verdict.serve and versions.promote(task, version, plan.rival)
         reason = verdict.reason + (" The served version was changed meanwhile." if verdict.serve != served else "")
         message = f"{version.id} is {'now served' if served else 'kept, but not served'}. {reason}"
@@ -165,14 +182,48 @@ class _Training:
                 depth = min(depth, slices.stop - slices.start + 2 * SLAB_CONTEXT)
             self._judge.hold(use, example, depth * height * width * len(plan.recipe.network.planes))
 
-    def _train(self, model: Model) -> Step:
-        trainer = Trainer(model, self._bank, self._options.seed, fine_tuning=bool(self._plan.parent))
-        reported = 0.0
+    def _checkpoint(self) -> Checkpoint:
+        plan = self._plan
+        request = {
+            "options": self._options.model_dump(include={"minutes", "seed"}),
+            "recipe": plan.recipe.model_dump(),
+            "parent": plan.parent and plan.parent.id,
+            "labels": sorted(use.model_dump_json() for use in self._trained_on),
+        }
+        return Checkpoint(self._workspace.folder / "checkpoints" / f"{self._task.name}.pt", request)
+
+    def _train(self, folder: Path, checkpoint: Checkpoint, team: Team) -> tuple[Trainer, Step]:
+        assignment = Assignment(
+            task=self._task.name,
+            recipe=self._plan.recipe,
+            device=self._options.device,
+            seed=self._options.seed,
+            prepared_cases=folder,
+            weights=self._plan.parent.weights if self._plan.parent else None,
+            checkpoint=checkpoint.path if checkpoint.fits() else None,
+        )
+        team.share(assignment.model_dump(mode="json"))
+        trainer = assignment.trainer(team, self._bank)
+        if assignment.checkpoint:
+            self._notes.append(f"Resumed an interrupted run at {trainer.progress:.0%}.")
+        self._resumed_at = trainer.progress
+        reported, saved = 0.0, time.monotonic()
         for step in trainer.run(self._started + self._budget, self._judge.pixels):
+            if time.monotonic() - saved > min(SECONDS_BETWEEN_CHECKPOINTS, self._budget / 10):
+                checkpoint.save(trainer)
+                saved = time.monotonic()
             if time.monotonic() - reported > SECONDS_BETWEEN_REPORTS:
                 self.update(message="Training", steps=step.count, training_dice=step.dice)
                 reported = time.monotonic()
-        return step
+        return trainer, step
+
+    def _quantised(self, trainer: Trainer, folder: Path) -> Quantised | None:
+        try:
+            return quantised(trainer.model, trainer.next_batch, folder)
+        # The copy only saves time, which is not worth a trained model.
+        except Exception as error:
+            self._notes.append(f"It has no 8-bit copy: {failure_reason(error)}")
+            return None
 
     def _card(self, model: Model, step: Step, verdict: Verdict) -> Card:
         task, parent = self._task, self._plan.parent
@@ -199,5 +250,5 @@ class _Training:
             scores=verdict.scores,
             training_dice=step.dice,
             comparison=verdict.comparison,
-            notes=[*self._notes, verdict.reason],
+            notes=[],
         )

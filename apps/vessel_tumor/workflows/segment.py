@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
 
 from vessel_tumor.errors import Busy, Refusal
 from vessel_tumor.imaging.formats import write_volume
@@ -40,7 +39,8 @@ class Segmentation:
 
     def summary(self) -> dict[str, Any]:
         task, volume = self.label.task, self.label.volume
-        counts = np.bincount(volume.voxels[volume.voxels > 0], minlength=len(task.labels) + 1)
+        voxels = volume.voxels.ravel("K")
+        counts = np.bincount(voxels[voxels > 0], minlength=len(task.labels) + 1)
         # A file that states no voxel size has no volume in ml.
         volumes = {
             name: float(f"{counts[task.values_of(name)].sum() * volume.grid.voxel_ml:.6g}")
@@ -61,17 +61,18 @@ class Segmentation:
 
 
 @lru_cache(maxsize=4)
-def _loaded(task_name: str, recipe: Recipe, weights: Path, device: torch.device) -> Model:
+def _loaded(task_name: str, recipe: Recipe, weights: Path, int8: Path | None, device: torch.device) -> Model:
     try:
-        return Model(task_named(task_name), recipe, device, weights)
-    except (OSError, SafetensorError, RuntimeError) as error:
-        if isinstance(error, torch.OutOfMemoryError):
-            raise
+        return Model(task_named(task_name), recipe, device, weights).finish(int8.read_bytes() if int8 else None)
+    except (MemoryError, torch.OutOfMemoryError):
+        raise
+    # safetensors, torch and ONNX Runtime each have their own errors for a damaged file.
+    except Exception as error:
         raise Refusal(f"The weights of version {weights.parent.name} are missing or damaged.") from error
 
 
 def model_of(version: Version, device: torch.device) -> Model:
-    return _loaded(version.card.task, version.card.recipe, version.weights, device)
+    return _loaded(version.card.task, version.card.recipe, version.weights, version.int8, device)
 
 
 def has_skull(task: Task, scan: Scan) -> bool:

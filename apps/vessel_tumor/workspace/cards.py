@@ -53,6 +53,8 @@ class Card(Settings):
     training_dice: dict[str, float]
     comparison: Comparison | None
     notes: list[str]
+    # The Dice that its 8-bit copy loses on training patches. None if it has no such copy.
+    int8_dice_lost: float | None = None
 
     def has_seen(self, scan: str, slab: Slab | None = None) -> bool:
         return scan in self.seen and (slab is None or self.seen[scan] != slab)

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -81,7 +82,9 @@ class Case:
 
     def read(self, names: Iterable[str] | None = None) -> dict[str, Volume]:
         sources = {name: self.sequences[name] for name in names or self.sequences}
-        files = {path: read_channels(path) for path in {source.path for source in sources.values()}}
+        paths = list(dict.fromkeys(source.path for source in sources.values()))
+        with ThreadPoolExecutor() as readers:
+            files = dict(zip(paths, readers.map(read_channels, paths), strict=True))
         volumes = {}
         for name, source in sources.items():
             header, channels = files[source.path]

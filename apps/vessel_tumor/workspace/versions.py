@@ -15,7 +15,7 @@ from vessel_tumor.workspace.database import Database, now
 from vessel_tumor.workspace.files import replacing, sync_folder
 
 SHIPPED_STARTERS = Path(__file__).parents[1] / "weights"
-CARD, WEIGHTS = "card.json", "weights.safetensors"
+CARD, WEIGHTS, INT8 = "card.json", "weights.safetensors", "int8.onnx"
 STARTER = "starter"
 
 
@@ -36,6 +36,10 @@ class Version:
     @property
     def id(self) -> str:
         return self.card.id
+
+    @property
+    def int8(self) -> Path | None:
+        return None if self.card.int8_dice_lost is None else self.weights.with_name(INT8)
 
 
 class VersionStore:
@@ -83,11 +87,13 @@ class VersionStore:
             return served
         raise Conflict(f"No {task.name} model is served yet. Submit a label and train one.")
 
-    def add(self, task: Task, card: Card, weights: bytes) -> Version:
+    def add(self, task: Task, card: Card, weights: bytes, int8: bytes | None = None) -> Version:
         """Store a version under the next free id. It appears whole or not at all."""
         partial = self._folder / task.name / f".{secrets.token_hex(4)}"
-        with replacing(partial / WEIGHTS) as path:
-            path.write_bytes(weights)
+        for file, content in ((WEIGHTS, weights), (INT8, int8)):
+            if content:
+                with replacing(partial / file) as path:
+                    path.write_bytes(content)
         with self._database.writing():
             name = f"v{max((int(name[1:]) for name in self.trained_ids(task)), default=0) + 1}"
             with replacing(partial / CARD) as path:

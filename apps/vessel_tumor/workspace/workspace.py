@@ -43,6 +43,14 @@ class Workspace:
         with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
             yield Path(folder)
 
+    @contextmanager
+    def trial(self, *, starters: bool) -> Iterator["Workspace"]:
+        """The same cases and labels, with model versions of its own that are then thrown away."""
+        with self.temporary_folder() as folder:
+            trial = Workspace(self.root, folder, self.starters if starters else None)
+            trial.studies, trial.labels = self.studies, self.labels
+            yield trial
+
 
 @contextmanager
 def visiting(

@@ -1,0 +1,86 @@
+"""What runs a network on a batch of slices: PyTorch, or ONNX Runtime on a CPU."""
+
+import io
+import threading
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+import torch
+from torch import nn
+
+from vessel_tumor.learning.devices import mixed_precision
+
+# Small batches stay in a CPU's cache; a GPU wants large ones.
+PIXELS_PER_BATCH = {"cpu": 60_000, "cuda": 2_000_000}
+INPUT = "slices"
+# The exporter keeps global state.
+_exporting = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Engine:
+    # Slices to probabilities, both on the CPU.
+    predict: Callable[[torch.Tensor], torch.Tensor]
+    pixels_per_batch: int
+
+
+def torch_engine(network: nn.Module, device: torch.device) -> Engine:
+    @torch.no_grad()
+    def predict(slices: torch.Tensor) -> torch.Tensor:
+        with mixed_precision(device):
+            logits = network(slices.to(device, torch.float32, memory_format=torch.channels_last))
+        return logits.float().sigmoid().cpu()
+
+    return Engine(predict, PIXELS_PER_BATCH.get(device.type, 1))
+
+
+def has_onnx() -> bool:
+    """A bare training host has not."""
+    return bool(find_spec("onnx") and find_spec("onnxruntime"))
+
+
+def runs_int8() -> bool:
+    """Without VNNI, a CPU's 8-bit products overflow, and the masks would be silently wrong."""
+    return has_onnx() and any(torch.cpu.get_capabilities().get(name) for name in ("avx512_vnni", "avx_vnni"))
+
+
+def exported(network: nn.Module, channels: int) -> bytes:
+    """The network as an ONNX graph, with its batch norms folded into the convolutions."""
+    graph = io.BytesIO()
+    with _exporting, warnings.catch_warnings(action="ignore"):
+        # The dynamo exporter takes longer than a whole request.
+        torch.onnx.export(
+            nn.Sequential(network, nn.Sigmoid()).eval(),
+            (torch.zeros(1, channels, 32, 32, device=next(network.parameters()).device),),
+            graph,  # type: ignore[arg-type]
+            input_names=[INPUT],
+            dynamic_axes={INPUT: {0: "count", 2: "height", 3: "width"}},
+            dynamo=False,
+        )
+    return graph.getvalue()
+
+
+def onnx_engine(graph: bytes) -> Engine:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    # Shapes differ from scan to scan, and idle threads must not take a core from PyTorch or a trainer.
+    options.enable_mem_pattern = False
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    onnxruntime.disable_telemetry_events()
+    session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+
+    def predict(slices: torch.Tensor) -> torch.Tensor:
+        batch = slices.to(torch.float32, memory_format=torch.contiguous_format).numpy()
+        return torch.from_numpy(session.run(None, {INPUT: batch})[0])
+
+    return Engine(predict, PIXELS_PER_BATCH["cpu"])
+
+
+def fastest_engine(network: nn.Module, channels: int, device: torch.device, int8: bytes | None) -> Engine:
+    if device.type != "cpu" or not has_onnx():
+        return torch_engine(network, device)
+    return onnx_engine(int8 if int8 and runs_int8() else exported(network, channels))

@@ -1,0 +1,75 @@
+"""A trained network in 8-bit integers, which a recent CPU runs about twice as fast."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from vessel_tumor.learning.engines import INPUT, Engine, exported, onnx_engine, runs_int8
+from vessel_tumor.learning.model import Model
+from vessel_tumor.learning.patches import Batch
+
+MOST_DICE_LOST = 0.003
+CALIBRATION_PIXELS = 250_000
+CHECKED_PIXELS = 750_000
+# Below this, a network's Dice says nothing about what rounding costs it.
+LEAST_DICE = 0.5
+
+
+@dataclass(frozen=True)
+class Quantised:
+    graph: bytes
+    # The most that any region loses on the checked patches.
+    dice_lost: float
+
+
+def quantised(model: Model, next_batch: Callable[[], Batch], scratch: Path) -> Quantised | None:
+    """None where it would cost accuracy, or cannot be checked here.
+
+    Augmented patches set the ranges, so these cover brighter and darker scans than the labelled ones.
+    """
+    if not model.recipe.int8 or not runs_int8():
+        return None
+    import onnx
+    from onnxruntime import quantization
+
+    def drawn(pixels: int) -> list[Batch]:
+        settings = model.recipe.optimisation
+        return [next_batch() for _ in range(min(16, 1 + pixels // (settings.batch * settings.patch**2)))]
+
+    graph, checked = exported(model.network, model.input_channels), drawn(CHECKED_PIXELS)
+    exact = _dice(onnx_engine(graph), checked)
+    if exact[0] < LEAST_DICE:
+        return None
+    inputs = ({INPUT: batch.image.contiguous().cpu().numpy()} for batch in drawn(CALIBRATION_PIXELS))
+
+    class Reader(quantization.CalibrationDataReader):
+        def get_next(self) -> dict[str, np.ndarray] | None:
+            return next(inputs, None)
+
+    # It advises a preprocessing step that the export has already done, and a format that is slower here.
+    logging.disable(logging.WARNING)
+    try:
+        quantization.quantize_static(
+            onnx.load_from_string(graph),
+            scratch / "int8.onnx",
+            Reader(),
+            quant_format=quantization.QuantFormat.QOperator,
+            op_types_to_quantize=["Conv", "Relu", "Concat", "MaxPool", "Resize"],
+            per_channel=True,
+            activation_type=quantization.QuantType.QUInt8,
+        )
+    finally:
+        logging.disable(logging.NOTSET)
+    small = (scratch / "int8.onnx").read_bytes()
+    lost = float((exact - _dice(onnx_engine(small), checked)).max())
+    return Quantised(small, lost) if lost < MOST_DICE_LOST else None
+
+
+def _dice(engine: Engine, batches: list[Batch]) -> torch.Tensor:
+    found = torch.cat([(engine.predict(batch.image.cpu()) > 0.5) * batch.known.cpu() for batch in batches])
+    true = torch.cat([(batch.target * batch.known).cpu() for batch in batches])
+    return 2 * (found * true).sum((0, 2, 3)) / (found + true).sum((0, 2, 3)).clamp(min=1)

@@ -1,0 +1,69 @@
+"""Putting a volume through a network for slices: coarsely to find the target, then finely in each plane."""
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from vessel_tumor.learning.engines import Engine
+from vessel_tumor.learning.prepare import bounding_box
+from vessel_tumor.recipes import Network, Recipe
+
+# Scouting is generous: what it passes over is never looked at.
+SUSPICIOUS = 0.2
+# Working voxels round a find that are predicted too, and that give the network its context.
+MARGIN = 16
+SLICE_MARGIN = 3
+
+
+def probabilities(engine: Engine, recipe: Recipe, image: torch.Tensor, out: torch.Tensor) -> None:
+    """Add each region's probability, averaged over the recipe's planes, to `out`. Both are (channel, z, y, x)."""
+    settings = recipe.network
+    suspects = _scout(engine, recipe, image, len(out)) if recipe.scout_step else None
+    for plane in settings.planes:
+        slices, total = image.movedim(plane + 1, 0), out.movedim(plane + 1, 0)
+        wanted = None if suspects is None else np.moveaxis(suspects, plane, 0)
+        _sweep(engine, settings, slices, total, wanted)
+    out /= len(settings.planes)
+
+
+def _scout(engine: Engine, recipe: Recipe, image: torch.Tensor, regions: int) -> np.ndarray | None:
+    """Where the target may be. None if nothing is found, so that no scan is called clear on a glance."""
+    step, slices = recipe.scout_step, image.movedim(1, 0)
+    found = torch.zeros(len(slices), regions, *slices.shape[2:])
+    _sweep(engine, recipe.network, slices, found, None, step)
+    if not (found[::step, 0] > 0.5).any():
+        return None
+    suspects = (found[:, 0] > SUSPICIOUS).numpy()
+    filled = suspects.copy()
+    for gap in range(1, step):
+        filled[gap:] |= suspects[:-gap]
+        filled[:-gap] |= suspects[gap:]
+    return filled
+
+
+def _sweep(
+    engine: Engine, settings: Network, slices: torch.Tensor, out: torch.Tensor, wanted: np.ndarray | None, step: int = 1
+) -> None:
+    """Add the prediction for every `step`th slice to `out`, or for those near a `wanted` voxel."""
+    reach, multiple = settings.neighbours, 2 ** (len(settings.widths) - 1)
+    depth, _, height, width = slices.shape
+    stacks = functional.pad(slices, (0, 0, 0, 0, 0, 0, reach, reach)) if reach else slices
+    stacks = stacks.unfold(0, 2 * reach + 1, 1).movedim(-1, 2)
+    span = step * max(1, engine.pixels_per_batch // (height * width))
+    for start in range(0, depth, span):
+        rows, columns = slice(0, height), slice(0, width)
+        if wanted is not None:
+            near = wanted[max(0, start - SLICE_MARGIN) : start + span + SLICE_MARGIN].any(axis=0)
+            if not near.any():
+                continue
+            # Pooling must fall on the same pixels as in the whole slice.
+            rows, columns = (
+                slice(side.start - side.start % multiple, side.stop + -side.stop % multiple)
+                for side in bounding_box(near, MARGIN)
+            )
+        part = (slice(start, start + span, step), ..., rows, columns)
+        batch = stacks[part].flatten(1, 2)
+        tall, wide = batch.shape[-2:]
+        out[part] += engine.predict(functional.pad(batch, (0, -wide % multiple, 0, -tall % multiple)))[
+            ..., :tall, :wide
+        ]

@@ -1,0 +1,87 @@
+"""The processes that torchrun started for one job. A process on its own is a team of one."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import distributed, nn
+
+from vessel_tumor.errors import Refusal
+from vessel_tumor.learning.devices import device_named
+
+# Where the processes of one machine meet, if not at torchrun's network address.
+MEETING_FILE = "VESSEL_TUMOR_MEETING_FILE"
+# The others wait while the leader reads the cases. A process that dies is noticed at once.
+PATIENCE = timedelta(days=3)
+
+
+def under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+@dataclass(frozen=True)
+class Team:
+    rank: int = 0
+    size: int = 1
+    place_on_machine: int = 0
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def device(self, name: str) -> torch.device:
+        """In a team, each process takes its own GPU."""
+        device = device_named(name)
+        if self.size == 1 or device.type != "cuda":
+            return device
+        if self.place_on_machine >= torch.cuda.device_count():
+            raise Refusal(f"There are more processes than this machine's {torch.cuda.device_count()} GPUs.")
+        torch.cuda.set_device(self.place_on_machine)
+        return torch.device("cuda", self.place_on_machine)
+
+    def share(self, value: Any = None, source: int = 0) -> Any:
+        """One process's value, given to all. It travels as JSON, because a pickle from the network could run code."""
+        if self.size == 1:
+            return value
+        message = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
+        length = torch.tensor([len(message)])
+        distributed.broadcast(length, source)
+        if self.rank != source:
+            message = torch.empty(int(length), dtype=torch.uint8)
+        distributed.broadcast(message, source)
+        return json.loads(message.numpy().tobytes())
+
+    def collect(self, value: Any) -> list[Any]:
+        """Every process's value, given to all."""
+        return [self.share(value, source) for source in range(self.size)]
+
+    def in_step(self, network: nn.Module) -> nn.Module:
+        """The network with the leader's weights, and gradients averaged over the team."""
+        return nn.parallel.DistributedDataParallel(network) if self.size > 1 else network
+
+
+ALONE = Team()
+
+
+@contextmanager
+def joined() -> Iterator[Team]:
+    if not under_torchrun() or os.environ["WORLD_SIZE"] == "1":
+        yield ALONE
+        return
+    team = Team(*(int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")))
+    distributed.init_process_group(
+        "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo",
+        init_method=f"file://{os.environ[MEETING_FILE]}" if MEETING_FILE in os.environ else "env://",
+        rank=team.rank,
+        world_size=team.size,
+        timeout=PATIENCE,
+    )
+    try:
+        yield team
+    finally:
+        distributed.destroy_process_group()

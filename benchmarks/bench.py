@@ -1,0 +1,118 @@
+"""What the benchmark's parts share: the scans, and training and scoring through the product's own workflows."""
+
+import json
+import shutil
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from harness import SCANS, glioma_split, unpack
+from loop import ANGIOGRAMS, Patient, angiogram, glioma
+from vessel_tumor.reports import evaluation_record
+from vessel_tumor.tasks import Task
+from vessel_tumor.workflows.evaluate import evaluate
+from vessel_tumor.workflows.examples import labelled_cases
+from vessel_tumor.workflows.options import TrainOptions
+from vessel_tumor.workflows.plan import plan_training
+from vessel_tumor.workflows.retrain import retrain
+from vessel_tumor.workspace.runs import Run
+from vessel_tumor.workspace.versions import Version
+from vessel_tumor.workspace.workspace import Workspace, visiting
+
+Result = dict[str, Any]
+GRADES = {name: "low grade" if name in glioma_split("low_grade") else "high grade" for name in glioma_split("test")}
+
+
+@dataclass(frozen=True)
+class Trained:
+    version: Version
+    # Seconds, and Dice of the outermost region on the latest training patches.
+    curve: list[tuple[float, float]]
+
+    def record(self) -> Result:
+        card = self.version.card
+        return {"steps": card.steps, "seconds": card.seconds, "held_out": card.scores, "curve": self.curve}
+
+
+class Bench:
+    def __init__(self, folder: Path, time_factor: float) -> None:
+        self.folder, self._time_factor = folder.resolve(), time_factor
+
+    def minutes(self, stated: float) -> float:
+        return stated * self._time_factor
+
+    @cached_property
+    def data(self) -> Path:
+        data = self.folder / "data"
+        if not (data / "unpacked").exists():
+            (unpack(data) / "unpacked").touch()
+        return data
+
+    def gliomas(self, split: str) -> list[Patient]:
+        return [glioma(self.data, split, name) for name in glioma_split(split)]
+
+    def angiograms(self) -> list[Patient]:
+        return [angiogram(self.data, name) for name in ANGIOGRAMS]
+
+    def two_photon_folds(self) -> dict[str, str]:
+        folds = json.loads((SCANS / "splits.json").read_bytes())["twophoton_folds"]
+        return {name: str(number) for number, names in enumerate(folds, 1) for name in names}
+
+    def fresh(self, name: str) -> Path:
+        folder = self.folder / "runs" / name
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        return folder
+
+    def studies(self, name: str, patients: list[Patient]) -> Path:
+        folder = self.fresh(name)
+        for patient in patients:
+            for scan in patient.scans:
+                (folder / scan.name).symlink_to(scan)
+            (folder / f"{patient.id}_seg.nii.gz").symlink_to(patient.label)
+        return folder
+
+    def train(
+        self,
+        name: str,
+        task: Task,
+        patients: list[Patient],
+        minutes: float,
+        *,
+        parent: Version | None = None,
+        hold_out: bool = True,
+        **switches: Any,
+    ) -> Trained:
+        """The default recipe with `switches` changed, from scratch or from a `parent`. No starter takes part."""
+        workspace, curve = Workspace(self.studies(name, patients), starters=None), []
+        options = TrainOptions(minutes=self.minutes(minutes), start_from="scratch")
+        plan = plan_training(workspace, task, options)
+        plan = replace(plan, recipe=plan.recipe.changed(**switches), parent=parent)
+        retrain(workspace, task, options, lambda run: note_progress(curve, run), hold_out=hold_out, plan=plan)
+        return Trained(workspace.versions.get(task, "latest"), curve)
+
+    def trained(self, name: str, task: Task) -> Version:
+        """The version that an earlier part trained."""
+        return Workspace(self.folder / "runs" / name, starters=None).versions.get(task, "latest")
+
+    def score(self, name: str, task: Task, version: Version, patients: list[Patient]) -> Result:
+        """As `vessel-tumor evaluate --json` gives it. The error maps are kept beside the results."""
+        with visiting(self.studies(f"{name}-scored", patients)) as workspace:
+            cases, maps = labelled_cases(workspace, task), self.folder / "error-maps" / name
+            scores = list(evaluate(workspace, task, cases, version, "auto", maps))
+        if unfit := [score.case for score in scores if score.skipped or score.trained_on]:
+            raise RuntimeError(f"{name}: {unfit} were skipped or trained on")
+        return evaluation_record(task, scores, {case.id: GRADES[case.id] for case in cases if case.id in GRADES})
+
+
+def note_progress(curve: list[tuple[float, float]], run: Run) -> None:
+    if run.message == "Training":
+        curve.append((run.seconds, round(next(iter(run.training_dice.values())), 3)))
+
+
+def figure(name: str, value: float, *, least: float | None = None, most: float | None = None) -> Result:
+    """A measured figure, with its target if it has one."""
+    met = (least is None or value >= least) and (most is None or value <= most)
+    target = f"≥ {least:g}" if least is not None else f"≤ {most:g}" if most is not None else ""
+    return {"name": name, "value": float(value), "target": target, "met": bool(met)}

@@ -1,0 +1,72 @@
+"""The Dice that models lose on simulated scans from other scanners."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+import shifts
+from bench import Bench, Result, figure
+from harness import dice
+from loop import Patient
+from vessel_tumor.learning.devices import device_named
+from vessel_tumor.tasks import TUMOR, VESSEL, Task
+from vessel_tumor.workflows.examples import Example, labelled_cases, read_example
+from vessel_tumor.workflows.segment import model_of, require_known_input
+from vessel_tumor.workspace.versions import Version
+from vessel_tumor.workspace.workspace import visiting
+
+MOST_LOST = 0.03
+# By shift: each case's Dice without it and with it.
+Pairs = dict[str, list[tuple[float, float]]]
+
+
+def _examples(bench: Bench, task: Task, patients: list[Patient]) -> Iterator[tuple[Example, Version]]:
+    """Each with the shipped starter."""
+    with visiting(bench.studies(f"{task.name}-shifts", patients)) as workspace:
+        for case in labelled_cases(workspace, task):
+            yield read_example(workspace, task, case), workspace.versions.get(task, "starter")
+
+
+def _mask(task: Task, version: Version, example: Example) -> np.ndarray:
+    require_known_input(task, version, example.scan)
+    return model_of(version, device_named("auto")).segment(example.scan).labels.voxels > 0
+
+
+def _dice(task: Task, version: Version, example: Example) -> float:
+    return dice(_mask(task, version, example), example.label.voxels > 0)
+
+
+def _losses(pairs: Pairs, prefix: str = "") -> list[Result]:
+    return [figure(prefix + name, np.subtract(*np.mean(both, axis=0)), most=MOST_LOST) for name, both in pairs.items()]
+
+
+def tumor_shifts(bench: Bench) -> Result:
+    """The shipped starter's whole tumour, on the test patients."""
+    pairs: Pairs = defaultdict(list)
+    for example, starter in _examples(bench, TUMOR, bench.gliomas("test")):
+        plain = _dice(TUMOR, starter, example)
+        for name, shift in shifts.TUMOR_SHIFTS.items():
+            pairs[name].append((plain, _dice(TUMOR, starter, shift(example))))
+    return {"figures": _losses(pairs), "dice": pairs}
+
+
+def vessel_shifts(bench: Bench) -> Result:
+    """The shipped starter has seen both angiograms, so the same recipe is also tried on the one it has not."""
+    patients = bench.angiograms()
+    pairs: dict[str, Pairs] = {"starter": defaultdict(list), "unseen": defaultdict(list)}
+    for (example, starter), other in zip(_examples(bench, VESSEL, patients), patients[::-1], strict=True):
+        versions = {"starter": starter, "unseen": bench.trained(f"from-{other.id}", VESSEL)}
+        masks = {kind: _mask(VESSEL, version, example) for kind, version in versions.items()}
+        truth = example.label.voxels > 0
+        for name, shift in shifts.VESSEL_SHIFTS.items():
+            shifted = shift(example)
+            for kind, version in versions.items():
+                pairs[kind][name].append((dice(masks[kind], truth), _dice(VESSEL, version, shifted)))
+        for name, size in shifts.VESSEL_CUTS.items():
+            box = shifts.circle_of_willis(example, *size)
+            for kind, version in versions.items():
+                pairs[kind][name].append(
+                    (dice(masks[kind][box], truth[box]), _dice(VESSEL, version, shifts.cut(example, box)))
+                )
+    return {"figures": [one for kind in pairs for one in _losses(pairs[kind], f"{kind}: ")], "dice": pairs}

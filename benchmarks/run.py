@@ -1,0 +1,63 @@
+"""Measure accuracy, robustness and speed on the public scans. Exits with 1 if a figure misses its target."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+import torch
+
+import accuracy
+import comparisons
+import report
+import robustness
+import speed
+from bench import Bench
+from vessel_tumor.learning.devices import device_named
+
+# In order: `vessel-shifts` and `fine-tuning` use the models that `angiograms` trains.
+PARTS = {
+    part.__name__.replace("_", "-"): part
+    for part in (
+        accuracy.starter,
+        accuracy.few_labels,
+        accuracy.nnunet,
+        accuracy.angiograms,
+        accuracy.two_photon,
+        robustness.tumor_shifts,
+        robustness.vessel_shifts,
+        comparisons.vessel_ablation,
+        comparisons.tumor_ablation,
+        comparisons.more_labels,
+        comparisons.fine_tuning,
+        speed.tumor_speed,
+        speed.vessel_speed,
+        speed.loading,
+    )
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)} (default: all)")
+    parser.add_argument("--output", type=Path, default=Path(__file__).parent / "results")
+    parser.add_argument("--time-factor", type=float, default=1.0, help="multiplies every training budget")
+    parser.add_argument("--report-only", action="store_true", help="run nothing; report the results so far")
+    args = parser.parse_args()
+    if unknown := set(args.parts) - set(PARTS):
+        parser.error(f"no such part: {', '.join(unknown)}")
+    bench, chosen = Bench(args.output, args.time_factor), [name for name in PARTS if name in (args.parts or PARTS)]
+    setting = {"threads": torch.get_num_threads(), "device": str(device_named("auto")), "time_factor": args.time_factor}
+    for name in [] if args.report_only else chosen:
+        print(f"Running {name}", file=sys.stderr, flush=True)
+        result = PARTS[name](bench) | setting
+        (args.output / f"{name}.json").write_text(json.dumps(result, indent=1))
+    results = {name: json.loads(path.read_bytes()) for name in PARTS if (path := args.output / f"{name}.json").exists()}
+    report.write(results, args.output)
+    wanted = {name: result for name, result in results.items() if name in chosen}
+    print(report.figures_table(wanted))
+    return int(not all(figure["met"] for result in wanted.values() for figure in result["figures"]))
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

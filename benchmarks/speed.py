@@ -1,0 +1,131 @@
+"""Whole requests to the real server with the shipped starters, against peers timed in the same run. CPU only."""
+
+import re
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import nibabel as nib
+import numpy as np
+import torch
+from monai.networks.nets import SegResNet
+
+import peer
+import shifts
+from bench import Bench, Result, figure
+from harness import Server
+from loop import Patient, add_scans
+from vessel_tumor.imaging.geometry import Volume
+from vessel_tumor.learning.model import Model
+from vessel_tumor.learning.patches import PatchBank
+from vessel_tumor.learning.prepare import prepare
+from vessel_tumor.learning.training import Trainer
+from vessel_tumor.tasks import TUMOR, VESSEL, Task
+from vessel_tumor.workflows.examples import Example, labelled_cases, read_example
+from vessel_tumor.workspace.workspace import visiting
+
+CLINICAL_SHAPE = (560, 560, 200)
+TIMED_STEPS = 60
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+def _request(server: Server, model: str, case: str) -> float:
+    return _seconds(lambda: server.client.infer(model, case, {"device": "cpu"}))
+
+
+def _peak_gigabytes(server: Server) -> float:
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[0]) * 1024 / 1e9
+
+
+def _examples(bench: Bench, task: Task, patients: list[Patient]) -> list[Example]:
+    with visiting(bench.studies("speed-read", patients)) as workspace:
+        return [read_example(workspace, task, case) for case in labelled_cases(workspace, task)]
+
+
+def _save(path: Path, volume: Volume) -> Path:
+    nib.save(nib.Nifti1Image(volume.voxels, volume.grid.affine), path)
+    return path
+
+
+@torch.inference_mode()
+def _segresnet_seconds() -> float:
+    """The network of MONAI's BraTS bundle, on a volume padded to a multiple of 8. The faster of two passes."""
+    network = SegResNet(blocks_down=(1, 2, 2, 4), blocks_up=(1, 1, 1), init_filters=16, in_channels=4, out_channels=3)
+    volume = torch.randn(1, 4, 240, 240, 160)
+    return min(_seconds(lambda: network.eval()(volume)) for _ in range(2))
+
+
+def tumor_speed(bench: Bench) -> Result:
+    """Each test patient once, after a request for another has loaded the model."""
+    folder, pool, test = bench.fresh("tumor-speed"), bench.gliomas("pool"), bench.gliomas("test")
+    add_scans(folder, [pool[0], *test])
+    with Server(folder, bench.fresh("client")) as server:
+        first = _request(server, "tumor", pool[0].id)
+        each = [_request(server, "tumor", patient.id) for patient in test]
+    ours, segresnet = statistics.mean(each), _segresnet_seconds()
+    nnunet = peer.run_job("time_whole", "tumor", pool[:4], **peer.files_of(test[:1], bench.fresh("nnunet-speed")))
+    figures = [
+        figure("seconds a request", ours),
+        figure("times faster than SegResNet", segresnet / ours, least=10),
+        figure("times faster than nnU-Net", nnunet["seconds"] / ours, least=40),
+    ]
+    return {"figures": figures, "first": first, "each": each, "segresnet": segresnet, "nnunet": nnunet}
+
+
+def vessel_speed(bench: Bench) -> Result:
+    """A 12-bit angiogram of a clinical size, made from a public one; and that one stacked ten times."""
+    folder, (usual, _) = bench.fresh("vessel-speed"), bench.angiograms()
+    (example,) = _examples(bench, VESSEL, [usual])
+    pixel = example.scan.grid.spacing[0] * example.scan.grid.shape[0] / CLINICAL_SHAPE[0]
+    slab = shifts.cut(shifts.unclipped(example), np.s_[:, :, 30 : 30 + CLINICAL_SHAPE[2]])
+    large = shifts.voxels_of_size(pixel, pixel, None)(slab)
+    assert large.scan.grid.shape == CLINICAL_SHAPE
+    scan = _save(folder / "clinical.nii.gz", Volume(large.scan.channels[0].astype(np.int16), large.scan.grid))
+    label = _save(bench.fresh("vessel-speed-label") / "clinical.nii.gz", large.label)
+    _save(folder / "tenfold.nii.gz", Volume(np.tile(example.scan.channels[0], 10), example.scan.grid))
+    add_scans(folder, [usual])
+    with Server(folder, bench.fresh("client")) as server:
+        # The first request also loads the model.
+        ours, gigabytes = _request(server, "vessel", "clinical"), _peak_gigabytes(server)
+        once, tenfold = _request(server, "vessel", usual.id), _request(server, "vessel", "tenfold")
+    nnunet = peer.run_job("time_patches", "vessel", [Patient("clinical", [scan], label)], shape=CLINICAL_SHAPE[::-1])
+    figures = [
+        figure("seconds for 560x560x200", ours),
+        figure("times faster than nnU-Net", nnunet["seconds"] / ours, least=40),
+        figure("server's peak memory in GB", gigabytes, most=2.5),
+        figure("seconds for 320x320x247", once),
+        figure("times that for ten times the voxels", tenfold / once, most=12),
+    ]
+    return {"figures": figures, "nnunet": nnunet}
+
+
+def _loading_share(bench: Bench, task: Task, patients: list[Patient]) -> float:
+    recipe = task.recipes["default"]
+    bank = PatchBank(bench.fresh("loading"), recipe, seed=0)
+    for example in _examples(bench, task, patients):
+        bank.add(prepare(example.scan, recipe.preparation), example.regions(task))
+    trainer, loading = Trainer(Model(task, recipe, torch.device("cpu"), None), bank, seed=0), []
+    trainer.step(0.5)
+    draw = trainer.next_batch
+
+    def timed_draw():
+        started, batch = time.perf_counter(), draw()
+        loading.append(time.perf_counter() - started)
+        return batch
+
+    trainer.next_batch = timed_draw
+    stepping = sum(_seconds(lambda: trainer.step(0.5)) for _ in range(TIMED_STEPS))
+    return sum(loading) / stepping
+
+
+def loading(bench: Bench) -> Result:
+    """The share of a training step that goes to drawing and augmenting patches."""
+    pool = bench.gliomas("pool")
+    work = {"4 gliomas": (TUMOR, pool[:4]), "20 gliomas": (TUMOR, pool), "2 angiograms": (VESSEL, bench.angiograms())}
+    return {"figures": [figure(name, _loading_share(bench, *job), most=0.15) for name, job in work.items()]}

@@ -1,0 +1,35 @@
+"""One process of a team: trains for a moment, then writes what it holds."""
+
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from support import bank_of, example_of
+from vessel_tumor.learning.model import Model
+from vessel_tumor.learning.team import joined
+from vessel_tumor.learning.training import Trainer
+from vessel_tumor.recipes import Adversary
+from vessel_tumor.tasks import VESSEL
+
+
+def weights_of(trainer):
+    networks = {"generator": trainer.model.network, "discriminator": trainer.opponent.network}
+    return {name: torch.cat([part.detach().flatten() for part in one.parameters()]) for name, one in networks.items()}
+
+
+with joined() as team:
+    (folder := Path(sys.argv[1], str(team.rank))).mkdir()
+    recipe = VESSEL.recipes["default"].changed(
+        optimisation={"batch": 2, "adversary": Adversary(widths=(8, 16), weight=1)}
+    )
+    torch.manual_seed(team.rank)
+    model = Model(VESSEL, recipe, torch.device("cpu"), None)
+    trainer = Trainer(model, bank_of(folder, VESSEL, recipe, example_of(VESSEL, 1)), seed=0, team=team)
+    at_first = {f"{name} at first": weights for name, weights in weights_of(trainer).items()}
+    patches = trainer.next_batch().image
+    # The other's own clock would end at once.
+    steps = len(list(trainer.run(time.monotonic() + 3 * team.leads)))
+    np.savez(folder.with_suffix(".npz"), patches=patches, steps=steps, **weights_of(trainer), **at_first)
