@@ -1,8 +1,10 @@
 """Dice with the default recipes, and nnU-Net's on the same split and budget."""
 
 from collections import defaultdict
+from itertools import pairwise
 
 import numpy as np
+import torch
 
 import peer
 from bench import GRADES, Bench, Result, figure, note_progress
@@ -10,13 +12,15 @@ from loop import run_loop
 from vessel_tumor.imaging.formats import read_channels
 from vessel_tumor.imaging.geometry import Volume, resampled
 from vessel_tumor.learning.measures import measure
-from vessel_tumor.learning.metrics import Overlap
+from vessel_tumor.learning.metrics import Overlap, as_number
+from vessel_tumor.learning.model import Model
 from vessel_tumor.reports import evaluation_record
 from vessel_tumor.tasks import TUMOR, VESSEL
 from vessel_tumor.workflows.cross_validation import assign_folds, cross_validate
 from vessel_tumor.workflows.evaluate import CaseScore
 from vessel_tumor.workflows.examples import labelled_cases, read_example
 from vessel_tumor.workflows.options import TrainOptions
+from vessel_tumor.workflows.segment import model_of
 from vessel_tumor.workspace.workspace import Workspace, visiting
 
 FEW_LABELS, FEW_LABELS_MINUTES = 4, 10
@@ -33,6 +37,28 @@ def starter(bench: Bench) -> Result:
         version = workspace.versions.get(TUMOR, "starter")
     scores = bench.score("starter", TUMOR, version, bench.gliomas("test"))
     return {"figures": _regions(scores, 0.89, 0.82, 0.80), "scores": scores, "version": version.id}
+
+
+def fast_path(bench: Bench) -> Result:
+    """What the shipped tumour starter loses on the test patients by its 8-bit copy, and by searching coarsely first."""
+    dice = defaultdict(list)
+    with visiting(bench.studies("fast-path", bench.gliomas("test"))) as workspace:
+        version, cpu = workspace.versions.get(TUMOR, "starter"), torch.device("cpu")
+        recipe = version.card.recipe
+        models = {
+            "whole scan": Model(TUMOR, recipe.changed(scout_step=0), cpu, version.weights).finish(),
+            "coarse search": Model(TUMOR, recipe, cpu, version.weights).finish(),
+            "8 bits": model_of(version, cpu),
+        }
+        for example in (read_example(workspace, TUMOR, case) for case in labelled_cases(workspace, TUMOR)):
+            for name, model in models.items():
+                scores = Overlap.of(TUMOR, model.segment(example.scan).labels.voxels, example.label.voxels).dice()
+                dice[name].append([as_number(scores[region]) for region in TUMOR.regions])
+    figures = [
+        figure(f"most Dice lost by {name}", np.mean(np.subtract(dice[before], dice[name]), axis=0).max(), most=0.003)
+        for before, name in pairwise(dice)
+    ]
+    return {"figures": figures, "dice": dice}
 
 
 def few_labels(bench: Bench) -> Result:
@@ -56,7 +82,9 @@ def nnunet(bench: Bench) -> Result:
             mask = resampled(Volume(voxels[..., 0], header.grid), label.grid, labels=True).voxels
             scored.append(CaseScore(case.id, Overlap.of(TUMOR, mask, label.voxels), measure(TUMOR, mask, label)))
     scores = evaluation_record(TUMOR, scored, GRADES)
-    return {"figures": _regions(scores, None, None, None), "scores": scores, "run": run}
+    ours = bench.result("few-labels")["scores"]["mean"]["whole_tumor"]
+    lead = figure("our lead in whole tumour", ours - scores["mean"]["whole_tumor"], least=0)
+    return {"figures": [*_regions(scores, None, None, None), lead], "scores": scores, "run": run}
 
 
 def angiograms(bench: Bench) -> Result:

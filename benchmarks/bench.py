@@ -96,6 +96,9 @@ class Bench:
         """The version that an earlier part trained."""
         return Workspace(self.folder / "runs" / name, starters=None).versions.get(task, "latest")
 
+    def result(self, part: str) -> Result:
+        return json.loads((self.folder / f"{part}.json").read_bytes())
+
     def score(self, name: str, task: Task, version: Version, patients: list[Patient]) -> Result:
         """As `vessel-tumor evaluate --json` gives it. The error maps are kept beside the results."""
         with visiting(self.studies(f"{name}-scored", patients)) as workspace:

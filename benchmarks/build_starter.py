@@ -1,4 +1,4 @@
-"""Train a starter model from scratch on all of its labelled scans, and write it with its card."""
+"""Train a starter model on all of its labelled scans, and write it with its card."""
 
 import argparse
 import tempfile
@@ -22,11 +22,13 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, required=True)
     parser.add_argument("--studies", type=Path, help="train on these studies in place of the public scans")
     parser.add_argument("--output", type=Path, default=SHIPPED_STARTERS)
+    parser.add_argument("--further", action="store_true", help="go on from the shipped starter, not from scratch")
     args = parser.parse_args()
-    task, options = TASKS[args.model], TrainOptions(minutes=args.minutes, start_from="scratch")
+    task, starters = TASKS[args.model], SHIPPED_STARTERS if args.further else None
+    options = TrainOptions(minutes=args.minutes, start_from="starter" if args.further else "scratch")
     with tempfile.TemporaryDirectory() as scratch, ProgressBar() as bar:
         studies = args.studies or unpack(Path(scratch), TRAINING_SCANS[task.name]) / TRAINING_SCANS[task.name]
-        workspace = Workspace(studies, Path(scratch, "workspace"), starters=None)
+        workspace = Workspace(studies, Path(scratch, "workspace"), starters=starters)
         run = retrain(workspace, task, options, lambda run: bar.show(run.progress, run.line()), hold_out=False)
         version = workspace.versions.get(task, "latest")
         folder = args.output / task.name

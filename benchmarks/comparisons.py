@@ -67,6 +67,7 @@ def fine_tuning(bench: Bench) -> Result:
         version = bench.train("fine-tuning", VESSEL, [second], FINE_TUNING_MINUTES, parent=parent).version
         dice["vessel"][start] = version.card.scores["vessel"]
     figures = [
-        figure(f"{task}, gain over scratch", both["starter"] - both["scratch"], least=0) for task, both in dice.items()
+        figure(f"{task}, gain over scratch", both["starter"] - both["scratch"], least=0.001)
+        for task, both in dice.items()
     ]
     return {"figures": figures, "dice": dice}

@@ -23,12 +23,14 @@ def _titles(kinds: Iterable[str]) -> list[str]:
 
 
 def figures_table(results: dict[str, Result]) -> str:
-    rows = [
-        [part, one["name"], f"{one['value']:.3f}", one["target"] + ("" if one["met"] else " MISSED")]
-        for part, result in results.items()
-        for one in result["figures"]
-    ]
-    return _table(["Part", "Figure", "Result", "Target"], rows)
+    rows = []
+    for part, result in results.items():
+        setting = "{device}, {threads} threads, budget x {time_factor:g}".format_map(result)
+        for one in result["figures"]:
+            rows.append(
+                [part, one["name"], f"{one['value']:.3f}", one["target"] + " MISSED" * (not one["met"]), setting]
+            )
+    return _table(["Part", "Figure", "Result", "Target", "Run with"], rows)
 
 
 def _estimate(kind: str, estimate: Result | None) -> str:

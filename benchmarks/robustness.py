@@ -10,6 +10,7 @@ from bench import Bench, Result, figure
 from harness import dice
 from loop import Patient
 from vessel_tumor.learning.devices import device_named
+from vessel_tumor.learning.metrics import Overlap, as_number
 from vessel_tumor.tasks import TUMOR, VESSEL, Task
 from vessel_tumor.workflows.examples import Example, labelled_cases, read_example
 from vessel_tumor.workflows.segment import model_of, require_known_input
@@ -28,13 +29,13 @@ def _examples(bench: Bench, task: Task, patients: list[Patient]) -> Iterator[tup
             yield read_example(workspace, task, case), workspace.versions.get(task, "starter")
 
 
-def _mask(task: Task, version: Version, example: Example) -> np.ndarray:
+def _labels(task: Task, version: Version, example: Example) -> np.ndarray:
     require_known_input(task, version, example.scan)
-    return model_of(version, device_named("auto")).segment(example.scan).labels.voxels > 0
+    return model_of(version, device_named("auto")).segment(example.scan).labels.voxels
 
 
 def _dice(task: Task, version: Version, example: Example) -> float:
-    return dice(_mask(task, version, example), example.label.voxels > 0)
+    return dice(_labels(task, version, example) > 0, example.label.voxels > 0)
 
 
 def _losses(pairs: Pairs, prefix: str = "") -> list[Result]:
@@ -42,12 +43,18 @@ def _losses(pairs: Pairs, prefix: str = "") -> list[Result]:
 
 
 def tumor_shifts(bench: Bench) -> Result:
-    """The shipped starter's whole tumour, on the test patients."""
+    """The shipped starter on the test patients."""
+
+    def regions(example: Example, version: Version) -> Iterator[tuple[str, float]]:
+        scores = Overlap.of(TUMOR, _labels(TUMOR, version, example), example.label.voxels).dice()
+        return ((region, as_number(scores[region])) for region in TUMOR.regions)
+
     pairs: Pairs = defaultdict(list)
     for example, starter in _examples(bench, TUMOR, bench.gliomas("test")):
-        plain = _dice(TUMOR, starter, example)
+        plain = dict(regions(example, starter))
         for name, shift in shifts.TUMOR_SHIFTS.items():
-            pairs[name].append((plain, _dice(TUMOR, starter, shift(example))))
+            for region, shifted in regions(shift(example), starter):
+                pairs[f"{name}, {region}"].append((plain[region], shifted))
     return {"figures": _losses(pairs), "dice": pairs}
 
 
@@ -57,7 +64,7 @@ def vessel_shifts(bench: Bench) -> Result:
     pairs: dict[str, Pairs] = {"starter": defaultdict(list), "unseen": defaultdict(list)}
     for (example, starter), other in zip(_examples(bench, VESSEL, patients), patients[::-1], strict=True):
         versions = {"starter": starter, "unseen": bench.trained(f"from-{other.id}", VESSEL)}
-        masks = {kind: _mask(VESSEL, version, example) for kind, version in versions.items()}
+        masks = {kind: _labels(VESSEL, version, example) > 0 for kind, version in versions.items()}
         truth = example.label.voxels > 0
         for name, shift in shifts.VESSEL_SHIFTS.items():
             shifted = shift(example)

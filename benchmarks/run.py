@@ -15,11 +15,12 @@ import speed
 from bench import Bench
 from vessel_tumor.learning.devices import device_named
 
-# In order: `vessel-shifts` and `fine-tuning` use the models that `angiograms` trains.
+# In order: `nnunet` is compared with `few-labels`; `vessel-shifts` and `fine-tuning` use `angiograms`' models.
 PARTS = {
     part.__name__.replace("_", "-"): part
     for part in (
         accuracy.starter,
+        accuracy.fast_path,
         accuracy.few_labels,
         accuracy.nnunet,
         accuracy.angiograms,

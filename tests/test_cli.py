@@ -57,6 +57,7 @@ def test_a_wrong_input_gives_one_line(run, demo, tmp_path):
     assert "has contrast T1" in run("segment", demo / "glioma3", "--model", "vessel", *output, status=1)
     assert "does not exist" in run("segment", tmp_path / "none.nii", "--model", "vessel", *output, status=1)
     assert "must be a folder" in run("segment", demo, "--model", "vessel", *output, status=1)
+    assert "not a workspace" in run("evaluate", demo, "--model", "vessel", "--workspace", tmp_path, status=1)
     assert "No earlier" in run("models", demo, "--model", "vessel", "--rollback", status=1)
 
 

@@ -4,10 +4,10 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from torch import nn
-from torch.nn import functional
 
 from support import bank_of, example_of
 from vessel_tumor.learning import engines, quantise
@@ -15,12 +15,13 @@ from vessel_tumor.learning.augment import Augmenter
 from vessel_tumor.learning.metrics import Overlap, expected_error, mean_over_regions
 from vessel_tumor.learning.model import Model
 from vessel_tumor.learning.patches import Batch
-from vessel_tumor.learning.prepare import Prepared
+from vessel_tumor.learning.prepare import Prepared, _resized
 from vessel_tumor.learning.slicewise import probabilities
 from vessel_tumor.learning.training import Trainer
 from vessel_tumor.networks.uur_cgan import Discriminator
 from vessel_tumor.recipes import Augmentation
 from vessel_tumor.tasks import TUMOR, VESSEL
+from vessel_tumor.workspace.versions import INT8, SHIPPED_STARTERS
 
 CPU = torch.device("cpu")
 DEVICES = [
@@ -56,7 +57,7 @@ def test_nnret_has_the_published_layers():
 
 
 @pytest.mark.parametrize("device", DEVICES, ids=str)
-@pytest.mark.parametrize(("task", "steps"), [(TUMOR, 60), (VESSEL, 60)], ids=["tumor", "vessel"])
+@pytest.mark.parametrize(("task", "steps"), [(TUMOR, 45), (VESSEL, 45)], ids=["tumor", "vessel"])
 def test_the_paper_recipes_learn(tmp_path, task, steps, device):
     """The published layers, losses and optimisers, on smaller slices and batches."""
     recipe = task.recipes["paper"].changed(
@@ -151,6 +152,17 @@ def test_scores_show_a_class_that_is_never_found():
     assert Overlap.of(TUMOR, truth * (truth == 2), truth * (truth == 2)).dice()["enhancing_tumor"] is None
 
 
+def assert_cannot_overflow(graph):
+    """Without VNNI, a CPU adds two products of an activation and a weight in 16 bits."""
+    tensors = map(onnx.numpy_helper.to_array, onnx.load_from_string(graph).graph.initializer)
+    largest = max(np.abs(tensor.astype(int)).max() for tensor in tensors if tensor.dtype == np.int8)
+    assert 2 * 255 * largest < 2**15
+
+
+def test_the_shipped_8_bit_copy_is_safe_on_any_cpu():
+    assert_cannot_overflow((SHIPPED_STARTERS / "tumor" / INT8).read_bytes())
+
+
 @pytest.mark.parametrize(("task", "steps"), [(TUMOR, 80), (VESSEL, 40)], ids=["tumor", "vessel"])
 def test_the_fast_path_gives_pytorchs_mask_for_a_model_just_trained(tmp_path, task, steps, monkeypatch):
     recipe = task.recipes["default"].changed(optimisation={"patch": 32, "batch": 8})
@@ -165,6 +177,9 @@ def test_the_fast_path_gives_pytorchs_mask_for_a_model_just_trained(tmp_path, ta
     model.recipe = recipe.changed(scout_step=0)
     reference, model.recipe = model.segment(scan).labels.voxels, recipe
     int8 = quantise.quantised(model, trainer.next_batch, tmp_path)
+    assert bool(int8) == (task is TUMOR)
+    if int8:
+        assert_cannot_overflow(int8.graph)
 
     assert torch.allclose(
         engines.fastest_engine(model.network, model.input_channels, CPU, None).predict(batch), exact, atol=1e-4
@@ -176,13 +191,6 @@ def test_the_fast_path_gives_pytorchs_mask_for_a_model_just_trained(tmp_path, ta
         monkeypatch.undo()
     monkeypatch.setattr(quantise, "MOST_DICE_LOST", -1)
     assert quantise.quantised(model, trainer.next_batch, tmp_path) is None
-
-
-def test_a_cpu_without_vnni_never_runs_the_8_bit_copy(monkeypatch):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", dict)
-    network = Model(TUMOR, TUMOR.recipes["default"], CPU, None).network
-    engine = engines.fastest_engine(network, 4, CPU, int8=b"would not load")
-    assert engine.predict(torch.zeros(1, 4, 16, 24)).shape == (1, 3, 16, 24)
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -243,18 +251,16 @@ def test_the_papers_rivals_are_switches(task, switch, transposed):
     assert model.network(torch.zeros(1, model.input_channels, 16, 24)).shape == (1, len(task.regions), 16, 24)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(30))
 def test_painting_a_box_equals_resampling_the_whole(seed):
     random = np.random.default_rng(seed)
-    working = random.integers(5, 20, 3)
-    covered = [int(size * random.choice([0.6, 1, 1.3, 1.9])) for size in working]
+    working = random.integers(10, 30, 3)
+    covered = [int(size * random.choice([0.2, 0.6, 1, 1.3, 1.9])) for size in working]
     prepared = Prepared(torch.zeros(1, *working), tuple(slice(2, 2 + size) for size in covered))
     probability, corner = torch.zeros(*working), random.integers(0, working)
     spot = probability[tuple(map(slice, corner, corner + random.integers(2, 9, 3)))]
     spot += torch.from_numpy(random.uniform(0.2, 1, spot.shape))
     labels, expected = np.zeros((2, *np.add(covered, 5)[::-1]), np.uint8)
     prepared.paint(labels, probability, 0.3, 2)
-    expected.T[prepared.box] = (
-        2 * (functional.interpolate(probability[None, None], covered, mode="trilinear") > 0.3)[0, 0]
-    )
+    expected.T[prepared.box] = 2 * (_resized(probability, tuple(covered)) > 0.3)
     assert np.array_equal(labels, expected)

@@ -2,11 +2,12 @@
 
 import shutil
 
+import nibabel as nib
 import psutil
 import pytest
 
 from harness import Server, dice, glioma_split, voxels_of
-from loop import angiogram, glioma, run_loop, score
+from loop import Patient, angiogram, glioma, run_loop, score
 from support import wait_for
 from vessel_tumor.cli import main
 from vessel_tumor.tasks import TASKS
@@ -141,7 +142,15 @@ def test_the_short_loop_on_real_gliomas(real_scans, tmp_path):
 
 def test_the_short_loop_on_real_angiograms(real_scans, tmp_path):
     data = real_scans("mra/manual")
-    result = run_loop(tmp_path, "vessel", [angiogram(data, "MNI_0656")], [angiogram(data, "MNI_0663")], minutes=1.25)
+
+    def middle_slab(name):
+        whole = angiogram(data, name)
+        slab = Patient(name, [tmp_path / f"{name}.nii"], tmp_path / f"{name}_label.nii")
+        for source, target in ((whole.scans[0], slab.scans[0]), (whole.label, slab.label)):
+            nib.save(nib.load(source).slicer[:, :, 40:120], target)
+        return [slab]
+
+    result = run_loop(tmp_path, "vessel", middle_slab("MNI_0656"), middle_slab("MNI_0663"), minutes=1)
     assert result["mean"]["vessel"] > 0.6
 
 

@@ -1,4 +1,6 @@
 import json
+import os
+import shutil
 import sqlite3
 import subprocess
 import sys
@@ -27,7 +29,10 @@ def train(workspace, monkeypatch):
 
     def run(steps, task=TUMOR, *, on=workspace, report=lambda run: None, hold_out=True, **options):
         monkeypatch.setattr(Trainer, "run", lambda self, *_: (self.step(step / steps) for step in range(steps)))
-        return retrain(on, task, TrainOptions(**options), report, hold_out=hold_out)
+        planned = plan.plan_training(on, task, asked := TrainOptions(**options))
+        # The phantoms are small.
+        planned = replace(planned, recipe=planned.recipe.changed(optimisation={"patch": 48, "batch": 8}))
+        return retrain(on, task, asked, report, hold_out=hold_out, plan=planned)
 
     return run
 
@@ -181,6 +186,7 @@ from vessel_tumor.workflows.options import TrainOptions
 from vessel_tumor.workflows.retrain import retrain
 from vessel_tumor.workspace.workspace import Workspace
 Trainer.run = lambda self, *_: (self.step(0.5) for _ in range(30))
+TUMOR.recipes["default"] = TUMOR.recipes["default"].changed(network={"widths": (8, 8), "planes": (0,)})
 workspace = Workspace(Path(sys.argv[1]), starters=None)
 retrain(workspace, TUMOR, TrainOptions(), lambda run: None)
 peak = next(line for line in open("/proc/self/status") if line.startswith("VmHWM"))
@@ -252,3 +258,20 @@ def test_a_gpus_recipe_grows_with_the_budget_and_can_be_fine_tuned_anywhere(work
     workspace.versions.serve(TUMOR, "v1")
     later = planned("cpu")
     assert (later.parent.id, later.recipe.network) == ("v1", long.recipe.network)
+
+
+def test_a_version_outlives_its_8_bit_copy_and_is_not_mistaken_for_a_namesake(workspace, studies, train):
+    save_tumor(studies, "p1", 1)
+    train(60, hold_out=False)
+
+    def tumour_ml():
+        version = Workspace(studies).versions.get(TUMOR, "v1")
+        return segment(TUMOR, workspace.studies.view("p1"), version).summary()["volumes_ml"]["whole_tumor"]
+
+    before, folder = tumour_ml(), workspace.folder / "models/tumor/v1"
+    (folder / "int8.onnx").unlink(missing_ok=True)
+    os.utime(folder / "weights.safetensors")
+    assert tumour_ml() == pytest.approx(before, rel=0.03)
+    shutil.rmtree(folder)
+    train(1, on=Workspace(studies, starters=None), start_from="scratch")
+    assert tumour_ml() != pytest.approx(before, rel=0.3)

@@ -158,15 +158,16 @@ def evaluate(args: argparse.Namespace) -> int:
         raise Refusal("Training options need --folds.")
     if args.folds is not None and (args.version != "served" or args.models_from):
         raise Refusal("--folds trains its own models, so it takes neither --version nor --models-from.")
+    with _versions(args, args.studies) as versions:
+        version = versions.get(task, args.version) if args.folds is None else None
+    notes: dict[str, list[str]] = {}
     with visiting(
         args.studies, None if args.models_from else args.workspace, starters_named(args.starters)
     ) as workspace:
         if not (cases := labelled_cases(workspace, task)):
             raise Conflict(f"There is no labelled {task.name} case to score.")
         table = read_case_table(args.cases, workspace.studies.catalog) if args.cases else CaseTable({}, {})
-        if args.folds is None:
-            with _versions(args, args.studies) as versions:
-                version = versions.get(task, args.version)
+        if version:
             scores = evaluate(workspace, task, cases, version, args.device, args.error_maps)
             title, results = version.id, list(tracked(scores, len(cases), "Scoring"))
         else:
@@ -175,14 +176,18 @@ def evaluate(args: argparse.Namespace) -> int:
             with ProgressBar() as bar:
 
                 def show(fold: str, run: Run) -> None:
+                    notes[fold] = run.notes
                     bar.show((list(folds).index(fold) + run.progress) / len(folds), f"Fold {fold}: {run.line()}")
 
                 results = list(cross_validate(workspace, task, folds, options, show, args.error_maps))
             title = f"{len(folds)}-fold cross-validation"
+    remarks = [f"Fold {fold}: {note}" for fold, made in notes.items() for note in made]
     if args.json:
-        print(json.dumps({"model_version": title} | evaluation_record(task, results, table.groups)))
+        print(json.dumps({"model_version": title, "notes": remarks} | evaluation_record(task, results, table.groups)))
     else:
         print_evaluation(task, title, results, table.groups)
+        for remark in remarks:
+            print(printable(remark))
     return int(all(one.skipped for one in results))
 
 

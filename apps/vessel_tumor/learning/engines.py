@@ -41,11 +41,6 @@ def has_onnx() -> bool:
     return bool(find_spec("onnx") and find_spec("onnxruntime"))
 
 
-def runs_int8() -> bool:
-    """Without VNNI, a CPU's 8-bit products overflow, and the masks would be silently wrong."""
-    return has_onnx() and any(torch.cpu.get_capabilities().get(name) for name in ("avx512_vnni", "avx_vnni"))
-
-
 def exported(network: nn.Module, channels: int) -> bytes:
     """The network as an ONNX graph, with its batch norms folded into the convolutions."""
     graph = io.BytesIO()
@@ -83,4 +78,4 @@ def onnx_engine(graph: bytes) -> Engine:
 def fastest_engine(network: nn.Module, channels: int, device: torch.device, int8: bytes | None) -> Engine:
     if device.type != "cpu" or not has_onnx():
         return torch_engine(network, device)
-    return onnx_engine(int8 if int8 and runs_int8() else exported(network, channels))
+    return onnx_engine(int8 or exported(network, channels))

@@ -32,8 +32,13 @@ class Prepared:
         found = (probability > threshold).numpy()
         if not found.any():
             return
+        covered = labels.T[self.box]
+        if any(old > 2 * new for old, new in zip(found.shape, covered.shape, strict=True)):
+            # A thick slice takes the average over its depth.
+            covered[(_resized(probability, covered.shape) > threshold).numpy()] = value
+            return
         # Only the box round the finds is resampled.
-        near, covered = bounding_box(found, 1), labels.T[self.box]
+        near = bounding_box(found, 1)
         part, places = probability[near], []
         for axis, (side, old, new) in enumerate(zip(near, found.shape, covered.shape, strict=True)):
             positions = ((torch.arange(new, dtype=torch.float64) + 0.5) * old / new - 0.5).clamp(0, old - 1)

@@ -1,4 +1,4 @@
-"""A trained network in 8-bit integers, which a recent CPU runs about twice as fast."""
+"""A trained network in 8-bit integers, which a CPU runs about twice as fast."""
 
 import logging
 from collections.abc import Callable
@@ -8,9 +8,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from vessel_tumor.learning.engines import INPUT, Engine, exported, onnx_engine, runs_int8
+from vessel_tumor.learning.engines import INPUT, Engine, exported, has_onnx, onnx_engine
 from vessel_tumor.learning.model import Model
 from vessel_tumor.learning.patches import Batch
+from vessel_tumor.recipes import Recipe
 
 MOST_DICE_LOST = 0.003
 CALIBRATION_PIXELS = 250_000
@@ -26,12 +27,17 @@ class Quantised:
     dice_lost: float
 
 
+def cost_in_pixels(recipe: Recipe) -> int:
+    """Making and checking the copy takes about as long as predicting this many pixels."""
+    return 4 * (CALIBRATION_PIXELS + CHECKED_PIXELS) if recipe.int8 and has_onnx() else 0
+
+
 def quantised(model: Model, next_batch: Callable[[], Batch], scratch: Path) -> Quantised | None:
     """None where it would cost accuracy, or cannot be checked here.
 
     Augmented patches set the ranges, so these cover brighter and darker scans than the labelled ones.
     """
-    if not model.recipe.int8 or not runs_int8():
+    if not model.recipe.int8 or not has_onnx():
         return None
     import onnx
     from onnxruntime import quantization
@@ -60,6 +66,8 @@ def quantised(model: Model, next_batch: Callable[[], Batch], scratch: Path) -> Q
             quant_format=quantization.QuantFormat.QOperator,
             op_types_to_quantize=["Conv", "Relu", "Concat", "MaxPool", "Resize"],
             per_channel=True,
+            # Weights of 7 bits: with 8, products overflow on a CPU without VNNI, and masks are silently wrong.
+            reduce_range=True,
             activation_type=quantization.QuantType.QUInt8,
         )
     finally:

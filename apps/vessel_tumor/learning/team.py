@@ -39,6 +39,8 @@ class Team:
         device = device_named(name)
         if self.size == 1 or device.type != "cuda":
             return device
+        if ":" in name:
+            raise Refusal("Several processes cannot share one GPU. Choose their GPUs with CUDA_VISIBLE_DEVICES.")
         if self.place_on_machine >= torch.cuda.device_count():
             raise Refusal(f"There are more processes than this machine's {torch.cuda.device_count()} GPUs.")
         torch.cuda.set_device(self.place_on_machine)
@@ -59,6 +61,10 @@ class Team:
     def collect(self, value: Any) -> list[Any]:
         """Every process's value, given to all."""
         return [self.share(value, source) for source in range(self.size)]
+
+    def require_alike(self, value: Any, what: str) -> None:
+        if any(other != value for other in self.collect(value)):
+            raise Refusal(f"The machines differ in {what}.")
 
     def in_step(self, network: nn.Module) -> nn.Module:
         """The network with the leader's weights, and gradients averaged over the team."""

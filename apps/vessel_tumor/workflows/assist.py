@@ -26,6 +26,7 @@ class Assignment(BaseModel):
     checkpoint: Path | None
 
     def trainer(self, team: Team, bank: PatchBank) -> Trainer:
+        team.require_alike(team.device(self.device).type, "having a GPU")
         torch.manual_seed(self.seed + team.rank)
         model = Model(
             task_named(self.task), self.recipe, team.device(self.device), self.weights if team.leads else None

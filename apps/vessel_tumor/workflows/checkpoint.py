@@ -1,6 +1,5 @@
 """What an interrupted run leaves behind, so that the same request goes on from there."""
 
-import hashlib
 import json
 import pickle
 from pathlib import Path
@@ -17,20 +16,29 @@ def load_state(path: Path) -> dict[str, Any]:
 
 
 class Checkpoint:
-    def __init__(self, path: Path, request: Any) -> None:
-        """`request` is JSON that covers whatever shapes the weights: labels, settings and the starting point."""
-        self.path = path
-        self._request = hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()
-
-    def fits(self) -> bool:
+    def __init__(self, path: Path, settings: Any) -> None:
+        """`settings` is JSON that covers whatever shapes the weights, beside the labels."""
+        self.path, self._settings = path, json.dumps(settings, sort_keys=True)
         try:
-            return bool(load_state(self.path).get("request") == self._request)
+            state = load_state(path)
         except (OSError, EOFError, RuntimeError, pickle.UnpicklingError):
-            return False
+            state = {}
+        self._labels = state.get("labels") if state.get("settings") == self._settings else None
+        # If time cut the interrupted run's reading short, after how many cases.
+        self.cases_read: int | None = state["cases_read"] if self._labels else None
 
-    def save(self, trainer: Trainer) -> None:
+    @property
+    def has_same_settings(self) -> bool:
+        return self._labels is not None
+
+    def fits(self, labels: list[str]) -> bool:
+        return self._labels == labels
+
+    def save(self, trainer: Trainer, labels: list[str], cases_read: int | None) -> None:
         with replacing(self.path) as partial:
-            torch.save(trainer.state() | {"request": self._request}, partial)
+            torch.save(
+                trainer.state() | {"settings": self._settings, "labels": labels, "cases_read": cases_read}, partial
+            )
 
     def discard(self) -> None:
         self.path.unlink(missing_ok=True)

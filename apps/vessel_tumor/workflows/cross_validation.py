@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from vessel_tumor.errors import Refusal
+from vessel_tumor.errors import Conflict, Refusal
 from vessel_tumor.tasks import Task
 from vessel_tumor.workflows.evaluate import CaseScore, evaluate
 from vessel_tumor.workflows.options import TrainOptions
@@ -43,7 +43,13 @@ def cross_validate(
     """The folds' models are thrown away. The workspace's versions and held-out data stay as they are."""
     for fold, cases in folds.items():
         with workspace.trial(starters=options.start_from != "scratch") as trial:
-            plan = plan_training(trial, task, options, without={case.id for case in cases})
-            retrain(trial, task, options, partial(report, fold), hold_out=False, plan=plan)
+            try:
+                plan = plan_training(trial, task, options, without={case.id for case in cases})
+                retrain(trial, task, options, partial(report, fold), hold_out=False, plan=plan)
+            except Conflict as conflict:
+                yield from (
+                    CaseScore(case.id, skipped=f"Its fold has no model. {conflict}", fold=fold) for case in cases
+                )
+                continue
             for score in evaluate(trial, task, cases, trial.versions.get(task, "latest"), options.device, error_maps):
                 yield replace(score, fold=fold)

@@ -16,7 +16,7 @@ from vessel_tumor.workflows import inputs
 from vessel_tumor.workflows.segment import segment
 from vessel_tumor.workspace.cases import View
 from vessel_tumor.workspace.catalog import chosen_sequence
-from vessel_tumor.workspace.files import replacing
+from vessel_tumor.workspace.files import replacing, sha256
 from vessel_tumor.workspace.groups import Skipped
 from vessel_tumor.workspace.versions import Version
 
@@ -64,9 +64,8 @@ def write_masks(
     track: Callable[[list[Target]], Iterable[Target]],
 ) -> Outcomes:
     """Each process of the team writes its share, and all get the outcome of the whole."""
-    jobs = team.collect([version.id, [view.id for view, _ in plan.targets]])
-    if any(job != jobs[0] for job in jobs):
-        raise Refusal("The processes found different cases or model versions. Give every machine the same folders.")
+    team.require_alike([view.id for view, _ in plan.targets], "the cases they find")
+    team.require_alike(team.size > 1 and sha256(version.weights), "the model's weights")
     share, own_device = plan.targets[team.rank :: team.size], str(team.device(device))
     outcomes: dict[str, dict[str, Any] | str] = {}
     for view, path in track(share) if team.leads else share:

@@ -8,6 +8,7 @@ import numpy as np
 from vessel_tumor.errors import Conflict, Refusal
 from vessel_tumor.imaging.geometry import Grid
 from vessel_tumor.learning.devices import device_named
+from vessel_tumor.learning.team import under_torchrun
 from vessel_tumor.recipes import MICROSCOPY_MM, Recipe, Triple
 from vessel_tumor.tasks import Task
 from vessel_tumor.workflows.examples import labelled_cases
@@ -33,7 +34,7 @@ class Plan:
 
 def plan_training(workspace: Workspace, task: Task, options: TrainOptions, without: Collection[str] = ()) -> Plan:
     """Quick, so that a run which cannot work is refused before it starts."""
-    require_room_for(options.processes, options.device)
+    require_room_for(1 if under_torchrun() else options.processes, options.device)
     labelled = [case for case in labelled_cases(workspace, task) if case.id not in without]
     cases = [case for case in labelled if not case.missing(task)]
     if not cases:

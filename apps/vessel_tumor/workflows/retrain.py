@@ -15,7 +15,7 @@ from vessel_tumor.imaging.geometry import Grid
 from vessel_tumor.learning.model import SLAB_CONTEXT, Model
 from vessel_tumor.learning.patches import PatchBank
 from vessel_tumor.learning.prepare import prepare
-from vessel_tumor.learning.quantise import Quantised, quantised
+from vessel_tumor.learning.quantise import Quantised, cost_in_pixels, quantised
 from vessel_tumor.learning.team import ALONE, Team
 from vessel_tumor.learning.training import Step, Trainer
 from vessel_tumor.tasks import Task
@@ -54,6 +54,8 @@ def retrain(
 
     Of a `team`, only the leader calls this; the others `assist`.
     """
+    if team.size > 1:
+        options = options.model_copy(update={"processes": team.size})
     with workspace.runs.exclusive():
         folder = workspace.scratch / "training"
         shutil.rmtree(folder, ignore_errors=True)
@@ -92,6 +94,7 @@ class _Training:
         self._grids: list[Grid] = []
         self._saw_skull = False
         self._resumed_at = 0.0
+        self._cases_read: int | None = None
 
     def update(self, **changes: Any) -> Run:
         seconds = time.monotonic() - self._started
@@ -108,12 +111,12 @@ class _Training:
         self._plan = plan
         self._notes += plan.notes
         self._bank, self._judge = PatchBank(folder, plan.recipe, options.seed), Judge(task, folder, plan.rival)
-        self._gather(hold_out)
+        checkpoint = self._checkpoint()
+        self._gather(hold_out, checkpoint)
 
         self.update(message="Scoring the served version")
         rival_model = model_of(plan.rival, team.device(options.device)) if plan.rival else None
         self._judge.score_rival(rival_model, self._started + RIVAL_SHARE * self._budget)
-        checkpoint = self._checkpoint()
         try:
             trainer, step = self._train(folder, checkpoint, team)
         except FloatingPointError:
@@ -122,7 +125,6 @@ class _Training:
 
         self.update(message="Scoring the new version", steps=step.count, training_dice=step.dice)
         model, int8 = trainer.model, self._quantised(trainer, folder)
-        # What is scored is what would be served.
         verdict = self._judge.verdict(model, int8.graph if int8 else None)
         card = self._card(model, step, verdict)
         if verdict.serve and (lost := self._cases_it_would_refuse(card)):
@@ -141,13 +143,16 @@ class _Training:
         grids = {case.id: case.grids[case.reference] for case in cases if not case.missing(self._task)}
         return [name for name, grid in grids.items() if rival and rival.card.accepts(grid) and not card.accepts(grid)]
 
-    def _gather(self, hold_out: bool) -> None:
+    def _gather(self, hold_out: bool, checkpoint: Checkpoint) -> None:
         cases = list(self._plan.cases)
         # If time runs out, runs with other seeds read other cases.
         random.Random(self._options.seed).shuffle(cases)
         read: dict[str, str] = {}
         for count, case in enumerate(cases):
-            if self._bank.has_foreground and time.monotonic() > self._started + READING_SHARE * self._budget:
+            late = time.monotonic() > self._started + READING_SHARE * self._budget
+            # To resume, it must read what the interrupted run did, however long that takes now.
+            if self._bank.has_foreground and (count == checkpoint.cases_read if checkpoint.has_same_settings else late):
+                self._cases_read = count
                 self._notes.append(f"There was time to read only {count} of {len(cases)} cases. Allow more minutes.")
                 break
             self.update(message=f"Reading case {count + 1} of {len(cases)}")
@@ -188,11 +193,12 @@ class _Training:
             "options": self._options.model_dump(include={"minutes", "seed"}),
             "recipe": plan.recipe.model_dump(),
             "parent": plan.parent and plan.parent.id,
-            "labels": sorted(use.model_dump_json() for use in self._trained_on),
+            "cases": sorted(case.id for case in plan.cases),
         }
         return Checkpoint(self._workspace.folder / "checkpoints" / f"{self._task.name}.pt", request)
 
     def _train(self, folder: Path, checkpoint: Checkpoint, team: Team) -> tuple[Trainer, Step]:
+        labels = sorted(use.model_dump_json() for use in self._trained_on)
         assignment = Assignment(
             task=self._task.name,
             recipe=self._plan.recipe,
@@ -200,17 +206,19 @@ class _Training:
             seed=self._options.seed,
             prepared_cases=folder,
             weights=self._plan.parent.weights if self._plan.parent else None,
-            checkpoint=checkpoint.path if checkpoint.fits() else None,
+            checkpoint=checkpoint.path if checkpoint.fits(labels) else None,
         )
         team.share(assignment.model_dump(mode="json"))
         trainer = assignment.trainer(team, self._bank)
         if assignment.checkpoint:
             self._notes.append(f"Resumed an interrupted run at {trainer.progress:.0%}.")
+        elif checkpoint.path.exists():
+            self._notes.append("An interrupted run had other labels or options, so it was not resumed.")
         self._resumed_at = trainer.progress
         reported, saved = 0.0, time.monotonic()
-        for step in trainer.run(self._started + self._budget, self._judge.pixels):
+        for step in trainer.run(self._started + self._budget, self._judge.pixels + cost_in_pixels(self._plan.recipe)):
             if time.monotonic() - saved > min(SECONDS_BETWEEN_CHECKPOINTS, self._budget / 10):
-                checkpoint.save(trainer)
+                checkpoint.save(trainer, labels, self._cases_read)
                 saved = time.monotonic()
             if time.monotonic() - reported > SECONDS_BETWEEN_REPORTS:
                 self.update(message="Training", steps=step.count, training_dice=step.dice)

@@ -1,5 +1,6 @@
 """Segmenting a case."""
 
+import logging
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from safetensors import SafetensorError
 
 from vessel_tumor.errors import Busy, Refusal
 from vessel_tumor.imaging.formats import write_volume
@@ -23,9 +25,11 @@ from vessel_tumor.recipes import Recipe
 from vessel_tumor.tasks import Task, task_named
 from vessel_tumor.workspace.cases import Case, View
 from vessel_tumor.workspace.labels import DRAFT
+from vessel_tumor.workspace.listing import stamp_of
 from vessel_tumor.workspace.versions import Version
 from vessel_tumor.workspace.workspace import Workspace
 
+logger = logging.getLogger(__name__)
 MOST_WAITING = 24
 _waiting = threading.BoundedSemaphore(MOST_WAITING)
 _running = threading.Lock()
@@ -61,18 +65,26 @@ class Segmentation:
 
 
 @lru_cache(maxsize=4)
-def _loaded(task_name: str, recipe: Recipe, weights: Path, int8: Path | None, device: torch.device) -> Model:
+def _loaded(task: str, recipe: Recipe, weights: Path, int8: Path | None, device: torch.device, _stamp: object) -> Model:
     try:
-        return Model(task_named(task_name), recipe, device, weights).finish(int8.read_bytes() if int8 else None)
-    except (MemoryError, torch.OutOfMemoryError):
-        raise
-    # safetensors, torch and ONNX Runtime each have their own errors for a damaged file.
-    except Exception as error:
+        model = Model(task_named(task), recipe, device, weights)
+    except (OSError, SafetensorError, RuntimeError) as error:
+        if isinstance(error, torch.OutOfMemoryError):
+            raise
         raise Refusal(f"The weights of version {weights.parent.name} are missing or damaged.") from error
+    if int8:
+        try:
+            return model.finish(int8.read_bytes())
+        # ONNX Runtime's errors share no base class.
+        except Exception:
+            logger.warning("The 8-bit copy of version %s is unusable, so it runs more slowly.", weights.parent.name)
+    return model.finish()
 
 
 def model_of(version: Version, device: torch.device) -> Model:
-    return _loaded(version.card.task, version.card.recipe, version.weights, version.int8, device)
+    # A workspace that was replaced or restored may hold other weights under the same name.
+    stamp = stamp_of(version.weights)
+    return _loaded(version.card.task, version.card.recipe, version.weights, version.int8, device, stamp)
 
 
 def has_skull(task: Task, scan: Scan) -> bool:
