@@ -52,22 +52,25 @@ def more_labels(bench: Bench) -> Result:
     return {"figures": figures, "runs": runs}
 
 
-def fine_tuning(bench: Bench) -> Result:
-    """The starters here have seen neither the cases that are labelled nor those that are scored."""
-    pool, (first, second) = bench.gliomas("pool"), bench.angiograms()
-    tumor_starter = bench.train("small-starter", TUMOR, pool[4:], 2 * MINUTES, hold_out=False).version
-    dice: Result = {"tumor": {}, "vessel": {}}
-    for start, parent in (("starter", tumor_starter), ("scratch", None)):
-        version = bench.train(
-            "fine-tuning", TUMOR, pool[:4], FINE_TUNING_MINUTES, parent=parent, hold_out=False
-        ).version
-        means = bench.score("fine-tuning", TUMOR, version, bench.gliomas("test"))["mean"]
-        dice["tumor"][start] = sum(means[region] for region in TUMOR.regions) / len(TUMOR.regions)
+def _gain(dice: dict[str, float]) -> Result:
+    return {"figures": [figure("gain over scratch", dice["starter"] - dice["scratch"], least=0.001)], "dice": dice}
+
+
+def tumor_fine_tuning(bench: Bench) -> Result:
+    """From a starter that has seen neither the cases that are labelled nor those that are scored."""
+    pool, dice = bench.gliomas("pool"), {}
+    starter = bench.train("small-starter", TUMOR, pool[4:], 2 * MINUTES, hold_out=False).version
+    for start, parent in (("starter", starter), ("scratch", None)):
+        trained = bench.train("fine-tuning", TUMOR, pool[:4], FINE_TUNING_MINUTES, parent=parent, hold_out=False)
+        means = bench.score("fine-tuning", TUMOR, trained.version, bench.gliomas("test"))["mean"]
+        dice[start] = sum(means[region] for region in TUMOR.regions) / len(TUMOR.regions)
+    return _gain(dice)
+
+
+def vessel_fine_tuning(bench: Bench) -> Result:
+    """From the first angiogram's model, scored on the second's held-out slab."""
+    (first, second), dice = bench.angiograms(), {}
     for start, parent in (("starter", bench.trained(f"from-{first.id}", VESSEL)), ("scratch", None)):
-        version = bench.train("fine-tuning", VESSEL, [second], FINE_TUNING_MINUTES, parent=parent).version
-        dice["vessel"][start] = version.card.scores["vessel"]
-    figures = [
-        figure(f"{task}, gain over scratch", both["starter"] - both["scratch"], least=0.001)
-        for task, both in dice.items()
-    ]
-    return {"figures": figures, "dice": dice}
+        trained = bench.train("vessel-fine-tuning", VESSEL, [second], FINE_TUNING_MINUTES, parent=parent)
+        dice[start] = trained.version.card.scores["vessel"]
+    return _gain(dice)

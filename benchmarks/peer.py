@@ -54,13 +54,10 @@ def run_job(job: str, model: str, labelled: list[Patient], **order: Any) -> dict
     with tempfile.TemporaryDirectory() as scratch:
         folders = {f"nnUNet_{name}": f"{scratch}/{name}" for name in ("raw", "preprocessed", "results")}
         _lay_out(Path(scratch, "raw", "Dataset001_Peer"), model, labelled)
-        settings = {"OMP_NUM_THREADS": str(torch.get_num_threads())}
+        settings = dict.fromkeys(("OMP_NUM_THREADS", "nnUNet_def_n_proc"), str(torch.get_num_threads()))
         if job.startswith("time"):
             # Our requests are timed on the CPU.
             settings["CUDA_VISIBLE_DEVICES"] = ""
-        if not torch.cuda.is_available():
-            # Its dozen loading processes would take the cores from training.
-            settings["nnUNet_n_proc_DA"] = "0"
         result = Path(scratch, "result.json")
         command = [_python(), HERE / "job.py", job, json.dumps(order, default=str), result]
         subprocess.run(command, env=os.environ | folders | settings, check=True, stdout=sys.stderr)

@@ -15,7 +15,7 @@ import speed
 from bench import Bench
 from vessel_tumor.learning.devices import device_named
 
-# In order: `nnunet` is compared with `few-labels`; `vessel-shifts` and `fine-tuning` use `angiograms`' models.
+# In order: `nnunet` is compared with `few-labels`; `vessel-shifts` and `vessel-fine-tuning` use `angiograms`' models.
 PARTS = {
     part.__name__.replace("_", "-"): part
     for part in (
@@ -30,7 +30,8 @@ PARTS = {
         comparisons.vessel_ablation,
         comparisons.tumor_ablation,
         comparisons.more_labels,
-        comparisons.fine_tuning,
+        comparisons.tumor_fine_tuning,
+        comparisons.vessel_fine_tuning,
         speed.tumor_speed,
         speed.vessel_speed,
         speed.loading,

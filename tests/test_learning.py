@@ -10,12 +10,13 @@ import torch
 from torch import nn
 
 from support import bank_of, example_of
+from vessel_tumor.imaging.scan import Scan
 from vessel_tumor.learning import engines, quantise
 from vessel_tumor.learning.augment import Augmenter
 from vessel_tumor.learning.metrics import Overlap, expected_error, mean_over_regions
 from vessel_tumor.learning.model import Model
 from vessel_tumor.learning.patches import Batch
-from vessel_tumor.learning.prepare import Prepared, _resized
+from vessel_tumor.learning.prepare import Prepared, _resized, prepare
 from vessel_tumor.learning.slicewise import probabilities
 from vessel_tumor.learning.training import Trainer
 from vessel_tumor.networks.uur_cgan import Discriminator
@@ -264,3 +265,15 @@ def test_painting_a_box_equals_resampling_the_whole(seed):
     prepared.paint(labels, probability, 0.3, 2)
     expected.T[prepared.box] = 2 * (_resized(probability, tuple(covered)) > 0.3)
     assert np.array_equal(labels, expected)
+
+
+def test_a_crop_full_of_bone_is_scaled_like_the_whole_head():
+    example, settings = example_of(VESSEL, 1), VESSEL.recipes["default"].preparation
+    bony = example.scan.channels[0].copy()
+    bony[:, :, :21] //= 3
+    whole, crop = (
+        prepare(Scan((voxels,), example.scan.grid), settings).image for voxels in (example.scan.channels[0], bony)
+    )
+    assert float(crop[0, 25:].sum(dtype=torch.float32) / whole[0, 25:].sum(dtype=torch.float32)) == pytest.approx(
+        1, abs=0.08
+    )

@@ -62,6 +62,7 @@ class Augmentation(Settings):
     bias_field: float = 0.0
     noise: float = 0.0
     blur: float = 0.0
+    blurred_share: float = 0.2
     # Range of an offset added inside each labelled region: lesions and vessels vary more than tissue.
     target_offset: tuple[float, float] = (0.0, 0.0)
     # Share of patches that get the lesion of another.

@@ -6,6 +6,7 @@ clock, where nnU-Net's runs for 250,000 steps.
 
 import argparse
 import json
+import os
 import time
 from importlib.metadata import version
 from pathlib import Path
@@ -46,6 +47,9 @@ def predictor_of(trainer):
 def train_and_predict(order):
     trainer = planned_trainer()
     preprocess([DATASET], configurations=[CONFIGURATION], num_processes=[1])
+    if DEVICE.type == "cpu":
+        # Its dozen loading processes would take the cores from training.
+        os.environ["nnUNet_n_proc_DA"] = "0"  # noqa: SIM112
     trainer.on_train_start()
     trainer.network.train()
     budget, started, steps = 60 * order["minutes"], time.monotonic(), 0

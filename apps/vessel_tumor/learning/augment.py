@@ -10,7 +10,6 @@ from vessel_tumor.learning.patches import Batch
 from vessel_tumor.learning.trees import grow_trees
 from vessel_tumor.recipes import Recipe
 
-BLURRED_SHARE = 0.2
 OFFSET_SHARE = 0.5
 FAINTEST_PASTE = 0.6
 # A larger source would mostly be read for nothing: only the corners of the few most shrunken patches lack it.
@@ -144,7 +143,7 @@ class Augmenter:
             stacks = stacks + field[:, :, None]
         if settings.blur:
             # Each axis by itself, as thick slices look from the side. Patches come in random order.
-            some = math.ceil(BLURRED_SHARE * count)
+            some = math.ceil(settings.blurred_share * count)
             rows, columns = self._smoothing(self._uniform(-settings.blur / 2, settings.blur, 2, some, sequences, 1))
             stacks = torch.cat([rows @ stacks[:some] @ columns.mT, stacks[some:]])
         if settings.noise:

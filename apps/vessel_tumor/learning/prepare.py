@@ -132,10 +132,10 @@ def _z_score(voxels: torch.Tensor, tissue: np.ndarray) -> torch.Tensor:
 
 
 def _inflow(voxels: torch.Tensor, tissue: np.ndarray) -> torch.Tensor:
-    """Scale still tissue to 2. Measured in the middle, it is brain in a whole head, a slab and a crop alike."""
+    """Scale brain to about 2. The middle's upper quartile is brain even in a crop full of bone and sinuses."""
     middle = tuple(slice(size // 4, size - size // 4) for size in tissue.shape)
-    sample = _tissue_sample(voxels[middle], tissue[middle])
-    return voxels.mul_(2 / (float(np.median(sample)) or float(voxels.max()) or 1.0)).clamp_(0, BRIGHTEST_INFLOW)
+    brain = float(np.percentile(_tissue_sample(voxels[middle], tissue[middle]), 75))
+    return voxels.mul_(2.25 / (brain or float(voxels.max()) or 1.0)).clamp_(0, BRIGHTEST_INFLOW)
 
 
 def _glow(voxels: torch.Tensor) -> torch.Tensor:
