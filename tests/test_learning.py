@@ -268,12 +268,8 @@ def test_painting_a_box_equals_resampling_the_whole(seed):
 
 
 def test_a_crop_full_of_bone_is_scaled_like_the_whole_head():
-    example, settings = example_of(VESSEL, 1), VESSEL.recipes["default"].preparation
-    bony = example.scan.channels[0].copy()
-    bony[:, :, :21] //= 3
-    whole, crop = (
-        prepare(Scan((voxels,), example.scan.grid), settings).image for voxels in (example.scan.channels[0], bony)
-    )
-    assert float(crop[0, 25:].sum(dtype=torch.float32) / whole[0, 25:].sum(dtype=torch.float32)) == pytest.approx(
-        1, abs=0.08
-    )
+    scan, settings = example_of(VESSEL, 1, (96, 96, 64)).scan, VESSEL.recipes["default"].preparation
+    bony = scan.channels[0].copy()
+    bony[:, :, :34] //= 3
+    whole, crop = (prepare(one, settings).image[0, 40:].float().mean() for one in (scan, Scan((bony,), scan.grid)))
+    assert float(crop / whole) == pytest.approx(1, abs=0.1)

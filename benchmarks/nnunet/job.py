@@ -25,6 +25,7 @@ TIMED_PATCHES = 2
 def planned_trainer():
     extract_fingerprints([DATASET], num_processes=1, check_dataset_integrity=True, verbose=False)
     plan_experiments([DATASET])
+    preprocess([DATASET], configurations=[CONFIGURATION], num_processes=[1])
     return get_trainer_from_args(str(DATASET), CONFIGURATION, "all", device=DEVICE)
 
 
@@ -46,7 +47,6 @@ def predictor_of(trainer):
 
 def train_and_predict(order):
     trainer = planned_trainer()
-    preprocess([DATASET], configurations=[CONFIGURATION], num_processes=[1])
     if DEVICE.type == "cpu":
         # Its dozen loading processes would take the cores from training.
         os.environ["nnUNet_n_proc_DA"] = "0"  # noqa: SIM112
