@@ -129,7 +129,7 @@ def test_held_out_labels_do_not_change_the_weights(tmp_path):
 def test_elastic_augmentation_bends_image_and_label_alike():
     def outlines(alpha):
         recipe = TUMOR.recipes["paper"].model_copy(update={"augmentation": Augmentation(elastic_alpha=alpha)})
-        augment = Augmenter(recipe, CPU, seed=0)
+        augment = Augmenter(TUMOR, recipe, CPU, seed=0)
         square = torch.zeros(4, 1, augment.source_size, augment.source_size)
         square[..., 80:160, 80:160] = 1
         batch = augment(Batch(square, square, torch.ones_like(square)))

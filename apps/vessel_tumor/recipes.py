@@ -70,6 +70,11 @@ class Augmentation(Settings):
     # Shares of patches whose clipped vessels get a bright core, and that get generated vessels. Both need a knee.
     unclipped_share: float = 0.0
     tree_share: float = 0.0
+    # Share of patches that lose some sequences. Only a model trained so serves a case that lacks any.
+    dropped_share: float = 0.0
+    # Share of patches seen as thick slices look from the side, and the range of their thickness in pixels.
+    thick_share: float = 0.0
+    thickness: tuple[float, float] = (2.0, 6.0)
 
 
 class Adversary(Settings):

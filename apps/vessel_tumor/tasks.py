@@ -1,10 +1,14 @@
 """Each task as plain data."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from vessel_tumor.errors import NotFound
 from vessel_tumor.recipes import Adversary, Augmentation, Network, Optimisation, Preparation, Recipe
+
+
+# A DICOM code: its value, scheme and meaning.
+Code = tuple[str, str, str]
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,9 @@ class Task:
     synonyms: Mapping[str, tuple[str, ...]]
     # Other voxel values in use for a label, in files that carry no names.
     other_values: Mapping[int, str]
+    # In a DICOM SEG: the segments' category, and each label's or region's type.
+    category: Code
+    codes: Mapping[str, Code]
     can_be_empty: bool
     # A scan with more tissue than this has its skull on. None where that makes no difference.
     largest_brain_ml: float | None
@@ -28,10 +35,31 @@ class Task:
     microscopy: Recipe | None = None
     # Whether the target is a tree of tubes, which is also scored by its centre lines.
     tubular: bool = False
+    # A case needs one of these sequences; the others may be missing. Empty if it needs them all.
+    needs_one_of: tuple[str, ...] = ()
+    # Without this sequence, only the outermost region can be told.
+    parts_need: str | None = None
+
+    def can_use(self, sequences: Collection[str]) -> bool:
+        """Whether a case with these sequences shows the target."""
+        if self.needs_one_of:
+            return any(name in sequences for name in self.needs_one_of)
+        return all(name in sequences for name in self.sequences)
+
+    @property
+    def outline(self) -> dict[str, int]:
+        """The name and value of a mask that gives the outermost region but not its parts. Empty if it has none."""
+        return {next(iter(self.regions)): len(self.labels) + 1} if len(self.regions) > 1 else {}
+
+    @property
+    def names(self) -> dict[str, int]:
+        """Every voxel value that a mask may hold."""
+        return {**self.labels, **self.outline}
 
     def values_of(self, name: str) -> list[int]:
         """The voxel values of a region or a label."""
-        return [self.labels[label] for label in self.regions.get(name, (name,))]
+        members = {name, *self.regions.get(name, ())}
+        return [value for label, value in self.names.items() if label in members]
 
     def shell_value(self, region: str) -> int:
         """The value of a voxel that lies in this region and in none inside it."""
@@ -51,6 +79,8 @@ VESSEL = Task(
         "vessel": ("vessels", "blood vessel", "blood vessels", "vasculature", "artery", "arteries", "foreground")
     },
     other_values={255: "vessel"},
+    category=("91723000", "SCT", "Anatomical Structure"),
+    codes={"vessel": ("59820001", "SCT", "Blood vessel")},
     can_be_empty=False,
     largest_brain_ml=None,
     tubular=True,
@@ -152,11 +182,20 @@ TUMOR = Task(
         "tumor_core": ("core", "tc"),
     },
     other_values={4: "enhancing_tumor"},
+    category=("49755003", "SCT", "Morphologically Abnormal Structure"),
+    codes={
+        "necrotic_core": ("6574001", "SCT", "Necrosis"),
+        "edema": ("79654002", "SCT", "Edema"),
+        "enhancing_tumor": ("C113842", "NCIt", "Enhancing Lesion"),
+        "whole_tumor": ("108369006", "SCT", "Neoplasm"),
+    },
     can_be_empty=True,
     largest_brain_ml=2300,
+    needs_one_of=("flair", "t2"),
+    parts_need="t1c",
     recipes={
         "default": Recipe(
-            preparation=Preparation(intensity="z_score", spacing=(1.2, 1.2, 1.2), voxel_tolerance=(0.2, 5.5)),
+            preparation=Preparation(intensity="z_score", spacing=(1.2, 1.2, 1.2), voxel_tolerance=(0.2, 6.0)),
             network=Network(
                 architecture="nnret",
                 widths=(16, 32, 48, 64),
@@ -176,6 +215,8 @@ TUMOR = Task(
                 blur=1.5,
                 target_offset=(-1.2, 1.2),
                 pasted_share=0.4,
+                dropped_share=0.4,
+                thick_share=0.125,
             ),
             optimisation=Optimisation(
                 patch=96,

@@ -42,6 +42,8 @@ class Scan:
 
     channels: tuple[np.ndarray, ...]
     grid: Grid
+    # The task's sequences that it lacks. Their channels are all zero.
+    missing: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, sequences: Mapping[str, Volume]) -> "Scan":

@@ -1,5 +1,6 @@
 """Random changes to a whole batch at once, on the training device."""
 
+import itertools
 import math
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch.nn import functional
 from vessel_tumor.learning.patches import Batch
 from vessel_tumor.learning.trees import grow_trees
 from vessel_tumor.recipes import Recipe
+from vessel_tumor.tasks import Task
 
 OFFSET_SHARE = 0.5
 FAINTEST_PASTE = 0.6
@@ -20,8 +22,15 @@ DIMMEST_TREE, BRIGHTEST_TREE = 1.15, 4.0
 CORE_GAIN = 2.5
 
 
+def _usable_subsets(task: Task) -> list[tuple[bool, ...]]:
+    """Each way to lose sequences and still see the target."""
+    choices = itertools.product((False, True), repeat=len(task.sequences))
+    return [kept for kept in choices if not all(kept) and task.can_use([*itertools.compress(task.sequences, kept)])]
+
+
 class Augmenter:
-    def __init__(self, recipe: Recipe, device: torch.device, seed: int) -> None:
+    def __init__(self, task: Task, recipe: Recipe, device: torch.device, seed: int) -> None:
+        self._task = task
         self._settings = settings = recipe.augmentation
         self._patch = patch = recipe.optimisation.patch
         self._slices = 2 * recipe.network.neighbours + 1
@@ -31,6 +40,7 @@ class Augmenter:
         self._softening = self._smoothing(torch.tensor(0.8, device=device))
         self._feathering = self._smoothing(torch.tensor(2.5, device=device))
         self._bending = self._smoothing(torch.tensor(settings.elastic_sigma, device=device))
+        self._subsets = torch.tensor(_usable_subsets(task), device=device)
         if settings.tree_share:
             trees = grow_trees((TREE_SLICES, 4 * patch, 4 * patch), np.random.default_rng(seed))
             self._trees = torch.from_numpy(trees).to(device)
@@ -53,8 +63,33 @@ class Augmenter:
             image = self._unclipped(image)
         if self._settings.tree_share:
             image, target = self._with_trees(image, target)
-        image = self._recoloured(image, target).contiguous(memory_format=torch.channels_last)
-        return Batch(image, target, (hidden < 1e-3).float())
+        image, known = self._recoloured(image, target), (hidden < 1e-3).float()
+        if self._settings.dropped_share and len(self._subsets):
+            image, known = self._with_fewer_sequences(image, known.expand_as(target).clone())
+        return Batch(image.contiguous(memory_format=torch.channels_last), target, known)
+
+    def _sequences_in(self, image: torch.Tensor) -> torch.Tensor:
+        """For each patch and sequence, whether it is there. A missing one is all zero."""
+        return image.unflatten(1, (-1, self._slices)).flatten(2).any(2)
+
+    def _with_fewer_sequences(self, image: torch.Tensor, known: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        task, count, present = self._task, len(image), self._sequences_in(image)
+        kept = present & self._subsets[(self._uniform(0, 1, count) * len(self._subsets)).long()]
+        usable = kept[:, [task.sequences.index(name) for name in task.needs_one_of]].any(1, keepdim=True)
+        kept = torch.where(usable & self._chance(self._settings.dropped_share, count, 1), kept, present)
+        if task.parts_need:
+            # What will not be reported need not be guessed.
+            known[:, 1:] *= kept[:, task.sequences.index(task.parts_need), None, None, None]
+        return image * kept.repeat_interleave(self._slices, 1)[..., None, None], known
+
+    def _thick_slicing(self, *shape: int) -> torch.Tensor:
+        """Matrices that average one axis of a patch over thick slices, and interpolate between those."""
+        thickness = self._uniform(*self._settings.thickness, *shape, 1, 1)
+        steps = torch.arange(self._patch, device=self._device)
+        centres = steps[: math.ceil(self._patch / self._settings.thickness[0]) + 2] - self._uniform(0, 1, *shape, 1, 1)
+        distance = (steps[:, None] - centres * thickness).abs()
+        averaging = (thickness / 2 + 0.5 - distance).clamp(0, 1).mT
+        return (1 - distance / thickness).clamp(min=0) @ (averaging / averaging.sum(-1, keepdim=True).clamp(min=1e-6))
 
     def _pasted(self, image: torch.Tensor, target: torch.Tensor, hidden: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """Blend lesions into other patches' healthy tissue, some of them faintly. Changes the patches in place."""
@@ -62,9 +97,11 @@ class Augmenter:
         hosts, donors = slice(count), slice(len(image) - count, None)
         # The seam lies outside the lesion, where it gives no outline away.
         weight = (4 * self._feathering @ target[donors, :1] @ self._feathering.T).clamp_(max=1)
-        weight *= (image[hosts, :1] != 0) * (image[donors, :1] != 0) * (1 - target[hosts, :1])
+        tissue, present = image.any(1, keepdim=True), self._sequences_in(image)
+        fits = (present[donors] | ~present[hosts]).all(1)[:, None, None, None]
+        weight *= tissue[hosts] * tissue[donors] * fits * (1 - target[hosts, :1])
         strength = self._uniform(FAINTEST_PASTE, 1.1, count, 1, 1, 1).clamp_(max=1)
-        image[hosts] = image[hosts].lerp(image[donors], weight * strength)
+        image[hosts] = image[hosts].lerp(image[donors], weight * strength * (image[hosts] != 0))
         target[hosts] = target[hosts].maximum(target[donors] * weight)
         hidden[hosts] = hidden[hosts].maximum(hidden[donors] * weight)
         return image, target, hidden
@@ -146,6 +183,12 @@ class Augmenter:
             some = math.ceil(settings.blurred_share * count)
             rows, columns = self._smoothing(self._uniform(-settings.blur / 2, settings.blur, 2, some, sequences, 1))
             stacks = torch.cat([rows @ stacks[:some] @ columns.mT, stacks[some:]])
+        if settings.thick_share:
+            # Each sequence has slices of its own, and a few are cut in another plane.
+            some = math.ceil(settings.thick_share * count)
+            slicing, last = self._thick_slicing(some, sequences, 1), stacks[-some:]
+            across = self._chance(0.2, some, sequences, 1, 1, 1)
+            stacks = torch.cat([stacks[:-some], torch.where(across, last @ slicing.mT, slicing @ last)])
         if settings.noise:
             strength = self._uniform(-settings.noise, settings.noise, count, sequences, 1, 1, 1).clamp(min=0)
             grain = torch.randn(stacks.shape[1:], generator=self._random, device=self._device)

@@ -17,12 +17,12 @@ class Overlap:
 
     def __init__(self, task: Task, confusion: np.ndarray | None = None) -> None:
         self._task = task
-        size = len(task.labels) + 1
+        size = len(task.names) + 1
         self._confusion = np.zeros((size, size), np.int64) if confusion is None else confusion
 
     @classmethod
     def of(cls, task: Task, predicted: np.ndarray, truth: np.ndarray) -> "Overlap":
-        size, marked = len(task.labels) + 1, (predicted > 0) | (truth > 0)
+        size, marked = len(task.names) + 1, (predicted > 0) | (truth > 0)
         pairs = predicted[marked].astype(np.intp) * size + truth[marked]
         return cls(task, np.bincount(pairs, minlength=size**2).reshape(size, size))
 

@@ -99,7 +99,7 @@ class Trainer:
         # Each process, and each resumed run, needs patches of its own.
         seed = int(np.random.SeedSequence([seed, team.rank, self._count]).generate_state(1)[0])
         bank.reseed(seed)
-        self._augment = Augmenter(model.recipe, model.device, seed)
+        self._augment = Augmenter(model.task, model.recipe, model.device, seed)
         self._upcoming = self.next_batch()
         torch.backends.cudnn.benchmark = True
 

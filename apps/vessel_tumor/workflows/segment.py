@@ -44,7 +44,7 @@ class Segmentation:
     def summary(self) -> dict[str, Any]:
         task, volume = self.label.task, self.label.volume
         voxels = volume.voxels.ravel("K")
-        counts = np.bincount(voxels[voxels > 0], minlength=len(task.labels) + 1)
+        counts = np.bincount(voxels[voxels > 0], minlength=len(task.names) + 1)
         # A file that states no voxel size has no volume in ml.
         volumes = {
             name: float(f"{counts[task.values_of(name)].sum() * volume.grid.voxel_ml:.6g}")

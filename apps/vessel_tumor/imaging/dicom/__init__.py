@@ -1,0 +1,1 @@
+"""DICOM: sorting files into series, telling their sequences, and segmentation objects."""
