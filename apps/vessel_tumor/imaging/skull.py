@@ -1,0 +1,109 @@
+"""Whether a scan shows the skull, and whether scans share an outline. Both are read from a few hundred rays."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy import ndimage
+
+from vessel_tumor.imaging.geometry import Volume
+from vessel_tumor.imaging.scan import TISSUE_LEVEL, thinned
+
+RAYS = 600
+STEP_MM = 0.5
+REACH_MM = 150
+# Bone lies within this depth under the skin, and brain at the next.
+DEEPEST_BONE_MM = 22
+BRAIN_DEPTH_MM = 36
+# Bone is at most this bright, beside both the scalp and the brain.
+BONE_LEVEL = 0.6
+LEAST_BONY_SHARE = 0.4
+FEWEST_RAYS = 20
+SAME_OUTLINE_MM = 0.5
+LEAST_SHARED_OUTLINE = 0.7
+
+
+@dataclass(frozen=True)
+class Levels:
+    """Undoes shifts and z-scores: air becomes 0, and all tissue is above it."""
+
+    air: float
+    # Whether air has exactly one value, as after stripping.
+    blank: bool
+    # Below `air` only where the tissue alone was z-scored.
+    darkest: float
+    bright: float
+
+    @classmethod
+    def of(cls, voxels: np.ndarray) -> "Levels":
+        sample = thinned(voxels).astype(np.float32)
+        values, counts = np.unique(sample, return_counts=True)
+        blank = bool(counts.max() > 0.1 * sample.size and len(values) > 1)
+        air = float(values[counts.argmax()]) if blank else float(np.percentile(sample, 0.5))
+        rest = sample[sample != air] if len(values) > 1 else sample
+        darkest = float(np.percentile(rest, 0.1)) if np.mean(rest < air) > 0.2 and blank else air
+        return cls(air, blank, darkest, float(np.percentile(rest, 95)) - darkest or 1.0)
+
+    def lifted(self, voxels: np.ndarray) -> np.ndarray:
+        lifted = voxels.astype(np.float32) - np.float32(self.darkest)
+        if self.darkest != self.air:
+            lifted[voxels == self.air] = 0
+        return lifted.clip(0, out=lifted)
+
+
+def _directions() -> np.ndarray:
+    """Evenly spread, by the golden angle."""
+    height, turn = np.linspace(-1, 1, RAYS + 2)[1:-1], np.arange(RAYS) * np.pi * (3 - np.sqrt(5))
+    across = np.sqrt(1 - height**2)
+    return np.stack([across * np.cos(turn), across * np.sin(turn), height], axis=1)
+
+
+class Survey:
+    """A first look at one sequence."""
+
+    def __init__(self, volume: Volume) -> None:
+        self.volume, self.levels = volume, Levels.of(volume.voxels)
+        sample = thinned(volume.voxels)
+        tissue = self.levels.lifted(sample) > TISSUE_LEVEL * self.levels.bright
+        self.tissue_ml = float(tissue.mean()) * volume.voxels.size * volume.grid.voxel_ml
+        middle = np.argwhere(tissue if tissue.any() else ~tissue).mean(axis=0)
+        self.centre = (volume.grid.affine @ [*(middle * volume.voxels.shape / sample.shape), 1])[:3]
+
+    def _rays(self, centre: np.ndarray) -> np.ndarray:
+        """Brightness outwards from a point, as (ray, step). NaN outside the field of view."""
+        inverse = np.linalg.inv(self.volume.grid.affine)
+        steps = (inverse[:3, :3] @ _directions().T)[..., None] * np.arange(0, REACH_MM, STEP_MM)
+        places = np.rint(steps + (inverse @ [*centre, 1])[:3, None, None]).astype(int)
+        seen = ((places >= 0) & (places < np.reshape(self.volume.grid.shape, (3, 1, 1)))).all(axis=0)
+        rays = np.full(seen.shape, np.nan, np.float32)
+        rays[seen] = self.levels.lifted(self.volume.voxels[tuple(places[:, seen])]) / self.levels.bright
+        return rays
+
+    @cached_property
+    def bony_share(self) -> float:
+        """Of the rays that end in air, the share that cross a dark layer under a bright one on the way."""
+        rays = ndimage.uniform_filter1d(np.nan_to_num(raw := self._rays(self.centre)), 3, axis=1)
+        surface, bone, brain = _last(rays > 1.5 * TISSUE_LEVEL), DEEPEST_BONE_MM / STEP_MM, BRAIN_DEPTH_MM / STEP_MM
+        usable = (surface > brain) & (surface + 2 < _last(np.isfinite(raw)))
+        if usable.sum() < FEWEST_RAYS:
+            return 0.0
+        inwards = np.take_along_axis(rays[usable], surface[usable, None] - np.arange(int(brain)), axis=1)
+        outer, inner = np.split(inwards, [int(bone)], axis=1)
+        walls = np.minimum(np.maximum.accumulate(outer, axis=1), np.median(inner))
+        return float(np.mean((outer < BONE_LEVEL * walls).any(axis=1)))
+
+    def has_skull(self, largest_brain_ml: float) -> bool:
+        return self.tissue_ml > largest_brain_ml or self.bony_share > LEAST_BONY_SHARE
+
+    def outline(self, centre: np.ndarray) -> np.ndarray:
+        """How far the tissue reaches along each ray, in mm."""
+        return _last(self._rays(centre) > (0 if self.levels.blank else TISSUE_LEVEL)) * STEP_MM
+
+
+def shared_outline(first: Survey, second: Survey) -> float:
+    """The share of two scans' surfaces that coincides. A side cut off by a field of view lowers it only so far."""
+    return float(np.mean(np.abs(first.outline(first.centre) - second.outline(first.centre)) <= SAME_OUTLINE_MM))
+
+
+def _last(rays: np.ndarray) -> np.ndarray:
+    return np.where(rays, np.arange(rays.shape[1]), 0).max(axis=1)
