@@ -2,6 +2,7 @@
 
 import warnings
 import zipfile
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from io import BytesIO
@@ -10,7 +11,8 @@ from typing import BinaryIO
 
 import pydicom
 from pydicom import Dataset
-from pydicom.uid import ExplicitVRLittleEndian, ImplicitVRLittleEndian
+from pydicom.filereader import read_dataset, read_preamble
+from pydicom.uid import DeflatedExplicitVRLittleEndian, ExplicitVRLittleEndian, ImplicitVRLittleEndian
 
 from vessel_tumor.errors import Refusal, TooLarge
 from vessel_tumor.imaging.dicom.records import DicomFile
@@ -21,7 +23,7 @@ MOST_FILE_BYTES = 2 * MOST_VOXELS + (1 << 28)
 
 # pydicom's warnings and log lines quote the value that they dislike, which may be a patient's name.
 warnings.filterwarnings("ignore", module=r"pydicom\.")
-pydicom.config.logger.disabled = True
+pydicom.config.logger.addFilter(lambda _: False)
 
 
 def name_of(file: DicomFile) -> str:
@@ -43,9 +45,23 @@ def reading(file: DicomFile) -> Iterator[None]:
         raise Refusal(f"Cannot read {name_of(file)}: {cause or 'it is damaged or cut short'}.") from None
 
 
-def parsed(stream: BinaryIO, *, pixels: bool) -> Dataset:
-    """Also reads the bare data sets, with no preamble, that old archives write."""
-    dataset = pydicom.dcmread(stream, stop_before_pixels=not pixels, force=True)
+def _require_inflated_size(stream: BinaryIO) -> None:
+    """pydicom inflates a deflated file whole, however large that makes it."""
+    read_preamble(stream, force=True)
+    meta = read_dataset(stream, False, True, stop_when=lambda tag, *_: tag.group != 2)
+    if meta.get("TransferSyntaxUID") == DeflatedExplicitVRLittleEndian:
+        inflater, size = zlib.decompressobj(-zlib.MAX_WBITS), 0
+        while not inflater.eof and (chunk := stream.read(1 << 14)):
+            size += len(inflater.decompress(chunk))
+            if size > MOST_FILE_BYTES:
+                raise TooLarge(f"it inflates past the limit of {MOST_FILE_BYTES:,} bytes")
+    stream.seek(0)
+
+
+def parsed(stream: BinaryIO, *, pixels: bool, lazily: bool = False) -> Dataset:
+    """Also reads the bare data sets that old archives write. `lazily` leaves long values unread until they are used."""
+    _require_inflated_size(stream)
+    dataset = pydicom.dcmread(stream, defer_size=4096 if lazily else None, stop_before_pixels=not pixels, force=True)
     if "TransferSyntaxUID" not in dataset.file_meta:
         dataset.file_meta.TransferSyntaxUID = (
             ImplicitVRLittleEndian if dataset.is_implicit_VR else ExplicitVRLittleEndian

@@ -1,0 +1,290 @@
+"""What one DICOM file's header says, as a small record that can be cached. It holds no patient field."""
+
+import re
+import zipfile
+from collections.abc import Iterator
+from datetime import datetime
+from io import BytesIO
+from pathlib import Path, PurePosixPath
+from typing import BinaryIO, Literal
+
+from pydantic import BaseModel, ConfigDict
+from pydicom import Dataset, uid
+from pydicom.dataelem import RawDataElement
+
+from vessel_tumor.errors import Refusal, TooLarge
+from vessel_tumor.imaging.dicom import sequences, tags
+from vessel_tumor.imaging.dicom.files import parsed, reading, require_size
+from vessel_tumor.imaging.dicom.records import DicomFile
+from vessel_tumor.imaging.dicom.tags import FrameTags
+from vessel_tumor.imaging.formats import MOST_VOXELS
+from vessel_tumor.imaging.names import UNKNOWN
+
+# Raise it when a file would give another record than before, so that cached records are dropped.
+RECORD_VERSION = 1
+MOST_MEMBERS = 200_000
+MOST_ZIP_BYTES = 1 << 36
+MOST_FRAMES = 20_000
+
+_PREAMBLE = 128
+_PIXEL_TAGS = (0x7FE00010, 0x7FE00008, 0x7FE00009)
+_UNDEFINED_LENGTH = 0xFFFFFFFF
+_CUT_SHORT = "it is cut short"
+# A data set with no preamble starts with one of the first tags of group 2 or 8, then a type or a small length.
+_BARE = re.compile(
+    rb"[\x02\x08]\x00[\x00-\x18]\x00(?:UL|UI|CS|OB|DA|[\x02-\x80]\x00\x00\x00)|\x00\x08\x00[\x00-\x18][CU]"
+)
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Plane(_Record):
+    """One frame. Its geometry is DICOM's (LPS, millimetres), and empty where the file does not state it."""
+
+    position: tuple[float, ...] = ()
+    orientation: tuple[float, ...] = ()
+    # Between rows, then between columns.
+    spacing: tuple[float, ...] = ()
+    # The stated distance between slices, or else their thickness.
+    step: float | None = None
+    # Its instance number, or its place in a multi-frame stack.
+    number: int | None = None
+    # Its stack and acquisition.
+    batch: tuple[int, int] = (0, 0)
+    echo: float | None = None
+    sequence: str = UNKNOWN
+    unused: str | None = None
+    # Whether it is marked as something else than a slice of the volume, such as a localiser or a phase image.
+    aside: bool = False
+    derived: bool = False
+
+
+class Instance(_Record):
+    member: str = ""
+    kind: Literal["image", "seg", "other"] = "image"
+    # Why it cannot be read, as a clause. The other fields then hold what could be saved.
+    fault: str | None = None
+    uid: str = ""
+    series_uid: str = ""
+    study_uid: str = ""
+    reference_uid: str = ""
+    series_number: int | None = None
+    description: str = ""
+    # Columns, then rows.
+    shape: tuple[int, int] = (0, 0)
+    planes: tuple[Plane, ...] = ()
+    # How many images, slice positions and files its series should have; 0 where it does not say.
+    stated_images: int = 0
+    stated_slices: int = 0
+    stated_files: int = 0
+    # Of a segmentation. A time with no zone is local.
+    source_uid: str = ""
+    made_at: datetime | None = None
+    by_model: bool = False
+
+
+def _planes(dataset: Dataset) -> Iterator[Plane]:
+    frames = tags.frames_of(dataset)
+    count = tags.whole(dataset, "NumberOfFrames") or 1
+    if count != len(frames) and frames[0].groups:
+        raise Refusal(f"it has {count} frames, but describes {len(frames)}")
+    verdicts: dict[object, tuple[str, str | None, bool]] = {}
+    for frame in frames:
+        image_type, echo = sequences.image_type(frame), sequences.echo_time(frame)
+        key = image_type, echo, _component(frame)
+        if key not in verdicts:
+            sequence, unused = sequences.identify_frame(frame)
+            verdicts[key] = sequence, unused, sequence == UNKNOWN and sequences.marked_as(frame) is not None
+        sequence, unused, aside = verdicts[key]
+        measures, content = frame["PixelMeasuresSequence"], frame["FrameContentSequence"]
+        yield Plane(
+            # The frames of an old multi-frame file have no positions of their own.
+            position=position_of(frame) if count == len(frames) else (),
+            orientation=tags.numbers(frame["PlaneOrientationSequence"], "ImageOrientationPatient"),
+            spacing=tags.numbers(measures, "PixelSpacing"),
+            step=tags.number(measures, "SpacingBetweenSlices") or tags.number(measures, "SliceThickness"),
+            number=tags.whole(content, "InStackPositionNumber" if frame.groups else "InstanceNumber"),
+            batch=(tags.whole(content, "StackID") or 0, tags.whole(dataset, "AcquisitionNumber") or 0),
+            echo=echo,
+            sequence=sequence,
+            unused=unused,
+            aside=aside,
+            derived=bool({"DERIVED", "REFORMATTED", "MPR"} & {*image_type}),
+        )
+
+
+def _component(frame: FrameTags) -> tuple[str, ...]:
+    """With its type and echo, all that can make one frame of a file another sequence than the next."""
+    holder = frame["MRImageFrameTypeSequence"]
+    usage = (tags.text(use, "ContrastBolusAgentAdministered") for use in frame.items("ContrastBolusUsageSequence"))
+    return tags.text(holder, "ComplexImageComponent"), tags.text(holder, "AcquisitionContrast"), *usage
+
+
+def position_of(frame: FrameTags) -> tuple[float, ...]:
+    return tags.numbers(frame["PlanePositionSequence"], "ImagePositionPatient")
+
+
+def _saved_in_ohif(dataset: Dataset) -> bool:
+    """Its library, dcmjs, signs with this word. It writes UTC without saying so, and copies a draft's algorithm type."""
+    return tags.text(dataset, "Manufacturer") == tags.text(dataset, "ManufacturerModelName") == "Unspecified"
+
+
+def _made_at(dataset: Dataset) -> datetime | None:
+    zone = "+0000" if _saved_in_ohif(dataset) else tags.text(dataset, "TimezoneOffsetFromUTC")
+    for event in ("Content", "Series"):
+        day, time = (re.sub(r"[^\d.]", "", tags.text(dataset, event + part)) for part in ("Date", "Time"))
+        seconds, _, fraction = time.partition(".")
+        stamp = f"{day.replace('.', '')}T{seconds:0<6}.{fraction:0<6}"
+        try:
+            return datetime.fromisoformat(stamp + (zone.rjust(5, "+") if re.fullmatch(r"[+-]?\d{4}", zone) else ""))
+        except ValueError:
+            continue
+    return None
+
+
+def _seg_fields(dataset: Dataset) -> dict[str, object]:
+    sources = (tags.text(series, "SeriesInstanceUID") for series in tags.items(dataset, "ReferencedSeriesSequence"))
+    makers = {tags.text(segment, "SegmentAlgorithmType") for segment in tags.items(dataset, "SegmentSequence")}
+    return {
+        "source_uid": next(filter(None, sources), ""),
+        "made_at": _made_at(dataset),
+        "by_model": makers == {"AUTOMATIC"} and not _saved_in_ohif(dataset),
+    }
+
+
+def _image_fields(dataset: Dataset) -> dict[str, object]:
+    return {
+        "reference_uid": tags.text(dataset, "FrameOfReferenceUID"),
+        "shape": (tags.whole(dataset, "Columns") or 0, tags.whole(dataset, "Rows") or 0),
+        "planes": tuple(_planes(dataset)),
+        "stated_images": tags.whole(dataset, "ImagesInAcquisition") or 0,
+        "stated_slices": tags.private_whole(dataset, 0x2001, "Philips Imaging DD 001", 0x18) or 0,
+        "stated_files": tags.whole(dataset, "InConcatenationTotalNumber") or 0,
+    }
+
+
+def _require_pixels(dataset: Dataset, stored: RawDataElement | None) -> None:
+    if stored is None:
+        raise Refusal("it is cut short, or has no pixels")
+    frames = tags.whole(dataset, "NumberOfFrames") or 1
+    voxels = frames * (tags.whole(dataset, "Rows") or 0) * (tags.whole(dataset, "Columns") or 0)
+    if voxels > MOST_VOXELS:
+        raise TooLarge(f"it has {voxels:,} voxels; the limit is {MOST_VOXELS:,}")
+    if frames > MOST_FRAMES:
+        raise TooLarge(f"it has {frames:,} frames; the limit is {MOST_FRAMES:,}")
+    if voxels <= 0 or stored.length * 8 < voxels * (tags.whole(dataset, "BitsAllocated") or 0):
+        raise Refusal("its pixels do not fill its rows and columns")
+
+
+def _instance(stream: BinaryIO, size: int, member: str) -> Instance | None:
+    dataset = parsed(stream, pixels=True, lazily=True)
+    sop_class = tags.text(dataset.file_meta, "MediaStorageSOPClassUID")
+    if sop_class == uid.MediaStorageDirectoryStorage:
+        return None
+    raw = [element for element in dataset.values() if isinstance(element, RawDataElement)]
+    # pydicom returns what there is of a value that the file's end cuts. Inflating, by contrast, fails by itself.
+    inflated = dataset.file_meta.TransferSyntaxUID == uid.DeflatedExplicitVRLittleEndian
+    last = raw[-1] if raw and not inflated else None
+    cut = last is not None and last.length != _UNDEFINED_LENGTH and last.value_tell + last.length > size
+    if last is not None and cut:
+        del dataset[last.tag]
+    pixels = next((element for element in raw if element.tag in _PIXEL_TAGS), None)
+    sop_class = tags.text(dataset, "SOPClassUID") or sop_class
+    kind = "seg" if sop_class == uid.SegmentationStorage else "image" if sequences.is_image(dataset) else "other"
+    fields: dict[str, object] = {
+        "member": member,
+        "kind": kind,
+        "uid": tags.text(dataset, "SOPInstanceUID") or tags.text(dataset.file_meta, "MediaStorageSOPInstanceUID"),
+        "series_uid": tags.text(dataset, "SeriesInstanceUID"),
+        "study_uid": tags.text(dataset, "StudyInstanceUID"),
+        "series_number": tags.whole(dataset, "SeriesNumber"),
+        "description": (tags.text(dataset, "SeriesDescription") or tags.text(dataset, "ProtocolName"))[:128],
+    }
+    try:
+        # Only padding or a signature comes after the pixels.
+        if last is not None and cut and (pixels is None or last is pixels):
+            raise Refusal(_CUT_SHORT)
+        if kind == "seg":
+            if pixels is None:
+                raise Refusal(_CUT_SHORT)
+            fields |= _seg_fields(dataset)
+        elif kind == "image":
+            _require_pixels(dataset, pixels)
+            fields |= _image_fields(dataset)
+        if kind != "other" and not (fields["series_uid"] and fields["study_uid"]):
+            raise Refusal("it names no series or no study")
+    except Refusal as refusal:
+        fields["fault"] = str(refusal)
+    return Instance.model_validate(fields)
+
+
+def _is_dicom(start: bytes) -> bool:
+    return start[_PREAMBLE:] == b"DICM" or bool(_BARE.match(start))
+
+
+def _remains(name: str, start: bytes, member: str) -> list[Instance]:
+    """A file that lost even its signature is known by its name, or by being a blank with a slice's kind of name."""
+    path = PurePosixPath(name)
+    numbered = re.search(r"\d", path.name) and not re.fullmatch(r"\.[a-z]\w{0,5}", path.suffix, re.IGNORECASE)
+    blank = len(start) < _PREAMBLE + 4 and not any(start[:_PREAMBLE])
+    if not path.name.startswith(".") and (path.suffix.lower() in (".dcm", ".ima") or (blank and numbered)):
+        return [Instance(member=member, fault=_CUT_SHORT if blank else "it is not DICOM")]
+    return []
+
+
+def _damaged(error: Exception, member: str) -> Instance:
+    return Instance(member=member, fault=str(error) if isinstance(error, Refusal) else "it is damaged or cut short")
+
+
+def _in_member(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> list[Instance]:
+    try:
+        with archive.open(entry) as stream:
+            start = stream.read(_PREAMBLE + 4)
+            if not _is_dicom(start):
+                if start.startswith(b"PK") and entry.filename.lower().endswith(".zip"):
+                    return [Instance(member=entry.filename, kind="other", fault="it is a zip in a zip; unpack it")]
+                return _remains(entry.filename, start, entry.filename)
+            require_size(entry.file_size)
+            found = _instance(BytesIO(start + stream.read()), entry.file_size, entry.filename)
+    except MemoryError:
+        raise
+    # Each library has its own errors for a damaged file.
+    except Exception as error:
+        found = _damaged(error, entry.filename)
+    return [found] if found else []
+
+
+def _in_zip(stream: BinaryIO) -> list[Instance]:
+    with zipfile.ZipFile(stream) as archive:
+        entries = [entry for entry in archive.infolist() if not entry.is_dir()]
+        if len(entries) > MOST_MEMBERS:
+            raise TooLarge(f"it holds {len(entries):,} files; the limit is {MOST_MEMBERS:,}")
+        if (size := sum(entry.file_size for entry in entries)) > MOST_ZIP_BYTES:
+            raise TooLarge(f"it unpacks to {size:,} bytes; the limit is {MOST_ZIP_BYTES:,}")
+        if any(entry.flag_bits & 1 for entry in entries):
+            raise Refusal("it needs a password; unpack it first")
+        if any(entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for entry in entries):
+            raise Refusal("it is packed by another method than deflate; unpack it first")
+        return [instance for entry in entries for instance in _in_member(archive, entry)]
+
+
+def instances_in(path: Path) -> list[Instance]:
+    """One for a DICOM file, many for a zip, none for anything else. Refuses a file or zip that cannot be opened."""
+    if not path.is_file():
+        return []
+    with reading(DicomFile(path)), path.open("rb") as stream:
+        start = stream.read(_PREAMBLE + 4)
+        stream.seek(0)
+        if not _is_dicom(start):
+            is_zip = path.suffix.lower() == ".zip" or (start.startswith(b"PK\x03\x04") and not path.suffix)
+            return _in_zip(stream) if is_zip and not path.name.startswith("._") else _remains(path.name, start, "")
+        try:
+            require_size(size := path.stat().st_size)
+            found = _instance(stream, size, "")
+        except MemoryError:
+            raise
+        except Exception as error:
+            found = _damaged(error, "")
+        return [found] if found else []

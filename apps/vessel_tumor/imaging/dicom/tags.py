@@ -1,0 +1,81 @@
+"""A tag's value, whether it is absent, empty, malformed, or kept in a multi-frame file's functional groups."""
+
+import math
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from pydicom import Dataset
+from pydicom.tag import BaseTag, Tag
+
+_tag = cache(Tag)
+
+
+def _values(dataset: Dataset, keyword: str | BaseTag) -> Sequence[Any]:
+    tag = _tag(keyword)
+    try:
+        value = dataset[tag].value if tag in dataset else None
+    # Anonymisers write words into numeric tags.
+    except (ValueError, TypeError, OverflowError):
+        return ()
+    if value is None or value == "":
+        return ()
+    return value if isinstance(value, Sequence) and not isinstance(value, str | bytes) else (value,)
+
+
+def texts(dataset: Dataset, keyword: str) -> tuple[str, ...]:
+    return tuple(str(value).strip() for value in _values(dataset, keyword))
+
+
+def text(dataset: Dataset, keyword: str) -> str:
+    return " ".join(texts(dataset, keyword))
+
+
+def numbers(dataset: Dataset, keyword: str) -> tuple[float, ...]:
+    try:
+        found = tuple(map(float, _values(dataset, keyword)))
+    except (ValueError, TypeError):
+        return ()
+    return found if all(map(math.isfinite, found)) else ()
+
+
+def number(dataset: Dataset, keyword: str) -> float | None:
+    return next(iter(numbers(dataset, keyword)), None)
+
+
+def whole(dataset: Dataset, keyword: str) -> int | None:
+    found = number(dataset, keyword)
+    return None if found is None else int(found)
+
+
+def items(dataset: Dataset, keyword: str) -> list[Dataset]:
+    return [item for item in _values(dataset, keyword) if isinstance(item, Dataset)]
+
+
+def private_whole(dataset: Dataset, group: int, creator: str, offset: int) -> int | None:
+    try:
+        value = dataset.private_block(group, creator)[offset].value
+        # An archive that does not know the tag's type passes it on as bytes.
+        return int.from_bytes(value, "little") if isinstance(value, bytes) else int(value)
+    except (KeyError, ValueError, TypeError):
+        return None
+
+
+class FrameTags:
+    """Finds where one frame's tags are: in its own groups, the shared groups, or the top of a classic file."""
+
+    def __init__(self, dataset: Dataset, groups: list[Dataset]) -> None:
+        self.dataset, self.groups = dataset, groups
+
+    def items(self, group: str) -> list[Dataset]:
+        return next(filter(None, (items(holder, group) for holder in self.groups)), [])
+
+    def __getitem__(self, group: str) -> Dataset:
+        return next(iter(self.items(group)), self.dataset)
+
+
+def frames_of(dataset: Dataset) -> list[FrameTags]:
+    """One for each frame; only one where the frames have no tags of their own."""
+    shared = items(dataset, "SharedFunctionalGroupsSequence")
+    own = items(dataset, "PerFrameFunctionalGroupsSequence")
+    return [FrameTags(dataset, [groups, *shared]) for groups in own] or [FrameTags(dataset, shared)]

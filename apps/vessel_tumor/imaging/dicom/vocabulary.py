@@ -1,0 +1,162 @@
+"""What a series' description says, as vendors and radiographers write it in many languages."""
+
+import re
+import unicodedata
+from dataclasses import dataclass
+from functools import lru_cache
+
+
+def _any(*spellings: str) -> re.Pattern[str]:
+    """Matches whole words of a text from `_spaced`. A space in a spelling is optional."""
+    return re.compile(rf"(?<![a-z])(?:{'|'.join(spellings).replace(' ', ' ?')})(?![a-z])")
+
+
+LOCALISER = "a localiser"
+PROJECTION = "a projection"
+SUBTRACTION = "a subtraction"
+DIFFUSION = "a diffusion image"
+PERFUSION = "a perfusion, functional or dynamic series"
+MAP = "a computed map"
+PHASE = "a phase image"
+FAT = "a fat or opposed-phase image"
+SUSCEPTIBILITY = "a T2* or susceptibility image"
+PHASE_CONTRAST = "a phase-contrast angiogram"
+CONTRAST_ANGIOGRAM = "a contrast-enhanced angiogram"
+BALANCED = "a balanced steady-state image, such as CISS or FIESTA"
+INVERSION = "one inversion of an MP2RAGE"
+PROTON_DENSITY = "a proton-density image"
+STIR = "a STIR image"
+CAPTURE = "a screen capture"
+
+_OTHER_KINDS = {
+    LOCALISER: _any(
+        r"lo[ck]ali[sz]\w*|loc|\w*scout|survey|surview|smart brain|reperage|centrage|uebersicht|ubersicht|pilot",
+        r"3 pl(?:ane?s?)?|tri (?:plane|pilot)|locator|cal|calib\w*|ref scan|posdisp",
+    ),
+    PROJECTION: _any(r"[a-z]?mips?|minip|mnip|pjn|proje[ck]\w*|proyecc\w*|vrt|tumble|collapse|^col"),
+    CAPTURE: _any(r"screen (?:save|shot|capture)|key images?|phoenix\w*"),
+    SUBTRACTION: _any(r"sub|subs|subtr\w*|soustr\w*|sustra\w*|substr\w*|sottr\w*|resta"),
+    DIFFUSION: _any(r"[a-z]?(?:dwi|adc|dti)|dw|dki|diff?(?:us\w*)?|tracew?|resolve|tensor|b (?:0|[5-9]00|[1-3][05]00)"),
+    PERFUSION: _any(r"perf\w*|pwi|dsc|dce|p?c?asl|r?(?:el)?cb[fv]|mtt|ttp|f mri|d[yi]n|d[yi]nami\w*|cine"),
+    MAP: _any(r"(?:field|b [01])?map(?:s|ping|a)?|karte|carto\w*|relaxo\w*|qsm|rho|ratio"),
+    INVERSION: _any(r"inv [12]"),
+    PHASE: _any(r"pha|(?<!\bin\s)phase(?! contrast)(?: images)?$"),
+    FAT: _any(r"(?:dixon|ideal|flex)\b.* (?:f|fat|opp?)$|^fat(?! sat| sup)|opp(?:osed)? phase|out (?:of )?phase"),
+    SUSCEPTIBILITY: _any(
+        r"t2 (?:star|stern|etoile|estrella)w?|[a-z]?swi[a-z]?|[a-z]?swan|veno? bold|sus[cz]ep\w*|ha?emo|hemosid\w*",
+        r"merge|medic|mffe|fsbb|bsi",
+    ),
+    "a venogram": _any(r"mrv|[a-z]?veno\w*|venous|venen|veineu\w*|(?:ph|f)lebo\w*"),
+    PHASE_CONTRAST: _any(r"[a-z]?pca|pc|pha?se[n]? [ck]ontrast|contraste de (?:ph|f)ase|venc|q flow|velocity"),
+    CONTRAST_ANGIOGRAM: _any(r"ce (?:mra|angio\w*|arm)|twist|tricks|4 d trak|care bolus|test bolus"),
+    BALANCED: _any(r"ciss|fiesta|tru(?:e)? fi(?:sp)?|b (?:ffe|tfe)|b?ssfp|balanced|basg|cosmic"),
+    STIR: _any(r"stir"),
+    "a double or phase-sensitive inversion recovery": _any(r"dir|psir|fgatir|wmn"),
+    "a functional series": _any(r"bold"),
+    "a spectrum": _any(r"mrs|svs|csi|spe[ck]tro\w*"),
+}
+_WEIGHTINGS = {
+    "t1": _any(r"t1"),
+    "t2": _any(r"t2"),
+    "flair": _any(r"flair|dark fl(?:uid)?|da fl|fluid att\w*"),
+    "tirm": _any(r"tirm"),
+    "pd": _any(r"[a-z]?pdw?|dp|proton\w*"),
+    "tof": _any(r"tof|time of flight|temps de vol|(?:tiempo de vuelo|tempo d[ie] vol?o)|motsa|inflow|3 di"),
+    "angiogram": _any(r"mra|angio\w*|arm|willis|cow|polygone?|poligono"),
+    # Sequences that are T1-weighted unless the description says otherwise.
+    "t1 technique": _any(r"(?:me)?mp (?:2 )?rage|bravo|f?spgr|tfe|tfl|vibe|lava|thrive|mpr ns"),
+    "gradient echo": _any(r"gre?|ffe|fl [23] d|flash|mpgr|eg|fe|grad\w*"),
+}
+
+_AGENT = (
+    r"(?:[ck]ontrast\w*|contr|cont|con|gd|gad\w*|gdt|km|mdc|mc|cm|ce|c|cte|ctr|civ|iv|pdc|inj\w*|dota\w*|magnevist"
+    r"|multihance|prohance|omniscan|clariscan|elucirem|vueway|enh\w*|контраст\w*|ку)"
+)
+_WITHOUT = r"(?:without|w o|wo|no|non|pre|prae?|before|ohne|vor|sans|avant|sin|sem|antes|senza|zonder|voor|u[td][ae]n"
+_WITHOUT += r"|ilman|bez|przed|без|до)"
+_PLAIN = _any(
+    rf"{_WITHOUT}(?: (?:de|del|do|di|mezzo di|medio de|produit de))? {_AGENT}(?: {_AGENT})*",
+    r"[so] (?:km|mdc|gd|gado|[ck]ontrast\w*)|(?:km|gd|gado) neg|minus c",
+    r"pre|prae?|nati[vf]\w*|plain|blanco|basale?|simple|un enhanced|without|wo|sans|kontrastsiz|t1 n|平扫|単純|натив\w*",
+)
+_ENHANCED = _any(
+    _AGENT.replace("|con|", "|con(?! fat| fs| sat| sup)|"),
+    rf"(?:post|pos|p|w|with|mit|nach|avec|apres|con|com|dopo|met|na|med) {_AGENT}",
+    r"post|pos|plus$|增强|造影",
+)
+# Phrases whose words would otherwise read as contrast, or as another kind of image.
+_BESIDE_THE_POINT = _any(
+    r"(?:pre|post?|prae?) (?:op|oper\w*|surg\w*|chir\w*|cirur\w*|quir\w*|rt|radi\w*|treat\w*|th?erap\w*|tx|biop\w*"
+    r"|rese[ck]\w*|proc\w*|scan|sat|fossa|trauma\w*|ictal|embol\w*|coil\w*|srs|gamma|gk)",
+    r"foss?[ae] post|ac pc|ca cp|\d+ cm|cont d|3 di mc",
+)
+
+_HEAD = _any(
+    r"brain\w*|head\w*|skull|cr?ani\w*|intra crani\w*|crane\w*|cere[bv]\w*|cerv(?:eau|ello)|ence(?:ph|f)al\w*|kopf",
+    r"scha?e?del|(?:ge)?hirn\w*|tete|cabeza|cabeca|testa|hersen\w*|hoofd|willis|cow",
+)
+_PART_OF_HEAD = _any(
+    r"orbit\w*|pituit\w*|h[yi]po(?:ph|f)[yi]s\w*|sella\w*|iacs?|iams?|cai|khbw|tmj|atm|h[iy]pp?o[ck]amp\w*",
+)
+_ELSEWHERE = _any(
+    r"[ctl]{0,2}s?spine|spinal|[hbl]ws|\w*wirbel\w*|rachi\w*|colu(?:mn|n)a|colonn[ae]|[ctl]wk|cervi[ck]\w*|lumb\w*",
+    r"lomb\w*|thora\w*|tora[xc]\w*|sacr\w*|neck|hals\w*|cou|cuello|collo|pescoco|[ck]aroti\w*|tsa|plexus",
+    r"knee|knie\w*|genou|rodilla|ginocchio|joelho|shoulder|schulter|epaule|hombro|spalla|ombro|schouder",
+    r"hips?|hue?fte|hanche|cadera|anca|quadril|heup|ankle|sprunggelenk|cheville|tobillo|caviglia|tornozelo|enkel",
+    r"foot|fuss|pied|wrist|hand|handgelenk|poignet|elbow|ell?e?n?bo+g\w*|coude|thigh|leg|femur|extremity",
+    r"abd\w*|liver|leber|foie|higado|fegato|figado|lever|kidney|renal|pan[ck]rea\w*|pelvi\w*|becken|bassin|bekken",
+    r"prostat?a?\w*|re[ck]t(?:um|o)|uterus|breast|mamma\w*|mama|sein|heart|herz|coeur|[ck]ardi\w*|chest|aort\w*",
+    r"whole body|fo?etal",
+)
+
+# Words that are often written with no gap around them.
+_GLUED = re.compile(
+    r"(?<![a-z])((?:[sedrcv]|ax|sag|cor|tra|obl|t?se|fse|ce|gd|pre|post)??)(t[12])(?:w(?!o|ith|at)i?)?(?=\D|[23]d|$)"
+)
+
+
+def _spaced(description: str) -> str:
+    """Lower-case words without accents, one space apart, with the signs that carry meaning spelled out."""
+    text = "".join(sign for sign in unicodedata.normalize("NFKD", description) if not unicodedata.combining(sign))
+    text = re.sub(r"(?<=[a-z])(?=[A-Z][a-z]|T[12])", " ", text).casefold()
+    for pattern, replacement in (
+        (r"^sub-[a-z0-9]+_", ""),
+        (r"\([\d/]+\)\s*-\s*\([\d/]+\)", " sub "),
+        (r"(t2w?|flair)\s?\*", " t2 star "),
+        (r"(?<![a-z])w(?:ith)?\s?(?:/|&|and|-|_)?\s?(?:w/?o|without)(?![a-z])", " pre post "),
+        (r"(?<![a-z])(?:c|ce|km|gd)-(?![a-z0-9])|[\s_(]-(?:c|km|gd)(?![a-z])|(?<![a-z])s/c(?![a-z])", " minus c "),
+        (r"(?<![a-z])w[/_]o(?![a-z])", " wo "),
+        (r"\+\W*$", " plus"),
+        (r"(flair|mprage|f?spgr|bravo|tof(?![a-z]{3})|(?<![a-z])fs(?=gd|gad|km|post|pre|ce?\b))", r" \1 "),
+    ):
+        text = re.sub(pattern, replacement, text)
+    text = _GLUED.sub(r" \1 \2 ", text)
+    return " ".join(re.findall(r"(?<![a-z])t[12](?!\d)|[a-z]+|\d+|[^\W\da-z_]+", text))
+
+
+@dataclass(frozen=True)
+class Wording:
+    # What it is, if that is none of the tasks' sequences.
+    other_kind: str | None
+    weightings: frozenset[str]
+    with_contrast: bool
+    without_contrast: bool
+    head: bool
+    part_of_head: bool
+    elsewhere: bool
+
+
+@lru_cache(maxsize=1024)
+def wording_of(description: str) -> Wording:
+    spaced = _spaced(description[:256])
+    text = " ".join(_BESIDE_THE_POINT.sub(" ", spaced).split())
+    rest, plain = _PLAIN.subn(" ", text)
+    return Wording(
+        other_kind=next((kind for kind, pattern in _OTHER_KINDS.items() if pattern.search(text)), None),
+        weightings=frozenset(name for name, pattern in _WEIGHTINGS.items() if pattern.search(spaced)),
+        with_contrast=bool(_ENHANCED.search(rest)),
+        without_contrast=bool(plain),
+        head=bool(_HEAD.search(text)),
+        part_of_head=bool(_PART_OF_HEAD.search(text)),
+        elsewhere=bool(_ELSEWHERE.search(text)),
+    )
