@@ -11,12 +11,12 @@ import numpy as np
 import pydicom
 import pytest
 import SimpleITK as sitk
-from dicom_writer import SEQUENCES, TRANSFER_SYNTAXES, write_series, write_study
-from harness import SCANS
 from pydicom import Dataset, uid
 from pydicom.encaps import encapsulate, generate_pixel_data_frame
 from scipy.spatial.transform import Rotation
 
+from dicom_writer import SEQUENCES, TRANSFER_SYNTAXES, write_series, write_study
+from harness import SCANS
 from vessel_tumor.errors import Refusal, TooLarge
 from vessel_tumor.imaging.dicom import files, instances
 from vessel_tumor.imaging.dicom.instances import Instance, instances_in
@@ -28,6 +28,9 @@ VOXELS = np.random.default_rng(0).integers(0, 4000, (10, 8, 12))
 AFFINE = np.array([[-0.8, 0, 0, 4], [0, -1.1, 0, 7], [0, 0, 2, -9], [0, 0, 0, 1]])
 SAGITTAL = np.array([[0, 0, 2, 0], [-1, 0, 0, 0], [0, -1, 0, 0], [0, 0, 0, 1.0]])
 STUDY, SERIES = "1.2.3", "1.2.3.4"
+
+# The app silences pydicom, but pytest resets that.
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
 def write(folder, voxels=VOXELS, affine=AFFINE, description="t2_tse", **tags):

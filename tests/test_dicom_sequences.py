@@ -1,10 +1,10 @@
 """Telling a series' sequence from one header, as several vendors and languages write it."""
 
 import pytest
-from dicom_writer import SEQUENCES, write_series
 from numpy import eye, ones
 from pydicom import Dataset, dcmread, uid
 
+from dicom_writer import SEQUENCES, write_series
 from vessel_tumor.imaging.dicom.sequences import identify
 from vessel_tumor.imaging.names import UNKNOWN
 
@@ -34,22 +34,29 @@ DESCRIPTIONS = {
         | AX FSPGR 3D | Sag CUBE T1 | t1_se_tra nativ | T1 ohne KM | T1 tra o.KM | 3D T1 sans gado | T1 sans injection
         | AX T1 SIN CONTRASTE | T1 senza mdc | T1 SEM CONTRASTE | T1 s/ contraste | T1 zonder contrast | T1 blanco
         | AX T1 PRE | T1 pre-contrast | AxT1Pre | T1 precon | T1 non-contrast | T1 w/o contrast | T1 WO | T1 C- | T1 -C
-        | T1 post-op | T1 postop | T1 post op ax | T1 postoperatorio | T1 post RT | T1 AC-PC | T1 con fat sat | T1 prä KM
+        | T1 post-op | T1 postop | T1 post op ax | T1 postoperatorio | T1 post RT | T1 AC-PC | T1 con fat sat
+        | T1 prä KM
         | T1 bez kontrastu | T1 без контраста | T1 utan kontrast | anat-T1w_acq-tfl | sub-01_T1w | t1_mp2rage_UNI_Images
-        | T1 FOV 24cm | T1 fossa post | T1 unenhanced | t1_vibe_dixon_tra_W | T1 in phase | T1 cor | Brain/neck T1""",
-    "t1c": """t1_mprage_tra_KM | Ax T1 +C | AX T1 FS+C | C+ T1 SAG | T1 POST | t1 post-gad | T1postGd | T1Gd | T1CE | T1c
+        | T1 FOV 24cm | T1 fossa post | T1 unenhanced | t1_vibe_dixon_tra_W | T1 in phase | T1 cor | Brain/neck T1
+        | 3D T1 SS GADO | T1 oKM | T1 MC""",
+    "t1c": """t1_mprage_tra_KM | Ax T1 +C | AX T1 FS+C | C+ T1 SAG | T1 POST | t1 post-gad | T1postGd | T1Gd | T1CE
+        | T1c
         | T1W_3D_TFE Gd | 3D T1 GADO | T1 avec injection | T1 après gadolinium | T1 3D INJ | AX T1 CON CONTRASTE
         | T1 c/ contraste | T1 pós-contraste | T1 mdc | T1 dopo MdC | T1 met contrast | T1 nach KM | t1_se_cor +KM | T1+
         | Ax BRAVO +C | MPRAGE post | Ax T1 FLAIR +C | T1 post-op +C | pre-op T1 post | T1 Dotarem | CE 3D T1 | T1 FSGD
-        | T1 с контрастом | T1WI增强 | T1 w/ contrast | T1 z kontrastem | MPRAGE_GAD | T1 SPACE FS KM""",
+        | T1 контраст | T1WI增强 | T1 w/ contrast | T1 z kontrastem | MPRAGE_GAD | T1 SPACE FS KM
+        | T1 mKM | AX T1 WITH | T1 sans FS gado | T1 w/o fs post | T1 con MC""",
     "t2": """t2_tse_tra | Ax T2 PROPELLER | T2W_TSE | AX T2 FRFSE | t2_space_sag_p2_iso | 3D T2 VISTA | eT2W_TSE | T2WI
         | AxT2 | t2_blade_tra | T2 post | T2 tra KM | T2 fat sat | T2 encéphale""",
-    "flair": """t2_tirm_tra_dark-fluid | t2_spc_da-fl_sag | Ax T2 FLAIR | Sag CUBE FLAIR | 3D_Brain_VIEW_FLAIR_SHC | FLAIR +C
+    "flair": """t2_tirm_tra_dark-fluid | t2_spc_da-fl_sag | Ax T2 FLAIR | Sag CUBE FLAIR | 3D_Brain_VIEW_FLAIR_SHC
+        | FLAIR +C
         | T2W_FLAIR | AxT2FLAIR | 3D FLAIR GADO | flair post | t2_tirm_cor | 3DFLAIR | FLAIR_longTR | T2 darkfluid""",
     "tof": """TOF_3D_multi-slab | tof_fl3d_tra | Ax 3D TOF SPGR | s3DI_MC_HR | 3DTOF | MRA COW | ARM 3D TOF Willis
         | Angio RM intracranica | MOTSA | TOF head and neck | angio sans gado | 3D temps de vol""",
-    "T2*": "T2* GRE | t2_fl2d_tra_hemo | T2W_FFE | Ax SWAN | SWI_Images | T2 étoile | T2 EG | t2star | T2*W | VEN_BOLD_SWIp",
-    "diffusion": "ep2d_diff_3scan_trace | Ax DWI | dADC | DTI 32 dir | resolve_4scan_TRACEW | Diffusion b1000 | DIFUSION",
+    "T2*": """T2* GRE | t2_fl2d_tra_hemo | T2W_FFE | Ax SWAN | SWI_Images | T2 étoile | T2 EG | t2star | T2*W
+        | VEN_BOLD_SWIp""",
+    "diffusion": """ep2d_diff_3scan_trace | Ax DWI | dADC | DTI 32 dir | resolve_4scan_TRACEW | Diffusion b1000
+        | DIFUSION""",
     "proton": "pd_tse_tra | PDW_TSE | AX DP",
     "STIR": "Cor T2 STIR | t2_stir_tra",
     "steady": "t2_ci3d_tra CISS | Ax FIESTA-C | B-FFE | t2_trufi_sag",
@@ -63,7 +70,8 @@ DESCRIPTIONS = {
     "localiser": "localizer | AAHead_Scout_MPR_sag | 3-Plane Loc | SURVEY T1 | Repérage | localizador | ASSET cal",
     "projection": "TOF_3D_multi-slab_MIP_SAG | mIP_Images(SW) | PJN:Ax 3D TOF | COL:Ax 3D TOF",
     "fat": "t1_vibe_dixon_tra_F | FAT: Ax T1 Flex",
-    "part of the body": """t2_tse_sag_LWS | Sag T1 C-spine | T2 knee | T1 rachis cervical | TOF carotids | T2 columna lumbar
+    "part of the body": """t2_tse_sag_LWS | Sag T1 C-spine | T2 knee | T1 rachis cervical | TOF carotids
+        | T2 columna lumbar
         | T2 prostate | T1 Knie""",
     "part of the head": "Cor T2 orbits | T1 hypophyse gado | Ax T1 IAC +C",
     "both with and without": "T1 pre/post | T1 w/wo | T1 nativ + KM",

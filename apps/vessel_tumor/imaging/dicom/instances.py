@@ -127,7 +127,7 @@ def position_of(frame: FrameTags) -> tuple[float, ...]:
 
 
 def _saved_in_ohif(dataset: Dataset) -> bool:
-    """Its library, dcmjs, signs with this word. It writes UTC without saying so, and copies a draft's algorithm type."""
+    """Its library signs with this word, writes UTC without saying so, and copies a draft's algorithm type."""
     return tags.text(dataset, "Manufacturer") == tags.text(dataset, "ManufacturerModelName") == "Unspecified"
 
 

@@ -72,23 +72,26 @@ _AGENT = (
     r"(?:[ck]ontrast\w*|contr|cont|con|gd|gad\w*|gdt|km|mdc|mc|cm|ce|c|cte|ctr|civ|iv|pdc|inj\w*|dota\w*|magnevist"
     r"|multihance|prohance|omniscan|clariscan|elucirem|vueway|enh\w*|контраст\w*|ку)"
 )
-_WITHOUT = r"(?:without|w o|wo|no|non|pre|prae?|before|ohne|vor|sans|avant|sin|sem|antes|senza|zonder|voor|u[td][ae]n"
-_WITHOUT += r"|ilman|bez|przed|без|до)"
+_WITHOUT = r"(?:without|w o|wo|no|non|pre|prae?|before|ohne|vor|sans|avant|sin|sem|antes|senza|zonder|voor"
+_WITHOUT += r"|u[td][ae]n|ss|ilman|bez|przed|без|до)"
 _PLAIN = _any(
     rf"{_WITHOUT}(?: (?:de|del|do|di|mezzo di|medio de|produit de))? {_AGENT}(?: {_AGENT})*",
     r"[so] (?:km|mdc|gd|gado|[ck]ontrast\w*)|(?:km|gd|gado) neg|minus c",
-    r"pre|prae?|nati[vf]\w*|plain|blanco|basale?|simple|un enhanced|without|wo|sans|kontrastsiz|t1 n|平扫|単純|натив\w*",
+    r"pre|prae?|nati[vf]\w*|plain|blanco|basale?|simple|un enhanced|without|wo|sans|kontrastsiz|t1 n",
+    r"平扫|単純|натив\w*",
 )
 _ENHANCED = _any(
-    _AGENT.replace("|con|", "|con(?! fat| fs| sat| sup)|"),
-    rf"(?:post|pos|p|w|with|mit|nach|avec|apres|con|com|dopo|met|na|med) {_AGENT}",
-    r"post|pos|plus$|增强|造影",
+    # Alone, MC may be motion correction.
+    _AGENT.replace("|mc|", "|"),
+    rf"(?:post|pos|p|w|m|with|mit|nach|avec|apres|con|com|dopo|met|na|med) {_AGENT}",
+    r"post|pos|plus$|with$|增强|造影",
 )
 # Phrases whose words would otherwise read as contrast, or as another kind of image.
 _BESIDE_THE_POINT = _any(
     r"(?:pre|post?|prae?) (?:op|oper\w*|surg\w*|chir\w*|cirur\w*|quir\w*|rt|radi\w*|treat\w*|th?erap\w*|tx|biop\w*"
     r"|rese[ck]\w*|proc\w*|scan|sat|fossa|trauma\w*|ictal|embol\w*|coil\w*|srs|gamma|gk)",
-    r"foss?[ae] post|ac pc|ca cp|\d+ cm|cont d|3 di mc",
+    rf"(?:{_WITHOUT}|con) (?:fs|fat\w*|sat\w*|sup\w*|spir|spair)",
+    r"foss?[ae] post|ac pc|ca cp|\d+ cm|cont d",
 )
 
 _HEAD = _any(
