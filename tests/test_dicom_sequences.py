@@ -140,7 +140,7 @@ def test_a_description_alone_tells_the_sequence(description, expected):
         ("T1 pre", {"ContrastBolusAgent": "Dotarem", "ContrastBolusVolume": 0}, "t1"),
         ("T1 +C", {"ContrastBolusAgent": "Dotarem", "ContrastBolusVolume": 0}, "t1c"),
         ("T1 +C", {"ContrastBolusAgent": "NONE"}, "t1c"),
-        ("T1 pre", {"ContrastBolusAgent": "Dotarem"}, "name a contrast agent"),
+        ("T1 pre FS", {"ContrastBolusAgent": "Dotarem"}, "name a contrast agent"),
         ("FLAIR", FLAIR | {"ContrastBolusAgent": "Dotarem"}, "flair"),
         ("Ax T1", {"ProtocolName": "BRAIN W/WO CONTRAST"}, "t1"),
         ("Ax T1", {"ProtocolName": "Brain tumour +C"}, "t1"),

@@ -83,14 +83,14 @@ _PLAIN = _any(
 _ENHANCED = _any(
     # Alone, MC may be motion correction.
     _AGENT.replace("|mc|", "|"),
-    rf"(?:post|pos|p|w|m|with|mit|nach|avec|apres|con|com|dopo|met|na|med) {_AGENT}",
-    r"post|pos|plus$|with$|增强|造影",
+    rf"(?:post|pos|p|w|with|mit|nach|avec|apres|con|com|dopo|met|na|med) {_AGENT}",
+    r"post|pos|m km|plus$|with$|增强|造影",
 )
 # Phrases whose words would otherwise read as contrast, or as another kind of image.
 _BESIDE_THE_POINT = _any(
     r"(?:pre|post?|prae?) (?:op|oper\w*|surg\w*|chir\w*|cirur\w*|quir\w*|rt|radi\w*|treat\w*|th?erap\w*|tx|biop\w*"
     r"|rese[ck]\w*|proc\w*|scan|sat|fossa|trauma\w*|ictal|embol\w*|coil\w*|srs|gamma|gk)",
-    rf"(?:{_WITHOUT}|con) (?:fs|fat\w*|sat\w*|sup\w*|spir|spair)",
+    r"(?:without|wo|sans|con) (?:fs|fat\w*|sat\w*|sup\w*|spir|spair)",
     r"foss?[ae] post|ac pc|ca cp|\d+ cm|cont d",
 )
 
