@@ -1,0 +1,119 @@
+// One label as an OHIF segmentation, on the series that it is drawn on.
+
+import { sameGrid, stackOf } from "./grid.js";
+
+export const titleOf = (series) => `${series.SeriesNumber}: ${series.SeriesDescription}`;
+
+function fullestSlice({ voxels, grid: { shape } }) {
+  const area = shape[0] * shape[1];
+  const counts = new Array(shape[2]).fill(0);
+  for (let at = 0; at < voxels.length; at++) if (voxels[at]) counts[Math.floor(at / area)]++;
+  const most = Math.max(...counts);
+  return most ? counts.indexOf(most) : shape[2] >> 1;
+}
+
+export class Canvas {
+  #services;
+  #archive;
+  #id = null;
+  // Where a new label is first shown.
+  #firstImage = null;
+
+  /** `series` is one of OHIF's display sets. */
+  constructor({ servicesManager, extensionManager }, series) {
+    this.#services = servicesManager.services;
+    this.#archive = extensionManager.getActiveDataSource()[0];
+    this.series = series;
+    this.grid = this.#gridOf(series);
+    if (!this.grid) {
+      throw new Error(
+        `OHIF does not show series ${titleOf(series)} as one stack of evenly spaced slices, so no label can be ` +
+          "drawn on it. Label another series, or use 3D Slicer.",
+      );
+    }
+  }
+
+  #gridOf(series) {
+    return stackOf(this.#archive.getImageIdsForDisplaySet(series));
+  }
+
+  get #segmentation() {
+    return this.#services.segmentationService.getSegmentation(this.#id);
+  }
+
+  /** Each slice's pixels, in the grid's order. OHIF's own order follows the instance numbers. */
+  #slices() {
+    const images = this.#segmentation.representationData.Labelmap.imageIds.map((id) => cornerstone.cache.getImage(id));
+    const pixels = new Map(images.map((image) => [image.referencedImageId, image.voxelManager.getScalarData()]));
+    return this.grid.imageIds.map((imageId) => pixels.get(imageId));
+  }
+
+  /** A copy of the label as it is now, or null if there is none. */
+  read() {
+    if (!this.#segmentation) return null;
+    const slices = this.#slices();
+    const voxels = new Uint8Array(slices.length * slices[0].length);
+    slices.forEach((pixels, slice) => voxels.set(pixels, slice * pixels.length));
+    const segments = Object.entries(this.#segmentation.segments);
+    const names = Object.fromEntries(segments.map(([value, segment]) => [value, segment.label]));
+    return { voxels, names, grid: this.grid };
+  }
+
+  async replace(mask) {
+    const { segmentationService, viewportGridService, displaySetService } = this.#services;
+    // A slow draft must not land on whichever study is open by then.
+    if (!displaySetService.getActiveDisplaySets().includes(this.series)) throw new Error("The study was closed.");
+    if (!sameGrid(mask.grid, this.grid)) {
+      throw new Error(
+        `The mask is not shown, because OHIF and the server place the slices of series ${titleOf(this.series)} ` +
+          "differently. Label another series, or use 3D Slicer.",
+      );
+    }
+    this.remove();
+    const segments = Object.entries(mask.names).map(([value, label], at) => [value, { label, active: at === 0 }]);
+    // OHIF lists a series' images only once a viewport has shown it.
+    this.series.imageIds ??= this.#archive.getImageIdsForDisplaySet(this.series);
+    const id = await segmentationService.createLabelmapForDisplaySet(this.series, {
+      label: "Label",
+      segments: Object.fromEntries(segments),
+    });
+    this.#id = id;
+    this.#slices().forEach((pixels, at) => pixels.set(mask.voxels.subarray(at * pixels.length, (at + 1) * pixels.length)));
+    this.#firstImage = this.grid.imageIds[fullestSlice(mask)];
+    for (const viewportId of viewportGridService.getState().viewports.keys()) await this.overlay(viewportId);
+  }
+
+  remove() {
+    if (!this.#segmentation) return;
+    const { segmentationService } = this.#services;
+    for (const viewportId of segmentationService.getViewportIdsWithSegmentation(this.#id)) {
+      segmentationService.clearSegmentationRepresentations(viewportId);
+    }
+    segmentationService.remove(this.#id);
+  }
+
+  /** Only the server registers series, so the label is shown on those alone that share its voxels. */
+  liesOn(series) {
+    const grid = series === this.series ? this.grid : this.#gridOf(series);
+    return series.StudyInstanceUID === this.series.StudyInstanceUID && Boolean(grid) && sameGrid(grid, this.grid);
+  }
+
+  /** A viewport that is still loading is passed over. It reports when it is ready. */
+  async overlay(viewportId) {
+    const { segmentationService, viewportGridService, displaySetService, cornerstoneViewportService } = this.#services;
+    const viewport = cornerstoneViewportService.getCornerstoneViewport(viewportId);
+    const [shown] = viewportGridService.getDisplaySetsUIDsForViewport(viewportId) ?? [];
+    if (!this.#segmentation || !viewport?.getActors().length || !shown) return;
+    if (!this.liesOn(displaySetService.getDisplaySetByUID(shown))) {
+      return segmentationService.clearSegmentationRepresentations(viewportId);
+    }
+    if (!segmentationService.getViewportIdsWithSegmentation(this.#id).includes(viewportId)) {
+      await segmentationService.addSegmentationRepresentation(viewportId, { segmentationId: this.#id, type: "Labelmap" });
+    }
+    const imageIndex = viewport.type === "stack" ? viewport.getImageIds().indexOf(this.#firstImage) : -1;
+    if (imageIndex >= 0) {
+      this.#firstImage = null;
+      await cornerstone.utilities.jumpToSlice(viewport.element, { imageIndex });
+    }
+  }
+}

@@ -1,0 +1,60 @@
+// Where voxels lie. A grid is { shape, origin, steps }, in DICOM's patient coordinates, columns fastest.
+
+// In voxels.
+const TOLERANCE = 0.25;
+
+const minus = (a, b) => a.map((value, axis) => value - b[axis]);
+const times = (a, factor) => a.map((value) => value * factor);
+const dot = (a, b) => a[0] * b[0] + a[1] * b[1] + a[2] * b[2];
+const cross = (a, b) => [a[1] * b[2] - a[2] * b[1], a[2] * b[0] - a[0] * b[2], a[0] * b[1] - a[1] * b[0]];
+
+function pointOf({ origin, steps }, index) {
+  return origin.map((start, axis) => start + dot(index, steps.map((step) => step[axis])));
+}
+
+function liesAt({ origin, steps: [a, b, c] }, point, index) {
+  const offset = times(minus(point, origin), 1 / dot(a, cross(b, c)));
+  const found = [cross(b, c), cross(c, a), cross(a, b)].map((row) => dot(row, offset));
+  return minus(found, index).every((error) => Math.abs(error) < TOLERANCE);
+}
+
+/** Whether `part` has the voxels of `grid`, from this slice on. */
+function fits(part, grid, firstSlice) {
+  const [columns, rows, slices] = part.shape.map((size) => size - 1);
+  const corners = [[0, 0, 0], [columns, 0, 0], [0, rows, 0], [0, 0, slices]];
+  return (
+    part.shape[0] === grid.shape[0] &&
+    part.shape[1] === grid.shape[1] &&
+    corners.every(([i, j, k]) => liesAt(grid, pointOf(part, [i, j, k]), [i, j, k + firstSlice]))
+  );
+}
+
+export function sameGrid(first, second) {
+  return first.shape[2] === second.shape[2] && fits(first, second, 0);
+}
+
+function gridOfImage(imageId) {
+  const plane = cornerstone.metaData.get("imagePlaneModule", imageId);
+  const along = times(plane.rowCosines, plane.columnPixelSpacing);
+  const down = times(plane.columnCosines, plane.rowPixelSpacing);
+  return {
+    shape: [plane.columns, plane.rows, 1],
+    origin: plane.imagePositionPatient,
+    steps: [along, down, cross(plane.rowCosines, plane.columnCosines)],
+  };
+}
+
+/** The grid of these images, with their ids as `imageIds` in its order. Null unless they are one even stack. */
+export function stackOf(imageIds) {
+  if (imageIds.length < 2) return null;
+  const images = imageIds.map((imageId) => ({ imageId, ...gridOfImage(imageId) }));
+  const [along, down, normal] = images[0].steps;
+  images.sort((a, b) => dot(minus(a.origin, b.origin), normal));
+  const grid = {
+    shape: [...images[0].shape.slice(0, 2), images.length],
+    origin: images[0].origin,
+    steps: [along, down, times(minus(images.at(-1).origin, images[0].origin), 1 / (images.length - 1))],
+    imageIds: images.map((image) => image.imageId),
+  };
+  return images.every((image, slice) => fits(image, grid, slice)) ? grid : null;
+}

@@ -1,0 +1,81 @@
+// The panel beside OHIF. It holds no logic, and whatever the server or the archive wrote enters it as text.
+
+const LAYOUT = `
+  <link rel="stylesheet" href="/ohif/panel.css">
+  <section>
+    <h2>Cases <small id="vt-progress"></small></h2>
+    <div class="vt-row">
+      <select id="vt-wanted" aria-label="Task of the next case"><option value="any">any task</option></select>
+      <select id="vt-strategy" aria-label="Strategy"></select>
+    </div>
+    <button id="vt-next">Next case</button>
+  </section>
+  <section id="vt-case" hidden>
+    <h2>Label <small id="vt-title"></small></h2>
+    <div class="vt-row">
+      <button id="vt-draft">New draft</button>
+      <button id="vt-empty">Start empty</button>
+    </div>
+    <button id="vt-save" class="main">Save label</button>
+    <div id="vt-unsaved" hidden>Unsaved changes</div>
+  </section>
+  <div id="vt-message" role="status"></div>
+  <ul id="vt-facts"></ul>
+  <section id="vt-study" hidden>
+    <h2>Series</h2>
+    <div id="vt-series"></div>
+    <div id="vt-elsewhere" hidden>
+      <p id="vt-why-hidden"></p>
+      <button id="vt-move">Label this series</button>
+    </div>
+  </section>
+  <section>
+    <h2>Training</h2>
+    <div class="vt-row">
+      <select id="vt-model" aria-label="Model to train"></select>
+      <label><input id="vt-minutes" type="number" value="10" min="0" step="any"> minutes</label>
+    </div>
+    <div class="vt-row">
+      <button id="vt-train">Train</button>
+      <button id="vt-stop" disabled>Stop</button>
+    </div>
+    <div id="vt-training" role="status"></div>
+  </section>
+  <footer>Research software, not a medical device.</footer>`;
+
+export const panel = element("aside", { id: "vt-panel", innerHTML: LAYOUT });
+export const part = (name) => panel.querySelector(`#vt-${name}`);
+
+export function element(tag, properties, ...children) {
+  const made = Object.assign(document.createElement(tag), properties);
+  made.append(...children);
+  return made;
+}
+
+export const options = (names) => names.map((name) => new Option(name));
+
+export function say(text, kind = "") {
+  Object.assign(part("message"), { textContent: text, className: kind });
+}
+
+export function showFacts(lines) {
+  part("facts").replaceChildren(...lines.map((line) => element("li", {}, line)));
+}
+
+let turn = Promise.resolve();
+let waiting = 0;
+
+function markBusy(change) {
+  waiting += change;
+  panel.ariaBusy = String(waiting > 0);
+  for (const name of ["next", "draft", "empty", "save", "move"]) part(name).disabled = waiting > 0;
+}
+
+/** Runs one action at a time, and shows why it failed. */
+export function attempt(action, failure = "") {
+  markBusy(1);
+  turn = turn
+    .then(action)
+    .catch((error) => say(`${failure} ${error.message}`.trim(), "fault"))
+    .finally(() => markBusy(-1));
+}
