@@ -74,7 +74,7 @@ def thickened(volume: Volume, axis: int, depth: int = 5) -> Volume:
     thin = np.moveaxis(volume.voxels, axis, 0)
     thick = thin[: len(thin) // depth * depth].reshape(-1, depth, *thin.shape[1:]).mean(axis=1, dtype=np.float32)
     voxels, scale = np.moveaxis(thick, 0, axis), np.where(np.arange(3) == axis, depth, 1)
-    return Volume(voxels, Grid(voxels.shape, volume.grid.affine @ from_matvec(np.diag(scale), (scale - 1) / 2) * 1.0))
+    return Volume(voxels, Grid(voxels.shape, volume.grid.affine @ from_matvec(np.diag(scale), (scale - 1) / 2)))
 
 
 def thick(study: Study, **axes: int) -> Study:
@@ -106,7 +106,7 @@ def _anatomy(brain: np.ndarray, random: np.random.Generator) -> np.ndarray:
     """The tissues round a brain on an upright 1 mm grid. 0 is air."""
     shape, (box,) = brain.shape, ndimage.find_objects(brain.view(np.uint8))
     x, y, z = np.ogrid[tuple(map(slice, shape))]
-    middle, back, front, top = (box[0].start + box[0].stop) / 2, box[1].start, box[1].stop, box[2].stop
+    middle, front, top = (box[0].start + box[0].stop) / 2, box[1].stop, box[2].stop
 
     def ellipsoid(centre: tuple[float, float, float], reach: tuple[float, float, float]) -> np.ndarray:
         offsets = (np.abs(x - middle), y, z)

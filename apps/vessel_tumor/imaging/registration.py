@@ -1,8 +1,9 @@
 """Rigid registration of one head's sequences, and resampling that averages. A motion is a 4x4 matrix in RAS."""
 
 import itertools
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 import SimpleITK as sitk
@@ -10,178 +11,209 @@ from nibabel.affines import apply_affine, from_matvec
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
-from vessel_tumor.imaging.geometry import Grid, Volume, rearranged
-from vessel_tumor.imaging.scan import TISSUE_LEVEL
-from vessel_tumor.imaging.skull import Survey
+from vessel_tumor.imaging.geometry import Grid, Volume
+from vessel_tumor.imaging.skull import Survey, solid
 
 WORKING_MM = 2.0
-# Each level's voxel size, first step and last step in mm, and its number of samples.
-COARSE = (6.0, 4.0, 0.2, 4000)
-FINE = ((4.0, 1.0, 0.05, 8000), (2.0, 0.5, 0.02, 20000))
-# What lies this deep under the surface is brain, whose folds differ between people, as outlines hardly do.
-CORE_DEPTH_MM = 16
+# Under this depth from the crown, the jaw and the neck move on their own.
+CRANIUM_MM = 140
+BODY_LEVEL = 0.1
+# Under a head's surface lie scalp and skull; under a brain's, the edge that stripping left.
+CORE_DEPTH_MM = {True: 14, False: 6}
 PROBE_MM = 6
-LEAST_MATCH = 0.05
+LEAST_MATCH = 0.15
+FEWEST_PROBES = 300
 
 
-def moved(grid: Grid, motion: np.ndarray) -> Grid:
-    return Grid(grid.shape, motion @ grid.affine)
+@dataclass(frozen=True)
+class Level:
+    voxel_mm: float
+    first_step_mm: float
+    last_step_mm: float
+    samples: int
+
+
+COARSE = Level(6, 4, 0.3, 3000)
+FINE = (Level(4, 1, 0.1, 6000), Level(2, 0.4, 0.03, 15000))
+
+
+def moved(volume: Volume, motion: np.ndarray) -> Volume:
+    return Volume(volume.voxels, Grid(volume.grid.shape, motion @ volume.grid.affine))
 
 
 def corners(grid: Grid) -> np.ndarray:
     return apply_affine(grid.affine, list(itertools.product(*((-0.5, size - 0.5) for size in grid.shape))))
 
 
-def upright_grid(points: np.ndarray, millimetres: float) -> Grid:
-    """Cubic voxels along the world's axes, round these points."""
+def upright_grid(points: np.ndarray) -> Grid:
+    """Working voxels along the world's axes, round these points."""
     low, high = points.min(axis=0), points.max(axis=0)
-    shape = np.ceil((high - low) / millimetres - 1e-6).astype(int).clip(1)
-    return Grid(
-        tuple(map(int, shape)), from_matvec(np.eye(3) * millimetres, (low + high - (shape - 1) * millimetres) / 2)
-    )
+    shape = np.ceil((high - low) / WORKING_MM - 1e-3).astype(int).clip(1)
+    origin = (low + high - (shape - 1) * WORKING_MM) / 2
+    return Grid(tuple(shape.tolist()), from_matvec(np.eye(3) * WORKING_MM, origin))
+
+
+def _placement(grid: Grid) -> tuple[list[float], list[float], list[float]]:
+    return grid.affine[:3, 3].tolist(), grid.spacing.tolist(), (grid.affine[:3, :3] / grid.spacing).ravel().tolist()
 
 
 def _image(volume: Volume) -> sitk.Image:
     image = sitk.GetImageFromArray(np.ascontiguousarray(volume.voxels.T, np.float32))
-    _place(image, volume.grid)
+    origin, spacing, direction = _placement(volume.grid)
+    image.SetOrigin(origin)
+    image.SetSpacing(spacing)
+    image.SetDirection(direction)
     return image
 
 
-def _place(image: sitk.Image, grid: Grid) -> None:
-    image.SetSpacing(grid.spacing.tolist())
-    image.SetDirection((grid.affine[:3, :3] / grid.spacing).ravel().tolist())
-    image.SetOrigin(grid.affine[:3, 3].tolist())
+def _binned(image: sitk.Image, factors: np.ndarray) -> sitk.Image:
+    return sitk.BinShrink(image, factors.tolist()) if factors.max() > 1 else image
 
 
-def averaged(volume: Volume, target: Grid) -> np.ndarray:
+def averaged(volume: Volume, target: Grid, outside: float = 0.0) -> np.ndarray:
     """Each target voxel as the mean of what lies in it, so that a thick slice is not one thin slice of its middle."""
-    if exact := rearranged(volume, target):
-        return exact.voxels.astype(np.float32)
     bins = np.clip(target.spacing.min() / volume.grid.spacing + 0.01, 1, volume.grid.shape).astype(int)
-    image = sitk.BinShrink(_image(volume), bins.tolist())
     crossed = np.linalg.inv(volume.grid.affine[:3, :3] * bins) @ target.affine[:3, :3]
     parts = np.rint(np.linalg.norm(crossed, axis=0)).clip(1).astype(int)
-    fine = Grid(tuple(target.shape * parts), target.affine @ from_matvec(np.diag(1 / parts), (1 / parts - 1) / 2))
-    frame = sitk.Image(list(map(int, fine.shape)), sitk.sitkUInt8)
-    _place(frame, fine)
-    return sitk.GetArrayFromImage(sitk.BinShrink(sitk.Resample(image, frame), parts.tolist())).T
+    size = (target.shape * parts).tolist()
+    fine = Grid(tuple(size), target.affine @ from_matvec(np.diag(1 / parts), (1 / parts - 1) / 2))
+    image = _binned(_image(volume), bins)
+    image = sitk.Resample(image, size, sitk.Transform(), sitk.sitkLinear, *_placement(fine), outside)
+    return sitk.GetArrayFromImage(_binned(image, parts)).T
 
 
-def field_of_view(source: Grid, target: Grid) -> np.ndarray:
-    """Which of the target's voxel centres lie in the source."""
-    image, frame = (sitk.Image(list(map(int, grid.shape)), sitk.sitkUInt8) for grid in (source, target))
-    _place(image, source)
-    _place(frame, target)
-    return sitk.GetArrayFromImage(sitk.Resample(image + 1, frame, interpolator=sitk.sitkNearestNeighbor)).T > 0
-
-
-def solid(mask: np.ndarray) -> np.ndarray:
-    """With every hole filled that some plane encloses, since bone and sinuses open to the air elsewhere."""
-    filled = mask.copy()
-    for axis in range(3):
-        within_plane = ndimage.generate_binary_structure(3, 1)
-        np.moveaxis(within_plane, axis, 0)[::2] = False
-        gaps, count = ndimage.label(~np.pad(mask, 1), within_plane)
-        enclosed = np.ones(count + 1, bool)
-        enclosed[np.moveaxis(gaps, axis, 0)[:, 0, 0]] = False
-        filled |= enclosed[gaps[1:-1, 1:-1, 1:-1]]
-    return filled
+def cranium_of(body: np.ndarray) -> np.ndarray:
+    """The top of a head on a working grid, as deep as a brain reaches."""
+    areas = body.sum(axis=(0, 1))
+    crown = np.flatnonzero(areas >= 0.1 * areas.max())[-1]
+    return body & (np.arange(len(areas)) > crown - CRANIUM_MM / WORKING_MM)
 
 
 @dataclass(frozen=True, eq=False)
 class Sketch:
-    """A sequence in small form: upright 2 mm voxels, air at 0 and bright tissue near 1."""
+    """A sequence in small form: upright working voxels, air at 0 and bright tissue near 1."""
 
     volume: Volume
-    seen: np.ndarray
+    has_skull: bool
+    # The field of view, less whatever was blanked.
+    shown: np.ndarray
+    body: np.ndarray
+    cranium: np.ndarray
+    # Brain, clear of every surface.
+    core: np.ndarray
 
     @classmethod
-    def of(cls, survey: Survey) -> "Sketch":
-        source, levels = survey.volume, survey.levels
-        grid = upright_grid(corners(source.grid), WORKING_MM)
-        voxels = averaged(Volume(levels.lifted(source.voxels), source.grid), grid) / np.float32(levels.bright)
-        return cls(Volume(voxels.clip(0, 2), grid), field_of_view(source.grid, grid))
+    def of(cls, survey: Survey, has_skull: bool) -> "Sketch":
+        source = survey.lifted()
+        grid = upright_grid(corners(source.grid))
+        voxels = averaged(source, grid, np.nan) / np.float32(survey.levels.bright)
+        seen, voxels = np.isfinite(voxels), np.nan_to_num(voxels).clip(0, 2)
+        body = solid(voxels > BODY_LEVEL) & seen
+        cranium = cranium_of(body)
+        deep = ndimage.minimum_filter(body | ~seen, 2 * round(CORE_DEPTH_MM[has_skull] / WORKING_MM) + 1)
+        core = cranium & deep & ndimage.minimum_filter(seen, 3, mode="constant")
+        return cls(Volume(voxels, grid), has_skull, solid(voxels > 0) & seen, body, cranium, core)
 
-    @cached_property
-    def body(self) -> np.ndarray:
-        return solid(self.volume.voxels > TISSUE_LEVEL)
+    def placed(self, voxels: np.ndarray) -> Volume:
+        return Volume(voxels, self.volume.grid)
 
-    @cached_property
-    def core(self) -> np.ndarray:
-        inside = ndimage.minimum_filter(self.body | ~self.seen, 2 * round(0.7 * CORE_DEPTH_MM / WORKING_MM) + 1)
-        return inside & ndimage.minimum_filter(self.seen, 3, mode="constant") & self.body
-
-    @cached_property
+    @property
     def centre(self) -> np.ndarray:
-        return apply_affine(self.volume.grid.affine, ndimage.center_of_mass(self.body))
-
-    def level(self, millimetres: float) -> sitk.Image:
-        return sitk.BinShrink(
-            _image(self.volume), np.minimum(round(millimetres / WORKING_MM), self.seen.shape).tolist()
-        )
-
-    def mask(self, voxels: np.ndarray) -> sitk.Image:
-        return _image(Volume(voxels, self.volume.grid)) > 0
+        return apply_affine(self.volume.grid.affine, np.argwhere(self.cranium).mean(axis=0))
 
 
-def _refined(fixed: Sketch, moving: Sketch, start: np.ndarray, level: tuple[float, float, float, int]) -> np.ndarray:
-    millimetres, first_step, last_step, samples = level
-    transform = sitk.Euler3DTransform()
-    transform.SetCenter(fixed.centre.tolist())
-    transform.SetMatrix(start[:3, :3].ravel().tolist(), 1e-6)
-    transform.SetTranslation((apply_affine(start, fixed.centre) - fixed.centre).tolist())
-    region = ndimage.maximum_filter(fixed.body, 5) & fixed.seen
-    method = sitk.ImageRegistrationMethod()
-    # Sums split among threads would round differently from one machine to the next.
-    method.SetNumberOfWorkUnits(1)
-    method.SetMetricAsMattesMutualInformation(32)
-    method.SetMetricFixedMask(fixed.mask(region))
-    method.SetMetricMovingMask(moving.mask(moving.seen))
-    method.SetMetricSamplingStrategy(method.RANDOM)
-    method.SetMetricSamplingPercentage(min(1.0, samples * (millimetres / WORKING_MM) ** 3 / region.sum()), seed=1)
-    method.MetricUseFixedImageGradientFilterOff()
-    method.MetricUseMovingImageGradientFilterOff()
-    method.SetInterpolator(sitk.sitkLinear)
-    method.SetOptimizerAsRegularStepGradientDescent(first_step, last_step, 60, 0.6, 1e-9)
-    method.SetOptimizerScales([50.0**2] * 3 + [1.0] * 3)
-    method.SetInitialTransform(transform)
-    method.Execute(fixed.level(millimetres), moving.level(millimetres))
-    return from_matvec(np.reshape(transform.GetMatrix(), (3, 3)), transform.TransformPoint((0.0, 0.0, 0.0)))
+class _Pair:
+    def __init__(self, fixed: Sketch, moving: Sketch) -> None:
+        self.fixed, self.moving, self.centre = fixed, moving, fixed.centre
+        # The outline guides the search, but a brain's is not a head's.
+        alike = fixed.has_skull == moving.has_skull
+        region = ndimage.maximum_filter(fixed.cranium, 5) if alike else fixed.cranium
+        seen = moving.shown if moving.has_skull else np.ones_like(moving.shown)
+        region = region & fixed.shown if fixed.has_skull else region
+        self._region_voxels = np.count_nonzero(region)
+        self._images = _image(fixed.volume), _image(moving.volume)
+        self._masks = _image(fixed.placed(region)) > 0, _image(moving.placed(seen)) > 0
+
+    def refined(self, start: np.ndarray, level: Level) -> tuple[float, np.ndarray]:
+        """The nearest best motion, after its cost: the mutual information, negated."""
+        transform = sitk.Euler3DTransform()
+        transform.SetCenter(self.centre.tolist())
+        transform.SetMatrix(start[:3, :3].ravel().tolist(), 1e-6)
+        transform.SetTranslation((apply_affine(start, self.centre) - self.centre).tolist())
+        factor = round(level.voxel_mm / WORKING_MM)
+        method = sitk.ImageRegistrationMethod()
+        # Sums split among threads would round differently from one machine to the next.
+        method.SetNumberOfWorkUnits(1)
+        method.SetMetricAsMattesMutualInformation(32)
+        method.SetMetricFixedMask(self._masks[0])
+        method.SetMetricMovingMask(self._masks[1])
+        method.SetMetricSamplingStrategy(method.RANDOM)
+        method.SetMetricSamplingPercentage(min(1.0, level.samples * factor**3 / self._region_voxels), seed=1)
+        method.MetricUseFixedImageGradientFilterOff()
+        method.MetricUseMovingImageGradientFilterOff()
+        method.SetInterpolator(sitk.sitkLinear)
+        method.SetOptimizerAsRegularStepGradientDescent(level.first_step_mm, level.last_step_mm, 60, 0.6, 1e-12)
+        # So that a step turns the brain's surface about as far as it shifts it.
+        method.SetOptimizerScales([50.0**2] * 3 + [1.0] * 3)
+        method.SetInitialTransform(transform)
+        method.Execute(*(_binned(image, np.minimum(factor, image.GetSize())) for image in self._images))
+        motion = from_matvec(np.reshape(transform.GetMatrix(), (3, 3)), transform.TransformPoint((0.0, 0.0, 0.0)))
+        return method.GetMetricValue(), motion
+
+    def candidates(self) -> Iterator[np.ndarray]:
+        """Coarse motions, the likeliest first: from the headers, from the centres, and from a wide search."""
+        centre = self.moving.centre
+        turns = Rotation.create_group("O").as_matrix()
+        wide = [from_matvec(turn, centre - turn @ self.centre) for turn in turns]
+        # A stack's centre may lie well above or below the head's.
+        wide += [from_matvec(np.eye(3), centre - self.centre + [0, 0, rise]) for rise in (-40, -20, 20, 40)]
+        for starts in ([np.eye(4)], [from_matvec(np.eye(3), centre - self.centre)], wide):
+            found = []
+            for start in starts:
+                # ITK's word for scans that do not overlap.
+                with suppress(RuntimeError):
+                    found.append(self.refined(start, COARSE))
+            yield from (motion for _, motion in sorted(found, key=lambda one: one[0])[:2])
 
 
 def match(fixed: Sketch, moving: Sketch, motion: np.ndarray) -> float:
-    """How much better the edges inside the brain run parallel under this motion than a few millimetres beside it."""
-    grid = fixed.volume.grid
-    there = moved(moving.volume.grid, np.linalg.inv(motion))
-    core = fixed.core & (averaged(Volume(moving.core, there), grid) > 0.5)
+    """How much better the edges inside the brain run parallel under this motion than a few millimetres beside it.
+
+    Outlines and intensities also fit between two people. The folds of their brains do not.
+    """
+    grid, back = fixed.volume.grid, np.linalg.inv(motion)
+    core = fixed.core & (averaged(moved(moving.placed(moving.core), back), grid) > 0.5)
     places = np.argwhere(core)[::3]
-    if len(places) < 300:
+    if len(places) < FEWEST_PROBES:
         return 0.0
-    edges = []
-    for voxels in (fixed.volume.voxels, averaged(Volume(moving.volume.voxels, there), grid)):
-        slopes = np.stack(np.gradient(ndimage.gaussian_filter(voxels, 0.6)), axis=-1)
-        squares = (slopes**2).sum(axis=-1, keepdims=True)
-        edges.append(slopes / np.sqrt(squares + np.median(squares[core]) + 1e-12))
 
-    def parallel(offset: np.ndarray) -> float:
-        beside = (places + offset).clip(0, np.subtract(grid.shape, 1))
-        return float(np.mean((edges[0][tuple(places.T)] * edges[1][tuple(beside.T)]).sum(axis=1) ** 2))
+    def edges(voxels: np.ndarray, at: np.ndarray) -> np.ndarray:
+        ahead, behind = ((at[:, None] + sign * np.eye(3, dtype=int)).clip(0, last) for sign in (1, -1))
+        slopes = voxels[tuple(ahead.T)] - voxels[tuple(behind.T)]
+        squares = (slopes**2).sum(axis=0)
+        return slopes / np.sqrt(squares + np.median(squares) + 1e-12)
 
-    steps = np.vstack([np.eye(3, dtype=int), -np.eye(3, dtype=int)]) * round(PROBE_MM / WORKING_MM)
-    return parallel(np.zeros(3, int)) / (max(map(parallel, steps)) or 1.0) - 1
+    last = np.subtract(grid.shape, 1)
+    own, other = edges(fixed.volume.voxels, places), averaged(moved(moving.volume, back), grid)
+    steps = np.vstack([np.zeros(3), np.eye(3), -np.eye(3)]).astype(int) * round(PROBE_MM / WORKING_MM)
+    here, *beside = (np.mean((own * edges(other, places + step)).sum(axis=0) ** 2) for step in steps)
+    return float(here / (max(beside) or 1.0) - 1)
 
 
 def register(fixed: Sketch, moving: Sketch) -> np.ndarray | None:
     """The motion that takes a point in `fixed` to the same anatomy in `moving`. None if no motion does."""
-    for start in (np.eye(4), from_matvec(np.eye(3), moving.centre - fixed.centre)):
-        try:
-            for level in (COARSE, *FINE):
-                start = _refined(fixed, moving, start, level)
-        except RuntimeError:
-            # ITK's word for scans that do not overlap.
-            continue
-        if match(fixed, moving, start) >= LEAST_MATCH:
-            return start
+    if not (fixed.core.any() and moving.core.any()):
+        return None
+    if fixed.has_skull and not moving.has_skull:
+        back = register(moving, fixed)
+        return None if back is None else np.linalg.inv(back)
+    pair = _Pair(fixed, moving)
+    for motion in pair.candidates():
+        with suppress(RuntimeError):
+            for level in FINE:
+                _, motion = pair.refined(motion, level)
+            if match(fixed, moving, motion) >= LEAST_MATCH:
+                return motion
     return None
 
 

@@ -19,6 +19,7 @@ BRAIN_DEPTH_MM = 36
 BONE_LEVEL = 0.6
 LEAST_BONY_SHARE = 0.4
 FEWEST_RAYS = 20
+NEIGHBOURS = 9
 SAME_OUTLINE_MM = 0.5
 LEAST_SHARED_OUTLINE = 0.7
 
@@ -69,6 +70,9 @@ class Survey:
         middle = np.argwhere(tissue if tissue.any() else ~tissue).mean(axis=0)
         self.centre = (volume.grid.affine @ [*(middle * volume.voxels.shape / sample.shape), 1])[:3]
 
+    def lifted(self) -> Volume:
+        return Volume(self.levels.lifted(self.volume.voxels), self.volume.grid)
+
     def _rays(self, centre: np.ndarray) -> np.ndarray:
         """Brightness outwards from a point, as (ray, step). NaN outside the field of view."""
         inverse = np.linalg.inv(self.volume.grid.affine)
@@ -88,7 +92,10 @@ class Survey:
         if usable.sum() < FEWEST_RAYS:
             return 0.0
         inwards = np.take_along_axis(rays[usable], surface[usable, None] - np.arange(int(brain)), axis=1)
-        outer, inner = np.split(inwards, [int(bone)], axis=1)
+        # Bone is a sheet, which neighbouring rays meet at one depth. A sulcus is not.
+        directions = _directions()[usable]
+        neighbours = np.argsort(-directions @ directions.T, axis=1)[:, :NEIGHBOURS]
+        outer, inner = np.split(np.median(inwards[neighbours], axis=1), [int(bone)], axis=1)
         walls = np.minimum(np.maximum.accumulate(outer, axis=1), np.median(inner))
         return float(np.mean((outer < BONE_LEVEL * walls).any(axis=1)))
 
@@ -103,6 +110,19 @@ class Survey:
 def shared_outline(first: Survey, second: Survey) -> float:
     """The share of two scans' surfaces that coincides. A side cut off by a field of view lowers it only so far."""
     return float(np.mean(np.abs(first.outline(first.centre) - second.outline(first.centre)) <= SAME_OUTLINE_MM))
+
+
+def solid(mask: np.ndarray) -> np.ndarray:
+    """With every hole filled that some plane encloses, since bone and sinuses open to the air elsewhere."""
+    filled = mask.copy()
+    for axis in range(3):
+        within_plane = ndimage.generate_binary_structure(3, 1)
+        np.moveaxis(within_plane, axis, 0)[::2] = False
+        gaps, count = ndimage.label(~np.pad(mask, 1), within_plane)
+        enclosed = np.ones(count + 1, bool)
+        enclosed[np.moveaxis(gaps, axis, 0)[:, 0, 0]] = False
+        filled |= enclosed[gaps[1:-1, 1:-1, 1:-1]]
+    return filled
 
 
 def _last(rays: np.ndarray) -> np.ndarray:

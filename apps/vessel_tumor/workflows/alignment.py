@@ -11,12 +11,12 @@ import zipfile
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, reduce
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
-from nibabel.affines import from_matvec
+from nibabel.affines import apply_affine, from_matvec
 from scipy import ndimage
 
 from vessel_tumor.errors import Refusal
@@ -24,6 +24,7 @@ from vessel_tumor.imaging.geometry import Grid, Volume, resampled, same_voxels
 from vessel_tumor.imaging.names import titles
 from vessel_tumor.imaging.scan import Scan, thinned
 from vessel_tumor.imaging.skull import LEAST_SHARED_OUTLINE, Survey, shared_outline
+from vessel_tumor.learning.prepare import bounding_box
 from vessel_tumor.tasks import Task
 from vessel_tumor.workspace.files import remove_idle, replacing
 
@@ -32,13 +33,14 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 # Raise it with any change to what registration or brain extraction gives.
-METHOD_VERSION = 1
+METHOD_VERSION = 2
 CACHE_SECONDS = 30 * 24 * 3600
 SMALLEST_HEAD_MM = 70
 # In mm and degrees. Less is within the registration's own error, and not worth the blur of interpolating.
 STILL = 0.3
 NOTED_GAP = 0.01
-LARGEST_GAP = 0.25
+LARGEST_GAP = 0.2
+NOTED_CUT_MM2 = 3000
 Arrays = dict[str, np.ndarray]
 
 
@@ -77,40 +79,45 @@ class _Registered(Aligned):
     surveys: Mapping[str, Survey]
     # From the anchor's world to each sequence's.
     motions: Arrays
-    # In the anchor's world: what is kept, and which part of it each sequence does not show.
-    kept: Volume
+    # In the anchor's world and on one grid: the brain, and the part of it that each sequence does not show.
+    brain: Volume
     gaps: Arrays
+    brain_only: bool
 
     def _placed(self, volume: Volume, source: str, target: str) -> Volume:
-        motion = self.motions[target] @ np.linalg.inv(self.motions[source])
-        return (
-            volume if source == target else Volume(volume.voxels, Grid(volume.grid.shape, motion @ volume.grid.affine))
-        )
+        from vessel_tumor.imaging.registration import moved
+
+        return volume if source == target else moved(volume, self.motions[target] @ np.linalg.inv(self.motions[source]))
 
     def _channels(self, reference: str) -> Arrays:
-        from vessel_tumor.imaging.registration import averaged, field_of_view, moved
+        from vessel_tumor.imaging.registration import averaged, corners, moved
 
-        grid = self.volumes[reference].grid.canonical()
-        frame = moved(self.kept.grid, self.motions[reference])
-        kept = averaged(Volume(self.kept.voxels, frame), grid) >= 0.5
-        (box,) = ndimage.find_objects(kept.view(np.uint8))
-        inside = kept[box]
-        part = Grid(inside.shape, grid.affine @ from_matvec(np.eye(3), [side.start for side in box]))
+        grid, brain = self.volumes[reference].grid.canonical(), moved(self.brain, self.motions[reference])
+        low, high = np.zeros(3, int), np.array(grid.shape)
+        if self.brain_only:
+            reach = apply_affine(np.linalg.inv(grid.affine), corners(brain.grid))
+            low, high = reach.min(axis=0).astype(int).clip(0), np.minimum(reach.max(axis=0).astype(int) + 2, high)
+        part = Grid(tuple((high - low).tolist()), grid.affine @ from_matvec(np.eye(3), low))
 
-        def channel(name: str) -> np.ndarray:
-            source = self._placed(self.volumes[name], name, reference)
-            voxels = averaged(Volume(self.surveys[name].levels.lifted(source.voxels), source.grid), part)
-            shown = field_of_view(source.grid, part)
-            if self.gaps[name].any():
-                shown &= averaged(Volume(self.gaps[name], frame), part) < 0.5
-            if (gap := inside & ~shown).any():
-                voxels[gap] = np.median(thinned(voxels)[thinned(inside & shown)])
-            whole = np.zeros(grid.shape, np.float32, order="F")
-            whole[box] = voxels * inside
-            return whole
+        def on_part(name: str) -> np.ndarray:
+            return averaged(self._placed(self.surveys[name].lifted(), name, reference), part, np.nan)
 
         with ThreadPoolExecutor() as workers:
-            return dict(zip(self.volumes, workers.map(channel, self.volumes), strict=True))
+            parts = dict(zip(self.volumes, workers.map(on_part, self.volumes), strict=True))
+        inside = averaged(brain, part) >= 0.5
+        tissue = inside & reduce(np.logical_or, (voxels > 0 for voxels in parts.values()))
+        channels = {}
+        for name, voxels in parts.items():
+            unseen = np.isnan(voxels)
+            np.copyto(voxels, 0, where=unseen | ~inside if self.brain_only else unseen)
+            if self.gaps[name].any():
+                unseen |= (voxels == 0) & (averaged(Volume(self.gaps[name], brain.grid), part) > 0)
+            if (gap := tissue & unseen).any():
+                # The median is what `prepare` turns into zero, as it does a missing sequence.
+                voxels[gap] = np.median(thinned(voxels)[thinned(tissue & ~unseen)])
+            channels[name] = np.zeros(grid.shape, np.float32, order="F")
+            channels[name][tuple(map(slice, low, high))] = voxels
+        return channels
 
 
 def align(task: Task, volumes: Mapping[str, Volume], cache: Path | None, *, strip: bool = True) -> Aligned:
@@ -142,25 +149,30 @@ class _RawStudy:
     cache: Path | None
 
     def aligned(self, strip: bool) -> Aligned:
+        extract = strip and bool(self.heads)
         motions = self._cached("motions", self._motions)
-        gaps = self._cached("brain" if strip else "head", lambda: self._masks(motions, strip))
-        kept, affine, shares = gaps.pop("kept"), gaps.pop("affine"), gaps.pop("shares")
+        masks = self._cached("brain" if extract else "outline", lambda: self._masks(motions, extract))
+        brain = Volume(masks["brain"], Grid(masks["brain"].shape, masks["affine"]))
         notes = [self._motion_note(name, motions[name]) for name in self.surveys if name != self._anchor]
-        if strip and self.heads:
-            notes.append(
-                f"The brain was extracted ({np.count_nonzero(kept) * Grid(kept.shape, affine).voxel_ml:.0f} ml)."
-            )
-        for name, share in zip(self.surveys, shares, strict=True):
+        if extract:
+            notes.append(f"The brain was extracted ({np.count_nonzero(brain.voxels) * brain.grid.voxel_ml:.0f} ml).")
+        if extract and masks["cut_mm2"] > NOTED_CUT_MM2:
+            notes.append("Part of the brain lies outside every sequence.")
+        for name, share in zip(self.surveys, masks["missed"], strict=True):
+            misses = f"The {titles([name])} misses {share:.0%} of the brain"
             if share > LARGEST_GAP:
-                raise Refusal(
-                    f"{titles([name])} misses {share:.0%} of the brain. Leave it out, or give all its slices."
-                )
+                raise Refusal(f"{misses}. Give all of its slices, or leave it out.")
             if share > NOTED_GAP:
-                notes.append(f"{titles([name])} misses {share:.0%} of the brain, where it was taken as absent.")
-        volumes = {name: survey.volume for name, survey in self.surveys.items()}
-        kept_volume = Volume(kept, Grid(kept.shape, affine))
+                notes.append(f"{misses}, where only the other sequences were used.")
         return _Registered(
-            self.task, volumes, notes, surveys=self.surveys, motions=motions, kept=kept_volume, gaps=gaps
+            self.task,
+            {name: survey.volume for name, survey in self.surveys.items()},
+            notes,
+            surveys=self.surveys,
+            motions=motions,
+            brain=brain,
+            gaps=dict(zip(self.surveys, masks["gaps"], strict=True)),
+            brain_only=strip or not self.heads,
         )
 
     @cached_property
@@ -176,7 +188,8 @@ class _RawStudy:
         from vessel_tumor.imaging.registration import Sketch
 
         with ThreadPoolExecutor() as workers:
-            return dict(zip(self.surveys, workers.map(Sketch.of, self.surveys.values()), strict=True))
+            sketches = workers.map(lambda name: Sketch.of(self.surveys[name], name in self.heads), self.surveys)
+            return dict(zip(self.surveys, sketches, strict=True))
 
     def _motions(self) -> Arrays:
         from vessel_tumor.imaging.registration import extent_of, register
@@ -199,23 +212,48 @@ class _RawStudy:
         from vessel_tumor.imaging.registration import extent_of
 
         millimetres, degrees = extent_of(motion, self.surveys[self._anchor].centre)
-        return f"{titles([name])} was registered to {titles([self._anchor])}: {millimetres:.1f} mm, {degrees:.1f}°."
+        return f"The {titles([name])} was registered to the {titles([self._anchor])}: {millimetres:.1f} mm, {degrees:.1f}°."
 
-    def _masks(self, motions: Arrays, strip: bool) -> Arrays:
+    def _masks(self, motions: Arrays, extract: bool) -> Arrays:
         from vessel_tumor.imaging.registration import WORKING_MM, averaged, corners, moved, upright_grid
 
-        grids = {name: moved(one.volume.grid, np.linalg.inv(motions[name])) for name, one in self._sketches.items()}
-        frame = upright_grid(np.vstack([corners(grid) for grid in grids.values()]), WORKING_MM)
-        bodies = {name: averaged(Volume(one.body, grids[name]), frame) >= 0.5 for name, one in self._sketches.items()}
-        kept = np.logical_or.reduce(list(bodies.values()))
-        if strip and self.heads:
+        sketches = self._sketches
+
+        def placed(name: str, voxels: np.ndarray) -> Volume:
+            return moved(sketches[name].placed(voxels), np.linalg.inv(motions[name]))
+
+        frame = upright_grid(np.vstack([corners(placed(name, one.shown).grid) for name, one in sketches.items()]))
+
+        def framed(name: str, voxels: np.ndarray) -> np.ndarray:
+            return averaged(placed(name, voxels), frame)
+
+        shown = {name: framed(name, one.shown) >= 0.5 for name, one in sketches.items()}
+        if extract:
             from vessel_tumor.learning.brain import brain_of
 
-            voxels = {name: Volume(self._sketches[name].volume.voxels, grids[name]) for name in self.heads}
-            kept = brain_of({name: Volume(averaged(volume, frame), frame) for name, volume in voxels.items()})
-        gaps = {name: kept & ~ndimage.binary_dilation(body) for name, body in bodies.items()}
-        shares = np.array([gap.sum() / kept.sum() for gap in gaps.values()])
-        return {"kept": kept, "affine": frame.affine, "shares": shares, **gaps}
+            heads = {
+                name: np.where(shown[name], framed(name, sketches[name].volume.voxels), np.nan) for name in self.heads
+            }
+            pieces = [brain_of(heads)]
+        else:
+            pieces = [framed(name, sketches[name].core) >= 0.5 for name in self.heads]
+        pieces += [framed(name, one.body) >= 0.5 for name, one in sketches.items() if not one.has_skull]
+        brain = reduce(np.logical_or, pieces)
+        # Masks differ at the surface, which is no lack of coverage.
+        deep = ndimage.binary_erosion(brain, iterations=2)
+        missed = [np.count_nonzero(deep & ~one) / max(1, np.count_nonzero(deep)) for one in shown.values()]
+        cut = brain & ~ndimage.binary_erosion(reduce(np.logical_or, shown.values()))
+        if not self.heads:
+            # Whoever stripped the scans chose their outline.
+            brain = ndimage.binary_dilation(brain)
+        box = bounding_box(brain, 1)
+        return {
+            "brain": brain[box],
+            "affine": frame.affine @ from_matvec(np.eye(3), [side.start for side in box]),
+            "gaps": np.stack([(brain & ~one)[box] for one in shown.values()]),
+            "missed": np.array(missed),
+            "cut_mm2": np.array(np.count_nonzero(cut) * WORKING_MM**2),
+        }
 
     @cached_property
     def _key(self) -> str:
