@@ -1,6 +1,8 @@
 // What all of OHIF's modes need, and the labelling mode's way of filling viewports.
 
+import { mendExport } from "./export.js";
 import { panel } from "./panel.js";
+import { reasonOf } from "./server.js";
 
 /** OHIF gives the first frame of a multi-frame image the position of whichever frame it looked at last. */
 function placeFirstFrames() {
@@ -14,17 +16,12 @@ function placeFirstFrames() {
   }, aboveOhif);
 }
 
-/** The archive takes any SEG, so OHIF's "saved successfully" does not say whether it became the label. */
-function reportOnStoredSegs(store, notifications) {
-  const send = store.dicom;
-  store.dicom = async (dataset, request = new XMLHttpRequest(), ...rest) => {
-    await send(dataset, request, ...rest);
-    const refusal = request.getResponseHeader("X-Label-Refusal");
-    notifications.show(
-      refusal
-        ? { type: "error", title: "Not counted as a label", message: decodeURIComponent(refusal), duration: 60000 }
-        : { type: "success", title: "Counted as the case's label", message: "The next training uses it." },
-    );
+/** OHIF looks up each segment's centre as it opens a SEG, and fails on a class that is absent. */
+function allowEmptySegments(segmentationService) {
+  const create = segmentationService.createSegmentationForSEGDisplaySet.bind(segmentationService);
+  segmentationService.createSegmentationForSEGDisplaySet = (seg, ...options) => {
+    seg.segMetadata?.data.forEach((_, number) => seg.centroids.set(number, seg.centroids.get(number) ?? {}));
+    return create(seg, ...options);
   };
 }
 
@@ -55,9 +52,17 @@ export default {
   id: "vessel-tumor",
   getHangingProtocolModule: () => [{ name: protocol.id, protocol }],
 
-  preRegistration({ servicesManager, extensionManager }) {
+  async preRegistration({ servicesManager, extensionManager, commandsManager, appConfig }) {
     placeFirstFrames();
-    reportOnStoredSegs(extensionManager.getActiveDataSource()[0].store, servicesManager.services.uiNotificationService);
+    allowEmptySegments(servicesManager.services.segmentationService);
+    appConfig.httpErrorHandler = (error) => {
+      const notice = { id: "archive", type: "error", title: "The archive failed", message: reasonOf(error) };
+      servicesManager.services.uiNotificationService.show({ ...notice, duration: 15000 });
+    };
+    // OHIF would register it only when a mode opens.
+    await extensionManager.registerExtension(await appConfig.peerImport("@ohif/extension-cornerstone-dicom-seg"));
+    const [archive] = extensionManager.getActiveDataSource();
+    mendExport(commandsManager.getContext("SEGMENTATION"), archive, servicesManager.services);
   },
 
   // The panel belongs beside the study list, and beside the labelling mode, which shows it again.

@@ -87,9 +87,9 @@ function override(target, own) {
 
 /** There is only one label: OHIF's ways to add and store one lead to the panel's, and it brings back none itself. */
 function takeOverSegmentations({ commandsManager, servicesManager }) {
-  const commands = { storeSegmentation: { commandFn: save }, createLabelmapForViewport: { commandFn: startEmpty } };
   return [
-    override(commandsManager.getContext("CORNERSTONE"), commands),
+    override(commandsManager.getContext("SEGMENTATION"), { storeSegmentation: { commandFn: save } }),
+    override(commandsManager.getContext("CORNERSTONE"), { createLabelmapForViewport: { commandFn: startEmpty } }),
     override(servicesManager.services.segmentationService, { getPresentation: () => [] }),
   ];
 }

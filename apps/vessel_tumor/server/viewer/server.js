@@ -12,6 +12,15 @@ async function ask(method, path, query = {}, body = undefined) {
   throw Object.assign(new Error(detail ?? `The server answered ${response.status}.`), { status: response.status });
 }
 
+/** The server's reason for refusing one of OHIF's own requests, or else the error's message. */
+export function reasonOf({ response, message }) {
+  try {
+    return JSON.parse(response instanceof ArrayBuffer ? new TextDecoder().decode(response) : response).detail ?? message;
+  } catch {
+    return response?.detail ?? message;
+  }
+}
+
 const json = async (...request) => (await ask(...request)).json();
 
 function nullIfAbsent(error) {
