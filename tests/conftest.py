@@ -1,8 +1,16 @@
+from dataclasses import replace
+
 import pytest
 
 import harness
+import orthanc
 from vessel_tumor.cli import main
+from vessel_tumor.learning.training import Trainer
+from vessel_tumor.tasks import TUMOR
+from vessel_tumor.workflows import plan
 from vessel_tumor.workflows.demo import write_demo
+from vessel_tumor.workflows.options import TrainOptions
+from vessel_tumor.workflows.retrain import retrain
 from vessel_tumor.workspace.workspace import Workspace
 
 
@@ -43,3 +51,23 @@ def run(capsys):
         return output.err if status else output.out
 
     return command
+
+
+@pytest.fixture
+def train(workspace, monkeypatch):
+    """Trains for a number of steps, so that the outcome does not depend on the machine's speed."""
+
+    def run(steps, task=TUMOR, *, on=workspace, report=lambda run: None, hold_out=True, **options):
+        monkeypatch.setattr(Trainer, "run", lambda self, *_: (self.step(step / steps) for step in range(steps)))
+        planned = plan.plan_training(on, task, asked := TrainOptions(**options))
+        # The phantoms are small.
+        planned = replace(planned, recipe=planned.recipe.changed(optimisation={"patch": 48, "batch": 8}))
+        return retrain(on, task, asked, report, hold_out=hold_out, plan=planned)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def archive_programs():
+    if not (orthanc.PROGRAM and orthanc.PLUGIN.exists()):
+        pytest.skip("Orthanc with its DICOMweb plugin is absent")

@@ -13,6 +13,7 @@ from vessel_tumor.errors import Conflict, Refusal
 from vessel_tumor.tasks import TUMOR
 from vessel_tumor.workflows.examples import read_example
 from vessel_tumor.workflows.submit import add_scan, export_label, remove_scan, submit_label, withdraw_label
+from vessel_tumor.workspace.cases import View
 from vessel_tumor.workspace.workspace import Workspace
 
 
@@ -27,7 +28,7 @@ def submit(workspace, case, tmp_path):
     def send(label, names=None, tag="final", **placement):
         file = label if isinstance(label, Path) else save(tmp_path / "label.nii.gz", label, **placement)
         info = {"label_info": [{"name": name, "idx": 99} for name in names]} if names else {}
-        submit_label(workspace, case, file, tag, info)
+        submit_label(workspace, View(case), file, tag, info)
         return voxels_of(workspace.root / "labels" / tag / "p1.nii.gz")
 
     return send
@@ -182,7 +183,7 @@ def annotate(studies, writer):
     case = workspace.studies.view("p1").case
     for turn in range(10):
         file = save(studies.parent / str(writer) / "label.nii.gz", classes(10 * writer + turn))
-        submit_label(workspace, case, file, "final", {"seed": 10 * writer + turn})
+        submit_label(workspace, View(case), file, "final", {"seed": 10 * writer + turn})
         workspace.studies.update_info(case, {f"{writer}-{turn}": True})
 
 
@@ -228,7 +229,7 @@ def test_only_uploads_can_be_removed_and_their_labels_stay_in_the_history(worksp
     with pytest.raises(Conflict, match="never deletes"):
         remove_scan(workspace, case)
     uploaded = add_scan(workspace, "angio", save(tmp_path / "up.nii.gz"), {}).case
-    submit_label(workspace, uploaded, save(tmp_path / "label.nii.gz", classes().clip(0, 1)), "final", {})
+    submit_label(workspace, View(uploaded), save(tmp_path / "label.nii.gz", classes().clip(0, 1)), "final", {})
     remove_scan(workspace, uploaded)
     assert list(workspace.studies.catalog.cases) == ["p1"]
     assert np.array_equal(voxels_of(workspace.labels.history(uploaded, "final")[0]["file"]), classes() > 0)
@@ -256,7 +257,7 @@ def test_one_patients_label_is_refused_for_another_on_the_same_grid(submit, work
     export_label(workspace, workspace.studies.view("p1"), "final", tmp_path / "downloaded.nii.gz")
     save_patient(studies, "p2_", seed=2)
     with pytest.raises(Refusal, match="not made for p2"):
-        submit_label(workspace, workspace.studies.view("p2").case, tmp_path / "downloaded.nii.gz", "final", {})
+        submit_label(workspace, workspace.studies.view("p2"), tmp_path / "downloaded.nii.gz", "final", {})
 
 
 def test_a_stored_label_edited_elsewhere_keeps_its_numbering(submit, workspace, studies, tmp_path):
@@ -266,7 +267,7 @@ def test_a_stored_label_edited_elsewhere_keeps_its_numbering(submit, workspace, 
     edited = save(studies / "labels/final/p1.nii.gz", classes(2))
     assert np.array_equal(workspace.labels.read(case).volume.voxels, classes(2))
     with pytest.raises(Refusal, match=r"one thing in dataset\.json"):
-        submit_label(workspace, case, edited, "final", {})
+        submit_label(workspace, View(case), edited, "final", {})
 
 
 def test_a_second_file_beside_a_stored_label_is_not_ignored(submit, workspace, studies, case):

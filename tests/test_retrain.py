@@ -23,20 +23,6 @@ from vessel_tumor.workflows.segment import segment
 from vessel_tumor.workspace.workspace import Workspace
 
 
-@pytest.fixture
-def train(workspace, monkeypatch):
-    """Trains for a number of steps, so that the outcome does not depend on the machine's speed."""
-
-    def run(steps, task=TUMOR, *, on=workspace, report=lambda run: None, hold_out=True, **options):
-        monkeypatch.setattr(Trainer, "run", lambda self, *_: (self.step(step / steps) for step in range(steps)))
-        planned = plan.plan_training(on, task, asked := TrainOptions(**options))
-        # The phantoms are small.
-        planned = replace(planned, recipe=planned.recipe.changed(optimisation={"patch": 48, "batch": 8}))
-        return retrain(on, task, asked, report, hold_out=hold_out, plan=planned)
-
-    return run
-
-
 def test_no_label_is_refused_and_no_model_predicts_at_random(workspace, studies, train):
     save_tumor(studies, "p1", 1, labelled=False)
     save_vessels(studies, "angio1", 1)

@@ -5,17 +5,19 @@ import json
 import logging
 import sys
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from vessel_tumor import __version__
-from vessel_tumor.errors import Conflict, Refusal
+from vessel_tumor.errors import Conflict, NotFound, Refusal
 from vessel_tumor.tasks import TASKS
 from vessel_tumor.terminal import ProgressBar, print_table, printable, tracked
+from vessel_tumor.workspace.cases import Source
+from vessel_tumor.workspace.locations import Location, location_of
 from vessel_tumor.workspace.runs import Run
-from vessel_tumor.workspace.versions import VersionStore, starters_named
-from vessel_tumor.workspace.workspace import Workspace, models_near, visiting
+from vessel_tumor.workspace.versions import starters_named
+from vessel_tumor.workspace.workspace import Workspace, visiting, workspace_near
 
 
 def serve(args: argparse.Namespace) -> int:
@@ -35,10 +37,15 @@ def demo(args: argparse.Namespace) -> int:
     return 0
 
 
+def _sequence_text(name: str, source: Source) -> str:
+    return f"{name}={source.series.number}" if source.series and source.series.number is not None else name
+
+
 def check(args: argparse.Namespace) -> int:
     from vessel_tumor.workflows.check import check_case, skipped_files
 
     with visiting(args.studies, args.workspace) as workspace:
+        workspace.catch_up()
         cases = list(workspace.studies.catalog.cases.values())
         findings = [check_case(workspace, case) for case in tracked(cases, len(cases), "Reading")]
         skipped = skipped_files(workspace)
@@ -46,7 +53,7 @@ def check(args: argparse.Namespace) -> int:
         [
             one.case.id,
             one.case.task.name,
-            " ".join(one.case.sequences),
+            " ".join(_sequence_text(name, source) for name, source in one.case.sequences.items()),
             "yes" if one.labelled else "no",
             one.fault or "",
         ]
@@ -60,10 +67,23 @@ def check(args: argparse.Namespace) -> int:
     return int(faults == len(findings))
 
 
-@contextmanager
-def _versions(args: argparse.Namespace, near: Path) -> Iterator[VersionStore]:
-    with models_near(args.models_from or near, args.workspace, starters_named(args.starters)) as versions:
-        yield versions
+def choose(args: argparse.Namespace) -> int:
+    from vessel_tumor.workspace.dicom_cases import cases_of
+
+    study = Workspace(args.studies, args.workspace).studies.choose_series(args.case, args.series)
+    cases = cases_of(study)
+    used = {source.series for case in cases for source in case.sequences.values()}
+    rows = [
+        [one.number, one.description, study.sequence_of(one), "yes" * (one in used), one.uid] for one in study.series
+    ]
+    print_table([["series", "description", "sequence", "used", "UID"], *rows])
+    for doubt in (doubt for case in cases for doubt in case.doubts):
+        print(printable(doubt))
+    return 0
+
+
+def _workspace_near(args: argparse.Namespace, place: Location) -> AbstractContextManager[Workspace]:
+    return workspace_near(args.models_from or place, args.workspace, starters_named(args.starters))
 
 
 def _relaunched(args: argparse.Namespace) -> int | None:
@@ -84,15 +104,23 @@ def segment(args: argparse.Namespace) -> int:
     from vessel_tumor.workflows import export
 
     task = TASKS[args.model]
-    with _versions(args, args.input) as versions:
-        version = versions.get(task, args.version)
-    plan = export.plan_masks(task, args.input, args.output, args.sequences, args.sequence)
-    if (status := _relaunched(args)) is not None:
-        return status
-    with joined() as team:
-        outcomes = export.write_masks(
-            task, plan, version, args.device, team, lambda share: tracked(share, len(share), "Segmenting")
-        )
+    if not args.input.exists():
+        raise NotFound(f"{args.input} does not exist.")
+    with _workspace_near(args, args.input) as workspace:
+        version = workspace.versions.get(task, args.version)
+        plan = export.plan_masks(task, args.input, args.output, workspace, args.sequences, args.sequence, args.series)
+        if (status := _relaunched(args)) is not None:
+            return status
+        with joined() as team:
+            outcomes = export.write_masks(
+                task,
+                plan,
+                version,
+                args.device,
+                workspace,
+                team,
+                lambda share: tracked(share, len(share), "Segmenting"),
+            )
     if not team.leads:
         return 0
     for report in outcomes.reports:
@@ -100,6 +128,12 @@ def segment(args: argparse.Namespace) -> int:
     for failure in (*(f"{entry.path.name}: {entry.reason}" for entry in plan.skipped), *outcomes.failures):
         print(printable(f"Not segmented: {failure}"), file=sys.stderr)
     return int(bool(outcomes.failures))
+
+
+def _current_workspace(args: argparse.Namespace) -> Workspace:
+    workspace = Workspace(args.studies, args.workspace, starters_named(args.starters))
+    workspace.catch_up()
+    return workspace
 
 
 def train(args: argparse.Namespace) -> int:
@@ -114,14 +148,14 @@ def train(args: argparse.Namespace) -> int:
     options = TrainOptions.parse({name: getattr(args, name) for name in TrainOptions.model_fields})
     if options.processes > 1 and not under_torchrun():
         # Refuse here, in one line, what every process would refuse.
-        plan_training(Workspace(args.studies, args.workspace, starters_named(args.starters)), task, options)
+        plan_training(_current_workspace(args), task, options)
     if (status := _relaunched(args)) is not None:
         return status
     with joined() as team:
         if not team.leads:
             assist(team)
             return 0
-        workspace = Workspace(args.studies, args.workspace, starters_named(args.starters))
+        workspace = _current_workspace(args)
         with ProgressBar() as bar:
             run = retrain(
                 workspace, task, options, lambda run: bar.show(run.progress, run.line()), started=started, team=team
@@ -158,12 +192,13 @@ def evaluate(args: argparse.Namespace) -> int:
         raise Refusal("Training options need --folds.")
     if args.folds is not None and (args.version != "served" or args.models_from):
         raise Refusal("--folds trains its own models, so it takes neither --version nor --models-from.")
-    with _versions(args, args.studies) as versions:
-        version = versions.get(task, args.version) if args.folds is None else None
+    with _workspace_near(args, args.studies) as near:
+        version = near.versions.get(task, args.version) if args.folds is None else None
     notes: dict[str, list[str]] = {}
     with visiting(
         args.studies, None if args.models_from else args.workspace, starters_named(args.starters)
     ) as workspace:
+        workspace.catch_up()
         if not (cases := labelled_cases(workspace, task)):
             raise Conflict(f"There is no labelled {task.name} case to score.")
         table = read_case_table(args.cases, workspace.studies.catalog) if args.cases else CaseTable({}, {})
@@ -221,13 +256,15 @@ def _parser() -> argparse.ArgumentParser:
     stored.add_argument("--workspace", type=Path, help="where state is kept (default: STUDIES/.vessel_tumor)")
     stored.add_argument("--starters", help="a folder of starter models, or `none` (default: those shipped)")
     studies = argparse.ArgumentParser(add_help=False, parents=[stored])
-    studies.add_argument("studies", type=Path, metavar="STUDIES", help="the folder of scans")
+    studies.add_argument(
+        "studies", type=location_of, metavar="STUDIES", help="a folder, a zip of DICOM or a DICOMweb URL"
+    )
     running = argparse.ArgumentParser(add_help=False)
     running.add_argument("--model", required=True, choices=TASKS)
     running.add_argument("--device", default="auto", help="auto (the GPU if there is one), cpu or cuda:N")
     predicting = argparse.ArgumentParser(add_help=False, parents=[running])
     predicting.add_argument("--version", default="served", help="served, latest, starter or a version id")
-    predicting.add_argument("--models-from", type=Path, metavar="STUDIES", help="use the versions trained there")
+    predicting.add_argument("--models-from", type=location_of, metavar="STUDIES", help="use the versions trained there")
     shared = argparse.ArgumentParser(add_help=False)
     shared.add_argument("--processes", type=int, default=1, help="share the work between this many GPUs or cores")
     training = argparse.ArgumentParser(add_help=False)
@@ -245,11 +282,21 @@ def _parser() -> argparse.ArgumentParser:
     command = commands.add_parser(
         "segment", parents=[predicting, stored, shared], help="write masks for one case or many"
     )
-    command.add_argument("input", type=Path, metavar="INPUT", help="a file, a patient's folder, or a folder of cases")
-    command.add_argument("--output", type=Path, required=True, help="a file for one case, else a folder")
+    command.add_argument(
+        "input", type=Path, metavar="INPUT", help="a file, a patient's folder, a folder of cases or a zip"
+    )
+    command.add_argument(
+        "--output", type=Path, required=True, help="a file for one case (.dcm for DICOM SEG), else a folder"
+    )
     command.add_argument("--sequences", help="the order of numbered files or 4D channels, such as flair,t1,t1c,t2")
     command.add_argument("--sequence", default="", help="the sequence whose grid the mask lies on")
+    command.add_argument("--series", default="", help="which DICOM series to use, such as flair=7,t1=none")
     command.set_defaults(run=segment)
+
+    command = commands.add_parser("choose", parents=[studies], help="list a DICOM study's series, or choose among them")
+    command.add_argument("case", metavar="CASE", help="a case id, or the UID of a study or a series")
+    command.add_argument("--series", default="", help="the choice to remember, such as flair=7,t1=none")
+    command.set_defaults(run=choose)
 
     command = commands.add_parser(
         "train", parents=[studies, running, training, shared], help="train a version, and serve it if better"

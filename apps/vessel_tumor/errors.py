@@ -19,3 +19,7 @@ class Busy(Refusal):
 
 class TooLarge(Refusal):
     """The input is past a stated limit."""
+
+
+class ArchiveFault(Refusal):
+    """The DICOMweb archive is down, or its answer cannot be used."""

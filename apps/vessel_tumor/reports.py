@@ -25,7 +25,7 @@ def evaluation_record(task: Task, results: list[CaseScore], groups: Mapping[str,
 
 def print_evaluation(task: Task, title: str, results: list[CaseScore], groups: Mapping[str, str]) -> None:
     names, mean = list(dict.fromkeys((*task.regions, *task.labels))), mean_on_new_cases(results)
-    rows = [[one.case, *map(one.dice.get, names), one.skipped or "trained on" * one.trained_on] for one in results]
+    rows = [[one.case, *map(one.dice.get, names), _remark(task, one)] for one in results]
     print(f"Dice of {task.name} {title}")
     print_table([["case", *names, ""], *rows, ["mean", *map(mean.get, names), "of cases not trained on"]])
     if scored := [one for one in results if one.measures]:
@@ -41,6 +41,11 @@ def print_evaluation(task: Task, title: str, results: list[CaseScore], groups: M
         if summary:
             print(f"\n{printable(heading)}: mean [95% bootstrap interval] (cases)")
             print_table(_summary_rows(summary))
+
+
+def _remark(task: Task, score: CaseScore) -> str:
+    outline_only = score.measures.keys() == task.outline.keys()
+    return score.skipped or ", ".join(["trained on"] * score.trained_on + ["outline only"] * outline_only)
 
 
 def figure_text(kind: str, value: float | None) -> str:

@@ -33,6 +33,20 @@ class Label:
     # What its file says of its origin.
     notes: Notes = field(default_factory=Notes)
 
+    @property
+    def names(self) -> dict[str, int]:
+        return self.task.outline if is_outline(self.task, self.volume.voxels) else dict(self.task.labels)
+
+
+def is_outline(task: Task, voxels: np.ndarray) -> bool:
+    """Whether a mask gives the outermost region without its parts."""
+    return any(voxels.max() == value for value in task.outline.values())
+
+
+def by_position(task: Task, names: Mapping[str, int]) -> dict[str, int]:
+    """The names for Slicer, which gives the value n to the n-th one, whatever number it has."""
+    return {name: value for name, value in task.names.items() if value <= max(names.values())}
+
 
 def slicer_legend(label_info: Any) -> Legend | None:
     """Slicer numbers voxels by position in this list. Its `idx` also counts segments it did not export."""
@@ -69,9 +83,9 @@ def read_label(
         own = [(name, [value]) for name, value in header.notes.get("labels", {}).items()]
         masks = _named_masks(voxels, stated or own or fallback or _only_reading(tasks[0], voxels, possible))
     drawn = [name for name, mask in masks if mask is not None]
-    task = next((task for task in tasks if all(_meaning(task, name) for name in drawn)), tasks[0])
+    task = next((task for task in tasks if all(meaning_of(task, name) for name in drawn)), tasks[0])
     grid = grids[sequence]
-    volume = Volume(_classes(task, masks, header.grid.shape), header.grid if header.grid.located else grid)
+    volume = Volume(classes_of(task, masks, header.grid.shape), header.grid if header.grid.located else grid)
     return Label(task, resampled(volume, grid, labels=True), sequence, header.notes)
 
 
@@ -117,10 +131,10 @@ def _only_reading(task: Task, voxels: np.ndarray, possible: Legend | None) -> Le
     values, readings = np.array(sorted(present)), {}
     if possible:
         with suppress(Refusal):
-            readings[_classes(task, _named_masks(values, possible), values.shape).tobytes()] = possible
+            readings[classes_of(task, _named_masks(values, possible), values.shape).tobytes()] = possible
     try:
         usual = _usual_legend(task, present)
-        readings[_classes(task, _named_masks(values, usual), values.shape).tobytes()] = usual
+        readings[classes_of(task, _named_masks(values, usual), values.shape).tobytes()] = usual
     except Refusal:
         if not readings:
             raise
@@ -151,15 +165,16 @@ def _usual_legend(task: Task, present: set[int]) -> Legend:
             f"The label's values {sorted(present)} fit no known {task.name} numbering ({usual}). "
             "Name them in label_info, a dataset.json or a .seg.nrrd."
         )
-    if present == {1} and len(task.labels) > 1:
+    if task.outline and present in ({1}, {*task.outline.values()}):
+        (value,) = present
         raise Refusal(
-            f"The label holds only the value 1, which may mean {names[1]} or the whole outline. "
+            f"The label holds only the value {value}, which may mean {names[value]} or the whole outline. "
             "Name it in label_info, a dataset.json or a .seg.nrrd."
         )
     return [(name, [value]) for value, name in names.items()]
 
 
-def _meaning(task: Task, name: str) -> str | None:
+def meaning_of(task: Task, name: str) -> str | None:
     def key(text: str) -> tuple[str, ...]:
         return words(text.lower().replace("tumour", "tumor").replace("nonenhancing", "non enhancing"))
 
@@ -167,22 +182,25 @@ def _meaning(task: Task, name: str) -> str | None:
     return next((own for own in known if key(name) in map(key, (own, *task.synonyms.get(own, ())))), None)
 
 
-def _classes(task: Task, masks: Masks, shape: tuple[int, ...]) -> np.ndarray:
-    listed = {_meaning(task, name) for name, _ in masks}
+def classes_of(task: Task, masks: Masks, shape: tuple[int, ...]) -> np.ndarray:
+    listed = {meaning_of(task, name) for name, _ in masks}
     drawn: dict[str, np.ndarray] = {}
     for name, mask in masks:
         if mask is None:
             continue
-        if not (meaning := _meaning(task, name)):
+        if not (meaning := meaning_of(task, name)):
             raise Refusal(
                 f"The segment {name!r} is not part of a {task.name} label. "
                 f"Rename it to one of {', '.join(task.labels)}, or clear it, and submit again."
             )
         drawn[meaning] = drawn[meaning] | mask if meaning in drawn else mask
     regions = [region for region in task.regions if region in drawn and region not in task.labels]
+    classes = np.zeros(shape, np.uint8, order="F")
+    if drawn and drawn.keys() == task.outline.keys() and not listed.issuperset(task.regions):
+        classes[drawn[regions[0]]] = task.outline[regions[0]]
+        return classes
     for region in regions:
         _require_inner_parts(task, region, listed, drawn)
-    classes = np.zeros(shape, np.uint8, order="F")
     # Where classes overlap, the smaller was painted inside the larger. The order of segments must not matter.
     for name in sorted((name for name in task.labels if name in drawn), key=lambda name: -drawn[name].sum()):
         classes[drawn[name]] = task.labels[name]
@@ -202,5 +220,5 @@ def _require_inner_parts(task: Task, region: str, listed: set[str | None], drawn
     if not by_regions and not by_classes:
         raise Refusal(
             f"The label outlines {region} but not its parts. Add the segments {', '.join(inner)} "
-            f"(empty if absent), or label {', '.join(task.labels)}."
+            f"(empty if absent), or label {', '.join(task.labels)}, or use {order[0]} alone."
         )

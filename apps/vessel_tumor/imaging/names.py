@@ -101,5 +101,5 @@ def sequence_named(text: str) -> str:
     return str(found.lastgroup) if found else UNKNOWN
 
 
-def titles(sequences: list[str] | tuple[str, ...]) -> str:
-    return ", ".join(TITLES.get(sequence, "one volume of unknown sequence") for sequence in sequences)
+def titles(sequences: list[str] | tuple[str, ...], joint: str = ", ") -> str:
+    return joint.join(TITLES.get(sequence, "one volume of unknown sequence") for sequence in sequences)

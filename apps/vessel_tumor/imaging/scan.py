@@ -20,6 +20,10 @@ def thinned(voxels: np.ndarray) -> np.ndarray:
     return voxels[::step, ::step, ::step]
 
 
+def is_absent(channel: np.ndarray) -> bool:
+    return not thinned(channel).any() and not channel.any()
+
+
 def air_level(voxels: np.ndarray) -> float:
     """Zero, unless earlier processing has pushed the background below it."""
     sample = thinned(voxels)
@@ -38,7 +42,7 @@ def tissue_mask(voxels: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True, eq=False)
 class Scan:
-    """Channels in the task's order, all on the first one's grid with its axes made canonical."""
+    """Channels in the task's order, all on one sequence's grid with its axes made canonical."""
 
     channels: tuple[np.ndarray, ...]
     grid: Grid
@@ -63,16 +67,9 @@ class Scan:
     def tissue(self) -> np.ndarray:
         mask = tissue_mask(self.channels[0])
         for channel in self.channels[1:]:
-            mask |= tissue_mask(channel)
+            if not is_absent(channel):
+                mask |= tissue_mask(channel)
         return mask
-
-    @property
-    def tissue_ml(self) -> float:
-        return np.count_nonzero(self.tissue) * self.grid.voxel_ml
-
-    @cached_property
-    def digest(self) -> str:
-        return Volume(self.channels[0], self.grid).digest()
 
 
 def _outlines_agree(first: np.ndarray, second: np.ndarray) -> bool:

@@ -66,6 +66,8 @@ class Augmenter:
         image, known = self._recoloured(image, target), (hidden < 1e-3).float()
         if self._settings.dropped_share and len(self._subsets):
             image, known = self._with_fewer_sequences(image, known.expand_as(target).clone())
+        # Padding reads as known, but says nothing of a region that is known nowhere else in the patch.
+        known = known * batch.known.amax((2, 3), keepdim=True).ceil()
         return Batch(image.contiguous(memory_format=torch.channels_last), target, known)
 
     def _sequences_in(self, image: torch.Tensor) -> torch.Tensor:

@@ -8,6 +8,7 @@ from scipy import ndimage, spatial
 from skimage.morphology import skeletonize
 
 from vessel_tumor.imaging.geometry import Volume
+from vessel_tumor.learning.metrics import scored_names
 from vessel_tumor.learning.prepare import bounding_box
 from vessel_tumor.tasks import Task
 
@@ -24,12 +25,12 @@ class Estimate:
     cases: int
 
 
-def measure(task: Task, predicted: np.ndarray, truth: Volume) -> dict[str, Measures]:
+def measure(task: Task, predicted: np.ndarray, truth: Volume, *, outline_only: bool = False) -> dict[str, Measures]:
     """Per region and per label."""
     box = bounding_box((predicted > 0) | (truth.voxels > 0), 1)
     spacing = truth.grid.spacing if truth.grid.measured else None
     figures = {}
-    for name in dict.fromkeys((*task.regions, *task.labels)):
+    for name in scored_names(task, outline_only=outline_only):
         found, true = (np.isin(voxels[box], task.values_of(name)) for voxels in (predicted, truth.voxels))
         figures[name] = _overlaps(found, true, predicted.size) | {"hd95_mm": _hausdorff_95(found, true, spacing)}
         if task.tubular:

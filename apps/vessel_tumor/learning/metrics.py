@@ -15,28 +15,40 @@ STEADYING_VOXELS = 20
 class Overlap:
     """Voxel counts by predicted and true class. Adding two pools their voxels."""
 
-    def __init__(self, task: Task, confusion: np.ndarray | None = None) -> None:
-        self._task = task
+    def __init__(self, task: Task, confusion: np.ndarray | None = None, *, has_parts: bool = False) -> None:
+        self._task, self._has_parts = task, has_parts
         size = len(task.names) + 1
         self._confusion = np.zeros((size, size), np.int64) if confusion is None else confusion
 
     @classmethod
-    def of(cls, task: Task, predicted: np.ndarray, truth: np.ndarray) -> "Overlap":
+    def of(cls, task: Task, predicted: np.ndarray, truth: np.ndarray, *, outline_only: bool = False) -> "Overlap":
         size, marked = len(task.names) + 1, (predicted > 0) | (truth > 0)
-        pairs = predicted[marked].astype(np.intp) * size + truth[marked]
-        return cls(task, np.bincount(pairs, minlength=size**2).reshape(size, size))
+        found, true = predicted[marked].astype(np.intp), truth[marked]
+        if outline_only:
+            found, true = as_outline(task, found), as_outline(task, true)
+        confusion = np.bincount(found * size + true, minlength=size**2).reshape(size, size)
+        return cls(task, confusion, has_parts=not outline_only)
 
     def __add__(self, other: "Overlap") -> "Overlap":
-        return Overlap(self._task, self._confusion + other._confusion)
+        return Overlap(self._task, self._confusion + other._confusion, has_parts=self._has_parts or other._has_parts)
 
     def dice(self) -> dict[str, float | None]:
-        """Per region and per label. None where both the label and the prediction lack the class."""
+        """Per region and per label that could be scored. None where both the label and the prediction lack it."""
         scores: dict[str, float | None] = {}
-        for name in (*self._task.regions, *self._task.labels):
+        for name in scored_names(self._task, outline_only=not self._has_parts):
             values = self._task.values_of(name)
             total = self._confusion[values].sum() + self._confusion[:, values].sum()
             scores[name] = float(2 * self._confusion[np.ix_(values, values)].sum() / total) if total else None
         return scores
+
+
+def as_outline(task: Task, voxels: np.ndarray) -> np.ndarray:
+    (value,) = task.outline.values()
+    return (voxels > 0) * np.uint8(value)
+
+
+def scored_names(task: Task, *, outline_only: bool) -> list[str]:
+    return list(dict.fromkeys((*task.regions, *task.labels)))[: 1 if outline_only else None]
 
 
 def as_number(dice: float | None) -> float:
@@ -45,7 +57,7 @@ def as_number(dice: float | None) -> float:
 
 
 def mean_over_regions(task: Task, scores: Mapping[str, float | None]) -> float:
-    return float(np.mean([as_number(scores[region]) for region in task.regions]))
+    return float(np.mean([as_number(scores[region]) for region in task.regions if region in scores]))
 
 
 def expected_error(probability: np.ndarray) -> float:

@@ -30,12 +30,23 @@ SLAB_CONTEXT = 12
 class Prediction:
     labels: Volume
     uncertainty: float
+    # Whether it gives the outermost region without its parts.
+    outline_only: bool = False
+
+
+@dataclass(frozen=True)
+class Learned:
+    """What a model's labelled scans showed it."""
+
+    sequences: tuple[str, ...]
+    outline_only: bool = False
 
 
 class Model:
     def __init__(self, task: Task, recipe: Recipe, device: torch.device, weights: Path | None) -> None:
         """With no weights, the network is random and fit only to be trained."""
         self.task, self.recipe, self.device = task, recipe, device
+        self.learned = Learned(task.sequences)
         self.input_channels = len(task.sequences) * (2 * recipe.network.neighbours + 1)
         architecture = ARCHITECTURES[recipe.network.architecture]
         self.network: nn.Module = architecture(self.input_channels, len(task.regions), recipe.network)
@@ -56,6 +67,10 @@ class Model:
         """Labels on the scan's grid. With `slab`, only that range of axial slices is sure to be filled."""
         task, recipe = self.task, self.recipe
         prepared = prepare(scan, recipe.preparation)
+        unseen = [name for name in task.sequences if name not in self.learned.sequences]
+        prepared.image[[task.sequences.index(name) for name in unseen]] = 0
+        outline_only = self.learned.outline_only or task.parts_need in (*scan.missing, *unseen)
+        values = task.outline if outline_only else {name: task.shell_value(name) for name in task.regions}
         wanted = slice(None)
         if slab:
             inner = prepared.working_slices(*slab)
@@ -64,15 +79,15 @@ class Model:
         probabilities(self._engine, recipe, prepared.image[:, wanted], out=regions[:, wanted])
         if not regions.sum().isfinite():
             raise Refusal("The model's output is not finite: its weights are damaged.")
-        uncertainty = float(np.mean([expected_error(region.numpy()) for region in regions]))
+        uncertainty = float(np.mean([expected_error(region.numpy()) for region in regions[: len(values)]]))
         labels = np.zeros(scan.grid.shape, np.uint8, order="F")
-        for index, name in enumerate(task.regions):
+        for index, value in enumerate(values.values()):
             if index:
                 torch.minimum(regions[index], regions[index - 1], out=regions[index])
             else:
                 _drop_doubtful_pieces(regions[index].numpy(), recipe)
-            prepared.paint(labels, regions[index], 0.5 if index else recipe.outline, task.shell_value(name))
-        return Prediction(Volume(labels, scan.grid), uncertainty)
+            prepared.paint(labels, regions[index], 0.5 if index else recipe.outline, value)
+        return Prediction(Volume(labels, scan.grid), uncertainty, outline_only)
 
 
 def _drop_doubtful_pieces(probability: np.ndarray, recipe: Recipe) -> None:

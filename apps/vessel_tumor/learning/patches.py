@@ -22,7 +22,7 @@ OPAQUE = 255
 class Batch:
     image: torch.Tensor
     target: torch.Tensor
-    # 1 where the target may be learned from, 0 where it is held out.
+    # 1 where the target may be learned from, 0 where it is held out or was not labelled. For all regions, or each.
     known: torch.Tensor
 
 
@@ -35,6 +35,8 @@ class _StoredCase:
     # Voxels to centre patches on: a row for each region that the label has.
     centres: np.ndarray
     bright: np.ndarray
+    # For each region, whether the label gives it.
+    labelled: np.ndarray
 
 
 class PatchBank:
@@ -69,17 +71,21 @@ class PatchBank:
         paths = self._path("image.npy"), self._path("target.npy")
         with np.load(self._path("index.npz")) as index:
             shape = tuple(index["shape"].tolist())
-            self._cases.append(_StoredCase(*paths, shape, index["open_slices"], index["centres"], index["bright"]))
+            parts = (index[name] for name in ("open_slices", "centres", "bright", "labelled"))
+            self._cases.append(_StoredCase(*paths, shape, *parts))
         if sum(path.stat().st_size for path in (*self._resident, *paths)) <= RESIDENT_BYTES:
             self._resident |= {path: np.load(path) for path in paths}
 
-    def add(self, prepared: Prepared, regions: Sequence[np.ndarray], hidden: tuple[int, int] | None = None) -> None:
-        """Store a case. The labels of the scan's axial slices in `hidden` never reach the disk."""
+    def add(
+        self, prepared: Prepared, regions: Sequence[np.ndarray | None], hidden: tuple[int, int] | None = None
+    ) -> None:
+        """Store a case, with None for a region not labelled. The labels of the `hidden` axial slices are dropped."""
         shape = tuple(prepared.image.shape[1:])
         # The last channel marks what is held out, so that zero padding reads as known background.
         target = np.zeros((*shape, len(regions) + 1), np.uint8)
         for index, mask in enumerate(regions):
-            target[..., index] = prepared.to_working(mask).mul_(OPAQUE).round_().byte().numpy()
+            if mask is not None:
+                target[..., index] = prepared.to_working(mask).mul_(OPAQUE).round_().byte().numpy()
         if hidden:
             # Resampling spreads each slice into its neighbours.
             target[prepared.working_slices(hidden[0] - 1, hidden[1] + 1)] = [0] * len(regions) + [OPAQUE]
@@ -93,18 +99,28 @@ class PatchBank:
         bright = self._random.choice(np.flatnonzero(brightness >= level), CENTRES_PER_REGION)
         np.save(self._path("image.npy"), prepared.image.permute(1, 2, 3, 0).contiguous().numpy())
         np.save(self._path("target.npy"), target)
-        np.savez(self._path("index.npz"), shape=shape, open_slices=open_slices, centres=centres, bright=bright)
+        np.savez(
+            self._path("index.npz"),
+            shape=shape,
+            open_slices=open_slices,
+            centres=centres,
+            bright=bright,
+            labelled=[mask is not None for mask in regions],
+        )
         self._open_next()
 
     def draw(self, size: int, device: torch.device) -> Batch:
         """Square patches of `size` pixels, with neighbouring slices as channels."""
         patches = [self._patch(size) for _ in range(self._recipe.optimisation.batch)]
-        images, targets = (torch.from_numpy(np.stack(part)).to(device) for part in zip(*patches, strict=True))
+        images, targets, labelled = (torch.from_numpy(np.stack(part)).to(device) for part in zip(*patches, strict=True))
         image = images.permute(0, 4, 1, 2, 3).flatten(1, 2).float()
         target = targets[:, 0].permute(0, 3, 1, 2).contiguous().float().mul_(1 / OPAQUE)
-        return Batch(image, target[:, :-1], 1 - target[:, -1:])
+        known = 1 - target[:, -1:]
+        if not all(patch[2].all() for patch in patches):
+            known = known * labelled[..., None, None]
+        return Batch(image, target[:, :-1], known)
 
-    def _patch(self, size: int) -> tuple[np.ndarray, np.ndarray]:
+    def _patch(self, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         random, recipe = self._random, self._recipe
         case = self._cases[random.integers(len(self._cases))]
         plane = int(random.choice(recipe.network.planes))
@@ -128,6 +144,7 @@ class PatchBank:
         return (
             self._cut(case.image, plane, (depth - neighbours, *corner), (2 * neighbours + 1, size, size)),
             self._cut(case.target, plane, (depth, *corner), (1, size, size)),
+            case.labelled,
         )
 
     def _cut(self, path: Path, plane: int, corner: tuple[int, ...], shape: tuple[int, ...]) -> np.ndarray:

@@ -8,7 +8,7 @@ from scipy import ndimage
 from skimage import exposure
 from torch.nn import functional
 
-from vessel_tumor.imaging.scan import Scan, air_level, thinned
+from vessel_tumor.imaging.scan import Scan, air_level, is_absent, thinned
 from vessel_tumor.recipes import MICROSCOPY_MM, Preparation
 
 Box = tuple[slice, ...]
@@ -70,8 +70,10 @@ def prepare(scan: Scan, settings: Preparation) -> Prepared:
             scale[np.abs(scale - 1) < settings.near_enough] = 1
         shape = tuple(max(1, round(size)) for size in tissue[box].shape * scale)
     inside = np.ascontiguousarray(tissue[box])
-    image = torch.empty((len(scan.channels), *shape), dtype=torch.float16)
+    image = torch.zeros((len(scan.channels), *shape), dtype=torch.float16)
     for index, channel in enumerate(scan.channels):
+        if is_absent(channel):
+            continue
         voxels = _tensor(channel.T[box])
         if settings.intensity == "z_score":
             voxels = _z_score(voxels, inside)

@@ -8,16 +8,15 @@ from typing import Any
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
-from monailabel.endpoints import ohif
 
 from vessel_tumor import __version__
-from vessel_tumor.errors import Busy, Conflict, NotFound, Refusal, TooLarge
+from vessel_tumor.errors import ArchiveFault, Busy, Conflict, NotFound, Refusal, TooLarge
 from vessel_tumor.server.guards import Guard
-from vessel_tumor.server.routes import datastore, infer, jobs, models
+from vessel_tumor.server.routes import datastore, infer, jobs, models, proxy, viewer
 from vessel_tumor.server.service import Service
 from vessel_tumor.workflows.retrain import failure_reason
 
-STATUS = {Refusal: 422, NotFound: 404, Conflict: 409, TooLarge: 413, Busy: 429}
+STATUS = {Refusal: 422, NotFound: 404, Conflict: 409, TooLarge: 413, Busy: 429, ArchiveFault: 502}
 
 
 async def _refused(request: Request, error: Exception) -> JSONResponse:
@@ -48,13 +47,13 @@ def create_api(service: Service, info: Callable[[], dict[str, Any]]) -> FastAPI:
 
     @api.get("/")
     async def greeting() -> dict[str, str]:
-        return {"name": "vessel-tumor", "use": "Connect 3D Slicer's MONAI Label module to this address."}
+        return {"name": "vessel-tumor", "use": "Connect 3D Slicer's MONAI Label module here, or open /ohif/."}
 
     @api.get("/info/")
     @api.get("/info", include_in_schema=False)
     def app_info() -> dict[str, Any]:
         return info()
 
-    for router in (infer.router, datastore.router, jobs.router, models.router, ohif.router):
+    for router in (infer.router, datastore.router, jobs.router, models.router, proxy.router, viewer.router):
         api.include_router(router)
     return api

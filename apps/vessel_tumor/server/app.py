@@ -11,8 +11,10 @@ from monailabel.interfaces.app import MONAILabelApp
 from vessel_tumor import __version__
 from vessel_tumor.errors import Refusal
 from vessel_tumor.server.api import create_api
+from vessel_tumor.server.archive_watch import watch_archive
 from vessel_tumor.server.datastore import StudiesDatastore
 from vessel_tumor.server.service import Service
+from vessel_tumor.workspace.locations import Location, location_of
 from vessel_tumor.workspace.versions import starters_named
 from vessel_tumor.workspace.workspace import Workspace
 
@@ -22,16 +24,17 @@ CONF_KEYS = ("workspace", "starters")
 
 class VesselTumorApp(MONAILabelApp):
     def __init__(self, app_dir: str, studies: str, conf: dict[str, str]) -> None:
-        if studies.startswith(("http://", "https://")):
-            raise Refusal("--studies must be a folder: DICOMweb archives are not supported.")
         if settings.MONAI_LABEL_AUTH_ENABLE:
             raise Refusal("MONAI_LABEL_AUTH_ENABLE is set, but this app has no login. It serves its own machine only.")
         if unknown := conf.keys() - set(CONF_KEYS):
             raise Refusal(f"Unknown --conf {', '.join(unknown)}. Choose from: {', '.join(CONF_KEYS)}.")
         folder = Path(conf["workspace"]) if conf.get("workspace") else None
-        self.service = Service(Workspace(Path(studies), folder, starters_named(conf.get("starters"))))
+        self.service = Service(Workspace(location_of(studies), folder, starters_named(conf.get("starters"))))
         description = "Brain vessels and glioma. Research software, not a medical device."
         super().__init__(app_dir, studies, conf, "vessel-tumor", description, __version__, self.service.label_names())
+        if self.service.workspace.archive:
+            logger.info("The workspace is %s", self.service.workspace.folder)
+            watch_archive(self.service.workspace)
         catalog = self.service.workspace.studies.catalog
         logger.info(
             "%d cases; %d files skipped (`vessel-tumor check` says why)", len(catalog.cases), len(catalog.skipped)
@@ -73,7 +76,7 @@ class VesselTumorApp(MONAILabelApp):
         stock.middleware_stack = create_api(self.service, self.info)
 
 
-def serve(studies: Path, port: int, conf: dict[str, str]) -> None:
+def serve(studies: Location, port: int, conf: dict[str, str]) -> None:
     """Run without the launcher, on loopback."""
     app = VesselTumorApp(str(Path(__file__).parents[1]), str(studies), conf)
     uvicorn.run(create_api(app.service, app.info), host="127.0.0.1", port=port, access_log=False)

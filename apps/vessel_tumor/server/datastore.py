@@ -13,6 +13,7 @@ from vessel_tumor.imaging.formats import split_name, write_volume
 from vessel_tumor.imaging.names import UNKNOWN
 from vessel_tumor.workflows import submit
 from vessel_tumor.workspace.cases import Case, View
+from vessel_tumor.workspace.dicom_cases import described
 from vessel_tumor.workspace.files import remove_idle, replacing, sha256
 from vessel_tumor.workspace.labels import DRAFT, FINAL, Info, checked_tag
 from vessel_tumor.workspace.workspace import Workspace
@@ -21,11 +22,11 @@ VIEWABLE = (".nii.gz", ".nii", ".nrrd", ".mha")
 VIEW_IDLE_SECONDS = 24 * 3600
 OPEN_VIEWS = 200
 # These describe the stored voxels, so a client cannot edit them.
-FIXED_LABEL_INFO = ("label_info", "params", "model_version", "saved_at")
+FIXED_LABEL_INFO = ("label_info", "params", "model_version", "saved_at", "made_at", "seg", "sequence")
 
 
 def _is_viewable(view: View) -> bool:
-    return view.source.header.channels == 1 and view.source.path.name.endswith(VIEWABLE)
+    return not view.case.study and view.source.header.channels == 1 and view.source.path.name.endswith(VIEWABLE)
 
 
 def _extension(view: View) -> str:
@@ -35,7 +36,17 @@ def _extension(view: View) -> str:
 def _image_info(view: View, stored: Info) -> Info:
     case = view.case
     own = {"name": view.id + _extension(view), "task": case.task.name, "sequence": view.sequence}
-    return stored | own | {"sequences": list(case.sequences)}
+    task = case.task
+    names = task.outline if task.parts_need in case.missing(task) else dict(task.labels)
+    return stored | own | {"sequences": list(case.sequences), "label_names": names} | _dicom_info(view)
+
+
+def _dicom_info(view: View) -> Info:
+    if not (study := view.case.study):
+        return {}
+    shown = described(view.source.series) if view.source.series else {}
+    series = {name: described(source.series) for name, source in view.case.sequences.items() if source.series}
+    return {"StudyInstanceUID": study.uid, "Modality": "MR", **shown, "series": series, "doubts": view.case.doubts}
 
 
 def _label_info(case: Case, stored: Info) -> Info:
@@ -65,6 +76,7 @@ class StudiesDatastore(Datastore):
         self._description = description
 
     def refresh(self) -> None:
+        self.workspace.catch_up()
         self._studies.refresh()
 
     def list_images(self) -> list[str]:
@@ -112,11 +124,15 @@ class StudiesDatastore(Datastore):
                 },
             }
         skipped = {entry.name_under(self.workspace.root): entry.reason for entry in catalog.skipped}
+        if self.workspace.archive:
+            skipped |= self.workspace.archive.corrections.refusals()
         return {"name": self._name, "description": self._description, "objects": objects, "skipped": skipped}
 
     def get_image_uri(self, image_id: str) -> str:
+        return self._file_of(self._studies.view(image_id))
+
+    def _file_of(self, view: View) -> str:
         """A 3D file that Slicer can open: the scan itself where possible."""
-        view = self._studies.view(image_id)
         if _is_viewable(view):
             return str(view.source.path)
         views = self.workspace.folder / "views"
@@ -133,9 +149,9 @@ class StudiesDatastore(Datastore):
 
     def get_image_info(self, image_id: str) -> Info:
         view = self._studies.view(image_id)
-        path = self.get_image_uri(image_id)
+        path = self._file_of(view)
         # Without a checksum, Slicer shows whatever it once downloaded under the same name.
-        files = {name: self.get_image_uri(View(view.case, name).id) for name in view.case.sequences}
+        files = {name: self._file_of(View(view.case, name)) for name in view.case.sequences}
         located = {"id": view.id, "path": path, "checksum": f"SHA256:{sha256(Path(path))}", "sequence_paths": files}
         return _image_info(view, self._studies.info(view.case)) | located
 
@@ -166,7 +182,7 @@ class StudiesDatastore(Datastore):
 
     def get_label(self, label_id: str, label_tag: str, params: Any = None) -> bytes:
         with self.workspace.temporary_folder() as folder:
-            path = folder / "label.nii.gz"
+            path = folder / f"label{(params or {}).get('extension', '.nii.gz')}"
             submit.export_label(self.workspace, self._studies.view(label_id), checked_tag(label_tag), path)
             return path.read_bytes()
 
@@ -181,9 +197,9 @@ class StudiesDatastore(Datastore):
         self._labels.update_info(self._studies.view(label_id).case, checked_tag(label_tag), editable)
 
     def save_label(self, image_id: str, label_filename: str, label_tag: str, label_info: Info) -> str:
-        case = self._studies.view(image_id).case
-        submit.submit_label(self.workspace, case, Path(label_filename), checked_tag(label_tag), label_info)
-        return case.id
+        view = self._studies.view(image_id)
+        submit.submit_label(self.workspace, view, Path(label_filename), checked_tag(label_tag), label_info)
+        return view.case.id
 
     def remove_label(self, label_id: str, label_tag: str) -> None:
         submit.withdraw_label(self.workspace, self._studies.view(label_id).case, checked_tag(label_tag))

@@ -64,7 +64,7 @@ class Guard:
             return await JSONResponse({"detail": reason}, 403)(scope, receive, send)
         headers = Headers(scope=scope)
         is_upload = headers.get("content-type", "").startswith("multipart/") and scope["method"] in ("PUT", "POST")
-        is_upload &= any(part in scope["path"] for part in ("/infer/", "/datastore", "/session", "/model/"))
+        is_upload &= any(part in scope["path"] for part in ("/infer/", "/datastore", "/session", "/model/", "/proxy/"))
         allowance = LARGEST_UPLOAD if is_upload else LARGEST_OTHER_BODY
         if int(headers.get("content-length", 0)) > allowance:
             return await JSONResponse({"detail": TOO_LARGE}, 413)(scope, receive, send)

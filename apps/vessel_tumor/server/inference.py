@@ -23,6 +23,7 @@ from vessel_tumor.workflows.segment import segment, store_draft
 from vessel_tumor.workspace.cases import View
 from vessel_tumor.workspace.catalog import chosen_sequence
 from vessel_tumor.workspace.labels import DRAFT, FINAL, checked_tag
+from vessel_tumor.workspace.seg_labels import SEG_EXTENSION, require_dicom, write_label_as_seg
 from vessel_tumor.workspace.workspace import Workspace
 
 
@@ -40,9 +41,11 @@ class ResultOptions(InferOptions):
 
     def extension(self, view: View) -> str:
         asked = self.result_extension.lower().lstrip(".")
-        if asked and f".{asked}" not in MODULES:
-            raise Refusal(f"result_extension must be one of: {', '.join(MODULES)}.")
-        return f".{asked}" if asked else split_name(view.source.path.name)[1]
+        if f".{asked}" == SEG_EXTENSION:
+            require_dicom(view)
+        elif asked and f".{asked}" not in MODULES:
+            raise Refusal(f"result_extension must be one of: {', '.join(MODULES)}, {SEG_EXTENSION}.")
+        return f".{asked}" if asked else split_name(view.source.path.name)[1] or ".nii.gz"
 
 
 class BatchOptions(ResultOptions):
@@ -51,14 +54,14 @@ class BatchOptions(ResultOptions):
 
 class Segmenter(InferTask):
     def __init__(self, workspace: Workspace, picker: Picker, task: Task) -> None:
-        super().__init__(InferType.SEGMENTATION, dict(task.labels), 3, task.description)
+        super().__init__(InferType.SEGMENTATION, task.names, 3, task.description)
         self._workspace, self._picker, self._task = workspace, picker, task
 
     def is_valid(self) -> bool:
         return self._workspace.versions.served_id(self._task) is not None
 
     def config(self) -> dict[str, Any]:
-        return {"version": self._workspace.versions.choices(self._task), "device": device_names()}
+        return {"version": self._workspace.versions.choices(self._task), "device": device_names(), "series": ""}
 
     def __call__(self, request: dict[str, Any]) -> tuple[str, dict[str, Any]]:
         """Takes `image`, the client's `params`, an `output` folder, and the folder of its `upload` if it sent one."""
@@ -69,27 +72,36 @@ class Segmenter(InferTask):
         if upload := request.get("upload"):
             if tag:
                 raise Refusal("save_label needs a stored case. Upload the scan to /datastore/image first.")
-            catalog = inputs.catalog_of(upload, inputs.stated_order(request["params"].get("sequences")))
+            catalog = inputs.catalog_of(upload, inputs.stated_order(request["params"].get("sequences")), options.series)
             view, grid = inputs.view_of_upload(
                 workspace.studies, task, inputs.only_case(catalog, task), request["image"]
             )
         else:
+            if options.series.strip():
+                workspace.studies.choose_series(request["image"], options.series)
             view = workspace.studies.view(request["image"])
         if sequence := chosen_sequence(options.sequence):
             view, grid = View(view.case, sequence), None
         path = Path(request["output"], secrets.token_hex(8) + options.extension(view))
-        result = segment(task, view, workspace.versions.get(task, options.version), options.device, grid)
+        version = workspace.versions.get(task, options.version)
+        result = segment(task, view, version, options.device, grid, workspace.alignments)
+        workspace.labels.note_draft(view.case, result.label)
         if not upload:
             self._picker.remember(view.case, result)
         if tag:
             store_draft(workspace, view.case, result, tag)
-        result.write(path, options.result_dtype, compress=options.result_compress)
+        if path.suffix == SEG_EXTENSION:
+            write_label_as_seg(path, view, result.label)
+        else:
+            result.write(path, options.result_dtype, compress=options.result_compress)
         return str(path), result.summary() | {"sequence": view.sequence}
 
     def batch_job(self, images: str, params: dict[str, Any]) -> Job:
         """Store a draft for each of the task's cases. One that fails is named, and the rest go on."""
         workspace, task = self._workspace, self._task
         options = BatchOptions.parse(params)
+        if options.series.strip():
+            raise Refusal("`series` chooses within one study, so a batch cannot take it.")
         tag, version = options.draft_tag(), workspace.versions.get(task, options.version)
         require_room_for(options.processes, options.device)
         cases = [case for case in workspace.studies.catalog.cases.values() if case.task is task]

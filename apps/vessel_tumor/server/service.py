@@ -1,7 +1,9 @@
 """The parts of one running server, wired together."""
 
 from collections import Counter
+from contextlib import suppress
 
+from vessel_tumor.errors import ArchiveFault
 from vessel_tumor.server.datastore import StudiesDatastore
 from vessel_tumor.server.inference import Segmenter
 from vessel_tumor.server.jobs import JobQueue
@@ -14,6 +16,7 @@ from vessel_tumor.workspace.files import remove_idle
 from vessel_tumor.workspace.workspace import Workspace
 
 ABANDONED_SECONDS = 8 * 24 * 3600
+CATCH_UP_SECONDS = 20
 
 
 class Service:
@@ -31,7 +34,12 @@ class Service:
         remove_idle(workspace.scratch, ABANDONED_SECONDS)
         self.sessions.expire()
 
+    def catch_up(self) -> None:
+        """Take in an archive's latest corrections. What is here can be trained on while the archive is down."""
+        with suppress(ArchiveFault):
+            self.workspace.catch_up(wait_seconds=CATCH_UP_SECONDS)
+
     def label_names(self) -> list[str]:
         """On each new sample Slicer runs the model that owns the first label, so the commoner task leads."""
         counts = Counter(case.task.name for case in self.workspace.studies.catalog.cases.values())
-        return [label for task in sorted(TASKS.values(), key=lambda task: -counts[task.name]) for label in task.labels]
+        return [label for task in sorted(TASKS.values(), key=lambda task: -counts[task.name]) for label in task.names]

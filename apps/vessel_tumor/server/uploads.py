@@ -15,6 +15,7 @@ from vessel_tumor.workspace import datasets
 from vessel_tumor.workspace.files import remove_idle, safe_name
 
 MOST_FILES = 16
+DICOM_EXTENSIONS = (".dcm", ".zip")
 SESSION_IDLE_SECONDS = 3600
 
 
@@ -37,7 +38,7 @@ def file_name(upload: UploadFile) -> str:
 
 def receive(upload: UploadFile, folder: Path) -> Path:
     name = safe_name(file_name(upload))
-    if name != datasets.FILE_NAME:
+    if name != datasets.FILE_NAME and not name.lower().endswith(DICOM_EXTENSIONS):
         require_extension(name)
     path = folder / name
     if path.exists():
@@ -49,7 +50,7 @@ def receive(upload: UploadFile, folder: Path) -> Path:
 
 def receive_all(uploads: list[UploadFile], folder: Path) -> None:
     if len(uploads) > MOST_FILES:
-        raise TooLarge(f"A request may carry at most {MOST_FILES} files.")
+        raise TooLarge(f"A request may carry at most {MOST_FILES} files. Send DICOM as one zip.")
     for upload in uploads:
         receive(upload, folder)
 

@@ -1,9 +1,11 @@
 """Reading every file of the studies, to say what can be used and what cannot."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from vessel_tumor.errors import Refusal
 from vessel_tumor.imaging.formats import split_name
+from vessel_tumor.workflows.alignment import align
 from vessel_tumor.workflows.examples import read_example
 from vessel_tumor.workspace.cases import Case
 from vessel_tumor.workspace.groups import Skipped
@@ -21,9 +23,12 @@ class Finding:
 def check_case(workspace: Workspace, case: Case) -> Finding:
     try:
         if not workspace.labels.find([case], FINAL):
-            case.scan(case.task)
+            # An archive may hold more studies than this disk.
+            if case.fetched:
+                case.require_fit(case.task)
+                align(case.task, case.read(), workspace.alignments)
             return Finding(case, False, None)
-        read_example(workspace, case.task, case)
+        read_example(workspace, case.task, workspace.studies.fetched(case))
     except Refusal as refusal:
         return Finding(case, False, str(refusal))
     return Finding(case, True, None)
@@ -35,4 +40,6 @@ def skipped_files(workspace: Workspace) -> list[Skipped]:
     used = {path for paths in found for path in paths}
     stored = (path for path in sorted(workspace.root.glob("labels/*/**/[!.]*")) if split_name(path.name)[1])
     reason = "It is not labels/<tag>/<case id> for any usable case. A finished label's tag is final, in lower case."
-    return [*catalog.skipped, *(Skipped(path, reason) for path in stored if path not in used)]
+    refused = workspace.archive.corrections.refusals() if workspace.archive else {}
+    segs = (Skipped(Path(f"SEG {uid}"), refusal) for uid, refusal in refused.items())
+    return [*catalog.skipped, *segs, *(Skipped(path, reason) for path in stored if path not in used)]

@@ -18,7 +18,7 @@ def draft_cases(
     for case_id in case_ids:
         try:
             view = workspace.studies.view(case_id)
-            result = segment(task, view, version, device)
+            result = segment(task, view, version, device, alignments=workspace.alignments)
             picker.remember(view.case, result)
             store_draft(workspace, view.case, result, tag)
         except Refusal as refusal:

@@ -8,7 +8,7 @@ from PIL import Image
 from vessel_tumor.imaging.formats import write_volume
 from vessel_tumor.imaging.formats.header import Notes
 from vessel_tumor.imaging.geometry import Volume, resampled
-from vessel_tumor.imaging.scan import thinned
+from vessel_tumor.imaging.scan import is_absent, thinned
 from vessel_tumor.tasks import Task
 from vessel_tumor.workflows.examples import Example
 from vessel_tumor.workspace.cases import Case
@@ -35,7 +35,7 @@ def write_error_map(
         write_volume(path, on_case_grid, Notes(labels=OUTCOMES, model_version=version))
     rows = [
         np.hstack([_panel(channel, outcome, axis, grid.spacing, projected=task.tubular) for axis in (2, 1, 0)])
-        for channel in example.scan.channels[:2]
+        for channel in [channel for channel in example.scan.channels if not is_absent(channel)][:2]
     ]
     with replacing(folder / f"{case.id}_errors.png") as path:
         Image.fromarray(np.vstack(rows)).save(path)

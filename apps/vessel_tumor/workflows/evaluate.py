@@ -1,15 +1,16 @@
 """Scoring a model version against labels."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
 from vessel_tumor.errors import Refusal
+from vessel_tumor.imaging.geometry import Volume
 from vessel_tumor.learning.devices import device_named
 from vessel_tumor.learning.measures import Estimate, Measures, estimate, measure
-from vessel_tumor.learning.metrics import Overlap, as_number
+from vessel_tumor.learning.metrics import Overlap, as_number, as_outline
 from vessel_tumor.tasks import Task
 from vessel_tumor.workflows.error_maps import write_error_map
 from vessel_tumor.workflows.examples import read_example
@@ -51,16 +52,21 @@ def evaluate(
     model = model_of(version, device_named(device))
     for case in cases:
         try:
-            example = read_example(workspace, task, case)
+            example = read_example(workspace, task, case, strip=version.card.skull_stripped_only)
             require_known_input(task, version, example.scan)
-            predicted = model.segment(example.scan).labels.voxels
+            prediction = model.segment(example.scan)
         except Refusal as refusal:
             yield CaseScore(case.id, skipped=str(refusal))
             continue
+        predicted, outline_only = prediction.labels.voxels, prediction.outline_only or not example.has_parts(task)
+        if outline_only:
+            predicted, truth = as_outline(task, predicted), as_outline(task, example.label.voxels)
+            example = replace(example, label=Volume(truth, example.label.grid))
         if error_maps:
             write_error_map(error_maps, task, case, example, predicted, version.id)
-        overlap, measures = Overlap.of(task, predicted, example.label.voxels), measure(task, predicted, example.label)
-        yield CaseScore(case.id, overlap, measures, version.card.has_seen(example.scan.digest))
+        overlap = Overlap.of(task, predicted, example.label.voxels, outline_only=outline_only)
+        measures = measure(task, predicted, example.label, outline_only=outline_only)
+        yield CaseScore(case.id, overlap, measures, version.card.has_seen(example.digests))
 
 
 def _new(results: list[CaseScore]) -> list[CaseScore]:
@@ -70,16 +76,18 @@ def _new(results: list[CaseScore]) -> list[CaseScore]:
 def mean_on_new_cases(results: list[CaseScore]) -> dict[str, float]:
     """Dice per class, over the cases that the version was not trained on. Empty if there are none."""
     scores = [result.dice for result in _new(results)]
-    return {name: float(np.mean([as_number(dice[name]) for dice in scores])) for name in (scores or [{}])[0]}
+    names = max(scores, key=len, default={})
+    return {name: float(np.mean([as_number(dice[name]) for dice in scores if name in dice])) for name in names}
 
 
 def summarise(task: Task, results: list[CaseScore]) -> Summary | None:
     """Over the cases that the version was not trained on, if there are any."""
     if not (new := _new(results)):
         return None
+    cases = [result.measures for result in new]
     estimates = {
-        name: {kind: estimate([result.measures[name][kind] for result in new]) for kind in kinds}
-        for name, kinds in new[0].measures.items()
+        name: {kind: estimate([case[name][kind] for case in cases if name in case]) for kind in kinds}
+        for name, kinds in max(cases, key=len).items()
     }
     return Summary(estimates, sum((result.overlap for result in new if result.overlap), Overlap(task)).dice())
 

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from vessel_tumor.errors import Refusal
-from vessel_tumor.imaging.geometry import Volume, resampled
+from vessel_tumor.imaging.geometry import Volume
+from vessel_tumor.imaging.labels import is_outline
 from vessel_tumor.imaging.scan import Scan
 from vessel_tumor.tasks import Task
+from vessel_tumor.workflows.alignment import align
 from vessel_tumor.workspace.cases import Case
 from vessel_tumor.workspace.labels import FINAL
 from vessel_tumor.workspace.workspace import Workspace
@@ -20,19 +22,27 @@ class Example:
     scan: Scan
     # On the scan's grid.
     label: Volume
+    # Of each sequence as it came, the one that gives the grid first.
+    digests: tuple[str, ...] = ()
 
-    def regions(self, task: Task) -> list[np.ndarray]:
+    def has_parts(self, task: Task) -> bool:
+        """Whether the inner regions are labelled, and can be seen."""
+        return task.parts_need not in self.scan.missing and not is_outline(task, self.label.voxels)
+
+    def regions(self, task: Task) -> list[np.ndarray | None]:
+        """None for a region that cannot be learned from it."""
         inside = [np.isin(np.arange(256), task.values_of(region)) for region in task.regions]
-        return [table[self.label.voxels] for table in inside]
+        parts = self.has_parts(task)
+        return [table[self.label.voxels] if parts or not index else None for index, table in enumerate(inside)]
 
 
 def labelled_cases(workspace: Workspace, task: Task) -> list[Case]:
     cases = [case for case in workspace.studies.refresh().cases.values() if case.task is task]
     labelled = workspace.labels.find(cases, FINAL)
-    return [case for case in cases if case.id in labelled]
+    return [workspace.studies.fetched(case) for case in cases if case.id in labelled]
 
 
-def read_example(workspace: Workspace, task: Task, case: Case) -> Example:
+def read_example(workspace: Workspace, task: Task, case: Case, *, strip: bool = True) -> Example:
     case.require_fit(task)
     volumes = case.read()
     label = workspace.labels.read(case, FINAL, volumes)
@@ -40,9 +50,9 @@ def read_example(workspace: Workspace, task: Task, case: Case) -> Example:
         raise Refusal(f"Its label is for the {label.task.name} model, but its name does not say which sequence it is.")
     if not task.can_be_empty and not label.volume.voxels.any():
         raise Refusal("Its label is empty.")
-    scan = Scan.of(volumes)
-    volume = resampled(label.volume, scan.grid, labels=True)
+    aligned = align(task, volumes, workspace.alignments, strip=strip)
+    scan, volume = aligned.scan(case.reference), aligned.carried(label.volume, label.sequence, case.reference)
     # FSL, for one, names its map of tissue classes t1_seg.
     if task.largest_brain_ml and np.count_nonzero(volume.voxels) > WHOLE_BRAIN * np.count_nonzero(scan.tissue):
         raise Refusal(f"Its label covers the whole brain, so it is no {task.name} label.")
-    return Example(scan, volume)
+    return Example(scan, volume, tuple(sequence.digest() for sequence in volumes.values()))

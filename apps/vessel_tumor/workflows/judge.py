@@ -28,6 +28,9 @@ class _Part:
     use: CaseUse
     file: Path
     grid: Grid
+    missing: tuple[str, ...]
+    digests: tuple[str, ...]
+    has_parts: bool
     pixels: int
 
 
@@ -51,7 +54,8 @@ class Judge:
     def hold(self, use: CaseUse, example: Example, pixels: int) -> None:
         file = self._folder / f"held-{len(self._held)}.npz"
         np.savez(file, example.label.voxels, *example.scan.channels)
-        self._held.append(_Part(use, file, example.scan.grid, pixels))
+        scan, has_parts = example.scan, example.has_parts(self._task)
+        self._held.append(_Part(use, file, scan.grid, scan.missing, example.digests, has_parts, pixels))
 
     @property
     def pixels(self) -> int:
@@ -98,12 +102,12 @@ class Judge:
         return Verdict(uses, scores, comparison, own > to_beat, f"{reason}.")
 
     def _rival_has_seen(self, part: _Part) -> bool:
-        return bool(self._rival and self._rival.card.has_seen(part.use.scan, part.use.slab))
+        return bool(self._rival and self._rival.card.has_seen(part.digests, part.use.slab))
 
     def _overlap(self, model: Model, part: _Part, version: Version | None = None) -> Overlap:
         with np.load(part.file) as stored:
             truth, *channels = stored.values()
-        scan = Scan(tuple(channels), part.grid)
+        scan = Scan(tuple(channels), part.grid, part.missing)
         try:
             if version:
                 require_known_input(self._task, version, scan)
@@ -113,4 +117,4 @@ class Judge:
         else:
             predicted = model.segment(scan, part.use.slab).labels.voxels
         scored = slice(*part.use.slab) if part.use.slab else slice(None)
-        return Overlap.of(self._task, predicted[..., scored], truth[..., scored])
+        return Overlap.of(self._task, predicted[..., scored], truth[..., scored], outline_only=not part.has_parts)

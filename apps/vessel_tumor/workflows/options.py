@@ -33,6 +33,8 @@ class InferOptions(Options):
     device: str = "auto"
     # The sequence whose grid the mask should lie on.
     sequence: str = ""
+    # Which DICOM series the sequences are, such as "flair=7,t1=none".
+    series: str = ""
 
 
 class TrainOptions(Options):

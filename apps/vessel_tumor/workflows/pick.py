@@ -3,9 +3,9 @@
 import random
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from vessel_tumor.errors import Busy, Refusal
+from vessel_tumor.errors import ArchiveFault, Busy, Refusal
 from vessel_tumor.tasks import TASKS, task_named
 from vessel_tumor.workflows.options import PickOptions
 from vessel_tumor.workflows.segment import Segmentation, segment
@@ -22,6 +22,7 @@ STRATEGIES = {
 BUSY_SECONDS = 3600
 # Cases that the model refuses have no score, and come after all that have one.
 REFUSED = -1.0
+MOST_ARCHIVE_FAULTS = 3
 
 
 @dataclass(frozen=True)
@@ -40,13 +41,16 @@ class Picker:
 
     def candidates(self, model: str = "any") -> list[Case]:
         task = None if model == "any" else task_named(model)
-        cases = self._workspace.studies.catalog.cases
-        labelled = self._workspace.labels.finished(cases)
+        cases = self._workspace.studies.catalog.cases.values()
+        return self._needs_label([case for case in cases if task in (None, case.task)])
+
+    def _needs_label(self, cases: list[Case]) -> list[Case]:
+        labelled = self._workspace.labels.finished({case.id: case for case in cases})
         return [
             case
-            for case in cases.values()
+            for case in cases
             if case.id not in labelled
-            and not case.missing(task or case.task)
+            and case.task.can_use(case.inputs)
             and not (self._unreadable and case.stamp in self._unreadable)
         ]
 
@@ -54,7 +58,11 @@ class Picker:
         sequence = chosen_sequence(options.sequence)
         if options.case:
             view = self._workspace.studies.view(options.case)
-            return Pick(View(view.case, sequence or view.sequence), "Asked for by name", {})
+            return Pick(
+                replace(view, chosen=view.chosen if view.series_uid else sequence or view.sequence),
+                "Asked for by name",
+                {},
+            )
         cases = self.candidates(options.model)
         scores = self.scores(cases) if strategy == "uncertainty" else {}
         if strategy != "first":
@@ -62,13 +70,25 @@ class Picker:
         if strategy == "uncertainty":
             cases.sort(key=lambda case: -scores.get(case.id, REFUSED / 2))
         skipped: dict[str, str] = {}
+        failures = 0
         while cases:
             case = self._hand_out(cases)
             try:
-                case.read()
+                opened = self._workspace.studies.view(case.id).case
+                opened.read()
+            except ArchiveFault:
+                # Another study may be whole, or here already.
+                cases.remove(case)
+                if (failures := failures + 1) >= MOST_ARCHIVE_FAULTS or not cases:
+                    raise
+                continue
             except Refusal as refusal:
                 self._unreadable.add(case.stamp)
                 skipped[case.id] = str(refusal)
+                cases.remove(case)
+                continue
+            # Fetching it may have brought a label, or shown that it lacks what its metadata promised.
+            if opened.study and not self._needs_label([opened]):
                 cases.remove(case)
                 continue
             reason = STRATEGIES[strategy]
@@ -76,7 +96,9 @@ class Picker:
                 score = scores.get(case.id, REFUSED)
                 expected = f"Expected error {score:.2f}" if score >= 0 else "No score"
                 reason = f"{expected}; {len(scores)} of {len(cases)} unlabelled cases are scored"
-            return Pick(View(case, sequence if sequence in case.sequences else None), reason, skipped)
+            return Pick(View(opened, sequence if sequence in opened.sequences else None), reason, skipped)
+        if self._workspace.archive and self._workspace.archive.fault:
+            raise ArchiveFault(str(self._workspace.archive.fault))
         return Pick(None, "No case is left", skipped)
 
     def _hand_out(self, ranked: list[Case]) -> Case:
@@ -112,7 +134,10 @@ class Picker:
         for case in cases:
             version = self._workspace.versions.get(case.task)
             try:
-                self.remember(case, segment(case.task, View(case), version))
+                view = View(self._workspace.studies.fetched(case))
+                self.remember(case, segment(case.task, view, version, alignments=self._workspace.alignments))
+            except ArchiveFault:
+                raise
             except Refusal as refusal:
                 if not isinstance(refusal, Busy):
                     self._store(case, version.id, REFUSED)

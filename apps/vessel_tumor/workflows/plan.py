@@ -14,6 +14,7 @@ from vessel_tumor.tasks import Task
 from vessel_tumor.workflows.examples import labelled_cases
 from vessel_tumor.workflows.launch import require_room_for
 from vessel_tumor.workflows.options import TrainOptions
+from vessel_tumor.workspace.cards import can_train_on
 from vessel_tumor.workspace.cases import Case
 from vessel_tumor.workspace.versions import Version
 from vessel_tumor.workspace.workspace import Workspace
@@ -36,12 +37,15 @@ def plan_training(workspace: Workspace, task: Task, options: TrainOptions, witho
     """Quick, so that a run which cannot work is refused before it starts."""
     require_room_for(1 if under_torchrun() else options.processes, options.device)
     labelled = [case for case in labelled_cases(workspace, task) if case.id not in without]
-    cases = [case for case in labelled if not case.missing(task)]
+    recipe, rival = task.recipes[options.recipe], workspace.versions.served(task)
+    cases = [case for case in labelled if can_train_on(task, recipe, case.inputs)]
     if not cases:
         incomplete = f" {len(labelled)} labelled cases lack a sequence." if labelled else ""
         raise Conflict(f"There is no labelled {task.name} case to train on. Submit a label first.{incomplete}")
-    notes = [f"Skipped {case.id}: it lacks {', '.join(case.missing(task))}." for case in labelled if case.missing(task)]
-    recipe, rival = task.recipes[options.recipe], workspace.versions.served(task)
+    usable = {case.id for case in cases}
+    notes = [
+        f"Skipped {case.id}: it lacks {', '.join(case.missing(task))}." for case in labelled if case.id not in usable
+    ]
 
     # Angiograms and microscopy cannot share a model. Scans like those already served come first.
     familiar = [case for case in cases if rival and rival.card.accepts(_grid(case))] or cases

@@ -12,7 +12,7 @@ import torch
 
 from vessel_tumor.errors import Conflict, Refusal
 from vessel_tumor.imaging.geometry import Grid
-from vessel_tumor.learning.model import SLAB_CONTEXT, Model
+from vessel_tumor.learning.model import SLAB_CONTEXT, Learned, Model
 from vessel_tumor.learning.patches import PatchBank
 from vessel_tumor.learning.prepare import prepare
 from vessel_tumor.learning.quantise import Quantised, cost_in_pixels, quantised
@@ -25,7 +25,7 @@ from vessel_tumor.workflows.examples import Example, read_example
 from vessel_tumor.workflows.judge import Judge, Verdict
 from vessel_tumor.workflows.options import TrainOptions
 from vessel_tumor.workflows.plan import Plan, plan_training, voxel_range
-from vessel_tumor.workflows.segment import has_skull, model_of
+from vessel_tumor.workflows.segment import model_of
 from vessel_tumor.workspace.cards import Card, CaseUse, Slab
 from vessel_tumor.workspace.database import now
 from vessel_tumor.workspace.holdouts import Holdout
@@ -92,7 +92,9 @@ class _Training:
         self._notes: list[str] = []
         self._trained_on: list[CaseUse] = []
         self._grids: list[Grid] = []
-        self._saw_skull = False
+        self._seen: dict[str, Slab | None] = {}
+        self._sequences: set[str] = set()
+        self._saw_parts = False
         self._resumed_at = 0.0
         self._cases_read: int | None = None
 
@@ -125,11 +127,13 @@ class _Training:
 
         self.update(message="Scoring the new version", steps=step.count, training_dice=step.dice)
         model, int8 = trainer.model, self._quantised(trainer, folder)
+        known = self._sequences.union(plan.parent.card.sequences if plan.parent else ())
+        # Weights that go on learning outlines alone drift, unseen, in what they knew of the parts.
+        model.learned = Learned(tuple(name for name in task.sequences if name in known), not self._saw_parts)
         verdict = self._judge.verdict(model, int8.graph if int8 else None)
         card = self._card(model, step, verdict)
-        if verdict.serve and (lost := self._cases_it_would_refuse(card)):
-            reason = f"{verdict.reason} But it would refuse the voxel size of {lost[0]}, which is served now."
-            verdict = replace(verdict, serve=False, reason=reason)
+        if verdict.serve and (loss := self._service_lost(card)):
+            verdict = replace(verdict, serve=False, reason=f"{verdict.reason} But {loss}, which is served now.")
         last = {"notes": [*self._notes, verdict.reason], "int8_dice_lost": int8.dice_lost if int8 else None}
         version = versions.add(task, card.model_copy(update=last), model.serialised(), int8.graph if int8 else None)
         checkpoint.discard()
@@ -138,10 +142,22 @@ class _Training:
         message = f"{version.id} is {'now served' if served else 'kept, but not served'}. {reason}"
         return self.update(status="DONE", message=message, version=version.id, served=served, scores=verdict.scores)
 
-    def _cases_it_would_refuse(self, card: Card) -> list[str]:
-        rival, cases = self._plan.rival, self._workspace.studies.catalog.cases.values()
-        grids = {case.id: case.grids[case.reference] for case in cases if not case.missing(self._task)}
-        return [name for name, grid in grids.items() if rival and rival.card.accepts(grid) and not card.accepts(grid)]
+    def _service_lost(self, card: Card) -> str | None:
+        """Something that the served version does for a stored case, and this one would not."""
+        task, cases = self._task, self._workspace.studies.catalog.cases.values()
+        if not self._plan.rival:
+            return None
+        served = self._plan.rival.card
+        for case in (case for case in cases if case.task is task and served.can_use(task, case.inputs)):
+            if not all(map(served.accepts, case.grids.values())):
+                continue
+            if not all(map(card.accepts, case.grids.values())):
+                return f"it would refuse the voxel size of {case.id}"
+            if not card.can_use(task, case.inputs):
+                return f"it would refuse the sequences of {case.id}"
+            if card.outline_only and not served.outline_only and task.parts_need in case.inputs:
+                return f"it learned only outlines, and would give no classes for {case.id}"
+        return None
 
     def _gather(self, hold_out: bool, checkpoint: Checkpoint) -> None:
         cases = list(self._plan.cases)
@@ -158,7 +174,7 @@ class _Training:
             self.update(message=f"Reading case {count + 1} of {len(cases)}")
             try:
                 example = read_example(self._workspace, self._task, case)
-                if (first := read.setdefault(example.scan.digest, case.id)) != case.id:
+                if (first := read.setdefault(example.digests[0], case.id)) != case.id:
                     raise Refusal(f"It is the same scan as {first}.")
                 self._use(case.id, example, hold_out)
             except Refusal as refusal:
@@ -167,20 +183,22 @@ class _Training:
             raise Conflict(" ".join([f"No usable {self._task.name} label marks anything to learn.", *self._notes]))
 
     def _use(self, case_id: str, example: Example, hold_out: bool) -> None:
-        task, plan, digest = self._task, self._plan, example.scan.digest
+        task, plan, digests = self._task, self._plan, example.digests
         prepared = prepare(example.scan, plan.recipe.preparation)
         holdout = Holdout("train")
         if hold_out:
             starter = self._workspace.versions.starter(task)
-            learned = bool(starter and starter.card.has_seen(digest))
-            holdout = self._workspace.holdouts.settle(task, digest, example.label, already_learned=learned)
-        use = CaseUse(case=case_id, scan=digest, label=example.label.digest(), slab=holdout.slab)
+            learned = bool(starter and starter.card.has_seen(digests))
+            holdout = self._workspace.holdouts.settle(task, digests, example.label, already_learned=learned)
+        use = CaseUse(case=case_id, scan=digests[0], label=example.label.digest(), slab=holdout.slab)
         if holdout.role != "patient":
             self._bank.add(prepared, example.regions(task), holdout.hidden)
             self._trained_on.append(use)
             self._grids.append(example.scan.grid)
-            self._saw_skull |= has_skull(task, example.scan)
-        if holdout.role != "train" and not (plan.parent and plan.parent.card.has_seen(digest, holdout.slab)):
+            self._seen |= dict.fromkeys(digests) | {use.scan: use.slab}
+            self._sequences |= {*task.sequences} - {*example.scan.missing}
+            self._saw_parts |= example.has_parts(task)
+        if holdout.role != "train" and not (plan.parent and plan.parent.card.has_seen(digests, holdout.slab)):
             _, depth, height, width = prepared.image.shape
             if holdout.slab:
                 slices = prepared.working_slices(*holdout.slab)
@@ -236,18 +254,19 @@ class _Training:
     def _card(self, model: Model, step: Step, verdict: Verdict) -> Card:
         task, parent = self._task, self._plan.parent
         seen: dict[str, Slab | None] = dict(parent.card.seen) if parent else {}
-        for use in self._trained_on:
-            seen[use.scan] = use.slab if seen.get(use.scan, use.slab) == use.slab else None
+        for scan, slab in self._seen.items():
+            seen[scan] = slab if seen.get(scan, slab) == slab else None
         return Card(
             id="",
             task=task.name,
             created=now(),
             recipe_name=self._options.recipe,
             recipe=model.recipe,
-            sequences=task.sequences,
+            sequences=model.learned.sequences,
+            outline_only=model.learned.outline_only,
             labels=dict(task.labels),
             voxel_range=voxel_range(model.recipe, self._grids),
-            skull_stripped_only=bool(task.largest_brain_ml) and not self._saw_skull,
+            skull_stripped_only=bool(task.largest_brain_ml),
             started_from=parent.id if parent else "scratch",
             options=self._options.model_dump() | {"device": str(model.device)},
             steps=step.count,

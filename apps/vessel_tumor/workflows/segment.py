@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
@@ -17,13 +17,16 @@ from vessel_tumor.errors import Busy, Refusal
 from vessel_tumor.imaging.formats import write_volume
 from vessel_tumor.imaging.formats.header import Notes
 from vessel_tumor.imaging.geometry import Grid, Volume, resampled
-from vessel_tumor.imaging.labels import Label
+from vessel_tumor.imaging.labels import Label, by_position
+from vessel_tumor.imaging.names import titles
 from vessel_tumor.imaging.scan import Scan
 from vessel_tumor.learning.devices import device_named
-from vessel_tumor.learning.model import Model
+from vessel_tumor.learning.model import Learned, Model
 from vessel_tumor.recipes import Recipe
 from vessel_tumor.tasks import Task, task_named
+from vessel_tumor.workflows.alignment import align
 from vessel_tumor.workspace.cases import Case, View
+from vessel_tumor.workspace.dicom_cases import described
 from vessel_tumor.workspace.labels import DRAFT
 from vessel_tumor.workspace.listing import stamp_of
 from vessel_tumor.workspace.versions import Version
@@ -37,12 +40,16 @@ _running = threading.Lock()
 
 @dataclass(frozen=True)
 class Segmentation:
+    # Its notes name the classes that were assessed.
     label: Label
     model_version: str
     uncertainty: float
+    # By sequence: what identifies its DICOM series, or None for a file.
+    inputs: Mapping[str, dict[str, Any] | None]
+    notes: list[str]
 
     def summary(self) -> dict[str, Any]:
-        task, volume = self.label.task, self.label.volume
+        task, volume, names = self.label.task, self.label.volume, self.label.notes["labels"]
         voxels = volume.voxels.ravel("K")
         counts = np.bincount(voxels[voxels > 0], minlength=len(task.names) + 1)
         # A file that states no voxel size has no volume in ml.
@@ -50,13 +57,16 @@ class Segmentation:
             name: float(f"{counts[task.values_of(name)].sum() * volume.grid.voxel_ml:.6g}")
             if volume.grid.measured
             else None
-            for name in (*task.labels, *task.regions)
+            for name in (names if names == task.outline else (*task.labels, *task.regions))
         }
         return {
-            "label_names": dict(task.labels),
+            "label_names": by_position(task, names),
             "model_version": self.model_version,
             "volumes_ml": volumes,
             "uncertainty": round(self.uncertainty, 4),
+            "sequences": list(self.inputs),
+            "series": {sequence: series for sequence, series in self.inputs.items() if series},
+            "notes": self.notes,
         }
 
     def write(self, path: Path, dtype: str = "uint8", *, compress: bool = True) -> None:
@@ -65,13 +75,16 @@ class Segmentation:
 
 
 @lru_cache(maxsize=4)
-def _loaded(task: str, recipe: Recipe, weights: Path, int8: Path | None, device: torch.device, _stamp: object) -> Model:
+def _loaded(
+    task: str, recipe: Recipe, learned: Learned, weights: Path, int8: Path | None, device: torch.device, _stamp: object
+) -> Model:
     try:
         model = Model(task_named(task), recipe, device, weights)
     except (OSError, SafetensorError, RuntimeError) as error:
         if isinstance(error, torch.OutOfMemoryError):
             raise
         raise Refusal(f"The weights of version {weights.parent.name} are missing or damaged.") from error
+    model.learned = learned
     if int8:
         try:
             return model.finish(int8.read_bytes())
@@ -83,21 +96,14 @@ def _loaded(task: str, recipe: Recipe, weights: Path, int8: Path | None, device:
 
 def model_of(version: Version, device: torch.device) -> Model:
     # A workspace that was replaced or restored may hold other weights under the same name.
-    stamp = stamp_of(version.weights)
-    return _loaded(version.card.task, version.card.recipe, version.weights, version.int8, device, stamp)
-
-
-def has_skull(task: Task, scan: Scan) -> bool:
-    return bool(task.largest_brain_ml and scan.grid.measured and scan.tissue_ml > task.largest_brain_ml)
+    card, stamp = version.card, stamp_of(version.weights)
+    learned = Learned(card.sequences, card.outline_only)
+    return _loaded(card.task, card.recipe, learned, version.weights, version.int8, device, stamp)
 
 
 def require_known_input(task: Task, version: Version, scan: Scan) -> None:
     version.card.require_voxel_size(scan.grid)
-    if version.card.skull_stripped_only and has_skull(task, scan):
-        raise Refusal(
-            f"The {task.name} model {version.id} has seen only skull-stripped scans, and this one shows "
-            f"{scan.tissue_ml:.0f} ml of tissue, more than a brain. Remove the skull first."
-        )
+    version.card.require_sequences(task, [name for name in task.sequences if name not in scan.missing])
 
 
 @contextmanager
@@ -112,21 +118,55 @@ def _turn() -> Iterator[None]:
         _waiting.release()
 
 
-def segment(task: Task, view: View, version: Version, device: str = "auto", grid: Grid | None = None) -> Segmentation:
-    """The mask on the view's grid, or on `grid` where the client holds the same voxels in another order."""
-    view.case.require_fit(task)
-    version.card.require_voxel_size(view.case.grids[view.case.reference])
+def segment(
+    task: Task,
+    view: View,
+    version: Version,
+    device: str = "auto",
+    grid: Grid | None = None,
+    alignments: Path | None = None,
+) -> Segmentation:
+    """The mask on the view's grid, or on `grid` where the client holds the same voxels in another order.
+
+    Registration and brain extraction are cached in the folder `alignments`.
+    """
+    case, card = view.case, version.card
+    case.require_fit(task)
+    card.require_sequences(task, case.inputs)
+    for own in case.grids.values():
+        card.require_voxel_size(own)
     target = device_named(device)
     with _turn():
-        scan = view.case.scan(task)
-        require_known_input(task, version, scan)
-        prediction = model_of(version, target).segment(scan)
+        volumes = case.read()
+        aligned = align(task, volumes, alignments, strip=card.skull_stripped_only)
+        prediction = model_of(version, target).segment(aligned.scan(view.sequence))
         volume = resampled(prediction.labels, grid or view.source.header.grid, labels=True)
-    notes = Notes(labels=dict(task.labels), scan=(view.case.reference, scan.digest), model_version=version.id)
-    return Segmentation(Label(task, volume, view.sequence, notes), version.id, prediction.uncertainty)
+        scan = (view.sequence, volumes[view.sequence].digest())
+    names = task.outline if prediction.outline_only else dict(task.labels)
+    label = Label(task, volume, view.sequence, Notes(labels=names, scan=scan, model_version=version.id))
+    inputs = {
+        name: described(source.series) if source.series else None
+        for name, source in zip(case.inputs, case.sequences.values(), strict=True)
+        if name in card.sequences
+    }
+    notes = [*_caveats(task, case, version, outline_only=prediction.outline_only), *case.notes, *aligned.notes]
+    return Segmentation(label, version.id, prediction.uncertainty, inputs, notes)
+
+
+def _caveats(task: Task, case: Case, version: Version, *, outline_only: bool) -> Iterator[str]:
+    if outline_only:
+        cause = f"Version {version.id} has learned only outlines"
+        if task.parts_need and task.parts_need not in case.inputs:
+            cause = f"There is no {titles([task.parts_need])}"
+        yield f"{cause}, so enhancement was not assessed: the mask is {next(iter(task.outline))} only."
+    if missing := case.missing(task):
+        yield f"Segmented without {titles(missing)}."
+    if unseen := [name for name in case.inputs if name not in version.card.sequences]:
+        yield f"Version {version.id} was not trained on {titles(unseen)}, and left it out."
 
 
 def store_draft(workspace: Workspace, case: Case, result: Segmentation, tag: str = DRAFT) -> None:
     # Slicer takes a draft's segment names from params.label_names.
     info = {"model": result.label.task.name, "params": result.summary()}
+    workspace.labels.note_draft(case, result.label)
     workspace.labels.save(case, tag, result.label, info, result.model_version)

@@ -14,6 +14,7 @@ from typing import Any
 from vessel_tumor.errors import Refusal
 from vessel_tumor.tasks import Task, task_named
 from vessel_tumor.workflows.options import TrainOptions
+from vessel_tumor.workspace.locations import location_of
 from vessel_tumor.workspace.workspace import Workspace
 
 MODULE = "vessel_tumor.workflows.worker"
@@ -26,7 +27,7 @@ DRAFTED = "drafted "
 @contextmanager
 def running(workspace: Workspace, task: Task, stop: threading.Event, **job: Any) -> Iterator[subprocess.Popen[str]]:
     """Every process of the job ends when its standard input closes, as it does on `stop` or if the caller dies."""
-    places = {"studies": workspace.root, "workspace": workspace.folder, "starters": workspace.starters}
+    places = {"studies": workspace.location, "workspace": workspace.folder, "starters": workspace.starters}
     with workspace.temporary_folder() as folder:
         order = folder / "order.json"
         order.write_text(json.dumps(job | places | {"task": task.name}, default=str), encoding="utf-8")
@@ -79,7 +80,7 @@ def _main() -> int:
             return 0
         starters = Path(order["starters"]) if order["starters"] else None
         workspace, task = (
-            Workspace(Path(order["studies"]), Path(order["workspace"]), starters),
+            Workspace(location_of(order["studies"]), Path(order["workspace"]), starters),
             task_named(order["task"]),
         )
         if training:

@@ -1,16 +1,24 @@
 """A model version's record: what it learned from, how, how well, and which scans it accepts."""
 
+from collections.abc import Collection, Sequence
 from typing import Any, Literal
 
 import numpy as np
 
 from vessel_tumor.errors import Refusal
 from vessel_tumor.imaging.geometry import Grid
+from vessel_tumor.imaging.names import titles
 from vessel_tumor.recipes import Recipe, Settings, Triple
+from vessel_tumor.tasks import Task
 
 # A range of canonical axial slices.
 Slab = tuple[int, int]
 Scores = dict[str, float | None]
+
+
+def can_train_on(task: Task, recipe: Recipe, sequences: Collection[str]) -> bool:
+    """Only a recipe that drops sequences can do without one."""
+    return task.can_use(sequences) if recipe.augmentation.dropped_share else {*task.sequences} <= {*sequences}
 
 
 class CaseUse(Settings):
@@ -36,6 +44,7 @@ class Card(Settings):
     created: str
     recipe_name: str
     recipe: Recipe
+    # Those that it or its ancestors were trained on.
     sequences: tuple[str, ...]
     labels: dict[str, int]
     # The smallest and largest voxel it accepts, in mm along x, y, z. None if its scans stated no size.
@@ -46,7 +55,7 @@ class Card(Settings):
     steps: int
     seconds: float
     trained_on: list[CaseUse]
-    # Every scan that it or its ancestors trained on, with the slab that all of them left out.
+    # Every sequence that it or its ancestors trained on, by digest, with the slab that all of them left out.
     seen: dict[str, Slab | None]
     scored_on: list[CaseUse]
     scores: Scores
@@ -55,9 +64,26 @@ class Card(Settings):
     notes: list[str]
     # The Dice that its 8-bit copy loses on training patches. None if it has no such copy.
     int8_dice_lost: float | None = None
+    # Whether none of its labels gave the outermost region's parts.
+    outline_only: bool = False
 
-    def has_seen(self, scan: str, slab: Slab | None = None) -> bool:
-        return scan in self.seen and (slab is None or self.seen[scan] != slab)
+    def can_use(self, task: Task, sequences: Collection[str]) -> bool:
+        known = [name for name in sequences if name in self.sequences]
+        return can_train_on(task, self.recipe, known)
+
+    def require_sequences(self, task: Task, sequences: Sequence[str]) -> None:
+        if not self.can_use(task, sequences):
+            lacking = [name for name in self.sequences if name not in sequences]
+            raise Refusal(
+                f"The {self.task} model {self.id} was not trained to do without {titles(lacking)}. "
+                "Use the version `starter`, or train one from it with the default recipe."
+            )
+
+    def has_seen(self, scans: Sequence[str], slab: Slab | None = None) -> bool:
+        """`scans` are the digests of a case's sequences. The slab is on the first one's grid."""
+        if scans[0] in self.seen:
+            return slab is None or self.seen[scans[0]] != slab
+        return any(scan in self.seen for scan in scans)
 
     def accepts(self, grid: Grid) -> bool:
         if not self.voxel_range or not grid.measured:

@@ -1,19 +1,21 @@
 """A case: one patient's files, and how to read them."""
 
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
+
 from vessel_tumor.errors import NotFound, Refusal
+from vessel_tumor.imaging.dicom.records import Seg, Series
 from vessel_tumor.imaging.formats import read_channels
 from vessel_tumor.imaging.formats.header import Header
 from vessel_tumor.imaging.geometry import Grid, Volume
 from vessel_tumor.imaging.labels import Legend
 from vessel_tumor.imaging.names import UNKNOWN, titles
-from vessel_tumor.imaging.scan import Scan
 from vessel_tumor.tasks import TASKS, Task
 
 SEQUENCE_MARK = "@"
@@ -34,6 +36,28 @@ class Source:
     header: Header
     # Changes when the file does.
     stamp: tuple[int, ...]
+    # For DICOM. `path` is then one of its files.
+    series: Series | None = None
+
+    def __str__(self) -> str:
+        return str(self.series or self.path.name)
+
+
+@dataclass(frozen=True)
+class Study:
+    """A DICOM study."""
+
+    uid: str
+    series: tuple[Series, ...]
+    # Oldest first.
+    segs: tuple[Seg, ...]
+    # By sequence: the UID of the series that a person chose, or "none".
+    chosen: Mapping[str, str]
+    # An archive's segmentations are imported as labels; a folder's are read where they lie.
+    in_archive: bool = False
+
+    def sequence_of(self, series: Series) -> str:
+        return next((sequence for sequence, uid in self.chosen.items() if uid == series.uid), series.sequence)
 
 
 @dataclass(frozen=True)
@@ -48,6 +72,15 @@ class Case:
     legend: Legend | None = None
     # False where dataset.json lies above the case but does not describe its files.
     legend_is_certain: bool = False
+    study: Study | None = None
+    # A person's DICOM segmentation that came with the scans.
+    seg: Seg | None = None
+    # What the user must settle before it is segmented or trained on, and what is only worth knowing.
+    doubts: Sequence[str] = ()
+    notes: Sequence[str] = ()
+    # False while its scans are only listed in an archive. Its sources then hold nothing.
+    fetched: bool = True
+    fixed_stamp: str = ""
 
     @property
     def reference(self) -> str:
@@ -61,45 +94,61 @@ class Case:
     def grids(self) -> dict[str, Grid]:
         return {name: source.header.grid for name, source in self.sequences.items()}
 
+    @property
+    def inputs(self) -> list[str]:
+        """Its sequences as its task names them."""
+        return list(self.task.sequences if self.reference == UNKNOWN else self.sequences)
+
     @cached_property
     def stamp(self) -> str:
         parts = [(name, source.path.name, source.channel, source.stamp) for name, source in self.sequences.items()]
-        return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+        return self.fixed_stamp or hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+    def grids_from(self, sequence: str) -> dict[str, Grid]:
+        """With this sequence first: two may share a grid though the patient moved between them."""
+        return dict(sorted(self.grids.items(), key=lambda entry: entry[0] != sequence))
 
     def missing(self, task: Task) -> list[str]:
-        if self.reference == UNKNOWN and task is self.task:
-            return []
-        return [sequence for sequence in task.sequences if sequence not in self.sequences]
+        return [sequence for sequence in task.sequences if sequence not in self.inputs]
 
     def require_fit(self, task: Task) -> None:
-        if not (missing := self.missing(task)):
-            return
-        needs = f"The {task.name} model needs {titles(task.sequences)}"
-        if task is self.task:
-            raise Refusal(f"{needs}, and {self.id} is missing {titles(missing)}.")
-        advice = "" if self.reference == UNKNOWN else f" Use the {self.task.name} model."
-        raise Refusal(f"{needs}, but {self.id} has {titles(list(self.sequences))}.{advice}")
+        if not task.can_use(self.inputs):
+            needed = titles(task.needs_one_of, " or ") or titles(task.sequences)
+            advice = "" if task is self.task or self.reference == UNKNOWN else f" Use the {self.task.name} model."
+            reason = f"The {task.name} model needs {needed}, but {self.id} has {titles(list(self.sequences))}.{advice}"
+            raise Refusal(" ".join([reason, *(self.notes if task is self.task else ())]))
+        if self.doubts:
+            raise Refusal(" ".join(self.doubts))
 
     def read(self, names: Iterable[str] | None = None) -> dict[str, Volume]:
+        if not self.fetched:
+            raise Refusal(f"{self.id} has not been fetched from the archive.")
         sources = {name: self.sequences[name] for name in names or self.sequences}
-        paths = list(dict.fromkeys(source.path for source in sources.values()))
+        # The channels of a 4D file are read once.
+        wholes = {source.series or source.path: source for source in sources.values()}
         with ThreadPoolExecutor() as readers:
-            files = dict(zip(paths, readers.map(read_channels, paths), strict=True))
+            channels = dict(zip(wholes, readers.map(_channels, wholes.values()), strict=True))
         volumes = {}
         for name, source in sources.items():
-            header, channels = files[source.path]
-            voxels = channels[..., source.channel]
+            voxels, grid = channels[source.series or source.path]
+            voxels = voxels[..., source.channel]
             darkest, brightest = voxels.min(), voxels.max()
             if darkest == brightest:
-                raise Refusal(f"Cannot use {source.path.name}: its {titles([name])} is blank.")
+                raise Refusal(f"Cannot use {source}: its {titles([name])} is blank.")
             if voxels.dtype.kind in "iu" and darkest == 0 and brightest <= LARGEST_LABEL_VALUE:
-                raise Refusal(f"Cannot use {source.path.name}: it holds a label. End its name with _seg.")
-            volumes[name] = Volume(voxels, header.grid)
+                raise Refusal(f"Cannot use {source}: it holds a label. End its name with _seg.")
+            volumes[name] = Volume(voxels, grid)
         return volumes
 
-    def scan(self, task: Task) -> Scan:
-        self.require_fit(task)
-        return Scan.of(self.read())
+
+def _channels(source: Source) -> tuple[np.ndarray, Grid]:
+    if source.series:
+        from vessel_tumor.imaging.dicom.series import read_series
+
+        volume = read_series(source.series)
+        return volume.voxels[..., None], volume.grid
+    header, voxels = read_channels(source.path)
+    return voxels, header.grid
 
 
 @dataclass(frozen=True)
@@ -109,6 +158,8 @@ class View:
     case: Case
     # None when the client did not choose.
     chosen: str | None = None
+    # Set when the client named a DICOM series, which need not be the one that the case's id leads to.
+    series_uid: str = ""
 
     def __post_init__(self) -> None:
         if self.chosen and self.chosen not in self.case.sequences:
@@ -116,7 +167,7 @@ class View:
 
     @property
     def id(self) -> str:
-        return f"{self.case.id}{SEQUENCE_MARK}{self.chosen}" if self.chosen else self.case.id
+        return self.series_uid or (f"{self.case.id}{SEQUENCE_MARK}{self.chosen}" if self.chosen else self.case.id)
 
     @property
     def sequence(self) -> str:

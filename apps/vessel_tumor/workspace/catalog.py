@@ -2,15 +2,17 @@
 
 import unicodedata
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from vessel_tumor.errors import NotFound, Refusal
 from vessel_tumor.imaging.formats import split_name
-from vessel_tumor.imaging.names import UNKNOWN, folded, parse_name, sequence_named
+from vessel_tumor.imaging.names import UNKNOWN, folded, parse_name, sequence_named, words
 from vessel_tumor.tasks import TASKS
-from vessel_tumor.workspace.cases import SEQUENCE_MARK, Case, View, task_of
+from vessel_tumor.workspace.cases import SEQUENCE_MARK, Case, Study, View, task_of
+from vessel_tumor.workspace.dicom_cases import view_of_series
 from vessel_tumor.workspace.discovery import Discovery
 from vessel_tumor.workspace.groups import Group, Skipped
 from vessel_tumor.workspace.listing import IMAGE_FOLDERS
@@ -22,9 +24,17 @@ GENERIC_FOLDERS = IMAGE_FOLDERS | {"anat", "nifti", "nii", "mri", "scans", "data
 class Catalog:
     """The studies at one moment. `remembered` maps groups to earlier ids, which labels are filed under."""
 
-    def __init__(self, root: Path, discovery: Discovery, remembered: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        root: Path,
+        discovery: Discovery,
+        remembered: Mapping[str, str],
+        archived: tuple[Sequence[Study], Sequence[Case]] = ((), ()),
+    ) -> None:
         self._root = root
         groups = {self._key(group): group for group in discovery.groups}
+        self.dicom_studies = [*discovery.dicom.studies, *archived[0]]
+        self._of_series = {series.uid: study for study in self.dicom_studies for series in study.series}
         self.ids = self._assign_ids(groups, remembered)
         self.skipped = list(discovery.skipped)
         self.cases: dict[str, Case] = {}
@@ -36,7 +46,7 @@ class Catalog:
         for key, case_id in sorted(self.ids.items(), key=lambda entry: entry[1]):
             group = groups[key]
             aliases = {stem: sequence for stem, sequence in _stems(group).items() if stem not in taken}
-            if fault := group.fault or _mixed_sequences(group):
+            if fault := group.fault or _doubtful_sequences(group):
                 self._faults |= dict.fromkeys((folded(case_id), *aliases), f"{case_id} cannot be used. {fault}")
                 self.skipped += [Skipped(path, fault) for path in group.files]
                 continue
@@ -45,12 +55,32 @@ class Catalog:
             self.cases[case_id] = case
             self._by_name |= {stem: View(case, sequence) for stem, sequence in aliases.items()}
             self._by_name[folded(case_id)] = View(case)
+        for case in sorted((*discovery.dicom.cases, *archived[1]), key=lambda case: case.id):
+            # A converted copy that is named after its study keeps the name, and with it its labels.
+            if folded(case.id) not in self._by_name:
+                self.cases[case.id] = case
+                self._by_name[folded(case.id)] = View(case)
+
+    def study(self, name: str) -> Study:
+        """The DICOM study of a case, or the one with this UID or series."""
+        by_uid = (study for study in self.dicom_studies if study.uid == name)
+        if study := self._of_series.get(name) or next(by_uid, None) or self.view(name).case.study:
+            return study
+        raise Refusal(f"{name} did not come as DICOM, so it has no series to choose from.")
 
     def view(self, name: str) -> View:
-        """By case id, by `case@sequence` or `case_sequence`, or by the name of one of the case's files."""
+        """By case id, by `case@sequence` or `case_sequence`, by one of the case's files, or by a series' UID."""
         case_name, _, sequence = name.rpartition(SEQUENCE_MARK)
         if found := self._by_name.get(folded(name)):
             return found
+        if study := self._of_series.get(name):
+            view = view_of_series(study, name)
+            usual = self.cases.get(view.case.id)
+            if usual and usual.study is study:
+                stamp = usual.fixed_stamp if usual.aliases == view.case.aliases else ""
+                return replace(view, case=replace(view.case, label_file=usual.label_file, fixed_stamp=stamp))
+            if not usual:
+                return view
         if found := self._by_name.get(folded(case_name)):
             return View(found.case, chosen_sequence(sequence))
         if fault := self._faults.get(folded(name)):
@@ -115,7 +145,9 @@ def _stems(group: Group) -> dict[str, str | None]:
     return {folded(split_name(path.name)[0]): sequence if several else None for path, sequence in group.files.items()}
 
 
-def _mixed_sequences(group: Group) -> str | None:
+def _doubtful_sequences(group: Group) -> str | None:
     if len({task_of(sequence).name for sequence in group.sequences}) != 1:
         return "Its channels are not the sequences of one task."
+    if list(group.sequences) == ["flair"] and words(group.name)[-1:] in (("t1",), ("t1w",)):
+        return "It may be a T1-weighted FLAIR. Name it as either T1 or FLAIR."
     return None

@@ -9,8 +9,8 @@ from typing import Any
 
 from vessel_tumor.errors import Refusal
 
-SCHEMA_VERSION = 1
-TABLES = (
+# What each format adds to the one before.
+FORMAT_1 = (
     "case_ids (key TEXT PRIMARY KEY, id TEXT NOT NULL)",
     "case_info (case_id TEXT PRIMARY KEY, info TEXT NOT NULL)",
     "uploads (path TEXT PRIMARY KEY, sha256 TEXT NOT NULL)",
@@ -22,6 +22,19 @@ TABLES = (
     "uncertainty (case_id TEXT PRIMARY KEY, stamp TEXT, version TEXT, value REAL)",
     "handouts (case_id TEXT PRIMARY KEY, at REAL NOT NULL)",
 )
+FORMAT_2 = (
+    "series_choices (study TEXT, sequence TEXT, series TEXT NOT NULL, PRIMARY KEY (study, sequence))",
+    "drafts (case_id TEXT, digest TEXT, PRIMARY KEY (case_id, digest))",
+    "segs (uid TEXT PRIMARY KEY, refusal TEXT)",
+    "segs_read (study TEXT PRIMARY KEY, state TEXT NOT NULL)",
+    "archive_series (id INTEGER PRIMARY KEY AUTOINCREMENT, uid TEXT UNIQUE, study TEXT, modality TEXT, "
+    "instances INTEGER, number INTEGER, description TEXT, sequence TEXT, unused TEXT)",
+)
+FORMATS = (
+    (FORMAT_1, "history_of_case ON label_history (case_id, tag)"),
+    (FORMAT_2, "series_of_study ON archive_series (study)"),
+)
+SCHEMA_VERSION = len(FORMATS)
 LOCK_WAIT_SECONDS = 60
 
 
@@ -36,10 +49,10 @@ class Database:
             (found,) = connection.execute("PRAGMA user_version").fetchone()
             if found > SCHEMA_VERSION:
                 raise Refusal(f"This workspace has format {found}, from a newer vessel-tumor. Upgrade to open it.")
-            if not found:
-                for table in TABLES:
+            for tables, index in FORMATS[found:]:
+                for table in tables:
                     connection.execute(f"CREATE TABLE {table}")
-                connection.execute("CREATE INDEX history_of_case ON label_history (case_id, tag)")
+                connection.execute(f"CREATE INDEX {index}")
                 connection.execute(f"PRAGMA user_version = {SCHEMA_VERSION}")
 
     def _connect(self) -> closing[sqlite3.Connection]:

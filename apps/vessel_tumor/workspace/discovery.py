@@ -6,11 +6,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from vessel_tumor.errors import Refusal
-from vessel_tumor.imaging.formats import SUPPORTED, split_name
+from vessel_tumor.imaging.formats import split_name
 from vessel_tumor.imaging.names import UNKNOWN, Name, folded, parse_name, sequence_named
 from vessel_tumor.workspace import datasets
 from vessel_tumor.workspace.cases import Source, task_of
 from vessel_tumor.workspace.datasets import Dataset
+from vessel_tumor.workspace.dicom_cases import Choices
+from vessel_tumor.workspace.dicom_folder import DicomFolder
+from vessel_tumor.workspace.dicom_index import DicomIndex
 from vessel_tumor.workspace.groups import Group, Skipped, joined_across_series_numbers, strays
 from vessel_tumor.workspace.label_matching import LABEL_FOLDERS, attach_labels
 from vessel_tumor.workspace.listing import HeaderCache, Listing
@@ -22,9 +25,17 @@ NUMBERED = re.compile(r"(.+)_(000\d)")
 
 
 class Discovery:
-    """Sorts a listing into `groups` and `skipped`. `order` states the channel order in place of a dataset.json."""
+    """Sorts a listing into `groups`, `dicom` and `skipped`. `order` takes the place of a dataset.json's channels."""
 
-    def __init__(self, root: Path, listing: Listing, headers: HeaderCache, order: tuple[str, ...] = ()) -> None:
+    def __init__(
+        self,
+        root: Path,
+        listing: Listing,
+        headers: HeaderCache,
+        order: tuple[str, ...] = (),
+        index: DicomIndex | None = None,
+        choices: Choices | None = None,
+    ) -> None:
         self._root, self._listing, self._headers, self._order = root, listing, headers, order
         self._datasets: dict[Path, Dataset] = {}
         self._folders: dict[Path, dict[tuple[str, bool], Group]] = defaultdict(dict)
@@ -35,7 +46,11 @@ class Discovery:
         for path in listing:
             if numbered := NUMBERED.fullmatch(split_name(path.name)[0]):
                 self._numbers[path.parent, numbered[1]].add(int(numbered[2]))
-        for path in sorted(listing):
+        others = {path: stamp for path, stamp in listing.items() if not split_name(path.name)[1]}
+        maybe_dicom = {path: others[path] for path in sorted(others) if not path.name.lower().endswith(COMPANIONS)}
+        self.dicom = DicomFolder(maybe_dicom, index or DicomIndex(), choices or {})
+        self.skipped += self.dicom.skipped
+        for path in sorted(listing.keys() - others.keys()):
             try:
                 self._sort(path)
             except Refusal as refusal:
@@ -46,14 +61,12 @@ class Discovery:
             reason = "It lies among a patient's sequences, but its name does not say which sequence it is."
             self.skipped += [Skipped(path, reason) for path in sorted(dropped)]
             self.groups += [group for group in groups if dropped.isdisjoint(group.files)]
-        self.skipped += attach_labels(root, self.groups, self._labels)
+        ownerless = attach_labels(root, self.groups, self._labels)
+        taken = self.dicom.attach([entry.path for entry in ownerless], lambda path: headers(path, listing[path]))
+        self.skipped += [entry for entry in ownerless if entry.path not in taken]
 
     def _sort(self, path: Path) -> None:
-        stem, extension = split_name(path.name)
-        if not extension:
-            if path.name.lower().endswith(COMPANIONS):
-                return
-            raise Refusal(f"It is not {SUPPORTED}.")
+        stem = split_name(path.name)[0]
         relative = path.relative_to(self._root)
         if re.search("[\ud800-\udfff]", str(relative)):
             raise Refusal("Its name, or its folder's, is not in UTF-8. Rename it.")

@@ -12,9 +12,12 @@ from vessel_tumor.workspace.cases import Source, task_of
 class Skipped:
     path: Path
     reason: str
+    # Its name within `path`, if that is a zip.
+    member: str = ""
 
     def name_under(self, root: Path) -> str:
-        return str(self.path.relative_to(root)).encode(errors="replace").decode()
+        name = self.path.relative_to(root) if self.path.is_relative_to(root) else self.path.name
+        return f"{name}/{self.member}".rstrip("/").encode(errors="replace").decode()
 
 
 @dataclass
@@ -40,16 +43,18 @@ class Group:
 
 
 def joined_across_series_numbers(groups: list[Group]) -> list[Group]:
-    """dcm2niix numbers each series. A folder with one full set of sequences, alike but for that, is one case."""
+    """dcm2niix numbers each series. Sequences alike but for that are one case if they are all, or in its folder."""
     parts = [group for group in groups if group.is_prefix]
     if not parts or any(group.fault or len(group.sequences) != 1 for group in parts):
         return groups
     sequences = [sequence for group in parts for sequence in group.sequences]
     names = {tuple(word for word in words(group.name) if not word.isdigit()) for group in parts}
-    if len(names) > 1 or sorted(sequences) != sorted(task_of(sequences[0]).sequences):
-        return groups
     first = parts[0]
     shared = [word for word in words(first.name) if all(word in words(group.name) for group in parts)]
+    is_full = len(sequences) == len(task_of(sequences[0]).sequences)
+    is_own_folder = len(parts) > 1 and tuple(shared) == words(first.folder.name)
+    if len(names) > 1 or len(set(sequences)) < len(sequences) or not (is_full or is_own_folder):
+        return groups
     whole = Group(first.folder, "_".join(shared), "_".join(shared), True, legend=first.legend)
     for group in parts:
         whole.files |= group.files

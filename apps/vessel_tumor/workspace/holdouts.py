@@ -1,5 +1,6 @@
 """What is kept out of training to judge models on. A scan's part is settled once, by content, and never changes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -33,8 +34,12 @@ class HoldoutStore:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def settle(self, task: Task, scan: str, label: Volume, *, already_learned: bool) -> Holdout:
-        """The part of a scan whose label lies on its canonical grid. A starter may have `already_learned` it."""
+    def settle(self, task: Task, scans: Sequence[str], label: Volume, *, already_learned: bool) -> Holdout:
+        """The part of a case, known by its sequences' digests. A starter may have `already_learned` it.
+
+        The label lies on the first sequence's canonical grid.
+        """
+        scan, *others = scans
         with self._database.writing() as connection:
             rows = connection.execute("SELECT scan, role, start, stop FROM holdouts WHERE task = ?", (task.name,))
             known = {
@@ -42,6 +47,9 @@ class HoldoutStore:
             }
             if scan in known:
                 return known[scan]
+            if earlier := next((known[other] for other in others if other in known), None):
+                # Another sequence gives the case its grid now, on which the slab's slices would be others.
+                return Holdout("patient" if earlier.role == "patient" else "train")
             roles = [holdout.role for holdout in known.values()]
             patients = roles.count("patient")
             if not already_learned and patients < (len(roles) + 1) // PATIENT_EVERY and label.voxels.any():

@@ -10,16 +10,19 @@ from pathlib import Path
 from typing import Any
 
 from vessel_tumor.errors import Conflict, NotFound, Refusal
+from vessel_tumor.imaging.dicom.records import Seg
 from vessel_tumor.imaging.formats import read_header, split_name, write_volume
 from vessel_tumor.imaging.formats.header import Notes
 from vessel_tumor.imaging.geometry import Volume
-from vessel_tumor.imaging.labels import Label, Legend, read_label, sequence_under, slicer_legend
+from vessel_tumor.imaging.labels import Label, Legend, by_position, read_label, sequence_under, slicer_legend
 from vessel_tumor.imaging.names import UNKNOWN, folded
 from vessel_tumor.tasks import TASKS, Task
 from vessel_tumor.workspace.cases import Case
+from vessel_tumor.workspace.choices import choose
 from vessel_tumor.workspace.database import Database, now
 from vessel_tumor.workspace.files import copy_durably, sha256
 from vessel_tumor.workspace.listing import stamp_of
+from vessel_tumor.workspace.seg_labels import label_of_seg, repeats_a_draft
 
 FINAL = "final"
 DRAFT = "original"
@@ -82,7 +85,8 @@ class LabelStore:
         for case in cases:
             names = (folded(case.id), f"{folded(case.id)}_seg", *case.aliases)
             paths = files.get(names[0]) or [path for name in names[1:] for path in files.get(name, ())]
-            if paths := paths or ([case.label_file] if tag == FINAL and case.label_file else []):
+            came_with = case.seg.file.path if case.seg else case.label_file
+            if paths := paths or ([came_with] if tag == FINAL and came_with else []):
                 found[case.id] = paths
         return found
 
@@ -92,6 +96,8 @@ class LabelStore:
         return {case_id for case_id, paths in found.items() if len(paths) == 1 and self._fit(cases[case_id], paths[0])}
 
     def _fit(self, case: Case, path: Path) -> bool:
+        if not case.fetched or _is_seg(case, path):
+            return True
         state = stamp_of(path), case.stamp
         if self._fits.get(path, (None,))[0] != state:
             try:
@@ -110,23 +116,46 @@ class LabelStore:
         if len(paths) > 1:
             raise Refusal(f"{case.id} has several labels: {', '.join(path.name for path in paths)}. Keep one.")
         path = paths[0]
+        if case.seg and _is_seg(case, path):
+            return self.read_seg(case, case.seg)
         notes = read_header(path).notes
         if tag == FINAL and notes.get("model_version"):
             raise Refusal(f"{path.name} is a model's prediction, not a person's label. Review it and submit it.")
         recorded = None if notes else self._recorded_legend(case, tag, path)
         fallback = recorded or (case.legend if case.legend_is_certain else None)
-        label = read_label(path, possible_tasks(case), case.grids, fallback=fallback, possible=case.legend)
+        grids = case.grids_from(notes["scan"][0]) if "scan" in notes else case.grids
+        label = read_label(path, possible_tasks(case), grids, fallback=fallback, possible=case.legend)
         if not belongs_to(case, label, volumes):
             raise Conflict(f"The label of {case.id} was drawn on another scan. Was the scan replaced?")
         return label
+
+    def read_seg(self, case: Case, seg: Seg, *, checked: bool = False) -> Label:
+        """A DICOM segmentation as a person's label. They may have `checked` a draft that needed no change."""
+        if seg.by_model:
+            raise Refusal("It is a model's draft, not a person's label.")
+        label = label_of_seg(case, seg)
+        query = "SELECT 1 FROM drafts WHERE case_id = ? AND digest = ?"
+        if not checked and (
+            self._database.read(query, case.id, label.volume.digest()) or repeats_a_draft(case, seg, label)
+        ):
+            raise Refusal("It is a model's draft, saved unchanged, so it does not count as a person's label.")
+        return label
+
+    def note_draft(self, case: Case, draft: Label) -> None:
+        """So that it is known again if a viewer stores it as DICOM."""
+        if case.study:
+            self._database.write("REPLACE INTO drafts VALUES (?, ?)", case.id, draft.volume.digest())
 
     def save(self, case: Case, tag: str, label: Label, info: Info, model_version: str | None = None) -> None:
         """Store a person's label or, with `model_version`, a prediction."""
         if model_version and tag == FINAL:
             raise Conflict("A prediction cannot be stored as `final`, which is for labels that a person has checked.")
         digest = case.read([label.sequence])[label.sequence].digest()
-        notes = Notes(labels=dict(label.task.labels), scan=(label.sequence, digest), model_version=model_version)
-        names = [{"name": name, "idx": value} for name, value in label.task.labels.items()]
+        # An empty draft may still say that it is only an outline.
+        classes = label.notes["labels"] if model_version else label.names
+        notes = Notes(labels=classes, scan=(label.sequence, digest), model_version=model_version)
+        names = [{"name": name, "idx": value} for name, value in by_position(label.task, classes).items()]
+        info = info | {"sequence": label.sequence}
         text = json.dumps(info | {"label_info": names, "saved_at": now(), "model_version": model_version})
         target = self._folder / tag / f"{case.id}.nii.gz"
         self._history.mkdir(exist_ok=True)
@@ -147,6 +176,9 @@ class LabelStore:
                     if not (path.exists() and path.samefile(target)):
                         path.unlink()
                 connection.execute("REPLACE INTO label_info VALUES (?, ?, ?)", (case.id, tag, text))
+                if tag == FINAL and (series := case.sequences[label.sequence].series):
+                    # A series that arrives later must not take the place of the one that was labelled.
+                    choose(connection, series.study_uid, label.sequence, series.uid)
 
     def remove(self, case: Case, tag: str) -> bool:
         """Withdraw a label; its history stays. False if nothing is filed under the case's id."""
@@ -214,6 +246,10 @@ class LabelStore:
             return slicer_legend(entry.get("labels", {}).get(tag, {}).get("info", {}).get("label_info"))
         except (ValueError, KeyError, TypeError, AttributeError):
             raise Refusal(f"{STOCK_INDEX} is damaged, and may hold the names of {path.name}'s values.") from None
+
+
+def _is_seg(case: Case, path: Path) -> bool:
+    return bool(case.seg and path == case.seg.file.path)
 
 
 def _notes(path: Path) -> Notes:

@@ -10,6 +10,8 @@ from vessel_tumor.imaging.formats.header import Header
 from vessel_tumor.workspace import datasets
 
 IMAGE_FOLDERS = {"images", "imagestr", "imagests"}
+# A folder's workspace has this name; a zip's lies beside it, with this added to its name.
+WORKSPACE_NAME = ".vessel_tumor"
 
 Stamp = tuple[int, ...]
 Listing = Mapping[Path, Stamp]
@@ -34,6 +36,7 @@ def list_files(root: Path, ignored: Path | None = None) -> dict[Path, Stamp]:
             name
             for name in folders
             if not name.startswith((".", "__MACOSX", "@eaDir"))
+            and not name.endswith(WORKSPACE_NAME)
             and folder != root / "labels"
             and (inner := (folder / name).resolve()) != ignored
             and not _leads_back(inner, real, folder, root)

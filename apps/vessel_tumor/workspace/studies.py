@@ -5,18 +5,24 @@ import os
 import threading
 import time
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vessel_tumor.errors import Conflict, NotFound, Refusal
 from vessel_tumor.imaging.formats import read_channels, split_name
 from vessel_tumor.imaging.geometry import Volume, same_voxels
 from vessel_tumor.imaging.names import parse_name
-from vessel_tumor.workspace.cases import Case, View, task_of
+from vessel_tumor.workspace.cases import Case, Study, View, task_of
 from vessel_tumor.workspace.catalog import Catalog
+from vessel_tumor.workspace.choices import ChoiceStore
 from vessel_tumor.workspace.database import Database
+from vessel_tumor.workspace.dicom_cases import requested_choices, with_choices
+from vessel_tumor.workspace.dicom_index import DicomIndex
 from vessel_tumor.workspace.discovery import Discovery
 from vessel_tumor.workspace.files import copy_durably, safe_name, sha256
-from vessel_tumor.workspace.listing import HeaderCache, Listing, list_files
+from vessel_tumor.workspace.listing import HeaderCache, Listing, Stamp, list_files, stamp_of
+
+if TYPE_CHECKING:
+    from vessel_tumor.workspace.archive import Archive
 
 # A listing is reused for this many times as long as it took, so a large archive is not walked on every request.
 REST_FACTOR = 20
@@ -26,10 +32,21 @@ RENAME = "In Slicer, rename the volume, press Upload Volume, then submit."
 
 
 class Studies:
-    def __init__(self, root: Path, database: Database, workspace: Path) -> None:
+    def __init__(
+        self,
+        root: Path,
+        database: Database,
+        workspace: Path,
+        index: DicomIndex,
+        elsewhere: "Path | Archive | None" = None,
+    ) -> None:
+        """Scans may also lie `elsewhere`: in a zip, or in an archive."""
         self.root = root
-        self._database = database
-        self._workspace = workspace
+        self._database, self._choices = database, ChoiceStore(database)
+        self._workspace, self._index = workspace, index
+        self._zip = elsewhere if isinstance(elsewhere, Path) else None
+        self._archive = None if isinstance(elsewhere, Path) else elsewhere
+        self._state: object = None
         self._headers = HeaderCache()
         self._lock = threading.RLock()
         self._listing: Listing | None = None
@@ -44,27 +61,50 @@ class Studies:
         with self._lock:
             started = time.monotonic()
             listing = list_files(self.root, self._workspace)
+            if self._zip:
+                listing[self._zip] = stamp_of(self._zip)
+            choices = self._choices.all()
+            listed, copies = self._archive.state() if self._archive else (None, dict[Path, Stamp]())
             took = time.monotonic() - started
-            if listing != self._listing:
-                discovery = Discovery(self.root, listing, self._headers)
+            if (state := (listing, choices, listed, copies)) != self._state:
+                discovery = Discovery(self.root, listing, self._headers, index=self._index, choices=choices)
+                archived = self._archive.studies_and_cases(copies, choices) if self._archive else ((), ())
                 with self._database.writing() as connection:
                     remembered = dict(connection.execute("SELECT key, id FROM case_ids"))
-                    self._catalog = Catalog(self.root, discovery, remembered)
+                    self._catalog = Catalog(self.root, discovery, remembered, archived)
                     # An id passes to another folder only when its own files are gone, as after a move.
                     new = [entry for entry in self._catalog.ids.items() if entry[0] not in remembered]
                     passed = {case_id.casefold() for _, case_id in new}
                     stale = [(key,) for key, case_id in remembered.items() if case_id.casefold() in passed]
                     connection.executemany("DELETE FROM case_ids WHERE key = ?", stale)
                     connection.executemany("INSERT INTO case_ids VALUES (?, ?)", new)
-                self._listing = listing
-            self._fresh_until = time.monotonic() + (took * REST_FACTOR if len(listing) > FEW_FILES else 0)
+                self._listing, self._state = listing, state
+            many = len(listing) + len(copies) > FEW_FILES
+            self._fresh_until = time.monotonic() + (took * REST_FACTOR if many else 0)
             return self._catalog
 
     def view(self, name: str) -> View:
+        """An archive's case is fetched first, with the corrections that it has by now."""
+        if self._archive and self._archive.bring(name):
+            return self.refresh().view(name)
         try:
             return self.catalog.view(name)
         except Refusal:
             return self.refresh().view(name)
+
+    def fetched(self, case: Case) -> Case:
+        return case if case.fetched else self.view(case.id).case
+
+    def choose_series(self, name: str, text: str) -> Study:
+        """Remember which series a study's sequences are, for every later draft and for training."""
+        requested = requested_choices(text)
+        if self._archive:
+            self._archive.bring(name, requested.values())
+        with self._lock:
+            study = with_choices(self.refresh().study(name), requested)
+            self._choices.keep(study)
+            self.refresh()
+        return study
 
     def add(self, name: str, file: Path, *, id_has_label: bool) -> View:
         """Store an uploaded scan. Sending a stored scan again changes nothing; any other clash is refused."""
@@ -104,10 +144,11 @@ class Studies:
         """Try the upload out: it must become part of a case, and change no other case."""
         assert self._listing is not None
         headers = self._headers.with_stand_in(target, file)
-        after = Catalog(self.root, Discovery(self.root, {**self._listing, target: ()}, headers), before.ids)
+        discovery = Discovery(self.root, {**self._listing, target: ()}, headers, index=self._index)
+        after = Catalog(self.root, discovery, before.ids)
         if skipped := next((skipped for skipped in after.skipped if skipped.path == target), None):
             raise Refusal(f"{name!r} cannot be stored. {skipped.reason}")
-        for old in before.cases.values():
+        for old in (case for case in before.cases.values() if not case.study):
             new = after.cases.get(old.id)
             if not new or new.label_file != old.label_file or not old.sequences.keys() <= new.sequences.keys():
                 raise Conflict(f"A scan named {name!r} would change the case {old.id}. Use a new name. {RENAME}")
@@ -127,7 +168,9 @@ class Studies:
 
     def was_uploaded(self, case: Case) -> bool:
         uploads = {self.root / name: digest for name, digest in self._database.read("SELECT * FROM uploads")}
-        return all(uploads.get(source.path) == sha256(source.path) for source in case.sequences.values())
+        return not case.study and all(
+            uploads.get(source.path) == sha256(source.path) for source in case.sequences.values()
+        )
 
     def all_info(self) -> dict[str, dict[str, Any]]:
         return {case_id: json.loads(info) for case_id, info in self._database.read("SELECT * FROM case_info")}

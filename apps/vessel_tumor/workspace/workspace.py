@@ -1,29 +1,41 @@
-"""Everything stored for one studies folder."""
+"""Everything stored for one set of studies."""
 
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from vessel_tumor.errors import NotFound
 from vessel_tumor.workspace.database import Database
+from vessel_tumor.workspace.dicom_index import DicomIndex
 from vessel_tumor.workspace.holdouts import HoldoutStore
 from vessel_tumor.workspace.labels import LabelStore
+from vessel_tumor.workspace.locations import Location, default_workspace, require_usable
 from vessel_tumor.workspace.runs import RunStore
 from vessel_tumor.workspace.studies import Studies
 from vessel_tumor.workspace.versions import SHIPPED_STARTERS, VersionStore
 
-FOLDER_NAME = ".vessel_tumor"
+if TYPE_CHECKING:
+    from vessel_tumor.workspace.archive import Archive
+
 INDEX = "index.sqlite"
 
 
 class Workspace:
-    def __init__(self, studies: Path, folder: Path | None = None, starters: Path | None = SHIPPED_STARTERS) -> None:
-        if not studies.is_dir():
-            raise NotFound(f"The studies folder {studies} does not exist.")
-        self.root = studies.resolve()
-        self.folder = (folder or self.root / FOLDER_NAME).resolve()
+    def __init__(self, studies: Location, folder: Path | None = None, starters: Path | None = SHIPPED_STARTERS) -> None:
+        require_usable(studies)
+        self.location = studies.resolve() if isinstance(studies, Path) else studies
+        self.folder = (folder or default_workspace(self.location)).resolve()
+        if isinstance(self.location, Path) and self.location.is_dir():
+            self.root = self.location
+        else:
+            # It holds labels and copies of patients' scans, away from whatever guards the originals.
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)
+            self.root = self.folder / "studies"
+            self.root.mkdir(exist_ok=True)
+        self.alignments = self.folder / "alignments"
         self.starters = starters.resolve() if starters else None
         self.scratch = self.folder / "scratch"
         self.scratch.mkdir(parents=True, exist_ok=True)
@@ -32,10 +44,25 @@ class Workspace:
         self.versions = VersionStore(self.folder / "models", self.database, self.starters)
         self.holdouts = HoldoutStore(self.database)
         self.runs = RunStore(self.database, self.folder / "training.lock")
+        self.dicom_index = DicomIndex(self.folder / "dicom-headers.sqlite")
+
+    @cached_property
+    def archive(self) -> "Archive | None":
+        if isinstance(self.location, Path):
+            return None
+        from vessel_tumor.workspace.archive import Archive
+
+        return Archive(self.location, self.folder / "archive", self.database, self.labels, self.dicom_index)
 
     @cached_property
     def studies(self) -> Studies:
-        return Studies(self.root, self.database, self.folder)
+        zipped = self.location if isinstance(self.location, Path) and self.location != self.root else None
+        return Studies(self.root, self.database, self.folder, self.dicom_index, zipped or self.archive)
+
+    def catch_up(self, wait_seconds: float = -1) -> None:
+        """Take in the studies and corrections that an archive has gained, unless that goes on for longer already."""
+        if self.archive:
+            self.archive.sync(wait_seconds)
 
     @contextmanager
     def temporary_folder(self) -> Iterator[Path]:
@@ -48,16 +75,16 @@ class Workspace:
         """The same cases and labels, with model versions of its own that are then thrown away."""
         with self.temporary_folder() as folder:
             trial = Workspace(self.root, folder, self.starters if starters else None)
-            trial.studies, trial.labels = self.studies, self.labels
+            trial.studies, trial.labels, trial.alignments = self.studies, self.labels, self.alignments
             yield trial
 
 
 @contextmanager
 def visiting(
-    studies: Path, folder: Path | None = None, starters: Path | None = SHIPPED_STARTERS
+    studies: Location, folder: Path | None = None, starters: Path | None = SHIPPED_STARTERS
 ) -> Iterator[Workspace]:
     """The studies' workspace or, if they have none, a passing one: looking leaves nothing behind."""
-    if (folder or studies / FOLDER_NAME).exists():
+    if (folder or default_workspace(studies)).exists():
         yield Workspace(studies, folder, starters)
     else:
         with tempfile.TemporaryDirectory() as passing:
@@ -65,13 +92,14 @@ def visiting(
 
 
 @contextmanager
-def models_near(path: Path, folder: Path | None, starters: Path | None) -> Iterator[VersionStore]:
-    """The versions in `folder`, else those of the studies that `path` lies in, else the starters alone."""
-    if not path.exists():
-        raise NotFound(f"{path} does not exist.")
+def workspace_near(place: Location, folder: Path | None, starters: Path | None) -> Iterator[Workspace]:
+    """For its models, choices and caches: `folder`, else that of the studies that `place` is or lies in, else none."""
+    if isinstance(place, Path) and not place.exists():
+        raise NotFound(f"{place} does not exist.")
     if folder and not (folder / INDEX).exists():
         raise NotFound(f"{folder} is not a workspace.")
-    places = (place / FOLDER_NAME for place in (path.absolute(), *path.absolute().parents))
+    places = [place] if isinstance(place, str) else [place.absolute(), *place.absolute().parents]
+    usual = (path for path in map(default_workspace, places) if (path / INDEX).exists())
     with tempfile.TemporaryDirectory() as passing:
-        found = folder or next((place for place in places if (place / INDEX).exists()), Path(passing))
-        yield Workspace(found, found, starters).versions
+        found = folder or next(usual, Path(passing))
+        yield Workspace(found, found, starters)

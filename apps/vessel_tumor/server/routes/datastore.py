@@ -13,8 +13,9 @@ from vessel_tumor.errors import NotFound
 from vessel_tumor.imaging.formats import split_name
 from vessel_tumor.server.routes import Params, Served
 from vessel_tumor.server.uploads import file_name, json_object, receive
+from vessel_tumor.workflows.submit import submit_label
 from vessel_tumor.workspace.files import sha256
-from vessel_tumor.workspace.labels import FINAL
+from vessel_tumor.workspace.labels import FINAL, checked_tag
 
 router = APIRouter()
 Json = Annotated[str, Form()]
@@ -86,8 +87,9 @@ def update_image_info(service: Served, image: str, info: Json = "{}") -> None:
 @router.put("/datastore/label")
 def save_label(service: Served, image: str, label: UploadFile, tag: str = "", params: Json = "{}") -> dict[str, str]:
     with service.workspace.temporary_folder() as folder:
-        saved = service.datastore.save_label(image, str(receive(label, folder)), tag or FINAL, json_object(params))
-    return {"image": image, "label": saved}
+        file, view = receive(label, folder), service.workspace.studies.view(image)
+        note = submit_label(service.workspace, view, file, checked_tag(tag or FINAL), json_object(params))
+    return {"image": image, "label": view.case.id} | ({"note": note} if note else {})
 
 
 @router.delete("/datastore/label")
@@ -97,10 +99,14 @@ def remove_label(service: Served, id: str, tag: str) -> dict[str, Any]:
 
 
 @router.get("/datastore/label")
-def download_label(service: Served, label: str, tag: str = FINAL) -> Response:
+def download_label(
+    service: Served, label: str, tag: str = FINAL, extension: Literal[".nii.gz", ".nrrd", ".dcm"] = ".nii.gz"
+) -> Response:
     # The stock client takes everything after a name's first dot for its extension, and ids may hold dots.
-    headers = {"Content-Disposition": f'attachment; filename="label-{secrets.token_hex(4)}.nii.gz"'}
-    return Response(service.datastore.get_label(label, tag), media_type=BINARY, headers=headers)
+    headers = {"Content-Disposition": f'attachment; filename="label-{secrets.token_hex(4)}{extension}"'}
+    return Response(
+        service.datastore.get_label(label, tag, {"extension": extension}), media_type=BINARY, headers=headers
+    )
 
 
 @router.head("/datastore/label")

@@ -12,6 +12,7 @@ from vessel_tumor.errors import Refusal
 from vessel_tumor.server.routes import Served
 from vessel_tumor.server.uploads import SESSION_IDLE_SECONDS, json_object, receive_all
 from vessel_tumor.tasks import task_named
+from vessel_tumor.workspace.seg_labels import SEG_EXTENSION
 
 router = APIRouter()
 BINARY = "application/octet-stream"
@@ -23,7 +24,7 @@ def infer(
     model: str,
     image: str = "",
     session_id: str = "",
-    output: Literal["all", "image", "json"] = "all",
+    output: Literal["all", "image", "json", "dicom_seg"] = "all",
     params: Annotated[str, Form()] = "{}",
     file: Annotated[list[UploadFile] | None, File()] = None,
 ) -> Response:
@@ -32,6 +33,8 @@ def infer(
         raise Refusal("The image and the model are named in the URL; params cannot replace them.")
     if not (image or session_id or file):
         raise Refusal("Name a case in `image`, or send a file or a session_id.")
+    if output == "dicom_seg":
+        options["result_extension"] = SEG_EXTENSION
     with service.workspace.temporary_folder() as folder:
         upload = service.sessions.folder(session_id) if session_id else None
         if file and not upload:
@@ -42,7 +45,7 @@ def infer(
         name, mask = Path(path).name, Path(path).read_bytes()
     if output == "json":
         return JSONResponse(result)
-    if output == "image":
+    if output != "all":
         headers = {"Content-Disposition": f'attachment; filename="{name}"', "X-Model-Version": result["model_version"]}
         return Response(mask, media_type=BINARY, headers=headers)
     parts = MultipartEncoder({"params": (None, json.dumps(result), "application/json"), "image": (name, mask, BINARY)})

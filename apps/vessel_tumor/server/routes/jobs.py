@@ -22,7 +22,9 @@ def _reported(job: Job, run_sync: bool) -> dict[str, Any]:
 
 @router.post("/train/{model}")
 def train(service: Served, model: str, params: Params, run_sync: bool = False, enqueue: bool = False) -> dict[str, Any]:
-    job = service.trainers[task_named(model).name].job(params)
+    trainer = service.trainers[task_named(model).name]
+    service.catch_up()
+    job = trainer.job(params)
     return _reported(service.training.submit(job, enqueue=enqueue), run_sync)
 
 
@@ -31,6 +33,7 @@ def train_all(service: Served, params: Params, run_sync: bool = False) -> dict[s
     """As OHIF asks, with options nested by trainer. A trainer that has no labels is left out."""
     shared = {key: value for key, value in params.items() if key not in service.trainers}
     jobs, left_out = {}, {}
+    service.catch_up()
     for name, trainer in service.trainers.items():
         if not isinstance(own := params.get(name) or {}, dict):
             raise Refusal(f"The options under {name!r} must be a JSON object.")

@@ -1,0 +1,76 @@
+"""The archive as OHIF reaches it, with the server's login: reading anything, and storing segmentations only."""
+
+import re
+from typing import Annotated, Literal
+from urllib.parse import quote
+
+from fastapi import APIRouter, Depends, Header, Request, Response
+from requests_toolbelt import MultipartDecoder
+from requests_toolbelt.multipart.decoder import ImproperBodyPartContentException, NonMultipartContentTypeException
+
+from vessel_tumor.errors import ArchiveFault, NotFound, Refusal
+from vessel_tumor.server.routes import Served
+from vessel_tumor.server.service import Service
+from vessel_tumor.workflows.submit import take_saved_seg
+from vessel_tumor.workspace.dicomweb import DicomWeb
+from vessel_tumor.workspace.seg_labels import SEG_EXTENSION, seg_in
+
+router = APIRouter(prefix="/proxy/dicom")
+# No part may be dots alone, which would lead to the archive's other interfaces.
+DICOMWEB_PATH = re.compile(r"(studies|series|instances)(/\w[\w.,-]*)*/?", re.ASCII)
+# What the archive sends is data, never a page of this site.
+INERT = {"Content-Security-Policy": "sandbox", "X-Content-Type-Options": "nosniff"}
+
+
+def _client(service: Service) -> DicomWeb:
+    if not service.workspace.archive:
+        raise NotFound("OHIF needs a DICOMweb archive: start the server with --studies URL.")
+    return service.workspace.archive.client
+
+
+async def _content(request: Request) -> bytes:
+    return await request.body()
+
+
+@router.get("/{kind}/{path:path}")
+def read(service: Served, kind: Literal["qido", "wado"], path: str, request: Request) -> Response:
+    client = _client(service)
+    if not DICOMWEB_PATH.fullmatch(path):
+        raise NotFound("That is not a DICOMweb path.")
+    # OHIF asks for metadata under either name.
+    kind = "wado" if path.endswith("/metadata") else kind
+    accept = {"Accept": request.headers.get("accept", "*/*")}
+    reply = client.request(kind, "GET", path, params=request.url.query, headers=accept)
+    return Response(reply.content, reply.status_code, INERT | {"Content-Type": reply.headers.get("content-type", "")})
+
+
+@router.post("/{kind}/studies")
+@router.post("/{kind}/studies/{study}", include_in_schema=False)
+def store(
+    service: Served,
+    kind: Literal["stow", "wado"],
+    content: Annotated[bytes, Depends(_content)],
+    content_type: Annotated[str, Header()] = "",
+    x_label_checked: Annotated[bool, Header()] = False,
+) -> Response:
+    """A correction becomes the label first, so that it is safe even if the archive fails."""
+    client = _client(service)
+    try:
+        instances = [part.content for part in MultipartDecoder(content, content_type).parts]
+    except (ImproperBodyPartContentException, NonMultipartContentTypeException, AttributeError, ValueError):
+        raise Refusal("The body is not multipart/related DICOM.") from None
+    with service.workspace.temporary_folder() as folder:
+        files = [folder / f"{number}{SEG_EXTENSION}" for number in range(len(instances))]
+        for file, instance in zip(files, instances, strict=True):
+            file.write_bytes(instance)
+            seg_in(file)
+        refusals = [take_saved_seg(service.workspace, file, checked=x_label_checked) for file in files]
+    refusal = " ".join(filter(None, refusals))
+    try:
+        reply = client.store(instances)
+    except ArchiveFault as fault:
+        raise ArchiveFault(f"{fault} {refusal or 'The label is stored on this server, and counts.'}") from None
+    headers = INERT | {"Content-Type": reply.headers.get("content-type", "")}
+    return Response(
+        reply.content, reply.status_code, headers | ({"X-Label-Refusal": quote(refusal)} if refusal else {})
+    )

@@ -1,0 +1,75 @@
+"""The headers of DICOM files, read once: a study has thousands, and every process needs them all."""
+
+import importlib.util
+import sqlite3
+import threading
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pydantic import TypeAdapter
+
+from vessel_tumor.errors import Refusal
+from vessel_tumor.workspace.database import LOCK_WAIT_SECONDS
+from vessel_tumor.workspace.listing import Listing, Stamp
+
+if TYPE_CHECKING:
+    from vessel_tumor.imaging.dicom.instances import Instance
+    from vessel_tumor.imaging.dicom.series import Contents
+
+
+def can_read_dicom() -> bool:
+    """A bare training host has no DICOM library."""
+    return importlib.util.find_spec("pydicom") is not None
+
+
+class DicomIndex:
+    def __init__(self, file: Path | None = None) -> None:
+        """With a `file`, which is safe to delete, the headers outlive the process."""
+        self._file = file
+        self._known: dict[Path, tuple[Stamp, list[Instance] | str]] = {}
+        self._last: tuple[Listing, Contents] | None = None
+        self._lock = threading.Lock()
+
+    def contents(self, listing: Listing) -> "Contents":
+        from vessel_tumor.imaging.dicom.records import DicomFile
+        from vessel_tumor.imaging.dicom.series import assemble
+
+        with self._lock:
+            if self._last and self._last[0] == listing:
+                return self._last[1]
+            self._learn({path: stamp for path, stamp in listing.items() if self._known.get(path, (None,))[0] != stamp})
+            found = {path: self._known[path][1] for path in sorted(listing)}
+            contents = assemble((path, one) for path, held in found.items() if isinstance(held, list) for one in held)
+            contents.skipped.extend((DicomFile(path), held) for path, held in found.items() if isinstance(held, str))
+            self._last = listing, contents
+            return contents
+
+    def holds_dicom(self, path: Path) -> bool:
+        """For a file whose contents have been asked for."""
+        return bool(self._known[path][1])
+
+    def _learn(self, listing: Listing) -> None:
+        from vessel_tumor.imaging.dicom.instances import RECORD_VERSION, Instance, instances_in
+
+        if not listing:
+            return
+        coder: TypeAdapter[list[Instance]] = TypeAdapter(list[Instance])
+        with closing(sqlite3.connect(self._file or ":memory:", LOCK_WAIT_SECONDS)) as connection:
+            connection.execute("CREATE TABLE IF NOT EXISTS headers (path BLOB PRIMARY KEY, state TEXT, instances BLOB)")
+            rows = []
+            for path, stamp in listing.items():
+                key = bytes(path), repr((RECORD_VERSION, stamp))
+                query = "SELECT instances FROM headers WHERE path = ? AND state = ?"
+                if stored := connection.execute(query, key).fetchone():
+                    self._known[path] = stamp, coder.validate_json(stored[0])
+                    continue
+                try:
+                    instances = instances_in(path)
+                except Refusal as refusal:
+                    self._known[path] = stamp, str(refusal)
+                else:
+                    self._known[path] = stamp, instances
+                    rows.append((*key, coder.dump_json(instances)))
+            with connection:
+                connection.executemany("REPLACE INTO headers VALUES (?, ?, ?)", rows)
