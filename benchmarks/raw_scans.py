@@ -1,11 +1,15 @@
 """What a scanner would have made of a prepared glioma case: a whole head, moved between thick-sliced sequences."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
+import torch
 from nibabel.affines import apply_affine, from_matvec
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
+from torch.nn import functional
 
 from loop import Patient
 from vessel_tumor.imaging.formats import read_channels
@@ -34,12 +38,17 @@ class Study:
     # From the prepared case's world to each sequence's.
     motions: dict[str, np.ndarray]
 
+    def tumor_on(self, name: str) -> np.ndarray:
+        """The voxels of a sequence whose centres lie in the tumour."""
+        grid = self.volumes[name].grid.canonical()
+        return resampled(in_header(self.tumor, self.motions[name]), grid, labels=True).voxels > 0
+
     def only(self, *names: str) -> "Study":
         return Study({name: one for name, one in self.volumes.items() if name in names}, self.tumor, self.motions)
 
 
 def prepared(patient: Patient) -> Study:
-    def read(path):
+    def read(path: Path) -> Volume:
         header, channels = read_channels(path)
         return Volume(channels[..., 0], header.grid).canonical()
 
@@ -60,13 +69,21 @@ def motion(random: np.random.Generator, centre: np.ndarray, millimetres: float, 
 
 
 def moved(study: Study, seed: int, most: float = 10.0) -> Study:
-    """All but the first sequence by half to all of `most` mm and degrees, in the voxels of an unchanged grid."""
-    random, volumes, motions = np.random.default_rng(seed), dict(study.volumes), dict(study.motions)
-    for name, volume in list(volumes.items())[1:]:
-        change = motion(random, _middle(volume.grid), *random.uniform(most / 2, most, 2))
-        placed = Volume(volume.voxels, Grid(volume.grid.shape, change @ volume.grid.affine))
-        volumes[name], motions[name] = resampled(placed, volume.grid, labels=False), change @ motions[name]
+    """Each sequence by half to all of `most` mm and degrees, in the voxels of an unchanged grid."""
+    random = np.random.default_rng(seed)
+    changes = [motion(random, _middle(one.grid), *random.uniform(most / 2, most, 2)) for one in study.volumes.values()]
+
+    def rescanned(volume: Volume, change: np.ndarray) -> Volume:
+        return resampled(in_header(volume, change), volume.grid, labels=False)
+
+    with ThreadPoolExecutor() as workers:
+        volumes = dict(zip(study.volumes, workers.map(rescanned, study.volumes.values(), changes), strict=True))
+    motions = {name: change @ study.motions[name] for name, change in zip(volumes, changes, strict=True)}
     return Study(volumes, study.tumor, motions)
+
+
+def in_header(volume: Volume, change: np.ndarray) -> Volume:
+    return Volume(volume.voxels, Grid(volume.grid.shape, change @ volume.grid.affine))
 
 
 def thickened(volume: Volume, axis: int, depth: int = 5) -> Volume:
@@ -86,20 +103,16 @@ def thick(study: Study, **axes: int) -> Study:
 def _field(random: np.random.Generator, shape: tuple[int, ...], millimetres: int) -> np.ndarray:
     """Smooth noise of unit spread, whose blobs have about this size."""
     field = random.standard_normal([size // millimetres + 2 for size in shape], np.float32)
-    for axis, size in enumerate(shape):
-        below, share = np.divmod(np.arange(size, dtype=np.float32) / millimetres, 1)
-        share = share.reshape(-1, *[1] * (2 - axis))
-        field = field.take(below.astype(int), axis) * (1 - share) + field.take(below.astype(int) + 1, axis) * share
-    return field / field.std()
+    field = functional.interpolate(torch.from_numpy(field)[None, None], shape, mode="trilinear")[0, 0].numpy()
+    return field / field[::3, ::3, ::3].std()
 
 
 def _distance(mask: np.ndarray) -> np.ndarray:
     """In mm, negative inside. Measured on every second voxel, which is eight times faster, and smoothed."""
     half = mask[::2, ::2, ::2]
     outside = ndimage.distance_transform_edt(~half) - ndimage.distance_transform_edt(half) + half - 0.5
-    return ndimage.uniform_filter(np.kron(2 * outside.astype(np.float32), np.ones((2, 2, 2), np.float32)), 3)[
-        tuple(map(slice, mask.shape))
-    ]
+    smooth = torch.from_numpy(ndimage.gaussian_filter(2 * outside.astype(np.float32), 0.5))[None, None]
+    return functional.interpolate(smooth, scale_factor=2, mode="trilinear")[0, 0].numpy()[tuple(map(slice, mask.shape))]
 
 
 def _anatomy(brain: np.ndarray, random: np.random.Generator) -> np.ndarray:
@@ -139,7 +152,7 @@ def _anatomy(brain: np.ndarray, random: np.random.Generator) -> np.ndarray:
         (under_skin < 1.5, SKIN),
         ((under_skin < 5 + 0.7 * slow) | ellipsoid((29, front - 34, top - 100), (17, 26, 16)), FAT),
         (ellipsoid((22, front - 30, top - 135), (13, 17, 15)) | ellipsoid((0, front - 65, top - 118), (13, 14, 10)), 0),
-        (ellipsoid((0, front - 35, top - 125), (11, 42, 24)), np.where(fine > 0, MUCOSA, 0)),
+        (ellipsoid((0, front - 35, top - 125), (11, 42, 24)), MUCOSA * (fine > 0)),
         (_field(random, shape, 8) > 0.9, FAT),
     ]
     return np.select(*zip(*layers, strict=True), MUSCLE)
@@ -148,8 +161,8 @@ def _anatomy(brain: np.ndarray, random: np.random.Generator) -> np.ndarray:
 def with_skull(study: Study, seed: int) -> Study:
     """CSF, dura, bone with marrow, a scalp, a face and a neck round the brain, and noise in the air."""
     random, grid = np.random.default_rng(seed), next(iter(study.volumes.values())).grid
-    thin = {name: np.pad(volume.voxels.astype(np.float32), ROOM) for name, volume in study.volumes.items()}
-    brain = ndimage.binary_fill_holes(np.logical_or.reduce([voxels > 0 for voxels in thin.values()]))
+    thin = {name: np.pad(volume.voxels.astype(np.float32, order="C"), ROOM) for name, volume in study.volumes.items()}
+    brain = ndimage.label(np.logical_and.reduce([voxels <= 0 for voxels in thin.values()]))[0] != 1
     grid = Grid(brain.shape, grid.affine @ from_matvec(np.eye(3), [-low for low, _ in ROOM]))
     tissues, volumes = _anatomy(brain, random), {}
     for name, voxels in thin.items():

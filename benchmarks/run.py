@@ -9,6 +9,7 @@ import torch
 
 import accuracy
 import comparisons
+import raw_studies
 import report
 import robustness
 import speed
@@ -27,6 +28,7 @@ PARTS = {
         accuracy.two_photon,
         robustness.tumor_shifts,
         robustness.vessel_shifts,
+        raw_studies.raw_studies,
         comparisons.vessel_ablation,
         comparisons.tumor_ablation,
         comparisons.more_labels,

@@ -1,9 +1,9 @@
 """Rigid registration of one head's sequences, and resampling that averages. A motion is a 4x4 matrix in RAS."""
 
 import itertools
-from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from operator import itemgetter
 
 import numpy as np
 import SimpleITK as sitk
@@ -20,9 +20,14 @@ CRANIUM_MM = 140
 BODY_LEVEL = 0.1
 # Under a head's surface lie scalp and skull; under a brain's, the edge that stripping left.
 CORE_DEPTH_MM = {True: 14, False: 6}
-PROBE_MM = 6
-LEAST_MATCH = 0.15
-FEWEST_PROBES = 300
+# In working voxels: the blocks that vote on a motion, and how far beside it its rivals lie.
+BLOCK = 10
+PROBE = 3
+# The share of blocks that two people's brains get, and how many standard errors above that a match begins.
+CHANCE = 0.07
+LEAST_MATCH = 3.5
+# A brain and its own mirror image stay below this.
+SURE_MATCH = 20
 
 
 @dataclass(frozen=True)
@@ -160,44 +165,47 @@ class _Pair:
         motion = from_matvec(np.reshape(transform.GetMatrix(), (3, 3)), transform.TransformPoint((0.0, 0.0, 0.0)))
         return method.GetMetricValue(), motion
 
-    def candidates(self) -> Iterator[np.ndarray]:
-        """Coarse motions, the likeliest first: from the headers, from the centres, and from a wide search."""
-        centre = self.moving.centre
-        turns = Rotation.create_group("O").as_matrix()
-        wide = [from_matvec(turn, centre - turn @ self.centre) for turn in turns]
-        # A stack's centre may lie well above or below the head's.
-        wide += [from_matvec(np.eye(3), centre - self.centre + [0, 0, rise]) for rise in (-40, -20, 20, 40)]
-        for starts in ([np.eye(4)], [from_matvec(np.eye(3), centre - self.centre)], wide):
-            found = []
-            for start in starts:
-                # ITK's word for scans that do not overlap.
-                with suppress(RuntimeError):
-                    found.append(self.refined(start, COARSE))
-            yield from (motion for _, motion in sorted(found, key=lambda one: one[0])[:2])
+    def best_from(self, starts: list[np.ndarray]) -> tuple[float, np.ndarray]:
+        """The best match and its motion, from the starts that come out best at the coarse level."""
+        coarse, found = [], [(0.0, np.eye(4))]
+        for start in starts:
+            # ITK's word for scans that do not overlap.
+            with suppress(RuntimeError):
+                coarse.append(self.refined(start, COARSE))
+        for _, motion in sorted(coarse, key=itemgetter(0))[:2]:
+            with suppress(RuntimeError):
+                for level in FINE:
+                    _, motion = self.refined(motion, level)
+                found.append((match(self.fixed, self.moving, motion), motion))
+        return max(found, key=itemgetter(0))
 
 
 def match(fixed: Sketch, moving: Sketch, motion: np.ndarray) -> float:
-    """How much better the edges inside the brain run parallel under this motion than a few millimetres beside it.
+    """In how many blocks of the brain the edges run more parallel under this motion than under any just beside it.
 
-    Outlines and intensities also fit between two people. The folds of their brains do not.
+    Outlines and intensities also fit between two people, but the folds of their brains do not. The result is in
+    standard errors above chance.
     """
     grid, back = fixed.volume.grid, np.linalg.inv(motion)
     core = fixed.core & (averaged(moved(moving.placed(moving.core), back), grid) > 0.5)
-    places = np.argwhere(core)[::3]
-    if len(places) < FEWEST_PROBES:
+    places = np.argwhere(core)[::2]
+    blocks = np.ravel_multi_index(tuple(places.T // BLOCK), np.array(grid.shape) // BLOCK + 1)
+    if not (voters := np.bincount(blocks) > BLOCK**3 / 6).any():
         return 0.0
 
-    def edges(voxels: np.ndarray, at: np.ndarray) -> np.ndarray:
-        ahead, behind = ((at[:, None] + sign * np.eye(3, dtype=int)).clip(0, last) for sign in (1, -1))
-        slopes = voxels[tuple(ahead.T)] - voxels[tuple(behind.T)]
-        squares = (slopes**2).sum(axis=0)
-        return slopes / np.sqrt(squares + np.median(squares) + 1e-12)
+    def edges(voxels: np.ndarray) -> np.ndarray:
+        slopes = np.stack(np.gradient(np.pad(voxels, PROBE, "edge")), axis=-1)
+        squares = np.einsum("...i,...i", slopes, slopes)
+        return slopes / np.sqrt(squares + 0.1 * np.median(squares[np.pad(core, PROBE)]) + 1e-12)[..., None]
 
-    last = np.subtract(grid.shape, 1)
-    own, other = edges(fixed.volume.voxels, places), averaged(moved(moving.volume, back), grid)
-    steps = np.vstack([np.zeros(3), np.eye(3), -np.eye(3)]).astype(int) * round(PROBE_MM / WORKING_MM)
-    here, *beside = (np.mean((own * edges(other, places + step)).sum(axis=0) ** 2) for step in steps)
-    return float(here / (max(beside) or 1.0) - 1)
+    own = edges(fixed.volume.voxels)[tuple(places.T + PROBE)]
+    other = edges(averaged(moved(moving.volume, back), grid))
+    parallel = [
+        np.bincount(blocks, np.einsum("ij,ij->i", own, other[tuple((places + PROBE + step).T)]) ** 2)[voters]
+        for step in itertools.product((0, -PROBE, PROBE), repeat=3)
+    ]
+    share = np.mean(parallel[0] > np.max(parallel[1:], axis=0))
+    return float((share - CHANCE) / np.sqrt(CHANCE * (1 - CHANCE) / voters.sum()))
 
 
 def register(fixed: Sketch, moving: Sketch) -> np.ndarray | None:
@@ -207,14 +215,21 @@ def register(fixed: Sketch, moving: Sketch) -> np.ndarray | None:
     if fixed.has_skull and not moving.has_skull:
         back = register(moving, fixed)
         return None if back is None else np.linalg.inv(back)
-    pair = _Pair(fixed, moving)
-    for motion in pair.candidates():
-        with suppress(RuntimeError):
-            for level in FINE:
-                _, motion = pair.refined(motion, level)
-            if match(fixed, moving, motion) >= LEAST_MATCH:
-                return motion
-    return None
+    pair, centre = _Pair(fixed, moving), moving.centre
+    score, motion = pair.best_from([np.eye(4)])
+    if score < LEAST_MATCH:
+        # The headers are no guide. One stack's centre may lie well above or below the other's.
+        starts = [from_matvec(np.eye(3), centre - pair.centre + [0, 0, rise]) for rise in (0, -20, 20, -40, 40)]
+        score, motion = pair.best_from(starts)
+    if score < LEAST_MATCH:
+        turns = Rotation.create_group("O").as_matrix()
+        score, motion = pair.best_from([from_matvec(turn, centre - turn @ pair.centre) for turn in turns])
+    if LEAST_MATCH <= score < SURE_MATCH:
+        # A header with left and right swapped would put the tumour on both sides.
+        mirror = motion @ from_matvec(np.diag([-1, 1, 1]), [2 * pair.centre[0], 0, 0]) @ np.linalg.inv(motion)
+        if _Pair(fixed, replace(moving, volume=moved(moving.volume, mirror))).best_from([motion])[0] > score:
+            return None
+    return motion if score >= LEAST_MATCH else None
 
 
 def extent_of(motion: np.ndarray, centre: np.ndarray) -> tuple[float, float]:

@@ -6,22 +6,25 @@ from functools import cached_property
 import numpy as np
 from scipy import ndimage
 
-from vessel_tumor.imaging.geometry import Volume
+from vessel_tumor.imaging.geometry import Volume, same_voxels
 from vessel_tumor.imaging.scan import TISSUE_LEVEL, thinned
 
 RAYS = 600
 STEP_MM = 0.5
 REACH_MM = 150
-# Bone lies within this depth under the skin, and brain at the next.
+# Depths under the surface. Bone lies between the first two; a generous mask ends sooner.
+THINNEST_SCALP_MM = 5
 DEEPEST_BONE_MM = 22
 BRAIN_DEPTH_MM = 36
-# Bone is at most this bright, beside both the scalp and the brain.
-BONE_LEVEL = 0.6
-LEAST_BONY_SHARE = 0.4
+# Bone is at most this bright, beside what lies over it and what lies under it.
+BONE_TO_SCALP = 0.35
+BONE_TO_BRAIN = 0.7
+LEAST_BONY_SHARE = 0.3
 FEWEST_RAYS = 20
 NEIGHBOURS = 9
-SAME_OUTLINE_MM = 0.5
+# Beyond these, a motion of a millimetre or two degrees, and a stack that is cut short.
 LEAST_SHARED_OUTLINE = 0.7
+LARGEST_UNSHARED_VOLUME = 0.05
 
 
 @dataclass(frozen=True)
@@ -86,30 +89,39 @@ class Survey:
     @cached_property
     def bony_share(self) -> float:
         """Of the rays that end in air, the share that cross a dark layer under a bright one on the way."""
-        rays = ndimage.uniform_filter1d(np.nan_to_num(raw := self._rays(self.centre)), 3, axis=1)
-        surface, bone, brain = _last(rays > 1.5 * TISSUE_LEVEL), DEEPEST_BONE_MM / STEP_MM, BRAIN_DEPTH_MM / STEP_MM
-        usable = (surface > brain) & (surface + 2 < _last(np.isfinite(raw)))
-        if usable.sum() < FEWEST_RAYS:
+        rays, directions = self._rays(self.centre), _directions()
+        smooth = ndimage.uniform_filter1d(np.nan_to_num(rays), 3, axis=1)
+        scalp, bone, brain = (round(depth / STEP_MM) for depth in (THINNEST_SCALP_MM, DEEPEST_BONE_MM, BRAIN_DEPTH_MM))
+        surface = _last(smooth > 1.5 * TISSUE_LEVEL)
+        usable = (surface > brain) & (surface + 2 < _last(np.isfinite(rays)))
+        # A face and a neck have no such layer.
+        if np.count_nonzero(upper := usable & (directions[:, 2] > -0.2)) >= FEWEST_RAYS:
+            usable = upper
+        if np.count_nonzero(usable) < FEWEST_RAYS:
             return 0.0
-        inwards = np.take_along_axis(rays[usable], surface[usable, None] - np.arange(int(brain)), axis=1)
+        inwards = np.take_along_axis(smooth[usable], surface[usable, None] - np.arange(brain), axis=1)
         # Bone is a sheet, which neighbouring rays meet at one depth. A sulcus is not.
-        directions = _directions()[usable]
-        neighbours = np.argsort(-directions @ directions.T, axis=1)[:, :NEIGHBOURS]
-        outer, inner = np.split(np.median(inwards[neighbours], axis=1), [int(bone)], axis=1)
-        walls = np.minimum(np.maximum.accumulate(outer, axis=1), np.median(inner))
-        return float(np.mean((outer < BONE_LEVEL * walls).any(axis=1)))
+        neighbours = np.argsort(-directions[usable] @ directions[usable].T, axis=1)[:, :NEIGHBOURS]
+        layers = np.median(inwards[neighbours], axis=1)
+        over, under = np.maximum.accumulate(layers, axis=1), np.maximum.accumulate(layers[:, ::-1], axis=1)[:, ::-1]
+        dark = (layers < BONE_TO_SCALP * over) & (layers < BONE_TO_BRAIN * under)
+        return float(dark[:, scalp:bone].any(axis=1).mean())
 
     def has_skull(self, largest_brain_ml: float) -> bool:
         return self.tissue_ml > largest_brain_ml or self.bony_share > LEAST_BONY_SHARE
 
-    def outline(self, centre: np.ndarray) -> np.ndarray:
-        """How far the tissue reaches along each ray, in mm."""
-        return _last(self._rays(centre) > (0 if self.levels.blank else TISSUE_LEVEL)) * STEP_MM
+    def _outline(self, centre: np.ndarray) -> np.ndarray:
+        """How many steps the tissue reaches along each ray."""
+        return _last(self._rays(centre) > (0 if self.levels.blank else TISSUE_LEVEL))
 
-
-def shared_outline(first: Survey, second: Survey) -> float:
-    """The share of two scans' surfaces that coincides. A side cut off by a field of view lowers it only so far."""
-    return float(np.mean(np.abs(first.outline(first.centre) - second.outline(first.centre)) <= SAME_OUTLINE_MM))
+    def lies_on(self, other: "Survey") -> bool:
+        """Whether both have the same voxels and the same outline, as sequences that were prepared together do."""
+        if not same_voxels(self.volume.grid, other.volume.grid):
+            return False
+        outlines = np.array([self._outline(self.centre), other._outline(self.centre)], float)
+        shared, either = (outlines.min(axis=0) ** 3).sum(), (outlines.max(axis=0) ** 3).sum()
+        coinciding = np.mean(np.ptp(outlines, axis=0) <= 1)
+        return bool(coinciding >= LEAST_SHARED_OUTLINE and either - shared <= LARGEST_UNSHARED_VOLUME * either)
 
 
 def solid(mask: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ import zipfile
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -20,10 +20,10 @@ from nibabel.affines import apply_affine, from_matvec
 from scipy import ndimage
 
 from vessel_tumor.errors import Refusal
-from vessel_tumor.imaging.geometry import Grid, Volume, resampled, same_voxels
+from vessel_tumor.imaging.geometry import Grid, Volume, resampled
 from vessel_tumor.imaging.names import titles
 from vessel_tumor.imaging.scan import Scan, thinned
-from vessel_tumor.imaging.skull import LEAST_SHARED_OUTLINE, Survey, shared_outline
+from vessel_tumor.imaging.skull import Survey
 from vessel_tumor.learning.prepare import bounding_box
 from vessel_tumor.tasks import Task
 from vessel_tumor.workspace.files import remove_idle, replacing
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 # Raise it with any change to what registration or brain extraction gives.
-METHOD_VERSION = 2
+METHOD_VERSION = 3
 CACHE_SECONDS = 30 * 24 * 3600
 SMALLEST_HEAD_MM = 70
 # In mm and degrees. Less is within the registration's own error, and not worth the blur of interpolating.
@@ -127,17 +127,13 @@ def align(task: Task, volumes: Mapping[str, Volume], cache: Path | None, *, stri
     surveys = {name: Survey(volume) for name, volume in volumes.items()}
     heads = [name for name, survey in surveys.items() if survey.has_skull(task.largest_brain_ml)]
     first, *others = surveys.values()
-    if not (heads and (strip or others)) and all(_lie_together(first, other) for other in others):
+    if not (heads and (strip or others)) and all(map(first.lies_on, others)):
         return Aligned(task, volumes)
     return _RawStudy(task, surveys, heads, cache).aligned(strip)
 
 
 def _could_be_a_head(grid: Grid) -> bool:
     return grid.measured and bool(np.median(grid.shape * grid.spacing) >= SMALLEST_HEAD_MM)
-
-
-def _lie_together(first: Survey, second: Survey) -> bool:
-    return same_voxels(first.volume.grid, second.volume.grid) and shared_outline(first, second) >= LEAST_SHARED_OUTLINE
 
 
 @dataclass(frozen=True, eq=False)
@@ -194,25 +190,31 @@ class _RawStudy:
     def _motions(self) -> Arrays:
         from vessel_tumor.imaging.registration import extent_of, register
 
-        fixed, motions = self._sketches[self._anchor], {name: np.eye(4) for name in self.surveys}
-        others = [name for name in self.surveys if name != self._anchor]
-        with ThreadPoolExecutor() as workers:
-            found = list(workers.map(lambda name: register(fixed, self._sketches[name]), others))
-        if failed := [name for name, motion in zip(others, found, strict=True) if motion is None]:
+        sketches, anchor = self._sketches, self._anchor
+        motions, go_betweens = {anchor: np.eye(4)}, [anchor]
+        # Two contrasts may share too little to be sure of, and yet each match a third.
+        for via in go_betweens:
+            left = [name for name in sketches if name not in motions]
+            with ThreadPoolExecutor() as workers:
+                found = workers.map(partial(register, sketches[via]), [sketches[name] for name in left])
+            for name, motion in zip(left, found, strict=True):
+                if motion is not None:
+                    motions[name] = motion @ motions[via]
+                    go_betweens.append(name)
+        if failed := [name for name in sketches if name not in motions]:
             raise Refusal(
-                f"The sequences do not line up: {titles(failed)} could not be registered to {titles([self._anchor])}. "
-                "Check that they show the same patient's head, or leave out the one that does not."
+                f"The sequences do not line up: {titles(failed)} could not be registered to {titles(go_betweens)}. "
+                "Check that they show the same patient's head, with left and right alike, or leave out the odd one."
             )
-        for name, motion in zip(others, found, strict=True):
-            if motion is not None and max(extent_of(motion, fixed.centre)) >= STILL:
-                motions[name] = motion
-        return motions
+        centre = self.surveys[anchor].centre
+        return {name: one if max(extent_of(one, centre)) >= STILL else np.eye(4) for name, one in motions.items()}
 
     def _motion_note(self, name: str, motion: np.ndarray) -> str:
         from vessel_tumor.imaging.registration import extent_of
 
         millimetres, degrees = extent_of(motion, self.surveys[self._anchor].centre)
-        return f"The {titles([name])} was registered to the {titles([self._anchor])}: {millimetres:.1f} mm, {degrees:.1f}°."
+        registered = f"The {titles([name])} was registered to the {titles([self._anchor])}"
+        return f"{registered}: it had moved by {millimetres:.1f} mm and {degrees:.1f}°."
 
     def _masks(self, motions: Arrays, extract: bool) -> Arrays:
         from vessel_tumor.imaging.registration import WORKING_MM, averaged, corners, moved, upright_grid
@@ -274,8 +276,8 @@ class _RawStudy:
             arrays = compute()
             try:
                 remove_idle(path.parent.parent, CACHE_SECONDS)
-                with replacing(path) as partial:
-                    np.savez_compressed(partial, **arrays)
+                with replacing(path) as hidden:
+                    np.savez_compressed(hidden, **arrays)
             except OSError as error:
                 logger.warning("An alignment could not be cached: %s", error.strerror)
         return arrays
