@@ -3,7 +3,7 @@
 import itertools
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 
 import numpy as np
 import SimpleITK as sitk
@@ -18,16 +18,28 @@ WORKING_MM = 2.0
 # Under this depth from the crown, the jaw and the neck move on their own.
 CRANIUM_MM = 140
 BODY_LEVEL = 0.1
+# The search measures in brain radii, so that a step in radians goes as far as a step in length. ITK's parameter
+# scales only steer: once the shift is right, they let a step of 4 mm become one of 4 radians.
+RADIUS_MM = 50
+_TO_RADII = np.diag([1 / RADIUS_MM] * 3 + [1])
+MOST_STEPS = 60
 # Under a head's surface lie scalp and skull; under a brain's, the edge that stripping left.
 CORE_DEPTH_MM = {True: 14, False: 6}
-# In working voxels: the blocks that vote on a motion, and how far beside it its rivals lie.
+# In working voxels: the blocks that vote on a motion, and how far each looks for a better place.
 BLOCK = 10
-PROBE = 3
-# The share of blocks that two people's brains get, and how many standard errors above that a match begins.
-CHANCE = 0.07
-LEAST_MATCH = 3.5
-# A brain and its own mirror image stay below this.
-SURE_MATCH = 20
+REACH = 2
+# Two people's brains mostly stay below the first, and one brain mostly passes the second.
+LEAST_MATCH = 0.16
+WEAK_MATCH = 0.26
+# A brain and its mirror image stay below this.
+SURE_MATCH = 0.45
+
+
+@dataclass(frozen=True, eq=False)
+class Fit:
+    # Takes a point in the fixed sequence to the same anatomy in the moving one.
+    motion: np.ndarray
+    match: float
 
 
 @dataclass(frozen=True)
@@ -136,15 +148,16 @@ class _Pair:
         seen = moving.shown if moving.has_skull else np.ones_like(moving.shown)
         region = region & fixed.shown if fixed.has_skull else region
         self._region_voxels = np.count_nonzero(region)
-        self._images = _image(fixed.volume), _image(moving.volume)
-        self._masks = _image(fixed.placed(region)) > 0, _image(moving.placed(seen)) > 0
+        volumes = fixed.volume, moving.volume, fixed.placed(region), moving.placed(seen)
+        images = [_image(moved(volume, _TO_RADII)) for volume in volumes]
+        self._images, self._masks = images[:2], [mask > 0 for mask in images[2:]]
 
     def refined(self, start: np.ndarray, level: Level) -> tuple[float, np.ndarray]:
         """The nearest best motion, after its cost: the mutual information, negated."""
-        transform = sitk.Euler3DTransform()
-        transform.SetCenter(self.centre.tolist())
+        centre, transform = self.centre / RADIUS_MM, sitk.Euler3DTransform()
+        transform.SetCenter(centre.tolist())
         transform.SetMatrix(start[:3, :3].ravel().tolist(), 1e-6)
-        transform.SetTranslation((apply_affine(start, self.centre) - self.centre).tolist())
+        transform.SetTranslation((apply_affine(start, self.centre) / RADIUS_MM - centre).tolist())
         factor = round(level.voxel_mm / WORKING_MM)
         method = sitk.ImageRegistrationMethod()
         # Sums split among threads would round differently from one machine to the next.
@@ -157,79 +170,82 @@ class _Pair:
         method.MetricUseFixedImageGradientFilterOff()
         method.MetricUseMovingImageGradientFilterOff()
         method.SetInterpolator(sitk.sitkLinear)
-        method.SetOptimizerAsRegularStepGradientDescent(level.first_step_mm, level.last_step_mm, 60, 0.6, 1e-12)
-        # So that a step turns the brain's surface about as far as it shifts it.
-        method.SetOptimizerScales([50.0**2] * 3 + [1.0] * 3)
+        steps = level.first_step_mm / RADIUS_MM, level.last_step_mm / RADIUS_MM
+        method.SetOptimizerAsRegularStepGradientDescent(*steps, MOST_STEPS, relaxationFactor=0.6)
         method.SetInitialTransform(transform)
         method.Execute(*(_binned(image, np.minimum(factor, image.GetSize())) for image in self._images))
-        motion = from_matvec(np.reshape(transform.GetMatrix(), (3, 3)), transform.TransformPoint((0.0, 0.0, 0.0)))
-        return method.GetMetricValue(), motion
+        shift = np.multiply(transform.TransformPoint((0.0, 0.0, 0.0)), RADIUS_MM)
+        return method.GetMetricValue(), from_matvec(np.reshape(transform.GetMatrix(), (3, 3)), shift)
 
-    def best_from(self, starts: list[np.ndarray]) -> tuple[float, np.ndarray]:
-        """The best match and its motion, from the starts that come out best at the coarse level."""
-        coarse, found = [], [(0.0, np.eye(4))]
+    def best_from(self, starts: list[np.ndarray]) -> Fit:
+        """Only the start that comes out best at the coarse level is followed further."""
+        coarse = []
         for start in starts:
             # ITK's word for scans that do not overlap.
             with suppress(RuntimeError):
                 coarse.append(self.refined(start, COARSE))
-        for _, motion in sorted(coarse, key=itemgetter(0))[:2]:
+        if coarse:
+            _, motion = min(coarse, key=itemgetter(0))
             with suppress(RuntimeError):
                 for level in FINE:
                     _, motion = self.refined(motion, level)
-                found.append((match(self.fixed, self.moving, motion), motion))
-        return max(found, key=itemgetter(0))
+                return Fit(motion, match(self.fixed, self.moving, motion))
+        return Fit(np.eye(4), 0.0)
 
 
 def match(fixed: Sketch, moving: Sketch, motion: np.ndarray) -> float:
-    """In how many blocks of the brain the edges run more parallel under this motion than under any just beside it.
+    """The share of the brain's blocks whose edges, shifted about, run most parallel within a voxel of this motion.
 
-    Outlines and intensities also fit between two people, but the folds of their brains do not. The result is in
-    standard errors above chance.
+    Outlines and intensities also fit between two people, but the folds of their brains do not.
     """
     grid, back = fixed.volume.grid, np.linalg.inv(motion)
     core = fixed.core & (averaged(moved(moving.placed(moving.core), back), grid) > 0.5)
-    places = np.argwhere(core)[::2]
-    blocks = np.ravel_multi_index(tuple(places.T // BLOCK), np.array(grid.shape) // BLOCK + 1)
+    core = np.pad(core, REACH)
+    places = np.flatnonzero(core)[::2]
+    blocks = np.ravel_multi_index(tuple(np.array(np.unravel_index(places, core.shape)) // BLOCK), core.shape)
+    blocks = np.unique(blocks, return_inverse=True)[1]
     if not (voters := np.bincount(blocks) > BLOCK**3 / 6).any():
         return 0.0
 
     def edges(voxels: np.ndarray) -> np.ndarray:
-        slopes = np.stack(np.gradient(np.pad(voxels, PROBE, "edge")), axis=-1)
-        squares = np.einsum("...i,...i", slopes, slopes)
-        return slopes / np.sqrt(squares + 0.1 * np.median(squares[np.pad(core, PROBE)]) + 1e-12)[..., None]
+        slopes = np.stack(np.gradient(np.pad(voxels, REACH, "edge")), axis=-1).reshape(-1, 3)
+        squares = np.einsum("ij,ij->i", slopes, slopes)
+        return slopes / np.sqrt(squares + 0.1 * np.median(squares[places]) + 1e-12)[:, None]
 
-    own = edges(fixed.volume.voxels)[tuple(places.T + PROBE)]
-    other = edges(averaged(moved(moving.volume, back), grid))
+    own, other = edges(fixed.volume.voxels)[places], edges(averaged(moved(moving.volume, back), grid))
+    shifts = np.array(list(itertools.product(range(-REACH, REACH + 1), repeat=3)))
     parallel = [
-        np.bincount(blocks, np.einsum("ij,ij->i", own, other[tuple((places + PROBE + step).T)]) ** 2)[voters]
-        for step in itertools.product((0, -PROBE, PROBE), repeat=3)
+        np.bincount(blocks, np.einsum("ij,ij->i", own, other.take(places + offset, axis=0)) ** 2)[voters]
+        for offset in shifts @ [core[0].size, core.shape[2], 1]
     ]
-    share = np.mean(parallel[0] > np.max(parallel[1:], axis=0))
-    return float((share - CHANCE) / np.sqrt(CHANCE * (1 - CHANCE) / voters.sum()))
+    share = np.mean(np.abs(shifts[np.argmax(parallel, axis=0)]).sum(axis=1) <= 1)
+    # Few blocks may agree by chance.
+    return float(share - 0.5 / np.sqrt(voters.sum()))
 
 
-def register(fixed: Sketch, moving: Sketch) -> np.ndarray | None:
-    """The motion that takes a point in `fixed` to the same anatomy in `moving`. None if no motion does."""
+def register(fixed: Sketch, moving: Sketch) -> Fit | None:
+    """None if no rigid motion makes them one brain."""
     if not (fixed.core.any() and moving.core.any()):
         return None
     if fixed.has_skull and not moving.has_skull:
         back = register(moving, fixed)
-        return None if back is None else np.linalg.inv(back)
+        return back and Fit(np.linalg.inv(back.motion), back.match)
     pair, centre = _Pair(fixed, moving), moving.centre
-    score, motion = pair.best_from([np.eye(4)])
-    if score < LEAST_MATCH:
-        # The headers are no guide. One stack's centre may lie well above or below the other's.
-        starts = [from_matvec(np.eye(3), centre - pair.centre + [0, 0, rise]) for rise in (0, -20, 20, -40, 40)]
-        score, motion = pair.best_from(starts)
-    if score < LEAST_MATCH:
-        turns = Rotation.create_group("O").as_matrix()
-        score, motion = pair.best_from([from_matvec(turn, centre - turn @ pair.centre) for turn in turns])
-    if LEAST_MATCH <= score < SURE_MATCH:
+    fit = pair.best_from([np.eye(4)])
+    # Where the headers are no guide, a stack's centre may lie well above the other's, or its axes be swapped.
+    risen = [from_matvec(np.eye(3), centre - pair.centre + [0, 0, rise]) for rise in (0, -20, 20, -40, 40)]
+    turned = [from_matvec(turn, centre - turn @ pair.centre) for turn in Rotation.create_group("O").as_matrix()]
+    for starts, enough in ((risen[:1], WEAK_MATCH), (risen[1:], LEAST_MATCH), (turned, LEAST_MATCH)):
+        if fit.match < enough:
+            fit = max(fit, pair.best_from(starts), key=attrgetter("match"))
+    if fit.match < LEAST_MATCH:
+        return None
+    if fit.match < SURE_MATCH:
         # A header with left and right swapped would put the tumour on both sides.
-        mirror = motion @ from_matvec(np.diag([-1, 1, 1]), [2 * pair.centre[0], 0, 0]) @ np.linalg.inv(motion)
-        if _Pair(fixed, replace(moving, volume=moved(moving.volume, mirror))).best_from([motion])[0] > score:
+        mirror = fit.motion @ from_matvec(np.diag([-1, 1, 1]), [2 * pair.centre[0], 0, 0]) @ np.linalg.inv(fit.motion)
+        if _Pair(fixed, replace(moving, volume=moved(moving.volume, mirror))).best_from([fit.motion]).match > fit.match:
             return None
-    return motion if score >= LEAST_MATCH else None
+    return fit
 
 
 def extent_of(motion: np.ndarray, centre: np.ndarray) -> tuple[float, float]:

@@ -26,7 +26,9 @@ ABOVE_CROWN = 10
 NETWORK_SHAPE = (128, 128, 128)
 # Beside the brain's median. Fat, CSF in T2 and lesions are brighter.
 BRIGHTEST_BRAIN = 1.3
-LEAST_AGREEMENT = 0.9
+LEAST_AGREEMENT = 0.85
+# T2 gives the loosest mask, so it counts only where no other sequence reaches.
+T2_VOTE = 0.01
 # Of the cranium's volume, scalp and sinuses included.
 LEAST_BRAIN_SHARE = 0.25
 
@@ -84,15 +86,15 @@ def brain_of(heads: Mapping[str, np.ndarray]) -> np.ndarray:
     # A lone sequence gets a second opinion from its mirror image.
     mirrors = (1, -1) if len(heads) == 1 else (1,)
     views = [
-        np.where(shown[name], found(_like_t1(head, cranium, name), mirror), np.nan)
+        (name, np.where(shown[name], found(_like_t1(head, cranium, name), mirror), np.nan))
         for (name, head), mirror in itertools.product(heads.items(), mirrors)
     ]
-    trusted = [one for one in views if any(one is not other and _agree(one, other) for other in views)]
+    trusted = [(name, one) for name, one in views if any(one is not other and _agree(one, other) for _, other in views)]
     brain = np.zeros(cranium.shape, bool)
     if trusted:
-        brain = np.nansum(trusted, axis=0) > 0.5 * np.isfinite(trusted).sum(axis=0)
+        brain = sum(np.nan_to_num(view - 0.5) * (T2_VOTE if name == "t2" else 1) for name, view in trusted) > 0
         # A dark lesion at the surface looks like the outside, so whatever one view has well within the brain stays.
-        for view in trusted:
+        for _, view in trusted:
             brain |= ndimage.binary_erosion(view > 0.5, iterations=2)
         # Such a lesion is bright in plain T2, where the network takes in some bone instead.
         if "t2" in heads:

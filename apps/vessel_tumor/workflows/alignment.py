@@ -8,6 +8,7 @@ import hashlib
 import logging
 import os
 import zipfile
+import zlib
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -33,7 +34,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 # Raise it with any change to what registration or brain extraction gives.
-METHOD_VERSION = 3
+METHOD_VERSION = 4
 CACHE_SECONDS = 30 * 24 * 3600
 SMALLEST_HEAD_MM = 70
 # In mm and degrees. Less is within the registration's own error, and not worth the blur of interpolating.
@@ -146,10 +147,16 @@ class _RawStudy:
 
     def aligned(self, strip: bool) -> Aligned:
         extract = strip and bool(self.heads)
-        motions = self._cached("motions", self._motions)
+        fits = self._cached("motions", self._fits)
+        motions = dict(zip(self.surveys, fits["motions"], strict=True))
         masks = self._cached("brain" if extract else "outline", lambda: self._masks(motions, extract))
         brain = Volume(masks["brain"], Grid(masks["brain"].shape, masks["affine"]))
         notes = [self._motion_note(name, motions[name]) for name in self.surveys if name != self._anchor]
+        notes += [
+            f"The {titles([name])} matches the rest only weakly: check that it is this patient's, and not blurred."
+            for name, weak in zip(self.surveys, fits["weak"], strict=True)
+            if weak
+        ]
         if extract:
             notes.append(f"The brain was extracted ({np.count_nonzero(brain.voxels) * brain.grid.voxel_ml:.0f} ml).")
         if extract and masks["cut_mm2"] > NOTED_CUT_MM2:
@@ -187,27 +194,30 @@ class _RawStudy:
             sketches = workers.map(lambda name: Sketch.of(self.surveys[name], name in self.heads), self.surveys)
             return dict(zip(self.surveys, sketches, strict=True))
 
-    def _motions(self) -> Arrays:
-        from vessel_tumor.imaging.registration import extent_of, register
+    def _fits(self) -> Arrays:
+        from vessel_tumor.imaging.registration import WEAK_MATCH, Fit, extent_of, register
 
         sketches, anchor = self._sketches, self._anchor
-        motions, go_betweens = {anchor: np.eye(4)}, [anchor]
+        fits, go_betweens = {anchor: Fit(np.eye(4), 1.0)}, [anchor]
         # Two contrasts may share too little to be sure of, and yet each match a third.
         for via in go_betweens:
-            left = [name for name in sketches if name not in motions]
+            left = [name for name in sketches if name not in fits]
             with ThreadPoolExecutor() as workers:
                 found = workers.map(partial(register, sketches[via]), [sketches[name] for name in left])
-            for name, motion in zip(left, found, strict=True):
-                if motion is not None:
-                    motions[name] = motion @ motions[via]
+            for name, fit in zip(left, found, strict=True):
+                if fit:
+                    fits[name] = Fit(fit.motion @ fits[via].motion, fit.match)
                     go_betweens.append(name)
-        if failed := [name for name in sketches if name not in motions]:
+        if failed := [name for name in sketches if name not in fits]:
             raise Refusal(
                 f"The sequences do not line up: {titles(failed)} could not be registered to {titles(go_betweens)}. "
                 "Check that they show the same patient's head, with left and right alike, or leave out the odd one."
             )
-        centre = self.surveys[anchor].centre
-        return {name: one if max(extent_of(one, centre)) >= STILL else np.eye(4) for name, one in motions.items()}
+        motions, centre = [fits[name].motion for name in sketches], self.surveys[anchor].centre
+        return {
+            "motions": np.array([one if max(extent_of(one, centre)) >= STILL else np.eye(4) for one in motions]),
+            "weak": np.array([fits[name].match < WEAK_MATCH for name in sketches]),
+        }
 
     def _motion_note(self, name: str, motion: np.ndarray) -> str:
         from vessel_tumor.imaging.registration import extent_of
@@ -272,7 +282,7 @@ class _RawStudy:
             with np.load(path) as stored:
                 arrays = dict(stored)
             os.utime(path.parent)
-        except (OSError, ValueError, EOFError, zipfile.BadZipFile):
+        except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error):
             arrays = compute()
             try:
                 remove_idle(path.parent.parent, CACHE_SECONDS)
