@@ -2,7 +2,11 @@
 
 import { sameGrid, stackOf } from "./grid.js";
 
-export const titleOf = (series) => `${series.SeriesNumber}: ${series.SeriesDescription}`;
+export const titleOf = (series) => `${series.SeriesNumber ?? "?"}: ${series.SeriesDescription}`;
+
+// Put off, the jump would leave OHIF's slice number behind.
+export const jumpTo = (viewport, imageIndex) =>
+  cornerstone.utilities.jumpToSlice(viewport.element, { imageIndex, debounceLoading: false });
 
 function fullestSlice({ voxels, grid: { shape } }) {
   const area = shape[0] * shape[1];
@@ -78,7 +82,9 @@ export class Canvas {
       segments: Object.fromEntries(segments),
     });
     this.#id = id;
-    this.#slices().forEach((pixels, at) => pixels.set(mask.voxels.subarray(at * pixels.length, (at + 1) * pixels.length)));
+    this.#slices().forEach((pixels, at) =>
+      pixels.set(mask.voxels.subarray(at * pixels.length, (at + 1) * pixels.length)),
+    );
     this.#firstImage = this.grid.imageIds[fullestSlice(mask)];
     for (const viewportId of viewportGridService.getState().viewports.keys()) await this.overlay(viewportId);
   }
@@ -108,12 +114,15 @@ export class Canvas {
       return segmentationService.clearSegmentationRepresentations(viewportId);
     }
     if (!segmentationService.getViewportIdsWithSegmentation(this.#id).includes(viewportId)) {
-      await segmentationService.addSegmentationRepresentation(viewportId, { segmentationId: this.#id, type: "Labelmap" });
+      await segmentationService.addSegmentationRepresentation(viewportId, {
+        segmentationId: this.#id,
+        type: "Labelmap",
+      });
     }
     const imageIndex = viewport.type === "stack" ? viewport.getImageIds().indexOf(this.#firstImage) : -1;
     if (imageIndex >= 0) {
       this.#firstImage = null;
-      await cornerstone.utilities.jumpToSlice(viewport.element, { imageIndex });
+      await jumpTo(viewport, imageIndex);
     }
   }
 }

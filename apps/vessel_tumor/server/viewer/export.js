@@ -1,20 +1,17 @@
 // Makes OHIF's own Export and Download of a DICOM SEG work, and say what became of it.
 
-import { stackOf } from "./grid.js";
 import { reasonOf } from "./server.js";
 
 const LONG_MILLISECONDS = 60000;
 
-/** OHIF takes its slices to descend along the normal, and would store any other series' mask upside down. */
-async function prepare({ representationData: { Labelmap: labelmap } }) {
-  const drawnOn = new Map(labelmap.imageIds.map((id) => [cornerstone.cache.getImage(id).referencedImageId, id]));
-  const stack = stackOf([...drawnOn.keys()]);
-  if (!stack || cornerstone.metaData.get("instance", stack.imageIds[0]).NumberOfFrames > 1) {
-    throw new Error("OHIF writes a SEG only for evenly spaced single-frame images. Use Save label in the Label mode.");
+async function prepare(segmentation) {
+  const { imageIds } = segmentation.representationData.Labelmap;
+  const drawnOn = imageIds.map((id) => cornerstone.cache.getImage(id).referencedImageId);
+  if (cornerstone.metaData.get("instance", drawnOn[0]).NumberOfFrames > 1) {
+    throw new Error("OHIF cannot write a SEG for a multi-frame series. Label it in the Label mode, and save it there.");
   }
-  labelmap.imageIds = stack.imageIds.map((id) => drawnOn.get(id)).reverse();
-  // It needs every image, but has loaded only those near the one on show.
-  await Promise.all(stack.imageIds.map((id) => cornerstone.imageLoader.loadAndCacheImage(id)));
+  // OHIF needs every image, but has loaded only those near the one on show.
+  await Promise.all(drawnOn.map((id) => cornerstone.imageLoader.loadAndCacheImage(id)));
 }
 
 /** `commands` are those of OHIF's SEG extension. Its Export is not even told which archive to store in. */

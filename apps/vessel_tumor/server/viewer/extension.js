@@ -25,6 +25,23 @@ function allowEmptySegments(segmentationService) {
   };
 }
 
+/** The stock MONAI Label panel copies every mask into the voxels of the series that was shown when it connected. */
+function guardStockDrafts({ segmentationService, uiNotificationService }) {
+  const { open } = XMLHttpRequest.prototype;
+  XMLHttpRequest.prototype.open = function (method, address, ...rest) {
+    const { pathname, searchParams } = new URL(address, location.href);
+    const labelmap =
+      pathname.startsWith("/infer/") && segmentationService.getSegmentation("1")?.representationData.Labelmap;
+    const owner = labelmap && cornerstone.metaData.get("instance", labelmap.referencedImageIds[0]).SeriesInstanceUID;
+    if (owner && owner !== searchParams.get("image")) {
+      const message = "This panel drafts on one series only. Reload the page, show the series, then connect.";
+      uiNotificationService.show({ type: "error", title: "No draft", message, duration: 15000 });
+      throw new Error(message);
+    }
+    return open.call(this, method, address, ...rest);
+  };
+}
+
 const viewportOptions = { viewportType: "stack", toolGroupId: "default", initialImageOptions: { preset: "middle" } };
 
 /** Unlike OHIF's default, it does not copy a segmentation to viewports that show other series. */
@@ -54,6 +71,7 @@ export default {
 
   async preRegistration({ servicesManager, extensionManager, commandsManager, appConfig }) {
     placeFirstFrames();
+    guardStockDrafts(servicesManager.services);
     allowEmptySegments(servicesManager.services.segmentationService);
     appConfig.httpErrorHandler = (error) => {
       const notice = { id: "archive", type: "error", title: "The archive failed", message: reasonOf(error) };

@@ -9,7 +9,14 @@ const dot = (a, b) => a[0] * b[0] + a[1] * b[1] + a[2] * b[2];
 const cross = (a, b) => [a[1] * b[2] - a[2] * b[1], a[2] * b[0] - a[0] * b[2], a[0] * b[1] - a[1] * b[0]];
 
 function pointOf({ origin, steps }, index) {
-  return origin.map((start, axis) => start + dot(index, steps.map((step) => step[axis])));
+  return origin.map(
+    (start, axis) =>
+      start +
+      dot(
+        index,
+        steps.map((step) => step[axis]),
+      ),
+  );
 }
 
 function liesAt({ origin, steps: [a, b, c] }, point, index) {
@@ -21,7 +28,12 @@ function liesAt({ origin, steps: [a, b, c] }, point, index) {
 /** Whether `part` has the voxels of `grid`, from this slice on. */
 function fits(part, grid, firstSlice) {
   const [columns, rows, slices] = part.shape.map((size) => size - 1);
-  const corners = [[0, 0, 0], [columns, 0, 0], [0, rows, 0], [0, 0, slices]];
+  const corners = [
+    [0, 0, 0],
+    [columns, 0, 0],
+    [0, rows, 0],
+    [0, 0, slices],
+  ];
   return (
     part.shape[0] === grid.shape[0] &&
     part.shape[1] === grid.shape[1] &&
@@ -42,6 +54,20 @@ function gridOfImage(imageId) {
     origin: plane.imagePositionPatient,
     steps: [along, down, cross(plane.rowCosines, plane.columnCosines)],
   };
+}
+
+export function centreOf(imageId) {
+  const image = gridOfImage(imageId);
+  return pointOf(
+    image,
+    image.shape.map((size) => (size - 1) / 2),
+  );
+}
+
+/** The index of the image whose plane passes closest to the point. */
+export function nearest(imageIds, point) {
+  const distances = imageIds.map(gridOfImage).map(({ origin, steps }) => Math.abs(dot(minus(point, origin), steps[2])));
+  return distances.indexOf(Math.min(...distances));
 }
 
 /** The grid of these images, with their ids as `imageIds` in its order. Null unless they are one even stack. */

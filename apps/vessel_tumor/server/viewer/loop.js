@@ -6,17 +6,16 @@ import { SeriesList } from "./series.js";
 import * as server from "./server.js";
 
 function same(first, second) {
-  return (
-    JSON.stringify(first.names) === JSON.stringify(second.names) &&
-    first.voxels.every((value, at) => value === second.voxels[at])
-  );
+  const [these, those] = [first.voxels, second.voxels];
+  for (let at = 0; at < these.length; at++) if (these[at] !== those[at]) return false;
+  return JSON.stringify(first.names) === JSON.stringify(second.names);
 }
 
-function factsOf({ notes = [], series = {}, volumes_ml, model_version }) {
+function factsOf({ notes, series, volumes_ml, model_version }) {
   const volumes = Object.entries(volumes_ml).filter(([, ml]) => ml !== null);
   return [
     ...notes,
-    ...Object.entries(series).map(([sequence, used]) => `${sequence}: ${used}`),
+    ...Object.entries(series).map(([sequence, used]) => `${sequence} is series ${titleOf(used)}`),
     `Draft by ${model_version}: ${volumes.map(([name, ml]) => `${name} ${ml.toFixed(1)} ml`).join(", ")}`,
   ];
 }
@@ -31,7 +30,10 @@ export class Loop {
   constructor(ohif, tasks) {
     this.#ohif = ohif;
     this.#tasks = tasks;
-    this.list = new SeriesList(ohif.servicesManager.services, Object.values(tasks).flatMap((task) => task.sequences));
+    this.list = new SeriesList(
+      ohif.servicesManager.services,
+      Object.values(tasks).flatMap((task) => task.sequences),
+    );
   }
 
   get #image() {
@@ -41,7 +43,7 @@ export class Loop {
 
   /** What `resume` needs, or null if nothing would be lost. */
   get unsaved() {
-    const mask = this.#canvas?.read();
+    const mask = this.#origin && this.#canvas.read();
     return mask && !same(mask, this.#origin.mask) ? { image: this.#image, mask, origin: this.#origin } : null;
   }
 
@@ -49,24 +51,10 @@ export class Loop {
     return !this.unsaved || confirm("The label has unsaved changes. Discard them?");
   }
 
-  /** Opens the series with this UID, or else the one that the study's case is usually labelled on. */
   async open(uid) {
-    const series = uid ? this.list.withUid(uid) : await this.#usualSeries();
-    if (!series) throw new Error(`The study has no series ${uid} that OHIF can show.`);
+    const series = this.list.withUid(uid ?? (await server.usualSeries(this.list.all[0].StudyInstanceUID)));
+    if (!series) throw new Error("The study has no such series, or OHIF cannot show it.");
     await this.workOn(series);
-  }
-
-  async #usualSeries() {
-    let refusal;
-    for (const series of this.list.all) {
-      const found = await server.caseOf(series.SeriesInstanceUID).catch((error) => void (refusal ??= error));
-      if (!found) continue;
-      const drawnOn = (await server.labelInfo(found.id))?.sequence;
-      const id = found.id.replace(/@[^@]*$/, "");
-      const usual = await server.caseOf(drawnOn ? `${id}@${drawnOn}` : id);
-      return this.list.withUid(usual.SeriesInstanceUID) ?? series;
-    }
-    throw refusal;
   }
 
   #moveTo(series) {
@@ -83,11 +71,14 @@ export class Loop {
     this.#moveTo(series);
     say("Opening the case…");
     const found = await this.#case();
-    if (!(await server.labelInfo(this.#image))) return this.draft();
+    const stored = await server.labelInfo(this.#image);
+    if (!stored) return this.draft();
     const { voxels, grid } = await server.label(this.#image);
-    const all = Object.entries(this.#tasks[found.task].names);
-    const offered = all.filter(([name, value]) => name in found.label_names || voxels.includes(value));
-    await this.#begin({ voxels, grid, names: server.namesByValue(Object.fromEntries(offered)) }, false);
+    const offered = (name, value) => name in found.label_names || voxels.includes(value);
+    await this.#begin({ voxels, grid, names: server.namesByValue(this.#tasks[found.task].names, offered) }, false);
+    if (stored.sequence && stored.sequence !== found.sequence) {
+      showFacts([`It was drawn on ${stored.sequence}, and is resampled. Saving here replaces it with this copy.`]);
+    }
     say("This is the case's saved label.");
   }
 
@@ -102,6 +93,7 @@ export class Loop {
   async #case() {
     const found = await server.caseOf(this.#image);
     part("model").value = found.task;
+    part("choose").open ||= found.doubts.length > 0;
     return found;
   }
 
@@ -114,10 +106,13 @@ export class Loop {
   async draft() {
     if (!this.mayDiscard()) return;
     const agreed = this.#canvas?.read();
-    const choices = this.list.choices;
-    const named = Object.keys(this.#tasks).find((name) => this.#tasks[name].sequences.includes(choices.split("=")[0]));
+    const { choices } = this.list;
     say("Drafting…");
-    const { result, mask } = await server.draft(named ?? (await this.#case()).task, this.#image, choices || undefined);
+    // The server may not know this series until it has the choices.
+    const [usedAs] = choices.find(([, uid]) => uid === this.#image) ?? [];
+    const chosenTask = Object.keys(this.#tasks).find((name) => this.#tasks[name].sequences.includes(usedAs));
+    const task = chosenTask ?? (await this.#case()).task;
+    const { result, mask } = await server.draft(task, this.#image, choices.map((pair) => pair.join("=")).join(","));
     // The brush still works while the model runs.
     const now = this.#canvas.read();
     if (now && agreed && !same(now, agreed) && !this.mayDiscard()) return say("Your changes are kept.");
@@ -139,25 +134,25 @@ export class Loop {
   async save() {
     const mask = this.#canvas?.read();
     if (!mask) throw new Error("There is no label. Press New draft or Start empty.");
-    const doubt = !mask.voxels.some(Boolean)
-      ? "The label is empty. Save it, to say that there is nothing to mark?"
-      : this.#origin.byModel && !this.unsaved && "You have not changed the model's draft. Save it as checked and right?";
-    if (doubt && !confirm(doubt)) return false;
+    const isEmpty = !mask.voxels.some(Boolean);
+    if (isEmpty && !confirm("The label is empty. Save it, to say that there is nothing to mark?")) return false;
+    const isDraft = !isEmpty && this.#origin.byModel && !this.unsaved;
+    if (isDraft && !confirm("You have not changed the model's draft. Save it as checked and right?")) return false;
     say("Saving…");
-    await server.save(this.#image, mask);
+    const { note } = await server.save(this.#image, mask);
     this.#origin = { mask, byModel: false };
-    showFacts([]);
+    showFacts(note ? [note] : []);
     this.refresh();
     return true;
   }
 
-  close() {
+  removeLabel() {
     this.#canvas?.remove();
   }
 
   async viewportChanged(viewportId) {
-    this.list.restorePlace(viewportId);
     this.refresh();
+    await this.list.restorePlace(viewportId);
     await this.#canvas?.overlay(viewportId);
   }
 
@@ -166,9 +161,14 @@ export class Loop {
     this.list.markShown();
     part("unsaved").hidden = !this.unsaved;
     if (!part("unsaved").hidden && part("message").className === "done") say("");
-    part("elsewhere").hidden = !shown || Boolean(this.#canvas?.liesOn(shown));
-    part("why-hidden").textContent = this.#canvas
-      ? `The label is hidden, because this series has other voxels than series ${titleOf(this.#canvas.series)}.`
-      : "";
+    part("elsewhere").hidden = !shown || shown === this.#canvas?.series;
+    part("caution").textContent = shown && this.#canvas ? this.#cautionAbout(shown) : "";
+  }
+
+  #cautionAbout(shown) {
+    const own = `The label is drawn on series ${titleOf(this.#canvas.series)}`;
+    return this.#canvas.liesOn(shown)
+      ? `${own}. It is shown here unregistered, so it is off if the patient moved.`
+      : `${own}, and hidden here because this series has other voxels.`;
   }
 }

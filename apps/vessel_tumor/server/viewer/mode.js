@@ -85,11 +85,14 @@ function override(target, own) {
   return () => Object.assign(target, stock);
 }
 
-/** There is only one label: OHIF's ways to add and store one lead to the panel's, and it brings back none itself. */
+/** There is only one label: OHIF's ways to add, store and delete one lead here, and it brings back none itself. */
 function takeOverSegmentations({ commandsManager, servicesManager }) {
   return [
     override(commandsManager.getContext("SEGMENTATION"), { storeSegmentation: { commandFn: save } }),
-    override(commandsManager.getContext("CORNERSTONE"), { createLabelmapForViewport: { commandFn: startEmpty } }),
+    override(commandsManager.getContext("CORNERSTONE"), {
+      createLabelmapForViewport: { commandFn: startEmpty },
+      deleteSegmentation: { commandFn: () => loop.mayDiscard() && loop.removeLabel() },
+    }),
     override(servicesManager.services.segmentationService, { getPresentation: () => [] }),
   ];
 }
@@ -138,7 +141,10 @@ async function modeFactory({ loadModules }) {
         loop = new Loop(ohif, await tasks);
         await loop.list.firstShown();
         part("case").hidden = part("study").hidden = false;
-        if (!rescued) return loop.open(new URL(address).searchParams.get("initialSeriesInstanceUID"));
+        loop.refresh();
+        if (!loop.list.withUid(rescued?.image)) {
+          return loop.open(new URL(address).searchParams.get("initialSeriesInstanceUID"));
+        }
         await loop.resume(rescued);
         rescued = null;
       });
@@ -153,7 +159,7 @@ async function modeFactory({ loadModules }) {
           dispatchEvent(new PopStateEvent("popstate", { state: history.state }));
         });
       }
-      loop?.close();
+      loop?.removeLabel();
       loop = null;
       part("case").hidden = part("study").hidden = true;
       say("");

@@ -23,11 +23,16 @@ const LAYOUT = `
   <ul id="vt-facts"></ul>
   <section id="vt-study" hidden>
     <h2>Series</h2>
-    <div id="vt-series"></div>
     <div id="vt-elsewhere" hidden>
-      <p id="vt-why-hidden"></p>
+      <p id="vt-caution"></p>
       <button id="vt-move">Label this series</button>
     </div>
+    <div id="vt-series"></div>
+    <details id="vt-choose">
+      <summary>Choose series</summary>
+      <div id="vt-choices"></div>
+      <small>New draft uses your choice, and the server remembers it.</small>
+    </details>
   </section>
   <section>
     <h2>Training</h2>

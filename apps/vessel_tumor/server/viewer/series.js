@@ -1,11 +1,13 @@
 // The panel's list of a study's series: which one is shown, and what each is used as.
 
-import { titleOf } from "./canvas.js";
-import { element, options, part } from "./panel.js";
+import { jumpTo, titleOf } from "./canvas.js";
+import { centreOf, nearest } from "./grid.js";
+import { element, part } from "./panel.js";
 
 export class SeriesList {
   #services;
-  #rows;
+  #buttons;
+  #choosers;
   // By viewport: the point that the next series should open at.
   #places = new Map();
 
@@ -15,12 +17,21 @@ export class SeriesList {
       .getActiveDisplaySets()
       .filter((series) => !series.unsupported)
       .sort((a, b) => a.SeriesNumber - b.SeriesNumber);
-    this.#rows = this.all.map((series) => ({
-      series,
-      button: element("button", { onclick: () => this.show(series) }, titleOf(series)),
-      use: element("select", { ariaLabel: `Use series ${series.SeriesNumber} as` }, new Option("auto", ""), ...options(sequences)),
-    }));
-    part("series").replaceChildren(...this.#rows.map(({ button, use }) => element("div", { className: "vt-row" }, button, use)));
+    this.#buttons = this.all.map((series) => element("button", { onclick: () => this.show(series) }, titleOf(series)));
+    part("series").replaceChildren(...this.#buttons);
+    this.#choosers = sequences.map((name) =>
+      element(
+        "select",
+        { name, ariaLabel: name },
+        new Option("as before", ""),
+        ...this.all.map((series) => new Option(titleOf(series), series.SeriesInstanceUID)),
+        new Option("leave out", "none"),
+        new Option("automatic", "auto"),
+      ),
+    );
+    const rowOf = (chooser) => element("div", { className: "vt-row" }, element("span", {}, chooser.name), chooser);
+    part("choices").replaceChildren(...this.#choosers.map(rowOf));
+    part("choose").open = false;
   }
 
   withUid(uid) {
@@ -49,24 +60,27 @@ export class SeriesList {
       series.displaySetInstanceUID,
     );
     for (const { viewportId } of changes) {
-      this.#places.set(viewportId, cornerstoneViewportService.getCornerstoneViewport(viewportId)?.getCamera().focalPoint);
+      const viewport = cornerstoneViewportService.getCornerstoneViewport(viewportId);
+      const imageId = viewport?.type === "stack" && viewport.getCurrentImageId();
+      if (imageId) this.#places.set(viewportId, centreOf(imageId));
     }
     viewports.setDisplaySetsForViewports(changes);
   }
 
-  restorePlace(viewportId) {
+  async restorePlace(viewportId) {
     const place = this.#places.get(viewportId);
     this.#places.delete(viewportId);
-    if (place) this.#services.cornerstoneViewportService.getCornerstoneViewport(viewportId).jumpToWorld(place);
+    if (!place) return;
+    const viewport = this.#services.cornerstoneViewportService.getCornerstoneViewport(viewportId);
+    await jumpTo(viewport, nearest(viewport.getImageIds(), place));
   }
 
   markShown() {
-    for (const { series, button } of this.#rows) button.ariaPressed = String(series === this.shown);
+    this.#buttons.forEach((button, at) => (button.ariaPressed = String(this.all[at] === this.shown)));
   }
 
-  /** The person's choices, as the server's `series` option. By UID, since two series may share a number. */
+  /** Pairs of a sequence and what was chosen for it. A series goes by its UID, since two may share a number. */
   get choices() {
-    const chosen = this.#rows.filter(({ use }) => use.value);
-    return chosen.map(({ series, use }) => `${use.value}=${series.SeriesInstanceUID}`).join(",");
+    return this.#choosers.filter(({ value }) => value).map(({ name, value }) => [name, value]);
   }
 }

@@ -15,7 +15,9 @@ async function ask(method, path, query = {}, body = undefined) {
 /** The server's reason for refusing one of OHIF's own requests, or else the error's message. */
 export function reasonOf({ response, message }) {
   try {
-    return JSON.parse(response instanceof ArrayBuffer ? new TextDecoder().decode(response) : response).detail ?? message;
+    return (
+      JSON.parse(response instanceof ArrayBuffer ? new TextDecoder().decode(response) : response).detail ?? message
+    );
   } catch {
     return response?.detail ?? message;
   }
@@ -34,10 +36,14 @@ function form(params) {
   return fields;
 }
 
-export const namesByValue = (values) => Object.fromEntries(Object.entries(values).map(([name, at]) => [at, name]));
+export function namesByValue(values, keep = () => true) {
+  const kept = Object.entries(values).filter(([name, value]) => keep(name, value));
+  return Object.fromEntries(kept.map(([name, value]) => [value, name]));
+}
 
 export const info = () => json("GET", "/info/");
 export const tasks = () => json("GET", "/ohif/tasks.json");
+export const usualSeries = (study) => json("GET", "/ohif/usual-series.json", { study });
 export const caseOf = (image) => json("GET", "/datastore/image/info", { image });
 export const nextCase = (strategy, model) => json("POST", `/activelearning/${strategy}`, {}, JSON.stringify({ model }));
 export const train = (model, minutes) => json("POST", `/train/${model}`, {}, JSON.stringify({ minutes }));
@@ -50,7 +56,8 @@ export async function draft(model, image, series) {
   const parts = await (await ask("POST", `/infer/${model}`, { image }, form(options))).formData();
   const result = JSON.parse(parts.get("params"));
   const mask = readNrrd(new Uint8Array(await parts.get("image").arrayBuffer()));
-  return { result, mask: { ...mask, names: namesByValue(result.label_names) } };
+  // Only a class that was assessed has a volume.
+  return { result, mask: { ...mask, names: namesByValue(result.label_names, (name) => name in result.volumes_ml) } };
 }
 
 export async function label(image) {
@@ -60,10 +67,19 @@ export async function label(image) {
 
 export async function save(image, { voxels, grid, names }) {
   // The server reads a voxel value as a position in the list of names.
-  const drawn = Object.keys(names).map(Number).filter((value) => voxels.includes(value));
+  const drawn = Object.keys(names)
+    .map(Number)
+    .filter((value) => voxels.includes(value));
   const positions = new Uint8Array(256).fill(255);
   [0, ...drawn].forEach((value, position) => (positions[value] = position));
   const fields = form({ label_info: drawn.map((value) => ({ name: names[value] })), client_id: "ohif" });
-  fields.set("label", writeNrrd(voxels.map((value) => positions[value]), grid), "label.nrrd");
-  await ask("PUT", "/datastore/label", { image }, fields);
+  fields.set(
+    "label",
+    writeNrrd(
+      voxels.map((value) => positions[value]),
+      grid,
+    ),
+    "label.nrrd",
+  );
+  return json("PUT", "/datastore/label", { image }, fields);
 }
