@@ -60,7 +60,9 @@ def label_of(workspace, study, grid):
 
 
 def test_mr_is_listed_page_by_page_without_fetching_it(pacs, tmp_path, monkeypatch):
-    monkeypatch.setattr(dicomweb, "PAGE", 2)
+    ask = dicomweb.DicomWeb.matches
+    # As an archive that gives two matches at a time, however many are asked for.
+    monkeypatch.setattr(dicomweb.DicomWeb, "matches", lambda *request: ask(*request)[:2])
     monkeypatch.setenv("MONAI_LABEL_DICOMWEB_SEARCH_FILTER", '{"Modality": "CT"}')
     first, series, _ = save_dicom_tumor(tmp_path / "in/a", 1, **SMALL)
     second, _, _ = save_dicom_tumor(tmp_path / "in/b", 2, ["t2"], enhanced=True, **SMALL)
@@ -79,15 +81,6 @@ def test_mr_is_listed_page_by_page_without_fetching_it(pacs, tmp_path, monkeypat
         workspace.studies.view(unused)
     workspace.studies.choose_series(unused, "tof=8")
     assert workspace.studies.view(unused).read().voxels.shape == noise().shape
-
-
-def test_an_archive_that_gives_short_pages_is_read_to_its_end(archive_programs, tmp_path):
-    with Orthanc(tmp_path / "capped", LimitFindResults=3, LimitFindInstances=3) as capped:
-        studies = {save_dicom_tumor(tmp_path / f"in/{n}", n, ["flair"], shape=(8, 8, 8))[0] for n in range(7)}
-        capped.store(tmp_path / "in")
-        workspace = Workspace(capped.url, tmp_path / "workspace")
-        workspace.catch_up()
-        assert workspace.studies.catalog.cases.keys() == studies
 
 
 def test_a_wrong_login_or_address_is_named(pacs, monkeypatch, run):

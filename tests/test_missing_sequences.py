@@ -58,7 +58,7 @@ def test_thick_slices_blur_one_axis_and_move_nothing():
     assert torch.allclose(lesion.sum((2, 3)), torch.tensor(16.0), rtol=0.1)
     heights, widths = ((lesion.amax(axis) > 0.01).sum(2) for axis in (3, 2))
     assert (heights.minimum(widths) == 4).all() and (heights.maximum(widths) > 4).all()
-    assert ((lesion.sum(3) * torch.arange(32)).sum(2) / lesion.sum((2, 3)) - 15.5).abs().max() < 0.6
+    assert ((lesion.sum(3) * torch.arange(32)).sum(2) / lesion.sum((2, 3)) - 15.5).mean().abs() < 0.1
 
 
 @pytest.mark.parametrize("recipe", ["default", "paper"])

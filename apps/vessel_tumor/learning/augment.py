@@ -88,10 +88,11 @@ class Augmenter:
         """Matrices that average one axis of a patch over thick slices, and interpolate between those."""
         thickness = self._uniform(*self._settings.thickness, *shape, 1, 1)
         steps = torch.arange(self._patch, device=self._device)
-        centres = steps[: math.ceil(self._patch / self._settings.thickness[0]) + 2] - self._uniform(0, 1, *shape, 1, 1)
-        distance = (steps[:, None] - centres * thickness).abs()
-        averaging = (thickness / 2 + 0.5 - distance).clamp(0, 1).mT
-        return (1 - distance / thickness).clamp(min=0) @ (averaging / averaging.sum(-1, keepdim=True).clamp(min=1e-6))
+        slices = steps[: math.ceil(self._patch / self._settings.thickness[0]) + 2]
+        centres = (slices - self._uniform(0, 1, *shape, 1, 1)) * thickness
+        averaging = (thickness / 2 + 0.5 - (steps[:, None] - centres.clamp(0, self._patch - 1)).abs()).clamp(0, 1).mT
+        interpolating = (1 - (steps[:, None] - centres).abs() / thickness).clamp(min=0)
+        return interpolating @ (averaging / averaging.sum(-1, keepdim=True))
 
     def _pasted(self, image: torch.Tensor, target: torch.Tensor, hidden: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """Blend lesions into other patches' healthy tissue, some of them faintly. Changes the patches in place."""

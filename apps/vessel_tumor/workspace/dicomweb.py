@@ -10,6 +10,7 @@ from typing import Any, Literal
 from urllib.parse import quote, urlsplit
 
 import requests
+from requests.adapters import HTTPAdapter, Retry
 from requests.auth import HTTPBasicAuth
 from requests_toolbelt import MultipartDecoder
 
@@ -17,8 +18,10 @@ from vessel_tumor.errors import ArchiveFault, Refusal, TooLarge
 
 Service = Literal["qido", "wado", "stow"]
 Match = dict[str, Any]
-CONNECT_SECONDS, SILENCE_SECONDS = 5, 60
+CONNECT_SECONDS, SILENCE_SECONDS = 5, 30
 PAGE = 1000
+# One for each of the server's threads.
+CONNECTIONS = 40
 MOST_MATCHES = 200_000
 LARGEST_SERIES = 2 << 30
 SERIES_UID, INSTANCE_UID = "0020000E", "00080018"
@@ -57,6 +60,9 @@ class DicomWeb:
         self._url, self._host = url, urlsplit(url).netloc
         self._session = requests.Session()
         self._session.auth = _login()
+        # An archive may close an idle connection just as it is reused. Storing an object twice does no harm.
+        again = Retry(total=1, connect=0, allowed_methods=("GET", "POST"))
+        self._session.mount(url, HTTPAdapter(pool_maxsize=CONNECTIONS, max_retries=again))
 
     @contextmanager
     def _faults(self) -> Iterator[None]:
