@@ -17,6 +17,7 @@ from vessel_tumor.imaging.skull import Survey, solid
 WORKING_MM = 2.0
 # Under this depth from the crown, the jaw and the neck move on their own.
 CRANIUM_MM = 140
+UP = np.array([0.0, 0.0, 1.0])
 BODY_LEVEL = 0.1
 # The search measures in brain radii, so that a step in radians goes as far as a step in length. ITK's parameter
 # scales only steer: once the shift is right, they let a step of 4 mm become one of 4 radians.
@@ -29,7 +30,7 @@ CORE_DEPTH_MM = {True: 14, False: 6}
 BLOCK = 10
 REACH = 2
 # Two people's brains mostly stay below the first, and one brain mostly passes the second.
-LEAST_MATCH = 0.16
+LEAST_MATCH = 0.13
 WEAK_MATCH = 0.26
 # A brain and its mirror image stay below this.
 SURE_MATCH = 0.45
@@ -112,7 +113,8 @@ class Sketch:
 
     volume: Volume
     has_skull: bool
-    # The field of view, less whatever was blanked.
+    # The field of view, and what of it was not blanked.
+    seen: np.ndarray
     shown: np.ndarray
     body: np.ndarray
     cranium: np.ndarray
@@ -124,29 +126,36 @@ class Sketch:
         source = survey.lifted()
         grid = upright_grid(corners(source.grid))
         voxels = averaged(source, grid, np.nan) / np.float32(survey.levels.bright)
-        seen, voxels = np.isfinite(voxels), np.nan_to_num(voxels).clip(0, 2)
+        return cls._drawn(np.nan_to_num(voxels).clip(0, 2), np.isfinite(voxels), grid, has_skull)
+
+    @classmethod
+    def _drawn(cls, voxels: np.ndarray, seen: np.ndarray, grid: Grid, has_skull: bool) -> "Sketch":
         body = solid(voxels > BODY_LEVEL) & seen
         cranium = cranium_of(body)
         deep = ndimage.minimum_filter(body | ~seen, 2 * round(CORE_DEPTH_MM[has_skull] / WORKING_MM) + 1)
         core = cranium & deep & ndimage.minimum_filter(seen, 3, mode="constant")
-        return cls(Volume(voxels, grid), has_skull, solid(voxels > 0) & seen, body, cranium, core)
+        return cls(Volume(voxels, grid), has_skull, seen, solid(voxels > 0) & seen, body, cranium, core)
+
+    def stripped(self, brain: np.ndarray) -> "Sketch":
+        return self._drawn(self.volume.voxels * brain, self.seen, self.volume.grid, has_skull=False)
 
     def placed(self, voxels: np.ndarray) -> Volume:
         return Volume(voxels, self.volume.grid)
 
-    @property
-    def centre(self) -> np.ndarray:
-        return apply_affine(self.volume.grid.affine, np.argwhere(self.cranium).mean(axis=0))
+    def centre(self, up: np.ndarray = UP) -> np.ndarray:
+        """Of the cranium, if the crown lies this way."""
+        points = apply_affine(self.volume.grid.affine, np.argwhere(self.body)[::7])
+        heights = points @ up
+        return points[heights > np.percentile(heights, 99.5) - CRANIUM_MM].mean(axis=0)
 
 
 class _Pair:
     def __init__(self, fixed: Sketch, moving: Sketch) -> None:
-        self.fixed, self.moving, self.centre = fixed, moving, fixed.centre
-        # The outline guides the search, but a brain's is not a head's.
-        alike = fixed.has_skull == moving.has_skull
-        region = ndimage.maximum_filter(fixed.cranium, 5) if alike else fixed.cranium
-        seen = moving.shown if moving.has_skull else np.ones_like(moving.shown)
-        region = region & fixed.shown if fixed.has_skull else region
+        self.fixed, self.moving, self.centre = fixed, moving, fixed.centre()
+        # The air just round the outline guides the search. Round a stripped brain, it was blanked on purpose.
+        region, seen = ndimage.maximum_filter(fixed.cranium, 5) & fixed.seen, moving.seen
+        if fixed.has_skull:
+            region, seen = region & fixed.shown, moving.shown
         self._region_voxels = np.count_nonzero(region)
         volumes = fixed.volume, moving.volume, fixed.placed(region), moving.placed(seen)
         images = [_image(moved(volume, _TO_RADII)) for volume in volumes]
@@ -224,20 +233,20 @@ def match(fixed: Sketch, moving: Sketch, motion: np.ndarray) -> float:
 
 
 def register(fixed: Sketch, moving: Sketch) -> Fit | None:
-    """None if no rigid motion makes them one brain."""
+    """Two heads, or two stripped brains. None if no rigid motion makes them one."""
     if not (fixed.core.any() and moving.core.any()):
         return None
-    if fixed.has_skull and not moving.has_skull:
-        back = register(moving, fixed)
-        return back and Fit(np.linalg.inv(back.motion), back.match)
-    pair, centre = _Pair(fixed, moving), moving.centre
+    pair, centre = _Pair(fixed, moving), moving.centre()
     fit = pair.best_from([np.eye(4)])
-    # Where the headers are no guide, a stack's centre may lie well above the other's, or its axes be swapped.
-    risen = [from_matvec(np.eye(3), centre - pair.centre + [0, 0, rise]) for rise in (0, -20, 20, -40, 40)]
-    turned = [from_matvec(turn, centre - turn @ pair.centre) for turn in Rotation.create_group("O").as_matrix()]
-    for starts, enough in ((risen[:1], WEAK_MATCH), (risen[1:], LEAST_MATCH), (turned, LEAST_MATCH)):
-        if fit.match < enough:
-            fit = max(fit, pair.best_from(starts), key=attrgetter("match"))
+    if fit.match < WEAK_MATCH:
+        fit = max(fit, pair.best_from([from_matvec(np.eye(3), centre - pair.centre)]), key=attrgetter("match"))
+    if fit.match < LEAST_MATCH:
+        # One stack's centre may lie well above the other's.
+        fit = pair.best_from([from_matvec(np.eye(3), centre - pair.centre + rise * UP) for rise in (-40, -20, 20, 40)])
+    if fit.match < LEAST_MATCH:
+        # A header may have its axes swapped.
+        turns = Rotation.create_group("O").as_matrix()
+        fit = pair.best_from([from_matvec(turn, moving.centre(turn @ UP) - turn @ pair.centre) for turn in turns])
     if fit.match < LEAST_MATCH:
         return None
     if fit.match < SURE_MATCH:

@@ -1,7 +1,7 @@
 """Finding the brain in a head, with deepbet.
 
 Only the first of deepbet's two networks runs. On working voxels it gives nearly the second's mask in a fifth of the
-time. It knows T1 of healthy adults, so each sequence is first made to look more like that, and several views vote.
+time. It was trained on T1 of healthy adults, so several views vote, and must agree.
 """
 
 import itertools
@@ -24,7 +24,7 @@ from vessel_tumor.imaging.skull import solid
 WINDOW = (96, 120, 120)
 ABOVE_CROWN = 10
 NETWORK_SHAPE = (128, 128, 128)
-# Beside the brain's median. Fat, CSF in T2 and lesions are brighter.
+# In T2, beside the brain's median. Fat, CSF and lesions are brighter.
 BRIGHTEST_BRAIN = 1.3
 LEAST_AGREEMENT = 0.85
 # T2 gives the loosest mask, so it counts only where no other sequence reaches.
@@ -60,14 +60,12 @@ def _window(cranium: np.ndarray) -> tuple[tuple[slice, ...], tuple[slice, ...]]:
     return tuple(map(slice, low - start, high - start)), tuple(map(slice, low, high))
 
 
-def _like_t1(head: np.ndarray, cranium: np.ndarray, name: str) -> np.ndarray:
-    tissue = cranium & (head > BODY_LEVEL)
+def _with_dark_fluid(t2: np.ndarray, cranium: np.ndarray) -> np.ndarray:
+    """More like T1: the further a voxel's brightness exceeds the brain's, the darker it becomes."""
+    tissue = cranium & (t2 > BODY_LEVEL)
     deep = tissue & ndimage.minimum_filter(cranium, (15, 15, 1))
-    ceiling = BRIGHTEST_BRAIN * np.median(head[deep if deep.any() else tissue])
-    if name != "t2":
-        return head.clip(0, ceiling)
-    # The brighter than brain, the more like fluid, which is dark in T1.
-    return np.where(head > ceiling, np.maximum(1.8 * ceiling - 0.8 * head, 0.3 * ceiling), head)
+    ceiling = BRIGHTEST_BRAIN * np.median(t2[deep if deep.any() else tissue])
+    return np.where(t2 > ceiling, np.maximum(1.8 * ceiling - 0.8 * t2, 0.3 * ceiling), t2)
 
 
 def brain_of(heads: Mapping[str, np.ndarray]) -> np.ndarray:
@@ -83,12 +81,16 @@ def brain_of(heads: Mapping[str, np.ndarray]) -> np.ndarray:
         probability[in_grid] = _probability(window[::mirror])[::mirror][in_window]
         return probability
 
+    # In plain T2 the network takes in bone, but it misses no cyst.
+    loose = found(heads["t2"]) if "t2" in heads else None
+    views = []
     # A lone sequence gets a second opinion from its mirror image.
-    mirrors = (1, -1) if len(heads) == 1 else (1,)
-    views = [
-        (name, np.where(shown[name], found(_like_t1(head, cranium, name), mirror), np.nan))
-        for (name, head), mirror in itertools.product(heads.items(), mirrors)
-    ]
+    for (name, head), mirror in itertools.product(heads.items(), (1, -1) if len(heads) == 1 else (1,)):
+        if name == "t2" and loose is not None:
+            view = np.minimum(found(_with_dark_fluid(head, cranium), mirror), loose)
+        else:
+            view = found(head, mirror)
+        views.append((name, np.where(shown[name], view, np.nan)))
     trusted = [(name, one) for name, one in views if any(one is not other and _agree(one, other) for _, other in views)]
     brain = np.zeros(cranium.shape, bool)
     if trusted:
@@ -96,9 +98,8 @@ def brain_of(heads: Mapping[str, np.ndarray]) -> np.ndarray:
         # A dark lesion at the surface looks like the outside, so whatever one view has well within the brain stays.
         for _, view in trusted:
             brain |= ndimage.binary_erosion(view > 0.5, iterations=2)
-        # Such a lesion is bright in plain T2, where the network takes in some bone instead.
-        if "t2" in heads:
-            brain |= ndimage.binary_erosion(found(heads["t2"]) > 0.5, iterations=3)
+        if loose is not None:
+            brain |= ndimage.binary_erosion(loose > 0.5, iterations=3)
     brain = solid(_largest_piece(brain))
     if np.count_nonzero(brain) < LEAST_BRAIN_SHARE * np.count_nonzero(cranium):
         raise Refusal(

@@ -12,7 +12,7 @@ import zlib
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import cached_property, partial, reduce
+from functools import cached_property, reduce
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 # Raise it with any change to what registration or brain extraction gives.
-METHOD_VERSION = 4
+METHOD_VERSION = 5
 CACHE_SECONDS = 30 * 24 * 3600
 SMALLEST_HEAD_MM = 70
 # In mm and degrees. Less is within the registration's own error, and not worth the blur of interpolating.
@@ -199,11 +199,25 @@ class _RawStudy:
 
         sketches, anchor = self._sketches, self._anchor
         fits, go_betweens = {anchor: Fit(np.eye(4), 1.0)}, [anchor]
+        stripped: dict[str, Sketch] = {}
+
+        def like(name: str, other: str) -> "Sketch":
+            """A head's outline would mislead the search for a stripped brain."""
+            if name not in self.heads or other in self.heads:
+                return sketches[name]
+            from vessel_tumor.learning.brain import brain_of
+
+            if name not in stripped:
+                head = np.where(sketches[name].shown, sketches[name].volume.voxels, np.nan)
+                stripped[name] = sketches[name].stripped(brain_of({name: head}))
+            return stripped[name]
+
         # Two contrasts may share too little to be sure of, and yet each match a third.
         for via in go_betweens:
             left = [name for name in sketches if name not in fits]
+            pairs = [(like(via, name), like(name, via)) for name in left]
             with ThreadPoolExecutor() as workers:
-                found = workers.map(partial(register, sketches[via]), [sketches[name] for name in left])
+                found = workers.map(lambda pair: register(*pair), pairs)
             for name, fit in zip(left, found, strict=True):
                 if fit:
                     fits[name] = Fit(fit.motion @ fits[via].motion, fit.match)
