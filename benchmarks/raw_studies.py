@@ -36,6 +36,7 @@ def conditions(study: Study, seed: int) -> Iterator[tuple[str, Study]]:
     head = raw_scans.with_skull(study, seed)
     yield "skull", head
     yield "skull, FLAIR alone", head.only("flair")
+    yield "skull, T2 alone", head.only("t2")
     raw = raw_scans.thick(raw_scans.moved(head, seed), t2=1, t1=0)
     yield "skull, moved, 5 mm slices in three planes", raw
     yield "all at once", raw.only(*SUBSETS["without either T1"])

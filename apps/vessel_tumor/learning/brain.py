@@ -17,7 +17,7 @@ from torch.nn import functional
 
 from vessel_tumor.errors import Refusal
 from vessel_tumor.imaging.names import titles
-from vessel_tumor.imaging.registration import BODY_LEVEL, cranium_of
+from vessel_tumor.imaging.registration import BODY_LEVEL, WORKING_MM, cranium_of
 from vessel_tumor.imaging.skull import solid
 
 # In working voxels: a usual T1's field of view. A thin stack is padded to it, not stretched.
@@ -68,7 +68,7 @@ def _with_dark_fluid(t2: np.ndarray, cranium: np.ndarray) -> np.ndarray:
     return np.where(t2 > ceiling, np.maximum(1.8 * ceiling - 0.8 * t2, 0.3 * ceiling), t2)
 
 
-def brain_of(heads: Mapping[str, np.ndarray]) -> np.ndarray:
+def brain_of(heads: Mapping[str, np.ndarray], largest_ml: float) -> np.ndarray:
     """The brain's mask, from registered sequences on one working grid, each NaN where it shows nothing."""
     shown = {name: np.isfinite(head) for name, head in heads.items()}
     heads = {name: np.nan_to_num(head) for name, head in heads.items()}
@@ -94,14 +94,15 @@ def brain_of(heads: Mapping[str, np.ndarray]) -> np.ndarray:
     trusted = [(name, one) for name, one in views if any(one is not other and _agree(one, other) for _, other in views)]
     brain = np.zeros(cranium.shape, bool)
     if trusted:
-        brain = sum(np.nan_to_num(view - 0.5) * (T2_VOTE if name == "t2" else 1) for name, view in trusted) > 0
+        votes = [(view - 0.5) * (T2_VOTE if name == "t2" else 1) for name, view in trusted]
+        brain = np.nansum(votes, axis=0) > 0
         # A dark lesion at the surface looks like the outside, so whatever one view has well within the brain stays.
         for _, view in trusted:
             brain |= ndimage.binary_erosion(view > 0.5, iterations=2)
         if loose is not None:
             brain |= ndimage.binary_erosion(loose > 0.5, iterations=3)
     brain = solid(_largest_piece(brain))
-    if np.count_nonzero(brain) < LEAST_BRAIN_SHARE * np.count_nonzero(cranium):
+    if not LEAST_BRAIN_SHARE * cranium.sum() <= brain.sum() <= largest_ml * 1000 / WORKING_MM**3:
         raise Refusal(
             f"The brain could not be found in {titles(list(heads))}. Check that it shows a head and that its header "
             "gives the right orientation, or remove the skull with another tool."

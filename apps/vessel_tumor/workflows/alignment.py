@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 # Raise it with any change to what registration or brain extraction gives.
-METHOD_VERSION = 5
+METHOD_VERSION = 7
 CACHE_SECONDS = 30 * 24 * 3600
 SMALLEST_HEAD_MM = 70
 # In mm and degrees. Less is within the registration's own error, and not worth the blur of interpolating.
@@ -130,7 +130,7 @@ def align(task: Task, volumes: Mapping[str, Volume], cache: Path | None, *, stri
     first, *others = surveys.values()
     if not (heads and (strip or others)) and all(map(first.lies_on, others)):
         return Aligned(task, volumes)
-    return _RawStudy(task, surveys, heads, cache).aligned(strip)
+    return _RawStudy(task, task.largest_brain_ml, surveys, heads, cache).aligned(strip)
 
 
 def _could_be_a_head(grid: Grid) -> bool:
@@ -140,6 +140,7 @@ def _could_be_a_head(grid: Grid) -> bool:
 @dataclass(frozen=True, eq=False)
 class _RawStudy:
     task: Task
+    largest_brain_ml: float
     surveys: Mapping[str, Survey]
     # The sequences that show the skull.
     heads: list[str]
@@ -209,7 +210,7 @@ class _RawStudy:
 
             if name not in stripped:
                 head = np.where(sketches[name].shown, sketches[name].volume.voxels, np.nan)
-                stripped[name] = sketches[name].stripped(brain_of({name: head}))
+                stripped[name] = sketches[name].stripped(brain_of({name: head}, self.largest_brain_ml))
             return stripped[name]
 
         # Two contrasts may share too little to be sure of, and yet each match a third.
@@ -254,16 +255,16 @@ class _RawStudy:
             return averaged(placed(name, voxels), frame)
 
         shown = {name: framed(name, one.shown) >= 0.5 for name, one in sketches.items()}
+        pieces = [framed(name, one.body) >= 0.5 for name, one in sketches.items() if not one.has_skull]
         if extract:
             from vessel_tumor.learning.brain import brain_of
 
-            heads = {
-                name: np.where(shown[name], framed(name, sketches[name].volume.voxels), np.nan) for name in self.heads
-            }
-            pieces = [brain_of(heads)]
-        else:
-            pieces = [framed(name, sketches[name].core) >= 0.5 for name in self.heads]
-        pieces += [framed(name, one.body) >= 0.5 for name, one in sketches.items() if not one.has_skull]
+            heads = {name: framed(name, sketches[name].volume.voxels) for name in self.heads}
+            heads = {name: np.where(shown[name], head, np.nan) for name, head in heads.items()}
+            pieces.append(brain_of(heads, self.largest_brain_ml))
+        elif not pieces:
+            # Near enough to the brain to judge coverage by.
+            pieces = [framed(name, one.core) >= 0.5 for name, one in sketches.items()]
         brain = reduce(np.logical_or, pieces)
         # Masks differ at the surface, which is no lack of coverage.
         deep = ndimage.binary_erosion(brain, iterations=2)
