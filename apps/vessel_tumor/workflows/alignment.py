@@ -25,7 +25,6 @@ from vessel_tumor.imaging.geometry import Grid, Volume, resampled
 from vessel_tumor.imaging.names import titles
 from vessel_tumor.imaging.scan import Scan, thinned
 from vessel_tumor.imaging.skull import Survey
-from vessel_tumor.learning.prepare import bounding_box
 from vessel_tumor.tasks import Task
 from vessel_tumor.workspace.files import remove_idle, replacing
 
@@ -273,7 +272,7 @@ class _RawStudy:
         if not self.heads:
             # Whoever stripped the scans chose their outline.
             brain = ndimage.binary_dilation(brain)
-        box = bounding_box(brain, 1)
+        (box,) = ndimage.find_objects(ndimage.binary_dilation(brain).view(np.uint8))
         return {
             "brain": brain[box],
             "affine": frame.affine @ from_matvec(np.eye(3), [side.start for side in box]),
