@@ -13,13 +13,14 @@ from support import itk_affine, itk_voxels, save, save_tumor, save_vessels
 def test_check_says_what_was_found_and_skipped_and_writes_nothing(run, studies):
     save_tumor(studies, "good1", 1)
     save_tumor(studies, "part1", 2, labelled=False)
-    (studies / "part1_t2.nii.gz").unlink()
+    for name in ("t2", "flair"):
+        (studies / f"part1_{name}.nii.gz").unlink()
     (studies / "broken.nii.gz").write_bytes(b"not a scan")
     save(studies / "labels/final/nobody.nii.gz")
     before = set(studies.rglob("*"))
     lines = run("check", studies).splitlines()
     assert lines[1].split() == ["good1", "tumor", "t1c", "flair", "t2", "t1", "yes"]
-    assert "missing T2" in lines[2]
+    assert "needs FLAIR or T2" in lines[2]
     assert "broken.nii.gz" in lines[3]
     assert "nobody.nii.gz" in lines[4]
     assert set(studies.rglob("*")) == before
@@ -65,7 +66,7 @@ BARE_HOST = """
 import sys
 for name in "monailabel fastapi starlette uvicorn SimpleITK nrrd pydicom tqdm psutil requests imagecodecs".split():
     sys.modules[name] = None
-for name in ("onnx", "onnxruntime"):
+for name in ("onnx", "onnxruntime", "highdicom", "deepbet", "platformdirs"):
     sys.modules[name] = None
 from vessel_tumor.cli import main
 sys.exit(main())

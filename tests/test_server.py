@@ -158,18 +158,40 @@ def test_a_volume_loaded_in_slicer(server, tmp_path, model, title, file):
     assert "session" in refusal(server.request("POST", f"/infer/{model}?image={Path(file).name}&session_id={session}"))
 
 
+def test_a_flair_loaded_in_slicer_gets_the_whole_tumour_and_comes_back_as_that(server, tmp_path):
+    sequences, truth = tumor_phantom(11)
+    file = str(save(tmp_path / "tmp5k.nii.gz", sequences["flair"].voxels, truth.grid.affine))
+    session = server.client.create_session(file)["session_id"]
+    mask, result = mask_of(server, "tumor", "new9_flair", session_id=session)
+    found = mask.get_fdata() == list(result["label_names"]).index("whole_tumor") + 1
+    assert np.array_equal(found, mask.get_fdata() > 0) and found[truth.voxels == 2].mean() > 0.7
+    assert list(result["volumes_ml"]) == ["whole_tumor"] and "enhancement was not assessed" in result["notes"][0]
+    assert "says which it is" in refusal(server.request("POST", f"/infer/tumor?image=Volume&session_id={session}"))
+
+    server.client.upload_image(file, "new9_flair")
+    server.submit_like_slicer("new9_flair", {"whole_tumor": found}, mask.affine)
+    stored = server.studies / "labels/final/new9.nii.gz"
+    assert (
+        np.array_equal(voxels_of(stored), 4 * found)
+        and b'"labels": {"whole_tumor": 4}' in nib.load(stored).header.extensions[0].content
+    )
+
+
 def test_the_wrong_scan_for_a_model_is_refused_with_the_cause(server):
     save(server.studies / "lone1_T1w.nii.gz")
     save_tumor(server.studies, "part1", 1, labelled=False)
-    (server.studies / "part1_flair.nii.gz").unlink()
+    for sequence in ("flair", "t2"):
+        (server.studies / f"part1_{sequence}.nii.gz").unlink()
+    save(server.studies / "dark1_T1_FLAIR.nii.gz")
     for sequence in SEQUENCES:
         save(server.studies / f"head1_{sequence}.nii.gz", noise(0, (60, 60, 60)), np.diag([3, 3, 3, 1.0]))
     causes = {
         "vessel?image=lone1_T1w": "has T1",
         "vessel?image=glioma3": "Use the tumor model",
         "tumor?image=angio3_tof": "has TOF angiogram",
-        "tumor?image=part1": "missing FLAIR",
-        "tumor?image=head1": "skull",
+        "tumor?image=part1": "needs FLAIR or T2",
+        "tumor?image=dark1_T1_FLAIR": "T1-weighted FLAIR",
+        "tumor?image=head1": "do not line up",
         "spleen?image=glioma3": "vessel, tumor",
     }
     for request, cause in causes.items():
