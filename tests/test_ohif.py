@@ -76,9 +76,10 @@ def viewer(running, server, request):
 
 @pytest.fixture
 def add_study(archive, server, tmp_path):
-    def add(images, **tags):
+    def add(images, alter=lambda folder: None, **tags):
         volumes = {name: (voxels(image), image.affine) for name, image in images.items() if name in SEQUENCES}
         uids = write_study(tmp_path / "study", volumes, **tags)
+        alter(tmp_path / "study")
         archive.store(tmp_path / "study")
         server.request("POST", "/reload").raise_for_status()
         return uids
@@ -97,6 +98,17 @@ def acquired(scans, names, axes, *, oblique=False):
         image = scans[name].as_reoriented(ornt_transform(io_orientation(scans[name].affine), axcodes2ornt(axes)))
         images[name] = nib.Nifti1Image(voxels(image), tilted(image.affine) if oblique else image.affine)
     return images
+
+
+def give_frames_private_uids(folder):
+    """As Philips does."""
+    (path,) = folder.glob("*/*")
+    image = pydicom.dcmread(path)
+    for frame in image.PerFrameFunctionalGroupsSequence:
+        own = pydicom.Dataset()
+        own.SOPInstanceUID = pydicom.uid.generate_uid()
+        frame.private_block(0x2005, "Philips MR Imaging DD 005", create=True).add_new(0x0F, "SQ", [own])
+    image.save_as(path)
 
 
 def sampled(values, affine, points, order=0):
@@ -229,7 +241,7 @@ def test_the_tumor_loop_on_an_oblique_descending_series(viewer, server, archive,
 
 def test_the_vessel_loop_on_a_coronal_multi_frame_series(viewer, server, scans, add_study):
     images = acquired(scans, ["tof", "vessel"], "LIA")
-    study, series = add_study(images, enhanced=True)
+    study, series = add_study(images, give_frames_private_uids, enhanced=True)
     scan, before = images["tof"], completed(server)
 
     viewer.open()
@@ -238,12 +250,18 @@ def test_the_vessel_loop_on_a_coronal_multi_frame_series(viewer, server, scans, 
     draft = draft_of(server, "vessel", series["tof"], scan)
     assert_overlay_shows(viewer, scan, draft, images["vessel"])
     viewer.choose_tool("Brush")
-    distance = stroke_beside(viewer, scan, draft)
 
-    # Neither closing the page nor a refusal loses the work.
+    # The work survives a draft that was under way, a reload and a refusal.
+    held = []
+    viewer.page.route("**/infer/**", lambda route: held.append(route), times=1)
+    with viewer.page.expect_request("**/infer/**"):
+        viewer.press("New draft", answer=False)
+    distance = stroke_beside(viewer, scan, draft)
+    held[0].continue_()
+    assert viewer.message() == "Your changes are kept."
     with viewer.page.expect_event("dialog"):
         viewer.page.evaluate("setTimeout(() => location.reload())")
-    assert viewer.questions == ["beforeunload"]
+    assert viewer.questions == [DISCARD, "beforeunload"]
     viewer.rename_segment("aneurysm")
     assert viewer.do("Save label").startswith("Not saved. The segment 'aneurysm' is not part of a vessel label.")
     assert completed(server) == before

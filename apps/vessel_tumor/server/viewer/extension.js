@@ -4,6 +4,8 @@ import { mendExport } from "./export.js";
 import { panel } from "./panel.js";
 import { reasonOf } from "./server.js";
 
+const UNNAMED_TAG = /^[0-9a-f]{8}$/i;
+
 /** OHIF gives the first frame of a multi-frame image the position of whichever frame it looked at last. */
 function placeFirstFrames() {
   const { metaData } = cornerstone;
@@ -14,6 +16,21 @@ function placeFirstFrames() {
     const alias = imageId.replace(/1$/, "01");
     return metaData.get("instance", alias)?.NumberOfFrames > 1 ? metaData.get(type, alias) : undefined;
   }, aboveOhif);
+}
+
+/** OHIF copies each frame's tags over the image's. Philips keeps another UID among its private ones. */
+function dropPrivateFrameTags(displaySetService) {
+  const make = displaySetService.makeDisplaySets.bind(displaySetService);
+  displaySetService.makeDisplaySets = (instances, ...options) => {
+    const groups = instances.flatMap((image) => [
+      image.SharedFunctionalGroupsSequence,
+      image.PerFrameFunctionalGroupsSequence,
+    ]);
+    for (const group of groups.flat().filter(Boolean)) {
+      for (const key of Object.keys(group)) if (UNNAMED_TAG.test(key)) delete group[key];
+    }
+    return make(instances, ...options);
+  };
 }
 
 /** OHIF looks up each segment's centre as it opens a SEG, and fails on a class that is absent. */
@@ -71,6 +88,7 @@ export default {
 
   async preRegistration({ servicesManager, extensionManager, commandsManager, appConfig }) {
     placeFirstFrames();
+    dropPrivateFrameTags(servicesManager.services.displaySetService);
     guardStockDrafts(servicesManager.services);
     allowEmptySegments(servicesManager.services.segmentationService);
     appConfig.httpErrorHandler = (error) => {

@@ -72,7 +72,7 @@ export function nearest(imageIds, point) {
 
 /** The grid of these images, with their ids as `imageIds` in its order. Null unless they are one even stack. */
 export function stackOf(imageIds) {
-  if (imageIds.length < 2) return null;
+  if (imageIds.length < 2 || !imageIds.every((id) => cornerstone.metaData.get("imagePlaneModule", id))) return null;
   const images = imageIds.map((imageId) => ({ imageId, ...gridOfImage(imageId) }));
   const [along, down, normal] = images[0].steps;
   images.sort((a, b) => dot(minus(a.origin, b.origin), normal));

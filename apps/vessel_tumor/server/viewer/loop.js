@@ -117,6 +117,7 @@ export class Loop {
     const now = this.#canvas.read();
     if (now && agreed && !same(now, agreed) && !this.mayDiscard()) return say("Your changes are kept.");
     await this.#begin(mask, true);
+    part("model").value = task;
     showFacts(factsOf(result));
     say("This is the model's draft. Correct it, then save.");
   }
