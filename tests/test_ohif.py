@@ -177,7 +177,7 @@ def assert_painted(label, before, distance, value, radius=BRUSH_MM):
 def assert_trains_on(viewer, server, task, case):
     viewer.part("minutes").fill("0.05")
     viewer.press("Train")
-    viewer.page.wait_for_selector("#vt-training:is(.done, .fault)")
+    viewer.page.wait_for_selector(f"#vt-training.done:has-text('{task}:'), #vt-training.fault")
     status = server.finished_training()
     assert (status["status"], status["request"]["model"]) == ("DONE", task), viewer.part("training").inner_text()
     assert status["result"]["message"] in viewer.part("training").inner_text()

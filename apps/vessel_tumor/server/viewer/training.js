@@ -36,7 +36,10 @@ async function keepFollowing() {
 
 export function startTrainingSection(models) {
   part("model").append(...options(models));
-  part("train").onclick = () => server.train(part("model").value, part("minutes").value).then(keepFollowing, showFault);
+  part("train").onclick = () => {
+    show("Starting…");
+    server.train(part("model").value, part("minutes").value).then(keepFollowing, showFault);
+  };
   part("stop").onclick = () => server.stopTraining().then(keepFollowing, showFault);
   keepFollowing();
 }
