@@ -110,6 +110,15 @@ def test_a_failing_archive_leaves_no_half_case_and_loses_no_label(pacs, tmp_path
     assert "has no copy" in submit_label(workspace, workspace.studies.view(f"{study}@t2"), file, "final", {})
     assert workspace.labels.finished(workspace.studies.catalog.cases) == {study}
 
+    # The study's other case fails to come, which leaves this one usable.
+    pacs.cut_after = None
+    write_series(tmp_path / "tof", noise(0, (96, 96, 12)), AFFINE, "TOF", study_uid=study, number=7)
+    pacs.store(tmp_path / "tof")
+    pacs.cut_after = 100_000
+    with pytest.raises(ArchiveFault):
+        workspace.studies.view(f"{study}_tof")
+    assert workspace.studies.view(series["flair"]).case.inputs == ["flair", "t2"]
+
 
 def test_a_study_that_is_still_arriving_is_fetched_again(pacs, tmp_path):
     study, series, _ = save_dicom_tumor(tmp_path / "in", 1, ["flair", "t1c"], **SMALL)
@@ -145,7 +154,12 @@ def test_only_a_persons_newest_segmentation_counts(pacs, tmp_path, run):
     push(by_class(truth[::-1]), date="20250102")
     assert np.array_equal(label_of(workspace, study, label.grid), truth)
     report = run("check", pacs.url)
-    assert "1 labelled" in report and "'Segment 1' is not part" in report and "saved unchanged" in report
+    assert (
+        "1 labelled" in report
+        and "'Segment 1' is not part" in report
+        and "saved unchanged" in report
+        and "dated before" in report
+    )
 
     # A label from Slicer goes to the archive, and does not come back as a correction.
     file = save(tmp_path / "label.nii.gz", truth[:, ::-1], label.grid.affine)
@@ -160,15 +174,18 @@ def test_copies_make_room_but_labelled_studies_stay(pacs, tmp_path, monkeypatch)
     labelled, _, label = save_dicom_tumor(tmp_path / "in/a", 1, ["flair"], **SMALL)
     other, _, _ = save_dicom_tumor(tmp_path / "in/b", 2, ["flair"], **SMALL)
     pacs.store(tmp_path / "in", save_seg(tmp_path / "seg.dcm", tmp_path / "in/a/flair", by_class(label.voxels)))
+    draft = save_seg(tmp_path / "draft.dcm", tmp_path / "in/b/flair", by_class(label.voxels), automatic=True)
+    pacs.store(draft)
     workspace = listed(pacs)
+    assert not workspace.studies.catalog.cases[other].fetched
     stamp = workspace.studies.view(other).case.stamp
     monkeypatch.setattr(archives, "MOST_UNLABELLED_BYTES", 1000)
     workspace.catch_up()
     cases = workspace.studies.refresh().cases
     assert cases[labelled].fetched and not cases[other].fetched and cases[other].stamp == stamp
 
-    for patient in pacs.request("GET", "/patients").json():
-        pacs.request("DELETE", f"/patients/{patient}")
+    for series in pacs.request("POST", "/tools/find", json={"Level": "Series", "Query": {"Modality": "MR"}}).json():
+        pacs.request("DELETE", f"/series/{series}")
     assert np.array_equal(label_of(workspace, labelled, label.grid), label.voxels)
     assert list(workspace.studies.catalog.cases) == [labelled]
 

@@ -13,13 +13,15 @@ import pytest
 import harness
 from dicom_writer import write_series
 from harness import voxels_of
-from support import AFFINE, by_class, itk_affine, noise, save, save_dicom_tumor, save_seg, save_tumor, tilted
-from vessel_tumor.errors import Refusal
+from support import AFFINE, by_class, classes, itk_affine, noise, save, save_dicom_tumor, save_seg, save_tumor, tilted
+from vessel_tumor.errors import Conflict, Refusal
 from vessel_tumor.imaging.dicom import instances
 from vessel_tumor.imaging.geometry import Grid, Volume, resampled
 from vessel_tumor.tasks import TUMOR
 from vessel_tumor.workflows.check import check_case
 from vessel_tumor.workflows.demo import tumor_phantom
+from vessel_tumor.workflows.options import TrainOptions
+from vessel_tumor.workflows.plan import plan_training
 from vessel_tumor.workflows.submit import submit_label
 from vessel_tumor.workspace.workspace import Workspace, visiting
 
@@ -101,7 +103,8 @@ def test_two_series_that_fit_equally_wait_for_a_choice(studies, run, tmp_path):
 
     assert "fit equally" in run("choose", studies, study)
     assert "fit equally" not in run("choose", studies, study, "--series", f"flair={repeat},t1=none")
-    assert segment(run, studies, output)["sequences"] == ["t1c", "flair", "t2"]
+    (tmp_path / "elsewhere").mkdir()
+    assert segment(run, studies, output, "--models-from", tmp_path / "elsewhere")["sequences"] == ["t1c", "flair", "t2"]
     for choice, cause in [("flair=77", "no series '77'"), ("adc=1", "must give each"), ("t1=1,t1c=1", "two sequences")]:
         assert cause in run("choose", studies, study, "--series", choice, status=1)
     assert "fit equally" in run("choose", studies, study, "--series", "flair=auto")
@@ -139,9 +142,40 @@ def test_a_labelled_series_keeps_its_place_when_another_arrives(workspace, studi
     second_flair(studies / "again", study, **SMALL)
     case = workspace.studies.view(study).case
     assert not case.doubts and workspace.labels.read(case).sequence == "flair"
+    with pytest.raises(Conflict, match="out of use"):
+        workspace.studies.choose_series(study, "flair=9")
+    assert workspace.studies.choose_series(study, "flair=auto").chosen == {"flair": series["flair"]}
 
 
-def test_the_newest_segmentation_by_a_person_is_the_label(workspace, studies):
+def test_a_patients_studies_are_held_out_together_whichever_series_are_chosen(workspace, studies, train):
+    def add(seed, patient):
+        study, _, label = save_dicom_tumor(studies / str(seed), seed, ["t1c", "flair"], PatientID=patient, **SMALL)
+        save_seg(studies / f"{seed}.dcm", studies / f"{seed}/flair", by_class(label.voxels))
+        return study
+
+    def trained_on():
+        train(1)
+        return {use.case for use in workspace.versions.get(TUMOR, "latest").card.trained_on}
+
+    first = {add(seed, f"P{seed}") for seed in range(4)}
+    assert trained_on() == first
+    follow_up = add(4, "P0")
+    assert trained_on() == {*first, follow_up}
+    held_out = add(5, "P5")
+    assert trained_on() == {*first, follow_up}
+    workspace.studies.choose_series(held_out, "t1c=none")
+    add(6, "P5")
+    assert trained_on() == {*first, follow_up}
+
+
+def test_thick_slices_train_beside_thin_ones(workspace, studies):
+    for name, spacing in {"a": (1, 1, 1), "b": (1, 1, 1), "c": (0.45, 0.45, 6.5), "d": (5, 0.45, 0.45)}.items():
+        for suffix, voxels in (("flair", noise()), ("seg", classes())):
+            save(studies / f"{name}_{suffix}.nii.gz", voxels, np.diag([*spacing, 1]))
+    assert len(plan_training(workspace, TUMOR, TrainOptions()).cases) == 4
+
+
+def test_the_newest_segmentation_by_a_person_is_the_label(workspace, studies, run):
     study, _, label = save_dicom_tumor(studies, 1, **SMALL)
     truth, source = label.voxels, studies / "flair"
 
@@ -160,11 +194,13 @@ def test_the_newest_segmentation_by_a_person_is_the_label(workspace, studies):
     save_seg(studies / "c", source, {"whole_tumor": truth > 0}, date="20240303")
     assert np.array_equal(stored(), 4 * (truth > 0))
     save_seg(studies / "d", source, by_class(truth[::-1]), date="20250102")
-    with pytest.raises(Refusal, match="saved unchanged"):
-        stored()
     save_seg(studies / "e", source, {"Ventricles": truth > 0}, date="20250103")
-    with pytest.raises(Refusal, match="'Ventricles' is not part"):
-        stored()
+    assert np.array_equal(stored(), 4 * (truth > 0))
+    report = run("check", studies)
+    assert "saved unchanged" in report and "'Ventricles' is not part" in report
+    for name in "abc":
+        (studies / name).unlink()
+    assert not workspace.labels.finished(workspace.studies.refresh().cases)
 
 
 def test_a_segmentation_written_into_the_studies_is_a_draft_and_spares_other_files(studies, run):

@@ -92,7 +92,7 @@ def test_rounding_is_accepted_and_another_scan_is_named(submit):
         (classes(), ["edema", "cyst", "enhancing_tumor"], "'cyst'"),
         (classes(), ["vessel", "edema", "enhancing_tumor"], "'vessel'"),
         (classes(), ["edema", "necrotic_core"], r"values \[3\]"),
-        (classes().clip(0, 1), ["tumor_core", *TUMOR.labels], "not its parts"),
+        (classes().clip(0, 1), ["tumor_core", "edema"], "not its parts"),
         (classes().clip(0, 1), None, "only the value 1"),
         (classes() + 1, None, "no known tumor numbering"),
         (classes() / np.float32(3), None, "whole numbers"),

@@ -6,17 +6,16 @@ import logging
 import sys
 import time
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from pathlib import Path
 
 from vessel_tumor import __version__
-from vessel_tumor.errors import Conflict, NotFound, Refusal
+from vessel_tumor.errors import Conflict, Refusal
 from vessel_tumor.tasks import TASKS
 from vessel_tumor.terminal import ProgressBar, print_table, printable, tracked
 from vessel_tumor.workspace.cases import Source
 from vessel_tumor.workspace.locations import Location, location_of
 from vessel_tumor.workspace.runs import Run
-from vessel_tumor.workspace.versions import starters_named
+from vessel_tumor.workspace.versions import Version, starters_named
 from vessel_tumor.workspace.workspace import Workspace, visiting, workspace_near
 
 
@@ -82,8 +81,9 @@ def choose(args: argparse.Namespace) -> int:
     return 0
 
 
-def _workspace_near(args: argparse.Namespace, place: Location) -> AbstractContextManager[Workspace]:
-    return workspace_near(args.models_from or place, args.workspace, starters_named(args.starters))
+def _version(args: argparse.Namespace, near: Location) -> Version:
+    with workspace_near(args.models_from or near, args.workspace, starters_named(args.starters)) as workspace:
+        return workspace.versions.get(TASKS[args.model], args.version)
 
 
 def _relaunched(args: argparse.Namespace) -> int | None:
@@ -104,10 +104,8 @@ def segment(args: argparse.Namespace) -> int:
     from vessel_tumor.workflows import export
 
     task = TASKS[args.model]
-    if not args.input.exists():
-        raise NotFound(f"{args.input} does not exist.")
-    with _workspace_near(args, args.input) as workspace:
-        version = workspace.versions.get(task, args.version)
+    version = _version(args, args.input)
+    with workspace_near(args.input, None if args.models_from else args.workspace, None) as workspace:
         plan = export.plan_masks(task, args.input, args.output, workspace, args.sequences, args.sequence, args.series)
         if (status := _relaunched(args)) is not None:
             return status
@@ -192,8 +190,7 @@ def evaluate(args: argparse.Namespace) -> int:
         raise Refusal("Training options need --folds.")
     if args.folds is not None and (args.version != "served" or args.models_from):
         raise Refusal("--folds trains its own models, so it takes neither --version nor --models-from.")
-    with _workspace_near(args, args.studies) as near:
-        version = near.versions.get(task, args.version) if args.folds is None else None
+    version = _version(args, args.studies) if args.folds is None else None
     notes: dict[str, list[str]] = {}
     with visiting(
         args.studies, None if args.models_from else args.workspace, starters_named(args.starters)

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from vessel_tumor.errors import NotFound
 from vessel_tumor.recipes import Adversary, Augmentation, Network, Optimisation, Preparation, Recipe
 
-
 # A DICOM code: its value, scheme and meaning.
 Code = tuple[str, str, str]
 

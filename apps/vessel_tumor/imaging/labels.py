@@ -63,6 +63,7 @@ def read_label(
     tasks: Sequence[Task],
     grids: Mapping[str, Grid],
     *,
+    drawn_on: str | None = None,
     stated: Legend | None = None,
     fallback: Legend | None = None,
     possible: Legend | None = None,
@@ -73,7 +74,9 @@ def read_label(
     `fallback`. With none, the task's usual numbers apply, unless a `possible` legend reads them otherwise.
     """
     header, voxels = read_channels(path)
-    sequence = sequence_under(header, grids)
+    # Sequences may share a grid though the patient moved between them.
+    first = header.notes["scan"][0] if "scan" in header.notes else drawn_on
+    sequence = sequence_under(header, dict(sorted(grids.items(), key=lambda entry: entry[0] != first)))
     if header.segments:
         masks = _segment_masks(header, voxels)
     else:
@@ -129,7 +132,8 @@ def _only_reading(task: Task, voxels: np.ndarray, possible: Legend | None) -> Le
     """The usual numbering or the possible one: whichever fits, or either if they agree."""
     present = _values_in(voxels)
     values, readings = np.array(sorted(present)), {}
-    if possible:
+    # This app's own outline, with its names lost, must not be read as a dataset's class.
+    if possible and present != {*task.outline.values()}:
         with suppress(Refusal):
             readings[classes_of(task, _named_masks(values, possible), values.shape).tobytes()] = possible
     try:

@@ -9,8 +9,8 @@ from vessel_tumor.workspace.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 SECONDS_BETWEEN_ROUNDS = 15
-# A large archive's first listing goes on while the server answers.
-START_PATIENCE_SECONDS = 20
+# A large archive's first listing, and its many corrections, go on while the server answers.
+PATIENCE_SECONDS = 20
 
 
 def watch_archive(workspace: Workspace) -> None:
@@ -21,7 +21,7 @@ def watch_archive(workspace: Workspace) -> None:
         while True:
             fault = ""
             try:
-                workspace.catch_up()
+                workspace.catch_up(PATIENCE_SECONDS)
             except Refusal as refusal:
                 fault = str(refusal)
             # Whatever went wrong in one round, the next must come. The error's text may quote DICOM.
@@ -34,4 +34,4 @@ def watch_archive(workspace: Workspace) -> None:
             time.sleep(SECONDS_BETWEEN_ROUNDS)
 
     threading.Thread(target=watch, daemon=True).start()
-    listed.wait(START_PATIENCE_SECONDS)
+    listed.wait(PATIENCE_SECONDS)

@@ -11,6 +11,7 @@ from monailabel.interfaces.datastore import Datastore
 from vessel_tumor.errors import Conflict, NotFound, Refusal
 from vessel_tumor.imaging.formats import split_name, write_volume
 from vessel_tumor.imaging.names import UNKNOWN
+from vessel_tumor.server.archive_watch import PATIENCE_SECONDS
 from vessel_tumor.workflows import submit
 from vessel_tumor.workspace.cases import Case, View
 from vessel_tumor.workspace.dicom_cases import described
@@ -22,7 +23,16 @@ VIEWABLE = (".nii.gz", ".nii", ".nrrd", ".mha")
 VIEW_IDLE_SECONDS = 24 * 3600
 OPEN_VIEWS = 200
 # These describe the stored voxels, so a client cannot edit them.
-FIXED_LABEL_INFO = ("label_info", "params", "model_version", "saved_at", "made_at", "seg", "sequence")
+FIXED_LABEL_INFO = (
+    "label_info",
+    "params",
+    "model_version",
+    "saved_at",
+    "made_at",
+    "seg",
+    "sequence",
+    "SeriesInstanceUID",
+)
 
 
 def _is_viewable(view: View) -> bool:
@@ -76,7 +86,7 @@ class StudiesDatastore(Datastore):
         self._description = description
 
     def refresh(self) -> None:
-        self.workspace.catch_up()
+        self.workspace.catch_up(PATIENCE_SECONDS)
         self._studies.refresh()
 
     def list_images(self) -> list[str]:

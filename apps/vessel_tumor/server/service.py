@@ -4,6 +4,7 @@ from collections import Counter
 from contextlib import suppress
 
 from vessel_tumor.errors import ArchiveFault
+from vessel_tumor.server.archive_watch import PATIENCE_SECONDS
 from vessel_tumor.server.datastore import StudiesDatastore
 from vessel_tumor.server.inference import Segmenter
 from vessel_tumor.server.jobs import JobQueue
@@ -16,7 +17,6 @@ from vessel_tumor.workspace.files import remove_idle
 from vessel_tumor.workspace.workspace import Workspace
 
 ABANDONED_SECONDS = 8 * 24 * 3600
-CATCH_UP_SECONDS = 20
 
 
 class Service:
@@ -37,7 +37,7 @@ class Service:
     def catch_up(self) -> None:
         """Take in an archive's latest corrections. What is here can be trained on while the archive is down."""
         with suppress(ArchiveFault):
-            self.workspace.catch_up(wait_seconds=CATCH_UP_SECONDS)
+            self.workspace.catch_up(PATIENCE_SECONDS)
 
     def label_names(self) -> list[str]:
         """On each new sample Slicer runs the model that owns the first label, so the commoner task leads."""

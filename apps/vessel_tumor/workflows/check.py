@@ -41,5 +41,8 @@ def skipped_files(workspace: Workspace) -> list[Skipped]:
     stored = (path for path in sorted(workspace.root.glob("labels/*/**/[!.]*")) if split_name(path.name)[1])
     reason = "It is not labels/<tag>/<case id> for any usable case. A finished label's tag is final, in lower case."
     refused = workspace.archive.corrections.refusals() if workspace.archive else {}
-    segs = (Skipped(Path(f"SEG {uid}"), refusal) for uid, refusal in refused.items())
+    segs = [Skipped(Path(f"SEG {uid}"), refusal) for uid, refusal in refused.items()]
+    for case in catalog.cases.values():
+        refusals = ((seg.file, labels.refusal_of(case, seg)) for seg in case.segs)
+        segs += [Skipped(file.path, refusal, file.member) for file, refusal in refusals if refusal]
     return [*catalog.skipped, *segs, *(Skipped(path, reason) for path in stored if path not in used)]

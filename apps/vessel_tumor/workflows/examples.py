@@ -39,7 +39,15 @@ class Example:
 def labelled_cases(workspace: Workspace, task: Task) -> list[Case]:
     cases = [case for case in workspace.studies.refresh().cases.values() if case.task is task]
     labelled = workspace.labels.find(cases, FINAL)
-    return [workspace.studies.fetched(case) for case in cases if case.id in labelled]
+    return [_fetched_if_possible(workspace, case) for case in cases if case.id in labelled]
+
+
+def _fetched_if_possible(workspace: Workspace, case: Case) -> Case:
+    """One that stays in the archive is refused when it is read, and the others can still be used."""
+    try:
+        return workspace.studies.fetched(case)
+    except Refusal:
+        return case
 
 
 def read_example(workspace: Workspace, task: Task, case: Case, *, strip: bool = True) -> Example:

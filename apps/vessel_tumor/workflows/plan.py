@@ -54,6 +54,7 @@ def plan_training(workspace: Workspace, task: Task, options: TrainOptions, witho
         if options.recipe == "default" and task.microscopy and typical.min() < MICROSCOPY_MM:
             recipe = task.microscopy
         finer, coarser = recipe.preparation.voxel_tolerance
+        typical = np.array(recipe.preparation.spacing or typical)
         for case in [case for case in cases if _grid(case).measured]:
             ratio = _grid(case).canonical().spacing / typical
             if ratio.min() < min(finer, 1 / coarser) or ratio.max() > max(coarser, 1 / finer):

@@ -27,6 +27,7 @@ from vessel_tumor.workflows.options import TrainOptions
 from vessel_tumor.workflows.plan import Plan, plan_training, voxel_range
 from vessel_tumor.workflows.segment import model_of
 from vessel_tumor.workspace.cards import Card, CaseUse, Slab
+from vessel_tumor.workspace.cases import Case
 from vessel_tumor.workspace.database import now
 from vessel_tumor.workspace.holdouts import Holdout
 from vessel_tumor.workspace.runs import Run
@@ -176,21 +177,23 @@ class _Training:
                 example = read_example(self._workspace, self._task, case)
                 if (first := read.setdefault(example.digests[0], case.id)) != case.id:
                     raise Refusal(f"It is the same scan as {first}.")
-                self._use(case.id, example, hold_out)
+                self._use(case, example, hold_out)
             except Refusal as refusal:
                 self._notes.append(f"Skipped {case.id}: {refusal}")
         if not self._bank.has_foreground:
             raise Conflict(" ".join([f"No usable {self._task.name} label marks anything to learn.", *self._notes]))
 
-    def _use(self, case_id: str, example: Example, hold_out: bool) -> None:
+    def _use(self, case: Case, example: Example, hold_out: bool) -> None:
         task, plan, digests = self._task, self._plan, example.digests
         prepared = prepare(example.scan, plan.recipe.preparation)
         holdout = Holdout("train")
         if hold_out:
             starter = self._workspace.versions.starter(task)
             learned = bool(starter and starter.card.has_seen(digests))
-            holdout = self._workspace.holdouts.settle(task, digests, example.label, already_learned=learned)
-        use = CaseUse(case=case_id, scan=digests[0], label=example.label.digest(), slab=holdout.slab)
+            # A follow-up study must not be scored as a new patient.
+            kin = (*digests, *filter(None, [case.patient_digest()]))
+            holdout = self._workspace.holdouts.settle(task, kin, example.label, already_learned=learned)
+        use = CaseUse(case=case.id, scan=digests[0], label=example.label.digest(), slab=holdout.slab)
         if holdout.role != "patient":
             self._bank.add(prepared, example.regions(task), holdout.hidden)
             self._trained_on.append(use)

@@ -22,8 +22,8 @@ def submit_label(workspace: Workspace, view: View, file: Path, tag: str, info: d
     """Gives the reason if the label is stored, but its archive has no copy of it."""
     case = view.case
     if split_name(file.name)[1]:
-        stated, grids = slicer_legend(info.get("label_info")), case.grids_from(view.sequence)
-        label = read_label(file, possible_tasks(case), grids, stated=stated, possible=case.legend)
+        stated, tasks = slicer_legend(info.get("label_info")), possible_tasks(case)
+        label = read_label(file, tasks, case.grids, drawn_on=view.sequence, stated=stated, possible=case.legend)
     else:
         require_dicom(view)
         seg = seg_in(file)
@@ -85,9 +85,12 @@ def export_label(workspace: Workspace, view: View, tag: str, path: Path) -> None
         volume = align(case.task, volumes, workspace.alignments).carried(volume, label.sequence, view.sequence)
         notes["scan"] = view.sequence, volumes[view.sequence].digest()
     volume = resampled(volume, view.source.header.grid, labels=True)
+    label = Label(label.task, volume, view.sequence, notes)
+    if notes.get("model_version"):
+        workspace.labels.note_draft(case, label)
     if path.suffix == SEG_EXTENSION:
         # A copy of a label must not pass for a newer correction, once it is in the archive.
-        uid = write_label_as_seg(path, view, Label(label.task, volume, view.sequence, notes))
+        uid = write_label_as_seg(path, view, label)
         if workspace.archive:
             workspace.archive.corrections.settle(uid)
     else:

@@ -1,11 +1,14 @@
 """A DICOMweb archive as cases. A study is listed from metadata, and copied here when somebody opens it."""
 
 import hashlib
+import math
+import random
 import re
 import shutil
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -19,8 +22,7 @@ from vessel_tumor.imaging.dicom.records import Series
 from vessel_tumor.imaging.dicom.series import Contents
 from vessel_tumor.imaging.formats.header import Header
 from vessel_tumor.imaging.geometry import Grid
-from vessel_tumor.imaging.names import UNKNOWN
-from vessel_tumor.tasks import TASKS
+from vessel_tumor.tasks import TASKS, Task
 from vessel_tumor.workspace.archive_listing import SEG, ArchiveListing, Entry
 from vessel_tumor.workspace.cases import Case, Source, Study
 from vessel_tumor.workspace.choices import ChoiceStore
@@ -31,7 +33,7 @@ from vessel_tumor.workspace.dicom_index import DicomIndex
 from vessel_tumor.workspace.dicomweb import DicomWeb, Match
 from vessel_tumor.workspace.files import replacing
 from vessel_tumor.workspace.labels import FINAL, LabelStore
-from vessel_tumor.workspace.listing import Listing, list_files
+from vessel_tumor.workspace.listing import Listing, Stamp, list_files
 
 # One request looks its case up several times; the archive is asked once.
 FRESH_SECONDS = 2
@@ -50,41 +52,60 @@ class Archive:
         self._listing, self._choices = ArchiveListing(self.client, database), ChoiceStore(database)
         self._asked: dict[str, float] = {}
         self._contents: dict[str, tuple[Listing, Contents]] = {}
+        self._built: dict[str, tuple[object, Study, list[Case]]] = {}
         self._syncing = threading.Lock()
 
     def state(self) -> tuple[object, Listing]:
         return self._listing.state(), list_files(self._folder)
 
     def studies_and_cases(self, copies: Listing, choices: Choices) -> tuple[list[Study], list[Case]]:
-        studies, cases = [], []
+        built = {}
+        own: dict[str, dict[Path, Stamp]] = defaultdict(dict)
+        for path, stamp in copies.items():
+            own[path.parent.name][path] = stamp
         for uid, entries in self._listing.studies().items():
-            chosen = choices.get(uid, {})
-            if all(self._copy(entry) in copies for entry in _needed(entries, chosen.values())):
-                studies.append(self._study(entries, copies, choices))
-                found = cases_of(studies[-1])
-            else:
-                found = list(self._listed_cases(entries, chosen))
-            # So that a score stays valid while the study is not here.
-            stamp = _state([entry for entry in entries if entry.modality != SEG], chosen)
-            cases += [replace(case, fixed_stamp=stamp) for case in found]
-        return studies, cases
+            here = own[uid_as_name(uid)]
+            state, earlier = (entries, here, choices.get(uid, {})), self._built.get(uid)
+            built[uid] = earlier if earlier and earlier[0] == state else (state, *self._cases(entries, here, choices))
+        self._built = built
+        return [study for _, study, _ in built.values()], [case for *_, cases in built.values() for case in cases]
 
-    def sync(self, wait_seconds: float = -1) -> None:
-        """List every study, and import the corrections that are new."""
-        if not self._syncing.acquire(timeout=wait_seconds):
+    def _cases(self, entries: list[Entry], copies: Listing, choices: Choices) -> tuple[Study, list[Case]]:
+        """A case is made from the copies only if all of its series are here."""
+        study, cases = self._study(entries, copies, choices), []
+        whole = {case.task.name: case for case in cases_of(study)}
+        for task in TASKS.values():
+            if any(self._copy(entry) not in copies for entry in _needed(entries, study.chosen, task)):
+                listed = {study.sequence_of(series) for series in study.series}
+                sources = {
+                    name: Source(self._folder, 0, NOT_YET_KNOWN, ()) for name in task.sequences if name in listed
+                }
+                cases += [Case(case_id(study.uid, task), sources, {}, study=study, fetched=False)] if sources else []
+            elif task.name in whole:
+                cases.append(whole[task.name])
+        # So that a score stays valid while the study is not here.
+        stamp = _state([entry for entry in entries if entry.modality != SEG], study.chosen)
+        return study, [replace(case, fixed_stamp=stamp) for case in cases]
+
+    def sync(self, patience: float | None = None) -> None:
+        """List every study, and import the corrections that are new, or as many as `patience` seconds allow."""
+        if not self._syncing.acquire(timeout=patience or -1):
             return
         try:
             known, found = self._listing.studies(), self._listing.search_all()
+            labelled, choices = self._labelled(), self._choices.all()
             faults = [
-                self._attempt(uid, partial(self._record, uid, found.get(uid, []), known.get(uid, [])))
+                self._attempt(
+                    uid, partial(self._record, uid, found.get(uid, []), known.get(uid, []), labelled, choices)
+                )
                 for uid in (*found, *(known.keys() - found.keys()))
             ]
-            choices = self._choices.all()
-            faults += [
-                self._attempt(uid, partial(self._fetch, uid))
-                for uid, entries in self._listing.studies().items()
-                if self._has_new_segs(entries, choices)
-            ]
+            deadline = time.monotonic() + (patience or math.inf)
+            waiting = [uid for uid, entries in self._listing.studies().items() if self._has_new_segs(entries, choices)]
+            # In another order each round, so that studies which always fail cannot use up its time.
+            for uid in random.sample(waiting, len(waiting)):
+                if time.monotonic() < deadline:
+                    faults.append(self._attempt(uid, partial(self._fetch, uid, only_if_labelled=True)))
             self.fault = next(filter(None, faults), None)
             self._make_room()
         except ArchiveFault as fault:
@@ -103,17 +124,15 @@ class Archive:
         return None
 
     def bring(self, name: str, also: Collection[str] = ()) -> Study | None:
-        """Copy the study of a case or a series here, with the series that `also` names by number or UID.
-
-        A study that is here already serves while the archive is down.
-        """
+        """Copy the study of a case or a series here, with the series that `also` names by number or UID."""
         if not (leading := LEADING_UID.match(name)):
             return None
         if not (uid := self._listing.study_of(leading[0]) or self._listing.find_study(leading[0])):
             return None
         if time.monotonic() - self._asked.get(uid, -FRESH_SECONDS) >= FRESH_SECONDS:
             try:
-                self._record(uid, self._listing.search_study(uid), self._listing.of_study(uid))
+                matches = self._listing.search_study(uid)
+                self._record(uid, matches, self._listing.of_study(uid), self._labelled(), self._choices.all())
             except ArchiveFault:
                 if not self._listing.of_study(uid):
                     raise
@@ -121,10 +140,15 @@ class Archive:
                 self._asked[uid] = time.monotonic()
         return self._fetch(uid, also)
 
-    def _record(self, uid: str, matches: list[Match], known: list[Entry]) -> None:
-        # A label is worth little without its scans, so they stay when the archive drops their study.
-        if matches or not (known and uid_as_name(uid) in self._labelled()):
-            self._listing.record(uid, matches, known)
+    def _record(self, uid: str, matches: list[Match], known: list[Entry], labelled: set[str], choices: Choices) -> None:
+        listed = self._listing.entries_of(uid, matches, known)
+        # A label is worth little without its scans, so they stay as they were when the archive purges them.
+        for old in known if uid_as_name(uid) in labelled else ():
+            new, is_chosen = listed.get(old.uid), old.uid in choices.get(uid, {}).values()
+            if new != old and old.modality != SEG and self._copy(old).exists():
+                listed[old.uid] = new if new and new.instances > old.instances and not is_chosen else old
+        if {*listed.values()} != {*known}:
+            self._listing.record(uid, listed.values())
 
     def _labelled(self) -> set[str]:
         """The folder names of the studies that have a label."""
@@ -136,10 +160,11 @@ class Archive:
     def _has_new_segs(self, entries: list[Entry], choices: Choices) -> bool:
         uid = entries[0].study
         chosen = choices.get(uid, {})
-        has_both = any(entry.modality == SEG for entry in entries) and _needed(entries, chosen.values())
-        return bool(has_both) and not self.corrections.has_read(uid, _state(entries, chosen))
+        has_segs = any(entry.modality == SEG for entry in entries)
+        has_case = has_segs and any(_needed(entries, chosen, task) for task in TASKS.values())
+        return has_case and not self.corrections.has_read(uid, _state(entries, chosen))
 
-    def _fetch(self, uid: str, also: Collection[str] = ()) -> Study | None:
+    def _fetch(self, uid: str, also: Collection[str] = (), *, only_if_labelled: bool = False) -> Study | None:
         if not (entries := self._listing.of_study(uid)):
             return None
         folder = self._copy(entries[0]).parent
@@ -149,46 +174,52 @@ class Archive:
             entries, choices = self._listing.of_study(uid) or entries, self._choices.all()
             chosen, unread = choices.get(uid, {}), self._has_new_segs(entries, choices)
             segs = [entry for entry in entries if entry.modality == SEG and unread]
-            self._download([*_needed(entries, (*also, *chosen.values())), *segs])
-            for stale in set(folder.glob("[!.]*.zip")) - set(map(self._copy, entries)):
-                stale.unlink()
+            faults = [self._download(segs)]
+            drafts_only = all(seg.by_model for seg in self._study(entries, list_files(folder), choices).segs)
+            if not (only_if_labelled and drafts_only):
+                faults += [self._download(_needed(entries, chosen, task)) for task in TASKS.values()]
+                faults.append(self._download([one for one in entries if one.uid in also or str(one.number) in also]))
             study = self._study(entries, list_files(folder), choices)
             if unread:
-                self.corrections.read_all(study, _state(entries, chosen))
+                self.corrections.read_all(study)
                 damaged = {file.path: reason for file, reason in self._contents[uid][1].skipped}
                 for entry in segs:
                     self.corrections.settle(entry.uid, damaged.get(self._copy(entry)))
+            if fault := next(filter(None, faults), None):
+                raise fault
+            if unread:
+                self.corrections.mark_read(uid, _state(entries, chosen))
+            for stale in set(folder.glob("[!.]*.zip")) - set(map(self._copy, entries)):
+                stale.unlink()
         return study
 
-    def _download(self, entries: list[Entry]) -> None:
-        """All of them or none."""
-        with ExitStack() as finishing:
-            for entry in entries:
-                if not self._copy(entry).exists():
-                    unfinished = finishing.enter_context(replacing(self._copy(entry)))
-                    self.client.download(entry.study, entry.uid, entry.instances, unfinished)
+    def _download(self, entries: list[Entry]) -> Refusal | None:
+        """All of them, or else none and the reason."""
+        try:
+            with ExitStack() as finishing:
+                for entry in entries:
+                    if not self._copy(entry).exists():
+                        unfinished = finishing.enter_context(replacing(self._copy(entry)))
+                        self.client.download(entry.study, entry.uid, entry.instances, unfinished)
+        except Refusal as fault:
+            return fault
+        return None
+
+    def _contents_of(self, uid: str, copies: Listing) -> Contents:
+        if not (known := self._contents.get(uid)) or known[0] != copies:
+            self._contents[uid] = known = copies, self._index.contents(copies)
+        return known[1]
 
     def _study(self, entries: list[Entry], copies: Listing, choices: Choices) -> Study:
         uid = entries[0].study
         own = {path: copies[path] for path in map(self._copy, entries) if path in copies}
-        if uid not in self._contents or self._contents[uid][0] != own:
-            self._contents[uid] = own, self._index.contents(own)
-        contents = self._contents[uid][1]
+        contents = self._contents_of(uid, own)
         here = {series.uid for series in contents.series}
         elsewhere = [_as_series(entry) for entry in entries if entry.uid not in here and entry.modality != SEG]
         segs = [replace(seg, study_uid=uid) for seg in contents.segs]
         series = [replace(series, study_uid=uid) for series in contents.series]
         study = next(iter(studies_of([*series, *elsewhere], segs, choices)), Study(uid, (), (), {}))
         return replace(study, in_archive=True)
-
-    def _listed_cases(self, entries: list[Entry], chosen: Mapping[str, str]) -> Iterator[Case]:
-        study = Study(entries[0].study, tuple(map(_as_series, entries)), (), chosen, in_archive=True)
-        present = {study.sequence_of(series) for series in study.series}
-        for task in TASKS.values():
-            if sources := {
-                name: Source(self._folder, 0, NOT_YET_KNOWN, ()) for name in task.sequences if name in present
-            }:
-                yield Case(case_id(study.uid, task), sources, {}, study=study, fetched=False)
 
     def _make_room(self) -> None:
         """Delete the copies of unlabelled studies that the archive has dropped, or that were opened longest ago."""
@@ -205,12 +236,9 @@ def _state(entries: list[Entry], chosen: Mapping[str, str]) -> str:
     return hashlib.sha256(repr((entries, sorted(chosen.items()))).encode()).hexdigest()[:32]
 
 
-def _needed(entries: list[Entry], named: Collection[str]) -> list[Entry]:
-    return [
-        entry
-        for entry in entries
-        if entry.modality != SEG and (entry.sequence != UNKNOWN or entry.uid in named or str(entry.number) in named)
-    ]
+def _needed(entries: list[Entry], chosen: Mapping[str, str], task: Task) -> list[Entry]:
+    named = {uid: sequence for sequence, uid in chosen.items()}
+    return [entry for entry in entries if named.get(entry.uid, entry.sequence) in task.sequences]
 
 
 def _as_series(entry: Entry) -> Series:

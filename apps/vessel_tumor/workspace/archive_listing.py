@@ -83,12 +83,14 @@ class ArchiveListing:
                     return str(value(match, STUDY_UID))
         return None
 
-    def record(self, study: str, matches: Iterable[Match], known: Collection[Entry]) -> None:
-        """Replace a study's entries."""
+    def entries_of(self, study: str, matches: Iterable[Match], known: Collection[Entry]) -> dict[str, Entry]:
+        """By UID. Only a series that is new, or has changed its size, is looked into."""
         by_uid = {entry.uid: entry for entry in known}
-        entries = [self._entry(study, match, by_uid) for match in matches if value(match, SERIES_UID)]
-        if set(entries) == set(known):
-            return
+        entries = (self._entry(study, match, by_uid) for match in matches if value(match, SERIES_UID))
+        return {entry.uid: entry for entry in entries}
+
+    def record(self, study: str, entries: Iterable[Entry]) -> None:
+        """Replace a study's entries."""
         with self._database.writing() as connection:
             connection.execute("DELETE FROM archive_series WHERE study = ?", (study,))
             connection.executemany(f"REPLACE INTO archive_series VALUES (NULL{', ?' * len(Entry._fields)})", entries)

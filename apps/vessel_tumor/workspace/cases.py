@@ -73,8 +73,8 @@ class Case:
     # False where dataset.json lies above the case but does not describe its files.
     legend_is_certain: bool = False
     study: Study | None = None
-    # A person's DICOM segmentation that came with the scans.
-    seg: Seg | None = None
+    # The DICOM segmentations that came with the scans and may be its label, newest first.
+    segs: Sequence[Seg] = ()
     # What the user must settle before it is segmented or trained on, and what is only worth knowing.
     doubts: Sequence[str] = ()
     notes: Sequence[str] = ()
@@ -104,9 +104,17 @@ class Case:
         parts = [(name, source.path.name, source.channel, source.stamp) for name, source in self.sequences.items()]
         return self.fixed_stamp or hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
-    def grids_from(self, sequence: str) -> dict[str, Grid]:
-        """With this sequence first: two may share a grid though the patient moved between them."""
-        return dict(sorted(self.grids.items(), key=lambda entry: entry[0] != sequence))
+    def patient_digest(self) -> str | None:
+        """Alike for one patient's DICOM studies. None where nothing says who the patient is."""
+        if not (series := self.sequences[self.reference].series):
+            return None
+        from vessel_tumor.imaging.dicom.files import datasets, reading
+
+        file = next(frame.file for frame in series.frames if frame)
+        with reading(file):
+            (header,) = datasets([file], pixels=False)
+            fields = [str(header.get(name) or "") for name in ("PatientID", "PatientName", "PatientBirthDate")]
+        return hashlib.sha256(repr(fields).encode()).hexdigest() if fields[0] else None
 
     def missing(self, task: Task) -> list[str]:
         return [sequence for sequence in task.sequences if sequence not in self.inputs]

@@ -74,13 +74,7 @@ class Catalog:
         if found := self._by_name.get(folded(name)):
             return found
         if study := self._of_series.get(name):
-            view = view_of_series(study, name)
-            usual = self.cases.get(view.case.id)
-            if usual and usual.study is study:
-                stamp = usual.fixed_stamp if usual.aliases == view.case.aliases else ""
-                return replace(view, case=replace(view.case, label_file=usual.label_file, fixed_stamp=stamp))
-            if not usual:
-                return view
+            return self._view_of_series(study, name)
         if found := self._by_name.get(folded(case_name)):
             return View(found.case, chosen_sequence(sequence))
         if fault := self._faults.get(folded(name)):
@@ -93,6 +87,15 @@ class Catalog:
             if found and not parsed.is_label and parsed.sequence != UNKNOWN and parsed.sequence in found.case.sequences:
                 return View(found.case, parsed.sequence)
         raise NotFound(f"There is no case {name!r} in the studies.")
+
+    def _view_of_series(self, study: Study, uid: str) -> View:
+        view = view_of_series(study, uid)
+        if not (usual := self.cases.get(view.case.id)) or usual.study is not study:
+            return view
+        if not usual.fetched:
+            raise NotFound(f"{usual.id} has not been fetched from the archive.")
+        stamp = usual.fixed_stamp if usual.aliases == view.case.aliases else ""
+        return replace(view, case=replace(view.case, label_file=usual.label_file, fixed_stamp=stamp))
 
     def _key(self, group: Group) -> str:
         return f"{group.folder.relative_to(self._root).as_posix()}/{folded(group.name)}{'/*' * group.is_prefix}"

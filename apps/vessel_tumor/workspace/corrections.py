@@ -1,6 +1,6 @@
 """Taking an archive's segmentation objects in as labels: each once, only a person's, and the newest wins."""
 
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 
 from vessel_tumor.errors import Refusal
 from vessel_tumor.imaging.dicom.records import Seg
@@ -8,9 +8,9 @@ from vessel_tumor.workspace.cases import Case, Study
 from vessel_tumor.workspace.database import Database
 from vessel_tumor.workspace.dicom_cases import UNDATED, view_of_seg
 from vessel_tumor.workspace.labels import FINAL, LabelStore
+from vessel_tumor.workspace.seg_labels import require_by_a_person
 
-# Many tools date an object without saying in which time zone.
-CLOCK_DOUBT = timedelta(days=1)
+OUTDATED = "It is dated before the case's current label."
 
 
 class Corrections:
@@ -24,22 +24,27 @@ class Corrections:
         """By UID: why a segmentation in the archive is not a label."""
         return dict(self._database.read("SELECT uid, refusal FROM segs WHERE refusal IS NOT NULL"))
 
-    def read_all(self, study: Study, state: str) -> None:
-        """A refused one is tried again when the study's `state` changes: its series may have come, or been chosen."""
+    def mark_read(self, study: str, state: str) -> None:
+        self._database.write("REPLACE INTO segs_read VALUES (?, ?)", study, state)
+
+    def read_all(self, study: Study) -> None:
+        """A refused one is tried again: its series may have come since, or been chosen."""
+        query = "SELECT 1 FROM segs WHERE uid = ? AND (refusal IS NULL OR refusal = ?)"
         for seg in study.segs:
-            if not self._database.read("SELECT 1 FROM segs WHERE uid = ? AND refusal IS NULL", seg.uid):
+            if not self._database.read(query, seg.uid, OUTDATED):
                 self.take(study, seg)
-        self._database.write("REPLACE INTO segs_read VALUES (?, ?)", study.uid, state)
 
     def take(self, study: Study, seg: Seg, *, just_saved: bool = False, checked: bool = False) -> str | None:
         """Gives the reason if it does not count. A person may have `checked` a draft that needed no change."""
         now, refusal = datetime.now(UTC), None
         made_at = now if just_saved else min(seg.made_at or UNDATED, now)
         try:
+            require_by_a_person(seg)
             case = view_of_seg(study, seg).case
             label = self._labels.read_seg(case, seg, checked=checked)
-            if made_at >= self._current_since(case):
-                self._labels.save(case, FINAL, label, {"seg": seg.uid, "made_at": made_at.isoformat()})
+            if made_at < self._current_since(case):
+                raise Refusal(OUTDATED)
+            self._labels.save(case, FINAL, label, {"seg": seg.uid, "made_at": made_at.isoformat()})
         except Refusal as error:
             refusal = str(error)
         self.settle(seg.uid, refusal)
@@ -50,6 +55,4 @@ class Corrections:
 
     def _current_since(self, case: Case) -> datetime:
         info = self._labels.info(case, FINAL)
-        if "made_at" in info:
-            return datetime.fromisoformat(info["made_at"])
-        return datetime.fromisoformat(info["saved_at"]) - CLOCK_DOUBT if "saved_at" in info else UNDATED
+        return datetime.fromisoformat(since) if (since := info.get("made_at", info.get("saved_at"))) else UNDATED

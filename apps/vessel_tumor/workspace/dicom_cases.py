@@ -136,14 +136,14 @@ def _case(study: Study, task: Task, asked: Series | None = None) -> Case | None:
     }
     own = {series.uid for candidates in fitting.values() for series in candidates}
     labels = () if study.in_archive else reversed(study.segs)
-    seg = next((seg for seg in labels if not seg.by_model and seg.source_uid in own), None)
+    segs = [seg for seg in labels if not seg.by_model and seg.source_uid in own]
     sources, doubts, notes = {}, [], []
     for sequence, candidates in fitting.items():
         choice = study.chosen.get(sequence)
         if not candidates or (choice == LEFT_OUT and asked not in candidates):
             continue
         by_uid = {series.uid: series for series in candidates}
-        wishes = (asked and asked.uid, choice, seg and seg.source_uid)
+        wishes = (asked and asked.uid, choice, *(seg.source_uid for seg in segs))
         best = [by_uid[uid] for uid in wishes if uid in by_uid][:1]
         best = best or [series for series in candidates if _merit(series) == max(map(_merit, candidates))]
         series, title = best[0], TITLES[sequence]
@@ -165,7 +165,7 @@ def _case(study: Study, task: Task, asked: Series | None = None) -> Case | None:
         unused = (one for one in study.series if one.unused and one.uid not in study.chosen.values())
         notes += [f"Not used: {series}. {series.unused}" for series in unused]
     aliases = {source.series.uid.lower(): sequence for sequence, source in sources.items() if source.series}
-    return Case(case_id(study.uid, task), sources, aliases, study=study, seg=seg, doubts=doubts, notes=notes)
+    return Case(case_id(study.uid, task), sources, aliases, study=study, segs=segs, doubts=doubts, notes=notes)
 
 
 def _passed_over(series: Series) -> str:

@@ -15,6 +15,7 @@ from vessel_tumor.workspace.dicom_cases import Choices, cases_of, studies_of
 from vessel_tumor.workspace.dicom_index import DicomIndex, can_read_dicom
 from vessel_tumor.workspace.groups import Skipped
 from vessel_tumor.workspace.listing import Listing
+from vessel_tumor.workspace.seg_labels import MODELS_DRAFT
 
 NOT_A_SCAN = f"It is not DICOM, {SUPPORTED}."
 
@@ -31,36 +32,32 @@ class DicomFolder:
         self.cases = [case for study in self.studies for case in cases_of(study)]
         self.skipped = [entry for entry in self.skipped if not index.holds_dicom(entry.path)]
         self.skipped += [Skipped(file.path, reason, file.member) for file, reason in contents.skipped]
-        labels = {case.seg for case in self.cases}
+        labels = {seg for case in self.cases for seg in case.segs}
         for study in self.studies:
             for series in study.series:
                 if not series.grid or study.sequence_of(series) == UNKNOWN:
                     file = series.files[0]
                     self.skipped.append(Skipped(file.path, f"It is part of {series}. {series.unused}", file.member))
         for seg in (seg for seg in contents.segs if seg not in labels):
-            reason = "It is a model's draft, not a person's label."
-            if not seg.by_model:
-                reason = "A newer segmentation counts, or it was not drawn on a usable series that is here."
+            reason = MODELS_DRAFT if seg.by_model else "It was not drawn on a usable series that is here."
             self.skipped.append(Skipped(seg.file.path, reason, seg.file.member))
 
     def attach(self, labels: list[Path], header_of: Callable[[Path], Header]) -> set[Path]:
         """Give cases the label files that name them, or that lie with their study alone. Returns those taken."""
         claims: dict[int, list[Path]] = defaultdict(list)
+        places: dict[object, list[Case]] = defaultdict(list)
+        for case in self.cases if labels else ():
+            for place in (case.id, *case.aliases, *case.sequences[case.reference].path.parents):
+                places[place].append(case)
         for path in labels:
-            name = folded(labelled_name(split_name(path.name)[0]))
-            near = [case for case in self.cases if name in (case.id, *case.aliases)]
-            near = near or [case for case in self.cases if _lies_under(case, path.parent)]
-            if len({id(case.study) for case in near}) == 1:
-                fitting = [case for case in near if not case.seg and _fits(case, path, header_of)]
+            near = places[folded(labelled_name(split_name(path.name)[0]))] or places[path.parent]
+            if near and all(case.study is near[0].study for case in near):
+                fitting = [case for case in near if _fits(case, path, header_of)]
                 if len(fitting) == 1:
                     claims[id(fitting[0])].append(path)
         taken = {key: paths[0] for key, paths in claims.items() if len(paths) == 1}
         self.cases = [replace(case, label_file=taken.get(id(case))) for case in self.cases]
         return set(taken.values())
-
-
-def _lies_under(case: Case, folder: Path) -> bool:
-    return case.sequences[case.reference].path.is_relative_to(folder)
 
 
 def _fits(case: Case, label: Path, header_of: Callable[[Path], Header]) -> bool:

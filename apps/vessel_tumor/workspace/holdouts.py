@@ -17,6 +17,8 @@ PATIENT_EVERY = 5
 # A slab spans these quantiles of the label's voxels, from below.
 SLAB_QUANTILES = (0.58, 0.70)
 GAP_SLICES = 3
+# Starts the role of a digest that goes with a case already counted.
+AKIN = "with "
 
 
 @dataclass(frozen=True)
@@ -35,33 +37,31 @@ class HoldoutStore:
         self._database = database
 
     def settle(self, task: Task, scans: Sequence[str], label: Volume, *, already_learned: bool) -> Holdout:
-        """The part of a case, known by its sequences' digests. A starter may have `already_learned` it.
+        """The part of a case, known by the digests of its sequences and patient. A starter may have learned it.
 
         The label lies on the first sequence's canonical grid.
         """
-        scan, *others = scans
         with self._database.writing() as connection:
             rows = connection.execute("SELECT scan, role, start, stop FROM holdouts WHERE task = ?", (task.name,))
-            known = {
-                digest: Holdout(role, (start, stop) if role == "slab" else None) for digest, role, start, stop in rows
-            }
-            if scan in known:
-                return known[scan]
-            if earlier := next((known[other] for other in others if other in known), None):
-                # Another sequence gives the case its grid now, on which the slab's slices would be others.
-                return Holdout("patient" if earlier.role == "patient" else "train")
-            roles = [holdout.role for holdout in known.values()]
-            patients = roles.count("patient")
-            if not already_learned and patients < (len(roles) + 1) // PATIENT_EVERY and label.voxels.any():
+            known = {digest: part for digest, *part in rows}
+            roles = [role for role, _, _ in known.values()]
+            patients, cases = roles.count("patient"), sum(not role.startswith(AKIN) for role in roles)
+            if earlier := next((scan for scan in scans if scan in known), None):
+                role, start, stop = known[earlier]
+                holdout = Holdout("patient" if role.endswith("patient") else "train")
+                # On another sequence's grid, the slab's slices would be others.
+                if role == "slab" and earlier == scans[0]:
+                    holdout = Holdout("slab", (start, stop))
+            elif not already_learned and patients < (cases + 1) // PATIENT_EVERY and label.voxels.any():
                 holdout = Holdout("patient")
             elif not patients and roles.count("slab") < SCANS_WITH_SLABS and (slab := _choose_slab(label.voxels)):
                 holdout = Holdout("slab", slab)
             else:
                 holdout = Holdout("train")
-            start, stop = holdout.slab or (None, None)
-            connection.execute(
-                "INSERT INTO holdouts VALUES (?, ?, ?, ?, ?)", (task.name, scan, holdout.role, start, stop)
-            )
+            for scan in scans:
+                role = holdout.role if scan == scans[0] and not earlier else AKIN + holdout.role
+                row = task.name, scan, role, *(holdout.slab or (None, None))
+                connection.execute("INSERT OR IGNORE INTO holdouts VALUES (?, ?, ?, ?, ?)", row)
             return holdout
 
 

@@ -15,14 +15,14 @@ from vessel_tumor.imaging.formats import read_header, split_name, write_volume
 from vessel_tumor.imaging.formats.header import Notes
 from vessel_tumor.imaging.geometry import Volume
 from vessel_tumor.imaging.labels import Label, Legend, by_position, read_label, sequence_under, slicer_legend
-from vessel_tumor.imaging.names import UNKNOWN, folded
+from vessel_tumor.imaging.names import UNKNOWN, folded, labelled_name
 from vessel_tumor.tasks import TASKS, Task
 from vessel_tumor.workspace.cases import Case
-from vessel_tumor.workspace.choices import choose
+from vessel_tumor.workspace.choices import record_choice
 from vessel_tumor.workspace.database import Database, now
 from vessel_tumor.workspace.files import copy_durably, sha256
 from vessel_tumor.workspace.listing import stamp_of
-from vessel_tumor.workspace.seg_labels import label_of_seg, repeats_a_draft
+from vessel_tumor.workspace.seg_labels import label_of_seg, repeats_a_draft, require_by_a_person
 
 FINAL = "final"
 DRAFT = "original"
@@ -61,6 +61,7 @@ class LabelStore:
     def __init__(self, studies: Path, database: Database, history: Path) -> None:
         self._folder = studies / "labels"
         self._fits: dict[Path, tuple[object, bool]] = {}
+        self._seg_refusals: dict[str, str | None] = {}
         self._database = database
         self._history = history
 
@@ -85,10 +86,29 @@ class LabelStore:
         for case in cases:
             names = (folded(case.id), f"{folded(case.id)}_seg", *case.aliases)
             paths = files.get(names[0]) or [path for name in names[1:] for path in files.get(name, ())]
-            came_with = case.seg.file.path if case.seg else case.label_file
-            if paths := paths or ([came_with] if tag == FINAL and came_with else []):
+            if not paths and tag == FINAL:
+                seg = self._seg_of(case)
+                paths = [seg.file.path] if seg else [case.label_file] if case.label_file else []
+            if paths:
                 found[case.id] = paths
         return found
+
+    def _seg_of(self, case: Case) -> Seg | None:
+        return next((seg for seg in case.segs if not self.refusal_of(case, seg)), None)
+
+    def refusal_of(self, case: Case, seg: Seg) -> str | None:
+        """Why a segmentation among the scans is no label. It takes a second to tell, so the answer is kept."""
+        key = f"{seg.uid} {case.stamp} {stamp_of(seg.file.path)}"
+        if key not in self._seg_refusals:
+            if not (rows := self._database.read("SELECT refusal FROM segs WHERE uid = ?", key)):
+                try:
+                    self.read_seg(case, seg)
+                    rows = [(None,)]
+                except Refusal as refusal:
+                    rows = [(str(refusal),)]
+                self._database.write("REPLACE INTO segs VALUES (?, ?)", key, rows[0][0])
+            self._seg_refusals[key] = rows[0][0]
+        return self._seg_refusals[key]
 
     def finished(self, cases: Mapping[str, Case]) -> set[str]:
         """The ids of the cases whose final label, going by its header, can be used."""
@@ -116,23 +136,24 @@ class LabelStore:
         if len(paths) > 1:
             raise Refusal(f"{case.id} has several labels: {', '.join(path.name for path in paths)}. Keep one.")
         path = paths[0]
-        if case.seg and _is_seg(case, path):
-            return self.read_seg(case, case.seg)
+        if _is_seg(case, path) and (seg := self._seg_of(case)):
+            return label_of_seg(case, seg)
         notes = read_header(path).notes
         if tag == FINAL and notes.get("model_version"):
             raise Refusal(f"{path.name} is a model's prediction, not a person's label. Review it and submit it.")
         recorded = None if notes else self._recorded_legend(case, tag, path)
         fallback = recorded or (case.legend if case.legend_is_certain else None)
-        grids = case.grids_from(notes["scan"][0]) if "scan" in notes else case.grids
-        label = read_label(path, possible_tasks(case), grids, fallback=fallback, possible=case.legend)
+        named = case.aliases.get(folded(labelled_name(split_name(path.name)[0])))
+        label = read_label(
+            path, possible_tasks(case), case.grids, drawn_on=named, fallback=fallback, possible=case.legend
+        )
         if not belongs_to(case, label, volumes):
             raise Conflict(f"The label of {case.id} was drawn on another scan. Was the scan replaced?")
         return label
 
     def read_seg(self, case: Case, seg: Seg, *, checked: bool = False) -> Label:
         """A DICOM segmentation as a person's label. They may have `checked` a draft that needed no change."""
-        if seg.by_model:
-            raise Refusal("It is a model's draft, not a person's label.")
+        require_by_a_person(seg)
         label = label_of_seg(case, seg)
         query = "SELECT 1 FROM drafts WHERE case_id = ? AND digest = ?"
         if not checked and (
@@ -155,7 +176,8 @@ class LabelStore:
         classes = label.notes["labels"] if model_version else label.names
         notes = Notes(labels=classes, scan=(label.sequence, digest), model_version=model_version)
         names = [{"name": name, "idx": value} for name, value in by_position(label.task, classes).items()]
-        info = info | {"sequence": label.sequence}
+        series = case.sequences[label.sequence].series
+        info = info | {"sequence": label.sequence} | ({"SeriesInstanceUID": series.uid} if series else {})
         text = json.dumps(info | {"label_info": names, "saved_at": now(), "model_version": model_version})
         target = self._folder / tag / f"{case.id}.nii.gz"
         self._history.mkdir(exist_ok=True)
@@ -176,9 +198,9 @@ class LabelStore:
                     if not (path.exists() and path.samefile(target)):
                         path.unlink()
                 connection.execute("REPLACE INTO label_info VALUES (?, ?, ?)", (case.id, tag, text))
-                if tag == FINAL and (series := case.sequences[label.sequence].series):
+                if tag == FINAL and series:
                     # A series that arrives later must not take the place of the one that was labelled.
-                    choose(connection, series.study_uid, label.sequence, series.uid)
+                    record_choice(connection, series.study_uid, label.sequence, series.uid)
 
     def remove(self, case: Case, tag: str) -> bool:
         """Withdraw a label; its history stays. False if nothing is filed under the case's id."""
@@ -249,7 +271,7 @@ class LabelStore:
 
 
 def _is_seg(case: Case, path: Path) -> bool:
-    return bool(case.seg and path == case.seg.file.path)
+    return any(path == seg.file.path for seg in case.segs)
 
 
 def _notes(path: Path) -> Notes:

@@ -11,6 +11,7 @@ from vessel_tumor.imaging.labels import Label, classes_of, meaning_of
 from vessel_tumor.workspace.cases import Case, View
 
 SEG_EXTENSION = ".dcm"
+MODELS_DRAFT = "It is a model's draft, not a person's label."
 
 
 def label_of_seg(case: Case, seg: Seg) -> Label:
@@ -32,6 +33,11 @@ def label_of_seg(case: Case, seg: Seg) -> Label:
     if not classes.any() and not (task.can_be_empty and any(meaning_of(task, name) for name, _ in masks)):
         raise Refusal("The segmentation is empty.")
     return Label(task, Volume(classes, grid), sequence)
+
+
+def require_by_a_person(seg: Seg) -> None:
+    if seg.by_model:
+        raise Refusal(MODELS_DRAFT)
 
 
 def repeats_a_draft(case: Case, seg: Seg, label: Label) -> bool:

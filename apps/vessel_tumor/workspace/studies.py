@@ -4,10 +4,11 @@ import json
 import os
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from vessel_tumor.errors import Conflict, NotFound, Refusal
+from vessel_tumor.errors import ArchiveFault, Conflict, NotFound, Refusal
 from vessel_tumor.imaging.formats import read_channels, split_name
 from vessel_tumor.imaging.geometry import Volume, same_voxels
 from vessel_tumor.imaging.names import parse_name
@@ -15,7 +16,7 @@ from vessel_tumor.workspace.cases import Case, Study, View, task_of
 from vessel_tumor.workspace.catalog import Catalog
 from vessel_tumor.workspace.choices import ChoiceStore
 from vessel_tumor.workspace.database import Database
-from vessel_tumor.workspace.dicom_cases import requested_choices, with_choices
+from vessel_tumor.workspace.dicom_cases import requested_choices
 from vessel_tumor.workspace.dicom_index import DicomIndex
 from vessel_tumor.workspace.discovery import Discovery
 from vessel_tumor.workspace.files import copy_durably, safe_name, sha256
@@ -85,8 +86,15 @@ class Studies:
 
     def view(self, name: str) -> View:
         """An archive's case is fetched first, with the corrections that it has by now."""
-        if self._archive and self._archive.bring(name):
-            return self.refresh().view(name)
+        try:
+            if self._archive and self._archive.bring(name):
+                return self.refresh().view(name)
+        except ArchiveFault:
+            # What failed may be another case of the study.
+            with suppress(Refusal):
+                if (view := self.refresh().view(name)).case.fetched:
+                    return view
+            raise
         try:
             return self.catalog.view(name)
         except Refusal:
@@ -101,8 +109,7 @@ class Studies:
         if self._archive:
             self._archive.bring(name, requested.values())
         with self._lock:
-            study = with_choices(self.refresh().study(name), requested)
-            self._choices.keep(study)
+            study = self._choices.choose(self.refresh().study(name), requested)
             self.refresh()
         return study
 

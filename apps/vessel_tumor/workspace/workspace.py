@@ -59,10 +59,10 @@ class Workspace:
         zipped = self.location if isinstance(self.location, Path) and self.location != self.root else None
         return Studies(self.root, self.database, self.folder, self.dicom_index, zipped or self.archive)
 
-    def catch_up(self, wait_seconds: float = -1) -> None:
-        """Take in the studies and corrections that an archive has gained, unless that goes on for longer already."""
+    def catch_up(self, patience: float | None = None) -> None:
+        """Take in the studies and corrections that an archive has gained."""
         if self.archive:
-            self.archive.sync(wait_seconds)
+            self.archive.sync(patience)
 
     @contextmanager
     def temporary_folder(self) -> Iterator[Path]:
