@@ -212,7 +212,7 @@ def test_scouting_finds_every_lesion_that_a_full_look_does(seed):
 def test_pasted_lesions_and_generated_vessels_are_labelled_where_they_show():
     def augmented(task, image, target, **settings):
         recipe = task.recipes["default"].changed(optimisation={"patch": 48}, network={"neighbours": 0})
-        augment = Augmenter(recipe.model_copy(update={"augmentation": Augmentation(**settings)}), CPU, seed=0)
+        augment = Augmenter(task, recipe.model_copy(update={"augmentation": Augmentation(**settings)}), CPU, seed=0)
         batch = augment(Batch(image, target, torch.ones_like(target)))
         return batch.image, batch.target > 0.5
 

@@ -142,12 +142,13 @@ def assert_overlay_shows(viewer, scan, mask, lesion):
         pixels, points = viewer.picture()
         coloured = np.ptp(pixels, axis=1) > 25
         grey, expected = pixels[~coloured, 0], sampled(voxels(scan), scan.affine, points[~coloured], order=1)
-        return coloured.any() and np.corrcoef(grey, expected)[0, 1] > 0.9 and (coloured, points)
+        # Until the overlay comes, the only colour is that of OHIF's own marks.
+        matches = dice(coloured, sampled(mask, scan.affine, points) > 0) > 0.9
+        return coloured.any() and matches and np.corrcoef(grey, expected)[0, 1] > 0.9 and (coloured, points)
 
     coloured, points = wait_for(painted)
-    right, *flipped = (dice(coloured, sampled(np.flip(mask, axes), scan.affine, points) > 0) for axes in ((), 0, 1, 2))
+    flipped = [dice(coloured, sampled(np.flip(mask, axis), scan.affine, points) > 0) for axis in range(3)]
     on_lesion = coloured[sampled(voxels(lesion), lesion.affine, points) > 0].mean()
-    assert right > 0.9
     assert max(flipped) < 0.8
     assert on_lesion > 0.7
 

@@ -102,7 +102,7 @@ def test_a_bad_case_is_named_and_the_rest_train(workspace, studies, train):
     save_tumor(studies, "good1", 1)
     save_tumor(studies, "cut1", 2)
     (studies / "cut1_t2.nii.gz").write_bytes((studies / "cut1_t2.nii.gz").read_bytes()[:5000])
-    save_patient(studies, "part1_", ["flair"])
+    save_patient(studies, "part1_", ["t1"])
     save(studies / "part1_seg.nii.gz", classes())
     notes = " ".join(train(1).notes)
     assert "cut1_t2.nii.gz" in notes
@@ -187,12 +187,9 @@ def test_memory_does_not_grow_with_the_number_of_cases(tmp_path):
 
     def peak_megabytes(count):
         studies = tmp_path / str(count)
-        for name in ("t1", "t2", "flair", "seg"):
-            save(studies / f"p0_{name}.nii.gz", 2 * blob if name == "seg" else 100 + blob, affine)
         for number in range(count):
-            save(studies / f"p{number}_t1c.nii", 100 + blob * np.uint8(number + 1), affine)
-            for name in ("t1", "t2", "flair", "seg") if number else ():
-                (studies / f"p{number}_{name}.nii.gz").symlink_to(studies / f"p0_{name}.nii.gz")
+            save(studies / f"p{number}_flair.nii", 100 + blob * np.uint8(number + 1), affine)
+            save(studies / f"p{number}_seg.nii", 2 * blob, affine)
         output = subprocess.run([sys.executable, "-c", PEAK_MEMORY, studies], check=True, capture_output=True).stdout
         return json.loads(output)
 

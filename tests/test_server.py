@@ -63,7 +63,8 @@ def test_info_is_what_the_viewers_need(server):
 )
 @pytest.mark.parametrize("extension", [".nrrd", ".nii.gz", ".mha"])
 def test_a_draft_with_slicers_default_options(server, model, case, scan, extension):
-    config = {key: value[0] for key, value in server.client.info()["models"][model]["config"].items()}
+    offered = server.client.info()["models"][model]["config"]
+    config = {key: value[0] if isinstance(value, list) else value for key, value in offered.items()}
     path, result = server.client.infer(model, case, config | {"result_extension": extension, "result_dtype": "uint8"})
     mask, affine = itk_voxels(path), itk_affine(server.studies / f"{scan}.nii.gz")
     assert path.endswith(extension)
@@ -191,7 +192,7 @@ def test_the_wrong_scan_for_a_model_is_refused_with_the_cause(server):
         "tumor?image=angio3_tof": "has TOF angiogram",
         "tumor?image=part1": "needs FLAIR or T2",
         "tumor?image=dark1_T1_FLAIR": "T1-weighted FLAIR",
-        "tumor?image=head1": "do not line up",
+        "tumor?image=head1": "brain could not be found",
         "spleen?image=glioma3": "vessel, tumor",
     }
     for request, cause in causes.items():

@@ -17,7 +17,8 @@ from vessel_tumor.workspace.seg_labels import SEG_EXTENSION, seg_in
 
 router = APIRouter(prefix="/proxy/dicom")
 # No part may be dots alone, which would lead to the archive's other interfaces.
-DICOMWEB_PATH = re.compile(r"(studies|series|instances)(/\w[\w.,-]*)*/?", re.ASCII)
+DICOMWEB_PATH = re.compile(r"((qido|wado|stow)/)?(?P<path>(studies|series|instances)(/\w[\w.,-]*)*)/?", re.ASCII)
+STORE_PATH = re.compile(r"((wado|stow)/)?studies(/[\d.]+)?/?")
 # What the archive sends is data, never a page of this site.
 INERT = {"Content-Security-Policy": "sandbox", "X-Content-Type-Options": "nosniff"}
 
@@ -32,29 +33,31 @@ async def _content(request: Request) -> bytes:
     return await request.body()
 
 
-@router.get("/{kind}/{path:path}")
-def read(service: Served, kind: Literal["qido", "wado"], path: str, request: Request) -> Response:
+@router.get("/{address:path}")
+def read(service: Served, address: str, request: Request) -> Response:
     client = _client(service)
-    if not DICOMWEB_PATH.fullmatch(path):
+    if not (parts := DICOMWEB_PATH.fullmatch(address)):
         raise NotFound("That is not a DICOMweb path.")
-    # OHIF asks for metadata under either name.
-    kind = "wado" if path.endswith("/metadata") else kind
+    # OHIF does not always ask under the right service's name, so the path decides.
+    path = parts["path"]
+    kind: Literal["qido", "wado"] = "qido" if path.endswith(("studies", "series", "instances")) else "wado"
     accept = {"Accept": request.headers.get("accept", "*/*")}
     reply = client.request(kind, "GET", path, params=request.url.query, headers=accept)
     return Response(reply.content, reply.status_code, INERT | {"Content-Type": reply.headers.get("content-type", "")})
 
 
-@router.post("/{kind}/studies")
-@router.post("/{kind}/studies/{study}", include_in_schema=False)
+@router.post("/{address:path}")
 def store(
     service: Served,
-    kind: Literal["stow", "wado"],
+    address: str,
     content: Annotated[bytes, Depends(_content)],
     content_type: Annotated[str, Header()] = "",
     x_label_checked: Annotated[bool, Header()] = False,
 ) -> Response:
     """A correction becomes the label first, so that it is safe even if the archive fails."""
     client = _client(service)
+    if not STORE_PATH.fullmatch(address):
+        raise NotFound("That is not where DICOMweb stores objects.")
     try:
         instances = [part.content for part in MultipartDecoder(content, content_type).parts]
     except (ImproperBodyPartContentException, NonMultipartContentTypeException, AttributeError, ValueError):
