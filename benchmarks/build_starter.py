@@ -9,11 +9,23 @@ from vessel_tumor.tasks import TASKS
 from vessel_tumor.terminal import ProgressBar
 from vessel_tumor.workflows.options import TrainOptions
 from vessel_tumor.workflows.retrain import retrain
+from vessel_tumor.workspace.cards import Card
 from vessel_tumor.workspace.files import sha256
 from vessel_tumor.workspace.versions import CARD, INT8, SHIPPED_STARTERS, STARTER, WEIGHTS
 from vessel_tumor.workspace.workspace import Workspace
 
 TRAINING_SCANS = {"tumor": "glioma/pool", "vessel": "mra/manual"}
+
+
+def write_starter(folder: Path, card: Card, weights: bytes, int8: bytes | None) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / WEIGHTS).write_bytes(weights)
+    (folder / INT8).unlink(missing_ok=True)
+    if int8:
+        (folder / INT8).write_bytes(int8)
+    card = card.model_copy(update={"id": f"{STARTER}-{sha256(folder / WEIGHTS)[:8]}"})
+    (folder / CARD).write_text(card.model_dump_json(indent=1) + "\n", encoding="utf-8")
+    print(f"Wrote {card.id} to {folder} after {card.steps} steps")
 
 
 def main() -> None:
@@ -31,15 +43,9 @@ def main() -> None:
         workspace = Workspace(studies, Path(scratch, "workspace"), starters=starters)
         run = retrain(workspace, task, options, lambda run: bar.show(run.progress, run.line()), hold_out=False)
         version = workspace.versions.get(task, "latest")
-        folder = args.output / task.name
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / WEIGHTS).write_bytes(version.weights.read_bytes())
-        (folder / INT8).unlink(missing_ok=True)
-        if version.int8:
-            (folder / INT8).write_bytes(version.int8.read_bytes())
-        card = version.card.model_copy(update={"id": f"{STARTER}-{sha256(version.weights)[:8]}", "notes": run.notes})
-        (folder / CARD).write_text(card.model_dump_json(indent=1) + "\n", encoding="utf-8")
-    print(f"Wrote {card.id} to {folder} after {card.steps} steps")
+        card = version.card.model_copy(update={"notes": run.notes})
+        int8 = version.int8 and version.int8.read_bytes()
+        write_starter(args.output / task.name, card, version.weights.read_bytes(), int8)
 
 
 if __name__ == "__main__":
