@@ -87,9 +87,13 @@ class Survey:
         return rays
 
     @cached_property
+    def _own_rays(self) -> np.ndarray:
+        return self._rays(self.centre)
+
+    @cached_property
     def bony_share(self) -> float:
         """Of the rays that end in air, the share that cross a dark layer under a bright one on the way."""
-        rays, directions = self._rays(self.centre), _directions()
+        rays, directions = self._own_rays, _directions()
         smooth = ndimage.uniform_filter1d(np.nan_to_num(rays), 3, axis=1)
         scalp, bone, brain = (round(depth / STEP_MM) for depth in (THINNEST_SCALP_MM, DEEPEST_BONE_MM, BRAIN_DEPTH_MM))
         surface = _last(smooth > 1.5 * TISSUE_LEVEL)
@@ -110,15 +114,15 @@ class Survey:
     def has_skull(self, largest_brain_ml: float) -> bool:
         return self.tissue_ml > largest_brain_ml or self.bony_share > LEAST_BONY_SHARE
 
-    def _outline(self, centre: np.ndarray) -> np.ndarray:
+    def _outline(self, rays: np.ndarray) -> np.ndarray:
         """How many steps the tissue reaches along each ray."""
-        return _last(self._rays(centre) > (0 if self.levels.blank else TISSUE_LEVEL))
+        return _last(rays > (0 if self.levels.blank else TISSUE_LEVEL))
 
     def lies_on(self, other: "Survey") -> bool:
         """Whether both have the same voxels and the same outline, as sequences that were prepared together do."""
         if not same_voxels(self.volume.grid, other.volume.grid):
             return False
-        outlines = np.array([self._outline(self.centre), other._outline(self.centre)], float)
+        outlines = np.array([self._outline(self._own_rays), other._outline(other._rays(self.centre))], float)
         shared, either = (outlines.min(axis=0) ** 3).sum(), (outlines.max(axis=0) ** 3).sum()
         coinciding = np.mean(np.ptp(outlines, axis=0) <= 1)
         return bool(coinciding >= LEAST_SHARED_OUTLINE and either - shared <= LARGEST_UNSHARED_VOLUME * either)
