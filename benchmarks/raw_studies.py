@@ -47,9 +47,9 @@ def scored(model: Model, study: Study) -> Result:
     reference, started = next(iter(study.volumes)), time.monotonic()
     try:
         aligned = align(TUMOR, study.volumes, None)
+        scan, seconds = aligned.scan(reference), time.monotonic() - started
     except Refusal as refusal:
         return {"dice": 0.0, "refusal": str(refusal)}
-    scan, seconds = aligned.scan(reference), time.monotonic() - started
     mask = model.segment(scan).labels.voxels > 0
     return {"dice": dice(mask, study.tumor_on(reference)), "seconds": round(seconds, 1), "notes": aligned.notes}
 

@@ -178,6 +178,16 @@ def test_another_persons_sequence_is_refused_by_name():
         align(TUMOR, folded_brain(0).volumes | {"t2": stranger}, None)
 
 
+@pytest.mark.parametrize("odd", ["t1c", "t2"])
+def test_one_odd_sequence_among_several_is_left_out_and_named(odd):
+    names = ("t1c", "flair", "t2")
+    stranger = in_header(folded_brain(1, names).volumes[odd], from_matvec(np.eye(3), (3, 0, 0)))
+    aligned = align(TUMOR, folded_brain(0, names).volumes | {odd: stranger}, None)
+    assert aligned.scan("flair").missing == (odd, "t1") and "was left out" in aligned.notes[0]
+    with pytest.raises(Refusal, match="could not be registered"):
+        aligned.scan(odd)
+
+
 @pytest.mark.parametrize("blanked", [False, True])
 def test_a_short_stack_is_filled_and_noted_and_a_much_shorter_one_refused(blanked):
     volumes = folded_brain(0).volumes

@@ -105,7 +105,9 @@ class Survey:
             return 0.0
         inwards = np.take_along_axis(smooth[usable], surface[usable, None] - np.arange(brain), axis=1)
         # Bone is a sheet, which neighbouring rays meet at one depth. A sulcus is not.
-        neighbours = np.argsort(-directions[usable] @ directions[usable].T, axis=1)[:, :NEIGHBOURS]
+        # A matrix product would wake BLAS's threads, which then spin beside the network's.
+        nearness = np.einsum("ik,jk->ij", directions[usable], directions[usable])
+        neighbours = np.argsort(-nearness, axis=1)[:, :NEIGHBOURS]
         layers = np.median(inwards[neighbours], axis=1)
         over, under = np.maximum.accumulate(layers, axis=1), np.maximum.accumulate(layers[:, ::-1], axis=1)[:, ::-1]
         dark = (layers < BONE_TO_SCALP * over) & (layers < BONE_TO_BRAIN * under)

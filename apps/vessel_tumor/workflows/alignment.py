@@ -11,8 +11,9 @@ import zipfile
 import zlib
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
+from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -33,7 +34,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 # Raise it with any change to what registration or brain extraction gives.
-METHOD_VERSION = 7
+METHOD_VERSION = 8
 CACHE_SECONDS = 30 * 24 * 3600
 SMALLEST_HEAD_MM = 70
 # In mm and degrees. Less is within the registration's own error, and not worth the blur of interpolating.
@@ -51,9 +52,12 @@ class Aligned:
     task: Task
     volumes: Mapping[str, Volume]
     notes: list[str] = field(default_factory=list)
+    # Why one of the study's sequences is not among `volumes`.
+    odd_one: str = ""
 
     def scan(self, reference: str) -> Scan:
         """On that sequence's canonical grid, with the channels in the task's order."""
+        self._require(reference)
         grid, channels = self.volumes[reference].grid.canonical(), self._channels(reference)
         if len(self.task.sequences) == 1:
             return Scan(tuple(channels.values()), grid)
@@ -63,8 +67,13 @@ class Aligned:
 
     def carried(self, label: Volume, source: str, target: str) -> Volume:
         """A label that lies on one sequence's voxels, on another's canonical grid."""
+        self._require(source, target)
         grid = self.volumes[target].grid.canonical()
         return resampled(self._placed(label, source, target), grid, labels=True)
+
+    def _require(self, *names: str) -> None:
+        if not self.volumes.keys() >= {*names}:
+            raise Refusal(self.odd_one)
 
     def _channels(self, reference: str) -> Arrays:
         ordered = {reference: self.volumes[reference], **self.volumes}
@@ -148,6 +157,8 @@ class _RawStudy:
     def aligned(self, strip: bool) -> Aligned:
         extract = strip and bool(self.heads)
         fits = self._cached("motions", self._fits)
+        if not fits["found"].all():
+            return self._without_the_odd_one(fits["found"], strip)
         motions = dict(zip(self.surveys, fits["motions"], strict=True))
         masks = self._cached("brain" if extract else "outline", lambda: self._masks(motions, extract))
         brain = Volume(masks["brain"], Grid(masks["brain"].shape, masks["affine"]))
@@ -222,16 +233,32 @@ class _RawStudy:
                 if fit:
                     fits[name] = Fit(fit.motion @ fits[via].motion, fit.match)
                     go_betweens.append(name)
-        if failed := [name for name in sketches if name not in fits]:
-            raise Refusal(
-                f"The sequences do not line up: {titles(failed)} could not be registered to {titles(go_betweens)}. "
-                "Check that they show the same patient's head, with left and right alike, or leave out the odd one."
-            )
-        motions, centre = [fits[name].motion for name in sketches], self.surveys[anchor].centre
+        each, centre = [fits.get(name, fits[anchor]) for name in sketches], self.surveys[anchor].centre
         return {
-            "motions": np.array([one if max(extent_of(one, centre)) >= STILL else np.eye(4) for one in motions]),
-            "weak": np.array([fits[name].match < WEAK_MATCH for name in sketches]),
+            "found": np.array([name in fits for name in sketches]),
+            "motions": np.array(
+                [fit.motion if max(extent_of(fit.motion, centre)) >= STILL else np.eye(4) for fit in each]
+            ),
+            "weak": np.array([fit.match < WEAK_MATCH for fit in each]),
         }
+
+    def _without_the_odd_one(self, found: np.ndarray, strip: bool) -> Aligned:
+        """One ruined or misfiled sequence need not cost the study, if the others vouch for each other."""
+        failed, matched = list(compress(self.surveys, ~found)), list(compress(self.surveys, found))
+        # The anchor may itself be the odd one.
+        odd, others = sorted((failed, matched), key=len)
+        reason = (
+            f"The sequences do not line up: {titles(odd)} could not be registered to {titles(others)}. "
+            "Check that they show the same patient's head, with left and right alike, or leave out the odd one."
+        )
+        if len(odd) > 1 or len(others) < 2 or not self.task.can_use(others):
+            raise Refusal(reason)
+        heads = [name for name in self.heads if name in others]
+        rest = replace(self, surveys={name: self.surveys[name] for name in others}, heads=heads).aligned(strip)
+        if rest.odd_one:
+            raise Refusal(reason)
+        note = f"The {titles(odd)} does not match the others, and was left out. Is it blurred, or another patient's?"
+        return replace(rest, notes=[note, *rest.notes], odd_one=reason)
 
     def _motion_note(self, name: str, motion: np.ndarray) -> str:
         from vessel_tumor.imaging.registration import extent_of

@@ -26,7 +26,7 @@ def check_case(workspace: Workspace, case: Case) -> Finding:
             # An archive may hold more studies than this disk.
             if case.fetched:
                 case.require_fit(case.task)
-                align(case.task, case.read(), workspace.alignments)
+                align(case.task, case.read(), workspace.alignments).scan(case.reference)
             return Finding(case, False, None)
         read_example(workspace, case.task, workspace.studies.fetched(case))
     except Refusal as refusal:

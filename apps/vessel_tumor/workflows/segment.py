@@ -139,29 +139,31 @@ def segment(
     with _turn():
         volumes = case.read()
         aligned = align(task, volumes, alignments, strip=card.skull_stripped_only)
-        prediction = model_of(version, target).segment(aligned.scan(view.sequence))
+        scan = aligned.scan(view.sequence)
+        require_known_input(task, version, scan)
+        prediction = model_of(version, target).segment(scan)
         volume = resampled(prediction.labels, grid or view.source.header.grid, labels=True)
-        scan = (view.sequence, volumes[view.sequence].digest())
+        origin = (view.sequence, volumes[view.sequence].digest())
     names = task.outline if prediction.outline_only else dict(task.labels)
-    label = Label(task, volume, view.sequence, Notes(labels=names, scan=scan, model_version=version.id))
+    label = Label(task, volume, view.sequence, Notes(labels=names, scan=origin, model_version=version.id))
     inputs = {
         name: described(source.series) if source.series else None
         for name, source in zip(case.inputs, case.sequences.values(), strict=True)
-        if name in card.sequences
+        if name in card.sequences and name not in scan.missing
     }
-    notes = [*_caveats(task, case, version, outline_only=prediction.outline_only), *case.notes, *aligned.notes]
+    notes = [*_caveats(task, scan.missing, version, outline_only=prediction.outline_only), *case.notes, *aligned.notes]
     return Segmentation(label, version.id, prediction.uncertainty, inputs, notes)
 
 
-def _caveats(task: Task, case: Case, version: Version, *, outline_only: bool) -> Iterator[str]:
+def _caveats(task: Task, missing: tuple[str, ...], version: Version, *, outline_only: bool) -> Iterator[str]:
     if outline_only:
         cause = f"Version {version.id} has learned only outlines"
-        if task.parts_need and task.parts_need not in case.inputs:
+        if task.parts_need and task.parts_need in missing:
             cause = f"There is no {titles([task.parts_need])}"
         yield f"{cause}, so enhancement was not assessed: the mask is {next(iter(task.outline))} only."
-    if missing := case.missing(task):
+    if missing:
         yield f"Segmented without {titles(missing)}."
-    if unseen := [name for name in case.inputs if name not in version.card.sequences]:
+    if unseen := [name for name in task.sequences if name not in (*missing, *version.card.sequences)]:
         yield f"Version {version.id} was not trained on {titles(unseen)}, and left it out."
 
 
