@@ -3,16 +3,12 @@
 import itertools
 import time
 
-import highdicom as hd
 import nibabel as nib
 import nrrd
 import numpy as np
-import pydicom
 import SimpleITK as sitk
-from pydicom.sr.coding import Code
 from scipy.spatial.transform import Rotation
 
-from dicom_writer import write_study
 from vessel_tumor.imaging.scan import Scan
 from vessel_tumor.learning.patches import PatchBank
 from vessel_tumor.learning.prepare import prepare
@@ -72,34 +68,6 @@ def save_vessels(folder, name, seed, *, labelled=True, shape=(48, 48, 48)):
     if labelled:
         save(folder / f"{name}_seg.nii.gz", label.voxels, scan.grid.affine)
     return label
-
-
-def save_dicom_tumor(folder, seed, sequences=SEQUENCES, *, shape=(40, 44, 40), **tags):
-    """Gives the study's UID, its series' UIDs by sequence, and the label."""
-    volumes, label = tumor_phantom(seed, shape)
-    scans = {name: (volumes[name].voxels, volumes[name].grid.affine) for name in sequences}
-    return *write_study(folder, scans, **tags), label
-
-
-def save_seg(path, source, masks, *, automatic=False, date="20240301", codes=None):
-    """As another tool would. `masks` are (x, y, z) by name, on the voxels that the folder `source` was written from."""
-    images = sorted(map(pydicom.dcmread, source.iterdir()), key=lambda image: image.InstanceNumber)
-    tissue = Code("85756007", "SCT", "Tissue")
-    algorithm = hd.AlgorithmIdentificationSequence("other", Code("123110", "DCM", "Artificial Intelligence"), "1")
-    kind = "AUTOMATIC" if automatic else "SEMIAUTOMATIC"
-    segments = [
-        hd.seg.SegmentDescription(number, name, tissue, Code(*(codes or {}).get(name, tissue[:3])), kind, algorithm)
-        for number, name in enumerate(masks, 1)
-    ]
-    pixels = np.stack([mask.T for mask in masks.values()], -1).astype(np.uint8)
-    seg = hd.seg.Segmentation(images, pixels, "BINARY", segments, hd.UID(), 99, hd.UID(), 1, "Other", "Tool", "1", "1")
-    seg.ContentDate = date
-    seg.save_as(path)
-    return path
-
-
-def by_class(voxels):
-    return {name: voxels == value for name, value in TUMOR.labels.items()}
 
 
 def save_segmentation(path, segments, corner=(0, 0, 0), affine=AFFINE):

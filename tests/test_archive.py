@@ -10,10 +10,11 @@ import numpy as np
 import pydicom
 import pytest
 
+from dicom_support import by_class, save_dicom_tumor, save_seg
 from dicom_writer import write_series, write_study
 from harness import Server, dice
 from orthanc import Orthanc
-from support import AFFINE, by_class, noise, save, save_dicom_tumor, save_seg, wait_for
+from support import AFFINE, noise, save, wait_for
 from vessel_tumor.errors import ArchiveFault, Refusal
 from vessel_tumor.imaging.geometry import resampled
 from vessel_tumor.workflows.demo import vessel_phantom

@@ -11,9 +11,10 @@ import pydicom
 import pytest
 
 import harness
+from dicom_support import by_class, save_dicom_tumor, save_seg
 from dicom_writer import write_series
 from harness import voxels_of
-from support import AFFINE, by_class, classes, itk_affine, noise, save, save_dicom_tumor, save_seg, save_tumor, tilted
+from support import AFFINE, classes, itk_affine, noise, save, save_tumor, tilted
 from vessel_tumor.errors import Conflict, Refusal
 from vessel_tumor.imaging.dicom import instances
 from vessel_tumor.imaging.geometry import Grid, Volume, resampled

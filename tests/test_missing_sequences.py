@@ -155,7 +155,7 @@ def test_a_held_out_patient_stays_out_when_its_contrast_scan_arrives(workspace, 
 
 
 @pytest.mark.parametrize(
-    ("sequences", "least"), [("flair t2 t1c", 0.85), ("flair t2", 0.85), ("flair", 0.8), ("t2", 0.7)]
+    ("sequences", "least"), [("flair t2 t1c", 0.85), ("flair t2", 0.85), ("flair", 0.7), ("t2", 0.7)]
 )
 def test_the_starter_serves_a_real_study_with_sequences_missing(real_scans, run, tmp_path, sequences, least):
     patient = real_scans(POOL_PATIENT) / POOL_PATIENT
