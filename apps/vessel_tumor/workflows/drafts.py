@@ -20,6 +20,7 @@ def draft_cases(
             view = workspace.studies.view(case_id)
             result = segment(task, view, version, device, alignments=workspace.alignments)
             picker.remember(view.case, result)
+            workspace.labels.note_draft(view.case, result.label)
             store_draft(workspace, view.case, result, tag)
         except Refusal as refusal:
             yield case_id, str(refusal)

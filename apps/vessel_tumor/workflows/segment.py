@@ -170,5 +170,4 @@ def _caveats(task: Task, missing: tuple[str, ...], version: Version, *, outline_
 def store_draft(workspace: Workspace, case: Case, result: Segmentation, tag: str = DRAFT) -> None:
     # Slicer takes a draft's segment names from params.label_names.
     info = {"model": result.label.task.name, "params": result.summary()}
-    workspace.labels.note_draft(case, result.label)
     workspace.labels.save(case, tag, result.label, info, result.model_version)

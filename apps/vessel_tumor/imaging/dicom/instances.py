@@ -126,13 +126,8 @@ def position_of(frame: FrameTags) -> tuple[float, ...]:
     return tags.numbers(frame["PlanePositionSequence"], "ImagePositionPatient")
 
 
-def _saved_in_ohif(dataset: Dataset) -> bool:
-    """Its library signs with this word, writes UTC without saying so, and copies a draft's algorithm type."""
-    return tags.text(dataset, "Manufacturer") == tags.text(dataset, "ManufacturerModelName") == "Unspecified"
-
-
 def _made_at(dataset: Dataset) -> datetime | None:
-    zone = "+0000" if _saved_in_ohif(dataset) else tags.text(dataset, "TimezoneOffsetFromUTC")
+    zone = "+0000" if tags.saved_in_ohif(dataset) else tags.text(dataset, "TimezoneOffsetFromUTC")
     for event in ("Content", "Series"):
         day, time = (re.sub(r"[^\d.]", "", tags.text(dataset, event + part)) for part in ("Date", "Time"))
         seconds, _, fraction = time.partition(".")
@@ -150,7 +145,7 @@ def _seg_fields(dataset: Dataset) -> dict[str, object]:
     return {
         "source_uid": next(filter(None, sources), ""),
         "made_at": _made_at(dataset),
-        "by_model": makers == {"AUTOMATIC"} and not _saved_in_ohif(dataset),
+        "by_model": makers == {"AUTOMATIC"} and not tags.saved_in_ohif(dataset),
     }
 
 

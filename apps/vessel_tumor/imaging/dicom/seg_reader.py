@@ -103,11 +103,6 @@ def _references(frame: FrameTags) -> Iterator[tuple[str, int | None]]:
                 yield tags.text(image, "ReferencedSOPInstanceUID"), int(number) - 1 if number else None
 
 
-def _is_from_dcmjs(seg: Dataset) -> bool:
-    """dcmjs, which writes for OHIF, gives no name and no version."""
-    return seg.get("Manufacturer") == seg.get("ManufacturerModelName") == "Unspecified"
-
-
 def _require_sound_header(seg: Dataset) -> None:
     if seg.get("Modality") != "SEG":
         raise Refusal("it is not a DICOM segmentation")
@@ -150,7 +145,7 @@ def _placements(
     placements = [placed for affine in affines if (placed := _placement(to_index @ affine, seg.Columns, seg.Rows))]
     if len(placements) < len(frames) or _skips_slices(seg, frames[0], placements, grid, source):
         raise Refusal(f"it does not lie on its scan's voxels: {both}")
-    if _is_from_dcmjs(seg):
+    if tags.saved_in_ohif(seg):
         _require_viewer_order(frames, placements, series)
     _require_agreeing_references(frames, placements, series)
     return placements
@@ -195,7 +190,7 @@ def _skips_slices(
     if step < 1.5 * grid.spacing[placements[0].axes[2]] or any(index + 1 in slices for index in slices):
         return False
     # Tools copy the step from a source whose slices overlap, and dcmjs may measure it across a missing slice.
-    return not (np.isclose(step, _step_mm(tags.frames_of(source)[0])) or _is_from_dcmjs(seg))
+    return not (np.isclose(step, _step_mm(tags.frames_of(source)[0])) or tags.saved_in_ohif(seg))
 
 
 def _places_in_viewer(series: Series) -> dict[int, int]:
@@ -295,7 +290,7 @@ def _least_inside(seg: Dataset) -> int:
     if half == 1 or any(plane.max() > 1 for plane in _planes(seg)):
         return half
     # dcmjs calls its 0 and 1 fractions of 255 in order to compress them.
-    if not _is_from_dcmjs(seg) and any(plane.any() for plane in _planes(seg)):
+    if not tags.saved_in_ohif(seg) and any(plane.any() for plane in _planes(seg)):
         raise Refusal(f"its fractions of {seg.MaximumFractionalValue} are all 0 or 1, which may mean a mask or none")
     return 1
 

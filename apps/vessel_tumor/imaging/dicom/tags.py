@@ -79,3 +79,8 @@ def frames_of(dataset: Dataset) -> list[FrameTags]:
     shared = items(dataset, "SharedFunctionalGroupsSequence")
     own = items(dataset, "PerFrameFunctionalGroupsSequence")
     return [FrameTags(dataset, [groups, *shared]) for groups in own] or [FrameTags(dataset, shared)]
+
+
+def saved_in_ohif(dataset: Dataset) -> bool:
+    """Its library, dcmjs, signs with this word, writes UTC without saying so, and copies a draft's algorithm type."""
+    return text(dataset, "Manufacturer") == text(dataset, "ManufacturerModelName") == "Unspecified"
