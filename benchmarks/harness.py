@@ -42,7 +42,7 @@ def dice(first: np.ndarray, second: np.ndarray) -> float:
 
 
 class Server:
-    """The admin's command, bound to loopback."""
+    """The admin's command, bound to loopback. Unless asked, it drafts nothing ahead, so a request does all its work."""
 
     def __init__(self, studies: Path, scratch: Path, **conf: str) -> None:
         self.studies, self.scratch = studies, scratch
@@ -55,6 +55,7 @@ class Server:
         self.log = scratch / "server.log"
         self.command = ["monailabel", "start_server", "--app", "apps/vessel_tumor", "--studies", str(studies)]
         self.command += ["--host", "127.0.0.1", "--port", str(self.port)]
+        conf = {"draft_ahead": "false"} | conf
         self.command += [word for key, value in conf.items() for word in ("--conf", key, value)]
 
     def __enter__(self) -> Self:

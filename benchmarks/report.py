@@ -5,11 +5,14 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 import numpy as np
+from scipy import stats
 
 from bench import Result
+from replay import FULL
 from vessel_tumor.reports import figure_text
 from vessel_tumor.tasks import TUMOR
 
+COSTS = {"cases": "Cases labelled", "share_of_slices": "Share of the slices checked", "voxels": "Voxels corrected"}
 TITLES = {"dice": "Dice", "iou": "IoU", "hd95_mm": "HD95, mm", "cldice": "clDice"}
 
 
@@ -78,12 +81,72 @@ def _draw_curves(results: dict[str, Result], path: Path) -> None:
     picture.savefig(path, dpi=90)
 
 
+def _with_interval(values: Sequence[float], sign: str = "") -> str:
+    return f"{np.mean(values):{sign}.3f} ± {_half_interval(np.array(values)):.3f}"
+
+
+def _half_interval(by_seed: np.ndarray) -> np.ndarray:
+    """Student's 95% interval of the mean over the seeds, which are the first axis."""
+    return stats.t.ppf(0.975, len(by_seed) - 1) * stats.sem(by_seed)
+
+
+def _by_seed(seeds: list[list[Result]], key: str) -> np.ndarray:
+    return np.array([[one[key] for one in rounds] for rounds in seeds])
+
+
+def _replay_table(result: Result) -> str:
+    rows, arms = [], result["arms"]
+    for arm, seeds in arms.items():
+        dice, needed = _by_seed(seeds, "dice"), result["needed"][arm]
+        rival = _by_seed(arms["random, foreground slices" if "slices" in arm else "random"], "dice")
+        spent = [_by_seed(seeds, cost)[:, -1].mean() for cost in COSTS]
+        rows.append(
+            [
+                arm,
+                "{:.1f}, {:.1%}, {:,.0f}".format(*spent),
+                f"{dice[:, -1].mean():.3f}",
+                _with_interval(_by_seed(seeds, "of_full")[:, -1]),
+                _with_interval((dice - rival).mean(1), "+"),
+                "{:.1f}, {:.1%}, {:,.0f}".format(*needed.values()) if np.isfinite(needed["voxels"]) else "Not reached",
+            ]
+        )
+    return _table(
+        ["Arm", "Cases, slices, voxels", "Last Dice", "Of the full pool's", "Lead over all rounds", "Cost of 95%"], rows
+    )
+
+
+def _draw_replays(replays: dict[str, Result], path: Path) -> None:
+    picture, panels = plt.subplots(
+        len(replays), 3, figsize=(13, 3.8 * len(replays)), layout="constrained", squeeze=False
+    )
+    for row, (name, result) in zip(panels, replays.items(), strict=True):
+        for axes, (cost, title) in zip(row, COSTS.items(), strict=True):
+            for arm, seeds in result["arms"].items():
+                if arm != FULL:
+                    spent, share = _by_seed(seeds, cost).mean(0), _by_seed(seeds, "of_full")
+                    (line,) = axes.plot(
+                        spent, share.mean(0), "o-" if "slices" in arm else "s--", label=arm, markersize=4
+                    )
+                    axes.fill_between(spent, share.min(0), share.max(0), color=line.get_color(), alpha=0.1)
+            axes.axhline(0.95, color="black", linewidth=0.8)
+            axes.set(xlabel=title, ylim=(0.6, 1.1), xscale="linear" if cost == "cases" else "log")
+            axes.grid(alpha=0.3)
+        row[0].set_ylabel(f"{name}: Dice, as a share of the full pool's")
+    panels[0, 0].legend(loc="lower right", fontsize=8)
+    picture.savefig(path, dpi=80)
+
+
 def write(results: dict[str, Result], folder: Path) -> None:
     sections = [figures_table(results)]
     for part, result in results.items():
         for name, run in ({"": result} | result.get("runs", {})).items():
             if "scores" in run:
                 sections += [f"## {part} {name}".strip(), *_tables(run["scores"])]
+    replays = {part.removesuffix("-replay"): result for part, result in results.items() if "arms" in result}
+    for name, result in replays.items():
+        sections += [f"## {name}-replay", _replay_table(result)]
+    if replays:
+        _draw_replays(replays, folder / "replay.png")
     (folder / "report.md").write_text("\n\n".join(sections) + "\n", encoding="utf-8")
     if results.keys() >= {"more-labels", "angiograms", "two-photon"}:
         _draw_curves(results, folder / "learning-curves.png")

@@ -9,6 +9,7 @@ import torch
 
 import accuracy
 import comparisons
+import effort
 import raw_studies
 import report
 import robustness
@@ -34,6 +35,11 @@ PARTS = {
         comparisons.more_labels,
         comparisons.tumor_fine_tuning,
         comparisons.vessel_fine_tuning,
+        effort.uncertainty,
+        effort.glioma_replay,
+        effort.two_photon_replay,
+        effort.clicks,
+        effort.next_sample,
         speed.tumor_speed,
         speed.vessel_speed,
         speed.loading,

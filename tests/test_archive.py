@@ -108,7 +108,7 @@ def test_a_failing_archive_leaves_no_half_case_and_loses_no_label(pacs, tmp_path
 
     pacs.cut_after = 0
     file = save(tmp_path / "label.nii.gz", label.voxels, label.grid.affine)
-    assert "has no copy" in submit_label(workspace, workspace.studies.view(f"{study}@t2"), file, "final", {})
+    assert "has no copy" in submit_label(workspace, workspace.studies.view(f"{study}@t2"), file, "final", {})[1][0]
     assert workspace.labels.finished(workspace.studies.catalog.cases) == {study}
 
     # The study's other case fails to come, which leaves this one usable.
@@ -164,7 +164,7 @@ def test_only_a_persons_newest_segmentation_counts(pacs, tmp_path, run):
 
     # A label from Slicer goes to the archive, and does not come back as a correction.
     file = save(tmp_path / "label.nii.gz", truth[:, ::-1], label.grid.affine)
-    assert submit_label(workspace, workspace.studies.view(study), file, "final", {}) is None
+    assert submit_label(workspace, workspace.studies.view(study), file, "final", {}) == ("final", [])
     assert np.array_equal(label_of(workspace, study, label.grid), truth[:, ::-1])
     assert len(workspace.labels.history(workspace.studies.view(study).case, "final")) == 3
     elsewhere = Workspace(pacs.url, tmp_path / "elsewhere")

@@ -3,8 +3,6 @@
 import json
 import math
 import shutil
-import sqlite3
-from contextlib import closing
 
 import numpy as np
 import pydicom
@@ -245,18 +243,3 @@ def test_the_scanner_written_zip_is_listed_and_left_alone(real_scans):
     head = max(findings, key=lambda one: math.prod(one.case.grids[one.case.reference].shape))
     assert "needs FLAIR or T2" in head.fault and "has T1." in head.fault
     assert not list(harness.SCANS.glob("*.vessel_tumor"))
-
-
-def test_a_workspace_of_format_1_opens_with_its_labels(workspace, studies, tmp_path):
-    label = save_tumor(studies, "p1", 1, labelled=False)
-    file = save(tmp_path / "label.nii.gz", label.voxels, label.grid.affine)
-    submit_label(workspace, workspace.studies.view("p1"), file, "final", {"client_id": "first"})
-    with closing(sqlite3.connect(workspace.folder / "index.sqlite")) as connection:
-        for table in ("series_choices", "drafts", "segs", "segs_read", "archive_series"):
-            connection.execute(f"DROP TABLE {table}")
-        connection.execute("PRAGMA user_version = 1")
-    later = Workspace(studies)
-    case = later.studies.view("p1").case
-    assert np.array_equal(later.labels.read(case).volume.voxels, label.voxels)
-    assert [entry["client_id"] for entry in later.labels.history(case, "final")] == ["first"]
-    assert later.database.read("PRAGMA user_version") == [(2,)]

@@ -133,6 +133,30 @@ def test_a_trainer_ends_with_its_server_which_restarts_whole(demo, tmp_path):
         assert server.client.datastore()["objects"]["angio1_tof"]["labels"]["final"]["info"]["client_id"] == "user-xyz"
 
 
+def test_a_new_label_starts_a_run_which_gives_way_to_one_by_hand(demo, tmp_path):
+    studies = shutil.copytree(demo, tmp_path / "studies")
+    with Server(studies, tmp_path / "client", quiet_minutes="0.02", train_minutes="30") as server:
+
+        def latest():
+            return server.request("GET", "/train/").json()
+
+        assert "status" not in latest()
+        submit(server, "tumor", 3)
+        wait_for(lambda: server.client.info()["train_stats"]["tumor"].get("steps"))
+        assert latest()["request"].items() >= {"model": "tumor", "automatic": True, "minutes": 30}.items()
+        assert server.client.infer("tumor", server.client.next_sample("auto", {"model": "tumor"})["id"], {})
+        assert not server.client.train_start("vessel", {"minutes": 30})["request"]["automatic"]
+        assert server.client.info()["train_stats"]["tumor"]["status"] == "STOPPED"
+        server.client.train_stop()
+        wait_for(
+            lambda: (
+                latest()["request"]["automatic"] and server.client.info()["train_stats"]["tumor"]["status"] == "RUNNING"
+            )
+        )
+        assert main(["train", str(studies), "--model", "tumor", "--minutes", "0.02"]) == 0
+        assert latest()["status"] != "RUNNING"
+
+
 def test_the_short_loop_on_real_gliomas(real_scans, tmp_path):
     names = glioma_split("pool")[:2]
     data = real_scans(*(f"glioma/pool/{name}" for name in names))

@@ -46,14 +46,15 @@ def refusal(response):
 def test_info_is_what_the_viewers_need(server):
     info = server.client.info()
     assert not info.get("config")
-    assert sorted(info["labels"]) == ["edema", "enhancing_tumor", "necrotic_core", "vessel", "whole_tumor"]
+    assert sorted(info["labels"][:5]) == ["edema", "enhancing_tumor", "necrotic_core", "vessel", "whole_tumor"]
+    assert info["labels"][5:] == ["to_check", "checked_slices", "background"]
     assert list(info["models"]["tumor"]["labels"].items()) == [
         ("necrotic_core", 1),
         ("edema", 2),
         ("enhancing_tumor", 3),
         ("whole_tumor", 4),
     ]
-    assert set(info["trainers"]) == set(info["models"]) == {"vessel", "tumor"}
+    assert set(info["trainers"]) == set(list(info["models"])[:2]) == {"vessel", "tumor"}
     assert isinstance(info["trainers"]["tumor"]["config"]["minutes"], float)
     assert info["datastore"]["completed"] >= 4
 

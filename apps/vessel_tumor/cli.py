@@ -12,6 +12,7 @@ from vessel_tumor import __version__
 from vessel_tumor.errors import Conflict, Refusal
 from vessel_tumor.tasks import TASKS
 from vessel_tumor.terminal import ProgressBar, print_table, printable, tracked
+from vessel_tumor.workflows.options import ServerOptions, TrainOptions
 from vessel_tumor.workspace.cases import Source
 from vessel_tumor.workspace.locations import Location, location_of
 from vessel_tumor.workspace.runs import Run
@@ -23,7 +24,7 @@ def serve(args: argparse.Namespace) -> int:
     from vessel_tumor.server import app
 
     logging.basicConfig(level=logging.INFO, format="%(levelname)s: %(message)s")
-    conf = {key: str(value) for key in app.CONF_KEYS if (value := getattr(args, key))}
+    conf = {key: str(value) for key in ServerOptions.model_fields if (value := getattr(args, key)) is not None}
     app.serve(args.studies, args.port, conf)
     return 0
 
@@ -138,7 +139,6 @@ def train(args: argparse.Namespace) -> int:
     started = time.monotonic()
     from vessel_tumor.learning.team import joined, under_torchrun
     from vessel_tumor.workflows.assist import assist
-    from vessel_tumor.workflows.options import TrainOptions
     from vessel_tumor.workflows.plan import plan_training
     from vessel_tumor.workflows.retrain import retrain
 
@@ -154,6 +154,9 @@ def train(args: argparse.Namespace) -> int:
             assist(team)
             return 0
         workspace = _current_workspace(args)
+        # A run that cannot work must not end the server's.
+        plan_training(workspace, task, options)
+        workspace.runs.displace_automatic()
         with ProgressBar() as bar:
             run = retrain(
                 workspace, task, options, lambda run: bar.show(run.progress, run.line()), started=started, team=team
@@ -178,7 +181,6 @@ def evaluate(args: argparse.Namespace) -> int:
     from vessel_tumor.workflows.cross_validation import assign_folds, cross_validate
     from vessel_tumor.workflows.evaluate import evaluate
     from vessel_tumor.workflows.examples import labelled_cases
-    from vessel_tumor.workflows.options import TrainOptions
 
     task = TASKS[args.model]
     training = {
@@ -221,6 +223,22 @@ def evaluate(args: argparse.Namespace) -> int:
         for remark in remarks:
             print(printable(remark))
     return int(all(one.skipped for one in results))
+
+
+def show_team(args: argparse.Namespace) -> int:
+    from vessel_tumor.workflows.overview import overview
+
+    with visiting(args.studies, args.workspace, starters_named(args.starters)) as workspace:
+        parts = overview(workspace)
+    if args.json:
+        print(json.dumps(parts))
+        return 0
+    for name, rows in parts.items():
+        print(f"\n{name.replace('_', ' ').capitalize()}{'' if rows else ': none'}")
+        if rows:
+            columns = [column for column in rows[0] if column != "dice"]
+            print_table([columns, *([row[column] for column in columns] for row in rows)])
+    return 0
 
 
 def models(args: argparse.Namespace) -> int:
@@ -271,7 +289,16 @@ def _parser() -> argparse.ArgumentParser:
 
     command = commands.add_parser("serve", parents=[studies], help="run the server on this machine")
     command.add_argument("--port", type=int, default=8000)
+    command.add_argument("--auto-train", metavar="on|off", help="retrain on new labels (default: on)")
+    command.add_argument("--quiet-minutes", help="how long after the last new label (default: 5)")
+    command.add_argument("--train-minutes", help="the budget of such a run (default: 10)")
+    command.add_argument("--reserve-minutes", help="how long a case stays its annotator's (default: 240)")
+    command.add_argument("--draft-ahead", metavar="on|off", help="score and draft in the background (default: on)")
     command.set_defaults(run=serve)
+
+    command = commands.add_parser("team", parents=[studies], help="show reservations, effort and what to review")
+    command.add_argument("--json", action="store_true", help="print JSON in place of tables")
+    command.set_defaults(run=show_team)
 
     command = commands.add_parser("check", parents=[studies], help="say what was found, what was skipped and why")
     command.set_defaults(run=check)

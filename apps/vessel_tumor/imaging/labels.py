@@ -1,16 +1,18 @@
 """Turning a label file into a task's classes: by name, and in world space."""
 
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from vessel_tumor.errors import Refusal
+from vessel_tumor.imaging.checked import CHECKED, MARKS, TO_CHECK, dabbed_slices, mask_of_canonical, mask_of_planes
 from vessel_tumor.imaging.formats import read_channels
-from vessel_tumor.imaging.formats.header import Header, Notes
+from vessel_tumor.imaging.formats.header import Header, Notes, Segment
 from vessel_tumor.imaging.geometry import Grid, Volume, is_crop, resampled, same_voxels
 from vessel_tumor.imaging.names import words
 from vessel_tumor.tasks import Task
@@ -32,6 +34,8 @@ class Label:
     sequence: str
     # What its file says of its origin.
     notes: Notes = field(default_factory=Notes)
+    # The voxels that a person checked, if not all. The others say nothing, whatever they hold.
+    checked: np.ndarray | None = None
 
     @property
     def names(self) -> dict[str, int]:
@@ -67,29 +71,63 @@ def read_label(
     stated: Legend | None = None,
     fallback: Legend | None = None,
     possible: Legend | None = None,
+    checked_slices: Sequence[int] | None = None,
+    corrected: Mapping[int, str] | None = None,
 ) -> Label:
     """Read a label for a case that has these grids and belongs to one of these tasks, the likeliest first.
 
     Names come from a segmentation's own segments, else `stated`, else this app's notes in the file, else
     `fallback`. With none, the task's usual numbers apply, unless a `possible` legend reads them otherwise.
+    `checked_slices` count along the file's last axis. `corrected` names the values of a label that it was made from.
     """
     header, voxels = read_channels(path)
     # Sequences may share a grid though the patient moved between them.
     first = header.notes["scan"][0] if "scan" in header.notes else drawn_on
     sequence = sequence_under(header, dict(sorted(grids.items(), key=lambda entry: entry[0] != first)))
     if header.segments:
-        masks = _segment_masks(header, voxels)
+        segments = [_named_as(corrected or {}, part, header) for part in header.segments]
+        masks = _segment_masks(replace(header, segments=tuple(segments)), voxels)
     else:
         if header.channels > 1:
             raise Refusal(f"The label has {header.channels} channels without names. Save it as 3D, or as .seg.nrrd.")
         voxels = _whole_numbers(voxels[..., 0])
         own = [(name, [value]) for name, value in header.notes.get("labels", {}).items()]
-        masks = _named_masks(voxels, stated or own or fallback or _only_reading(tasks[0], voxels, possible))
+        masks = named_masks(voxels, stated or own or fallback or _only_reading(tasks[0], voxels, possible))
+    marks = [(name, mask) for name, mask in masks if name in MARKS and mask is not None]
+    masks = [(name, mask) for name, mask in masks if name not in MARKS]
     drawn = [name for name, mask in masks if mask is not None]
     task = next((task for task in tasks if all(meaning_of(task, name) for name in drawn)), tasks[0])
     grid = grids[sequence]
-    volume = Volume(classes_of(task, masks, header.grid.shape), header.grid if header.grid.located else grid)
-    return Label(task, resampled(volume, grid, labels=True), sequence, header.notes)
+
+    def placed(mask: np.ndarray) -> np.ndarray:
+        return resampled(Volume(mask, header.grid if header.grid.located else grid), grid, labels=True).voxels
+
+    classes = placed(classes_of(task, masks, header.grid.shape))
+    checked = [dabbed_slices(placed(mask), classes) for name, mask in marks if name == CHECKED]
+    if checked_slices is not None:
+        checked.append(placed(mask_of_planes([[], [], checked_slices], header.grid.shape)))
+    if not checked and "checked" in header.notes:
+        checked.append(mask_of_canonical(header.notes["checked"], grid))
+    if marks and not checked:
+        raise Refusal(
+            f"The label still has suggested slices, and does not say which were checked. Paint a dab of {CHECKED} on "
+            f"each slice that you checked. If you checked the whole scan, clear the segment {TO_CHECK}."
+        )
+    known = np.logical_or.reduce(checked) if checked else None
+    return Label(task, Volume(classes, grid), sequence, header.notes, None if known is None or known.all() else known)
+
+
+def _named_as(corrected: Mapping[int, str], part: Segment, header: Header) -> Segment:
+    """Slicer opens a label file as Segment_1 and so on, counting either by value or in order, and keeps the values.
+
+    It renumbers them only to merge layers, and then name and value no longer agree.
+    """
+    number = re.fullmatch(r"Segment_(\d{1,3})", part.name)
+    by_order = dict(enumerate(sorted(corrected), 1))
+    if number and part.value in corrected and part.value in (int(number[1]), by_order.get(int(number[1]))):
+        alone = sum(other.value == part.value for other in header.segments) == 1
+        return replace(part, name=corrected[part.value]) if alone else part
+    return part
 
 
 def sequence_under(label: Header, grids: Mapping[str, Grid]) -> str:
@@ -119,7 +157,7 @@ def _values_in(voxels: np.ndarray) -> set[int]:
     return {int(value) for value in np.unique(voxels[voxels != 0])[: MOST_SEGMENTS + 1]}
 
 
-def _named_masks(voxels: np.ndarray, legend: Legend) -> Masks:
+def named_masks(voxels: np.ndarray, legend: Legend) -> Masks:
     present = _values_in(voxels)
     if unnamed := present - {value for _, values in legend for value in values}:
         raise Refusal(f"The label holds the values {sorted(unnamed)}, which have no name.")
@@ -135,10 +173,10 @@ def _only_reading(task: Task, voxels: np.ndarray, possible: Legend | None) -> Le
     # This app's own outline, with its names lost, must not be read as a dataset's class.
     if possible and present != {*task.outline.values()}:
         with suppress(Refusal):
-            readings[classes_of(task, _named_masks(values, possible), values.shape).tobytes()] = possible
+            readings[classes_of(task, named_masks(values, possible), values.shape).tobytes()] = possible
     try:
         usual = _usual_legend(task, present)
-        readings[classes_of(task, _named_masks(values, usual), values.shape).tobytes()] = usual
+        readings[classes_of(task, named_masks(values, usual), values.shape).tobytes()] = usual
     except Refusal:
         if not readings:
             raise

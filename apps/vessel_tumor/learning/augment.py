@@ -28,6 +28,11 @@ def _usable_subsets(task: Task) -> list[tuple[bool, ...]]:
     return [kept for kept in choices if not all(kept) and task.can_use([*itertools.compress(task.sequences, kept)])]
 
 
+def _mostly_known(hidden: torch.Tensor) -> torch.Tensor:
+    """A cut across checked slices shows only stripes of a lesion, which are no shape to paste or brighten."""
+    return hidden[:, :1].mean((2, 3), keepdim=True) < 0.5
+
+
 class Augmenter:
     def __init__(self, task: Task, recipe: Recipe, device: torch.device, seed: int) -> None:
         self._task = task
@@ -57,13 +62,15 @@ class Augmenter:
         parts = (batch.image, batch.target, 1 - batch.known)
         warped = functional.grid_sample(torch.cat(parts, 1), grid, align_corners=False)
         image, target, hidden = warped.split([part.shape[1] for part in parts], 1)
+        # A single checked slice survives the warp, and takes nothing from the unknown ones beside it.
+        target, hidden = (target / (1 - hidden).clamp(min=0.5)).clamp_(max=1), (hidden >= 0.5).float()
         if self._settings.pasted_share:
             image, target, hidden = self._pasted(image, target, hidden)
         if self._settings.unclipped_share:
             image = self._unclipped(image)
         if self._settings.tree_share:
             image, target = self._with_trees(image, target)
-        image, known = self._recoloured(image, target), (hidden < 1e-3).float()
+        image, known = self._recoloured(image, target * _mostly_known(hidden)), (hidden < 1e-3).float()
         if self._settings.dropped_share and len(self._subsets):
             image, known = self._with_fewer_sequences(image, known.expand_as(target).clone())
         # Padding reads as known, but says nothing of a region that is known nowhere else in the patch.
@@ -102,7 +109,7 @@ class Augmenter:
         weight = (4 * self._feathering @ target[donors, :1] @ self._feathering.T).clamp_(max=1)
         tissue, present = image.any(1, keepdim=True), self._sequences_in(image)
         fits = (present[donors] | ~present[hosts]).all(1)[:, None, None, None]
-        weight *= tissue[hosts] * tissue[donors] * fits * (1 - target[hosts, :1])
+        weight *= tissue[hosts] * tissue[donors] * fits * _mostly_known(hidden[donors]) * (1 - target[hosts, :1])
         strength = self._uniform(FAINTEST_PASTE, 1.1, count, 1, 1, 1).clamp_(max=1)
         image[hosts] = image[hosts].lerp(image[donors], weight * strength * (image[hosts] != 0))
         target[hosts] = target[hosts].maximum(target[donors] * weight)

@@ -20,6 +20,12 @@ def device_named(name: str) -> torch.device:
     return torch.device(name)
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    """Only torch's own allocator has an error class for it. CUDA, cuBLAS and cuDNN fail with a text."""
+    texts = ("out of memory", "ALLOC_FAILED", "STATUS_NOT_INITIALIZED", "unable to find an engine")
+    return isinstance(error, torch.OutOfMemoryError) or any(text in str(error) for text in texts)
+
+
 def mixed_precision(device: torch.device) -> torch.autocast:
     """bfloat16 where the hardware has it; emulated, it is slower than float32."""
     if device.type == "cuda":

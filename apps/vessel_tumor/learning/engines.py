@@ -25,6 +25,13 @@ class Engine:
     predict: Callable[[torch.Tensor], torch.Tensor]
     pixels_per_batch: int
 
+    def pausing(self, pause: Callable[[], None]) -> "Engine":
+        def predict(slices: torch.Tensor) -> torch.Tensor:
+            pause()
+            return self.predict(slices)
+
+        return Engine(predict, self.pixels_per_batch)
+
 
 def torch_engine(network: nn.Module, device: torch.device) -> Engine:
     @torch.no_grad()

@@ -1,15 +1,22 @@
 """How good a mask is, measured against a label or estimated without one."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from vessel_tumor.imaging.labels import is_outline
 from vessel_tumor.tasks import Task
 
 # Millions of background voxels at a probability of 0.001 would outweigh any lesion.
 NEGLIGIBLE = 0.05
 # Keeps a few doubtful voxels of an absent region from counting as total failure.
-STEADYING_VOXELS = 20
+STEADYING_VOXELS = 5
+# A network is far surer of itself on a new patient than it should be. Fitted on the glioma pool: what it marks with
+# less than this probability is as good as wrong, and of what it nearly marks, this share of the probability is real.
+SURE = 0.9
+MISSED_SHARE = 0.3
+# An empty mask is either wholly right or wholly wrong.
+NOTHING_FOUND = 0.5
 
 
 class Overlap:
@@ -32,6 +39,15 @@ class Overlap:
     def __add__(self, other: "Overlap") -> "Overlap":
         return Overlap(self._task, self._confusion + other._confusion, has_parts=self._has_parts or other._has_parts)
 
+    @property
+    def marked(self) -> int:
+        """Voxels that either side marks."""
+        return int(self._confusion.sum())
+
+    @property
+    def differing(self) -> int:
+        return self.marked - int(self._confusion.trace())
+
     def dice(self) -> dict[str, float | None]:
         """Per region and per label that could be scored. None where both the label and the prediction lack it."""
         scores: dict[str, float | None] = {}
@@ -40,6 +56,13 @@ class Overlap:
             total = self._confusion[values].sum() + self._confusion[:, values].sum()
             scores[name] = float(2 * self._confusion[np.ix_(values, values)].sum() / total) if total else None
         return scores
+
+
+def compared(task: Task, first: np.ndarray, second: np.ndarray, within: np.ndarray | None = None) -> Overlap:
+    """Two masks of which either may be only an outline."""
+    outline_only = is_outline(task, first) or is_outline(task, second)
+    first, second = (first, second) if within is None else (first[within], second[within])
+    return Overlap.of(task, first, second, outline_only=outline_only)
 
 
 def as_outline(task: Task, voxels: np.ndarray) -> np.ndarray:
@@ -60,8 +83,11 @@ def mean_over_regions(task: Task, scores: Mapping[str, float | None]) -> float:
     return float(np.mean([as_number(scores[region]) for region in task.regions if region in scores]))
 
 
-def expected_error(probability: np.ndarray) -> float:
-    """1 - Dice of the thresholded mask, if the truth were drawn from these probabilities."""
-    plausible = probability[probability > NEGLIGIBLE].astype(np.float64)
-    chosen = plausible[plausible > 0.5]
-    return float(1 - (2 * chosen.sum() + STEADYING_VOXELS) / (plausible.sum() + chosen.size + STEADYING_VOXELS))
+def expected_error(regions: Sequence[np.ndarray]) -> float:
+    """An estimate of 1 - Dice from nested regions' probabilities. Each region counts alike, whatever its size."""
+    plausible = regions[0] > NEGLIGIBLE
+    nested = np.minimum.accumulate([region[plausible] for region in regions])
+    marked, sure = (np.count_nonzero(nested > level, axis=1) for level in (0.5, SURE))
+    missed = MISSED_SHARE * nested.sum(1, float, where=(nested > NEGLIGIBLE) & (nested <= 0.5))
+    error = 1 - np.mean((2 * sure + STEADYING_VOXELS) / (marked + sure + missed + STEADYING_VOXELS))
+    return float(error if marked[0] else max(error, NOTHING_FOUND))

@@ -1,5 +1,6 @@
 """A network with its recipe, and the mask it gives for a scan."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from vessel_tumor.errors import Refusal
 from vessel_tumor.imaging.geometry import Volume
 from vessel_tumor.imaging.scan import Scan
 from vessel_tumor.learning.engines import fastest_engine, torch_engine
+from vessel_tumor.learning.evidence import Evidence
 from vessel_tumor.learning.metrics import expected_error
 from vessel_tumor.learning.prepare import bounding_box, prepare
 from vessel_tumor.learning.slicewise import probabilities
@@ -30,6 +32,7 @@ SLAB_CONTEXT = 12
 class Prediction:
     labels: Volume
     uncertainty: float
+    evidence: Evidence
     # Whether it gives the outermost region without its parts.
     outline_only: bool = False
 
@@ -63,8 +66,13 @@ class Model:
     def serialised(self) -> bytes:
         return save({name: tensor.cpu().contiguous() for name, tensor in self.network.state_dict().items()})
 
-    def segment(self, scan: Scan, slab: tuple[int, int] | None = None) -> Prediction:
-        """Labels on the scan's grid. With `slab`, only that range of axial slices is sure to be filled."""
+    def segment(
+        self, scan: Scan, slab: tuple[int, int] | None = None, pause: Callable[[], None] | None = None
+    ) -> Prediction:
+        """Labels on the scan's grid. With `slab`, only that range of axial slices is sure to be filled.
+
+        `pause` is called before each batch of slices, so that other work can go first.
+        """
         task, recipe = self.task, self.recipe
         prepared = prepare(scan, recipe.preparation)
         unseen = [name for name in task.sequences if name not in self.learned.sequences]
@@ -76,10 +84,12 @@ class Model:
             inner = prepared.working_slices(*slab)
             wanted = slice(max(0, inner.start - SLAB_CONTEXT), inner.stop + SLAB_CONTEXT)
         regions = torch.zeros((len(task.regions), *prepared.image.shape[1:]))
-        probabilities(self._engine, recipe, prepared.image[:, wanted], out=regions[:, wanted])
+        engine = self._engine.pausing(pause) if pause else self._engine
+        probabilities(engine, recipe, prepared.image[:, wanted], out=regions[:, wanted])
         if not regions.sum().isfinite():
             raise Refusal("The model's output is not finite: its weights are damaged.")
-        uncertainty = float(np.mean([expected_error(region.numpy()) for region in regions[: len(values)]]))
+        uncertainty = expected_error([region.numpy() for region in regions[: len(values)]])
+        evidence = Evidence.of(prepared, regions[: len(values)], scan.grid)
         labels = np.zeros(scan.grid.shape, np.uint8, order="F")
         for index, value in enumerate(values.values()):
             if index:
@@ -87,7 +97,7 @@ class Model:
             else:
                 _drop_doubtful_pieces(regions[index].numpy(), recipe)
             prepared.paint(labels, regions[index], 0.5 if index else recipe.outline, value)
-        return Prediction(Volume(labels, scan.grid), uncertainty, outline_only)
+        return Prediction(Volume(labels, scan.grid), uncertainty, evidence, outline_only)
 
 
 def _drop_doubtful_pieces(probability: np.ndarray, recipe: Recipe) -> None:

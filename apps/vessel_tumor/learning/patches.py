@@ -16,6 +16,8 @@ RESIDENT_BYTES = 160_000_000
 CENTRES_PER_REGION = 4000
 BRIGHT_PERCENTILE = 99.5
 OPAQUE = 255
+# A working voxel is learned from if checked voxels make up this much of it, or less if they are finer.
+CHECKED_SHARE = 0.35
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,33 @@ class _StoredCase:
     bright: np.ndarray
     # For each region, whether the label gives it.
     labelled: np.ndarray
+    # Empty unless only some slices are checked: voxels of those, and how often to cut in each of the recipe's planes.
+    checked: np.ndarray
+    plane_odds: np.ndarray
+
+
+def _target(
+    prepared: Prepared,
+    regions: Sequence[np.ndarray | None],
+    hidden: tuple[int, int] | None,
+    checked: np.ndarray | None,
+) -> np.ndarray:
+    """A last channel marks what is not known, so that zero padding reads as known background."""
+    shape = tuple(prepared.image.shape[1:])
+    target, unknown = np.zeros((*shape, len(regions) + 1), np.uint8), [0] * len(regions) + [OPAQUE]
+    weight = torch.ones(1) if checked is None else prepared.to_working(checked).clamp_(min=1e-6)
+    for index, mask in enumerate(regions):
+        if mask is not None:
+            # Resampling must not mix an unchecked neighbour in, neither as target nor as background.
+            share = prepared.to_working(mask if checked is None else mask & checked).div_(weight)
+            target[..., index] = share.clamp_(max=1).mul_(OPAQUE).round_().byte().numpy()
+    if checked is not None:
+        fineness = min(1, *(new / (side.stop - side.start) for new, side in zip(shape, prepared.box, strict=True)))
+        target[(weight < CHECKED_SHARE * fineness**2).numpy()] = unknown
+    if hidden:
+        # Resampling spreads each slice into its neighbours.
+        target[prepared.working_slices(hidden[0] - 1, hidden[1] + 1)] = unknown
+    return target
 
 
 class PatchBank:
@@ -71,41 +100,51 @@ class PatchBank:
         paths = self._path("image.npy"), self._path("target.npy")
         with np.load(self._path("index.npz")) as index:
             shape = tuple(index["shape"].tolist())
-            parts = (index[name] for name in ("open_slices", "centres", "bright", "labelled"))
+            parts = (index[name] for name in ("open_slices", "centres", "bright", "labelled", "checked", "plane_odds"))
             self._cases.append(_StoredCase(*paths, shape, *parts))
         if sum(path.stat().st_size for path in (*self._resident, *paths)) <= RESIDENT_BYTES:
             self._resident |= {path: np.load(path) for path in paths}
 
     def add(
-        self, prepared: Prepared, regions: Sequence[np.ndarray | None], hidden: tuple[int, int] | None = None
+        self,
+        prepared: Prepared,
+        regions: Sequence[np.ndarray | None],
+        hidden: tuple[int, int] | None = None,
+        checked: np.ndarray | None = None,
     ) -> None:
-        """Store a case, with None for a region not labelled. The labels of the `hidden` axial slices are dropped."""
-        shape = tuple(prepared.image.shape[1:])
-        # The last channel marks what is held out, so that zero padding reads as known background.
-        target = np.zeros((*shape, len(regions) + 1), np.uint8)
-        for index, mask in enumerate(regions):
-            if mask is not None:
-                target[..., index] = prepared.to_working(mask).mul_(OPAQUE).round_().byte().numpy()
-        if hidden:
-            # Resampling spreads each slice into its neighbours.
-            target[prepared.working_slices(hidden[0] - 1, hidden[1] + 1)] = [0] * len(regions) + [OPAQUE]
-        open_slices = np.flatnonzero(target[:, 0, 0, -1] == 0)
+        """Store a case, with None for a region not labelled.
+
+        Labels in the `hidden` axial slices are dropped, as are those outside the mask `checked`, if there is one.
+        """
+        target = _target(prepared, regions, hidden, checked)
+        known = target[..., -1] == 0
+        open_slices = np.flatnonzero(known.any((1, 2)))
         if not open_slices.size:
             return
         inside = (np.flatnonzero(target[..., index] > OPAQUE // 2) for index in range(len(regions)))
         centres = [self._random.choice(voxels, CENTRES_PER_REGION) for voxels in inside if voxels.size]
         brightness = prepared.image.amax(0).numpy()
-        level = np.percentile(thinned(brightness).astype(np.float32), BRIGHT_PERCENTILE, method="lower")
-        bright = self._random.choice(np.flatnonzero(brightness >= level), CENTRES_PER_REGION)
+        spots, odds = np.empty(0, int), np.empty(0)
+        if checked is None:
+            level = np.percentile(thinned(brightness).astype(np.float32), BRIGHT_PERCENTILE, method="lower")
+            bright = np.flatnonzero(brightness >= level)
+        else:
+            level = np.percentile(brightness[known].astype(np.float32), BRIGHT_PERCENTILE, method="lower")
+            bright = np.flatnonzero(known & (brightness >= level))
+            spots = self._random.choice(np.flatnonzero(known), CENTRES_PER_REGION)
+            # A cut across the checked slices holds little to learn, but the network must not forget that view.
+            odds = np.sqrt([np.moveaxis(known, plane, 0).mean((1, 2)).max() for plane in self._recipe.network.planes])
         np.save(self._path("image.npy"), prepared.image.permute(1, 2, 3, 0).contiguous().numpy())
         np.save(self._path("target.npy"), target)
         np.savez(
             self._path("index.npz"),
-            shape=shape,
+            shape=known.shape,
             open_slices=open_slices,
             centres=centres,
-            bright=bright,
+            bright=self._random.choice(bright, CENTRES_PER_REGION),
             labelled=[mask is not None for mask in regions],
+            checked=spots,
+            plane_odds=odds / odds.sum(),
         )
         self._open_next()
 
@@ -123,13 +162,15 @@ class PatchBank:
     def _patch(self, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         random, recipe = self._random, self._recipe
         case = self._cases[random.integers(len(self._cases))]
-        plane = int(random.choice(recipe.network.planes))
+        plane = int(random.choice(recipe.network.planes, p=case.plane_odds if case.checked.size else None))
         lot = random.random()
         if case.centres.size and lot < recipe.optimisation.foreground_share:
             voxel = random.choice(case.centres[random.integers(len(case.centres))])
             centre = np.array(np.unravel_index(voxel, case.shape))
         elif lot > 1 - recipe.optimisation.bright_share:
             centre = np.array(np.unravel_index(random.choice(case.bright), case.shape))
+        elif case.checked.size:
+            centre = np.array(np.unravel_index(random.choice(case.checked), case.shape))
         else:
             # Keep most of the patch inside the scan; a patch as large as the slice takes all of it.
             inset = np.minimum(np.array(case.shape) // 2, recipe.optimisation.patch // 2)

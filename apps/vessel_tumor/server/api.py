@@ -12,7 +12,7 @@ from fastapi.responses import JSONResponse
 from vessel_tumor import __version__
 from vessel_tumor.errors import ArchiveFault, Busy, Conflict, NotFound, Refusal, TooLarge
 from vessel_tumor.server.guards import Guard
-from vessel_tumor.server.routes import datastore, infer, jobs, models, proxy, viewer
+from vessel_tumor.server.routes import datastore, infer, jobs, models, proxy, team, viewer
 from vessel_tumor.server.service import Service
 from vessel_tumor.workflows.retrain import failure_reason
 
@@ -54,6 +54,14 @@ def create_api(service: Service, info: Callable[[], dict[str, Any]]) -> FastAPI:
     def app_info() -> dict[str, Any]:
         return info()
 
-    for router in (infer.router, datastore.router, jobs.router, models.router, proxy.router, viewer.router):
+    for router in (
+        infer.router,
+        datastore.router,
+        team.router,
+        jobs.router,
+        models.router,
+        proxy.router,
+        viewer.router,
+    ):
         api.include_router(router)
     return api

@@ -14,27 +14,27 @@ from vessel_tumor.server.api import create_api
 from vessel_tumor.server.archive_watch import watch_archive
 from vessel_tumor.server.datastore import StudiesDatastore
 from vessel_tumor.server.service import Service
+from vessel_tumor.workflows.options import ServerOptions
 from vessel_tumor.workspace.locations import Location, location_of
 from vessel_tumor.workspace.versions import starters_named
 from vessel_tumor.workspace.workspace import Workspace
 
 logger = logging.getLogger(__name__)
-CONF_KEYS = ("workspace", "starters")
 
 
 class VesselTumorApp(MONAILabelApp):
     def __init__(self, app_dir: str, studies: str, conf: dict[str, str]) -> None:
         if settings.MONAI_LABEL_AUTH_ENABLE:
             raise Refusal("MONAI_LABEL_AUTH_ENABLE is set, but this app has no login. It serves its own machine only.")
-        if unknown := conf.keys() - set(CONF_KEYS):
-            raise Refusal(f"Unknown --conf {', '.join(unknown)}. Choose from: {', '.join(CONF_KEYS)}.")
-        folder = Path(conf["workspace"]) if conf.get("workspace") else None
-        self.service = Service(Workspace(location_of(studies), folder, starters_named(conf.get("starters"))))
+        options = ServerOptions.parse(conf)
+        folder = Path(options.workspace) if options.workspace else None
+        self.service = Service(Workspace(location_of(studies), folder, starters_named(options.starters)), options)
         description = "Brain vessels and glioma. Research software, not a medical device."
         super().__init__(app_dir, studies, conf, "vessel-tumor", description, __version__, self.service.label_names())
         if self.service.workspace.archive:
             logger.info("The workspace is %s", self.service.workspace.folder)
             watch_archive(self.service.workspace)
+        self.service.start_background_work()
         catalog = self.service.workspace.studies.catalog
         logger.info(
             "%d cases; %d files skipped (`vessel-tumor check` says why)", len(catalog.cases), len(catalog.skipped)
@@ -44,7 +44,7 @@ class VesselTumorApp(MONAILabelApp):
         return self.service.datastore
 
     def init_infers(self) -> dict[str, Any]:
-        return self.service.segmenters
+        return self.service.models
 
     def init_trainers(self) -> dict[str, Any]:
         return self.service.trainers

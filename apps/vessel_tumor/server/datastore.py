@@ -13,30 +13,23 @@ from vessel_tumor.imaging.formats import split_name, write_volume
 from vessel_tumor.imaging.names import UNKNOWN
 from vessel_tumor.server.archive_watch import PATIENCE_SECONDS
 from vessel_tumor.workflows import submit
-from vessel_tumor.workspace.cases import Case, View
+from vessel_tumor.workflows.provenance import note_sent
+from vessel_tumor.workspace.cases import RIGHT_HANDED, Case, View
 from vessel_tumor.workspace.dicom_cases import described
 from vessel_tumor.workspace.files import remove_idle, replacing, sha256
-from vessel_tumor.workspace.labels import DRAFT, FINAL, Info, checked_tag
+from vessel_tumor.workspace.label_info import APPROVED, Info, from_client, status_of
+from vessel_tumor.workspace.labels import DRAFT, FINAL, checked_tag
+from vessel_tumor.workspace.reviews import Counted
 from vessel_tumor.workspace.workspace import Workspace
 
 VIEWABLE = (".nii.gz", ".nii", ".nrrd", ".mha")
 VIEW_IDLE_SECONDS = 24 * 3600
 OPEN_VIEWS = 200
-# These describe the stored voxels, so a client cannot edit them.
-FIXED_LABEL_INFO = (
-    "label_info",
-    "params",
-    "model_version",
-    "saved_at",
-    "made_at",
-    "seg",
-    "sequence",
-    "SeriesInstanceUID",
-)
 
 
 def _is_viewable(view: View) -> bool:
-    return not view.case.study and view.source.header.channels == 1 and view.source.path.name.endswith(VIEWABLE)
+    as_stored = not view.case.study and not view.right_handed
+    return as_stored and view.source.header.channels == 1 and view.source.path.name.endswith(VIEWABLE)
 
 
 def _extension(view: View) -> str:
@@ -61,7 +54,8 @@ def _dicom_info(view: View) -> Info:
 
 def _label_info(case: Case, stored: Info) -> Info:
     usual = [{"name": name, "idx": value} for name, value in case.task.labels.items()]
-    info = {"label_info": usual} | stored
+    # The Reviewer saves a download under this name, and Slicer goes by its extension.
+    info: Info = {"label_info": usual} | stored | {"name": f"{case.id}.nii.gz"}
     return {"params": {"label_names": {entry["name"]: entry["idx"] for entry in info["label_info"]}}} | info
 
 
@@ -71,7 +65,7 @@ class StudiesDatastore(Datastore):
         self._studies, self._labels = workspace.studies, workspace.labels
         self._name, self._description = workspace.root.name, "Brain MRI studies"
         # Slicer looks for a sample's draft in the listing, so views that were handed out are listed too.
-        self.open_views: deque[str] = deque(maxlen=OPEN_VIEWS)
+        self._open_views: deque[str] = deque(maxlen=OPEN_VIEWS)
 
     def name(self) -> str:
         return self._name
@@ -102,20 +96,37 @@ class StudiesDatastore(Datastore):
 
     def status(self) -> dict[str, Any]:
         counts = {tag: len(self.get_labeled_images(tag)) for tag in self._labels.tags()}
-        return {"total": len(self.list_images()), "completed": counts[FINAL], "label_tags": counts}
+        cases = self._studies.catalog.cases
+        partly = len(cases.keys() & self._labels.checked_counts().keys() - self._labels.finished(cases))
+        # Slicer offers Train only once something is completed, and a few slices are enough for that.
+        return {
+            "total": len(cases),
+            "completed": counts[FINAL] + partly,
+            "partly_labelled": partly,
+            "label_tags": counts,
+        }
 
     def datalist(self) -> list[dict[str, Any]]:
         cases = self._studies.catalog.cases
         return [
-            {"id": case_id, "image": str(View(cases[case_id]).source.path), "label": str(paths[0])}
-            for case_id, paths in self._labels.find(cases.values(), FINAL).items()
+            {"id": case_id, "image": str(View(cases[case_id]).source.path), "label": str(label.paths[0])}
+            for case_id, label in self._whole_labels().items()
         ]
+
+    def _whole_labels(self) -> dict[str, Counted]:
+        """Those that count, but for the partial ones, which another tool would take for whole."""
+        counted, info = self.workspace.reviews.counted(self._studies.catalog.cases.values()), self._labels.all_info()
+        return {
+            case_id: label
+            for case_id, label in sorted(counted.items())
+            if "checked_slices" not in info.get((case_id, label.tag), {})
+        }
 
     def json(self) -> dict[str, Any]:
         catalog, image_info, label_info = self._studies.catalog, self._studies.all_info(), self._labels.all_info()
         tagged = {tag: self._labels.find(catalog.cases.values(), tag) for tag in self._labels.tags()}
         views = [View(case) for case in catalog.cases.values()]
-        for name in list(self.open_views):
+        for name in list(self._open_views):
             try:
                 views.append(catalog.view(name))
             except Refusal:
@@ -146,7 +157,7 @@ class StudiesDatastore(Datastore):
         if _is_viewable(view):
             return str(view.source.path)
         views = self.workspace.folder / "views"
-        path = views / view.case.stamp / f"{view.sequence}.nii.gz"
+        path = views / view.case.stamp / f"{view.sequence}{RIGHT_HANDED * view.right_handed}.nii.gz"
         if not path.exists():
             remove_idle(views, VIEW_IDLE_SECONDS)
             with replacing(path) as partial:
@@ -157,11 +168,19 @@ class StudiesDatastore(Datastore):
     def get_image(self, image_id: str, params: Any = None) -> bytes:
         return Path(self.get_image_uri(image_id)).read_bytes()
 
+    def sequence_files(self, case: Case) -> dict[str, str]:
+        return {name: self._file_of(View(case, name)) for name in case.sequences}
+
     def get_image_info(self, image_id: str) -> Info:
-        view = self._studies.view(image_id)
-        path = self._file_of(view)
+        return self._described(self._studies.view(image_id))
+
+    def handed_out(self, view: View) -> Info:
+        self._open_views.append(view.id)
+        return self._described(view)
+
+    def _described(self, view: View) -> Info:
+        path, files = self._file_of(view), self.sequence_files(view.case)
         # Without a checksum, Slicer shows whatever it once downloaded under the same name.
-        files = {name: self._file_of(View(view.case, name)) for name in view.case.sequences}
         located = {"id": view.id, "path": path, "checksum": f"SHA256:{sha256(Path(path))}", "sequence_paths": files}
         return _image_info(view, self._studies.info(view.case)) | located
 
@@ -193,7 +212,10 @@ class StudiesDatastore(Datastore):
     def get_label(self, label_id: str, label_tag: str, params: Any = None) -> bytes:
         with self.workspace.temporary_folder() as folder:
             path = folder / f"label{(params or {}).get('extension', '.nii.gz')}"
-            submit.export_label(self.workspace, self._studies.view(label_id), checked_tag(label_tag), path)
+            view = self._studies.view(label_id)
+            note_sent(
+                self.workspace, view.case, None, submit.export_label(self.workspace, view, checked_tag(label_tag), path)
+            )
             return path.read_bytes()
 
     def get_label_info(self, label_id: str, label_tag: str) -> Info:
@@ -203,8 +225,14 @@ class StudiesDatastore(Datastore):
 
     def update_label_info(self, label_id: str, label_tag: str, info: Info) -> None:
         self.get_label_uri(label_id, label_tag)
-        editable = {key: value for key, value in info.items() if key not in FIXED_LABEL_INFO}
-        self._labels.update_info(self._studies.view(label_id).case, checked_tag(label_tag), editable)
+        case, tag = self._studies.view(label_id).case, checked_tag(label_tag)
+        stored = self._labels.info(case, tag)
+        if status_of(info) == APPROVED and (tag == DRAFT or stored.get("model_version")):
+            raise Conflict("A model's draft cannot be approved as it lies. Save it as a new version, and approve that.")
+        # The names describe the stored voxels.
+        self._labels.update_info(
+            case, tag, {key: value for key, value in from_client(info).items() if key != "label_info"}
+        )
 
     def save_label(self, image_id: str, label_filename: str, label_tag: str, label_info: Info) -> str:
         view = self._studies.view(image_id)
@@ -217,12 +245,14 @@ class StudiesDatastore(Datastore):
     def get_dataset_archive(self, limit_cases: int | None) -> str:
         """A zip of the labelled cases that opens as a studies folder. The caller deletes it."""
         with self.workspace.temporary_folder() as folder:
-            volume = folder / "volume.nii.gz"
+            volume, mask = folder / "volume.nii.gz", folder / "label.nii.gz"
             with zipfile.ZipFile(folder / "dataset.zip", "w") as archive:
-                for case_id in self.get_labeled_images()[:limit_cases]:
+                for case_id, counted in list(self._whole_labels().items())[:limit_cases]:
                     case = self._studies.view(case_id).case
                     try:
-                        scans, label = case.read(), self.get_label(case_id, FINAL)
+                        scans, label = case.read(), submit.export_label(self.workspace, View(case), counted.tag, mask)
+                        if label.checked is not None:
+                            raise Refusal("Only some of its slices were checked.")
                     except Refusal as refusal:
                         archive.writestr(f"skipped/{case_id}.txt", str(refusal))
                         continue
@@ -230,7 +260,7 @@ class StudiesDatastore(Datastore):
                         write_volume(volume, scan)
                         named = len(case.task.sequences) > 1 and sequence != UNKNOWN
                         archive.write(volume, f"{case_id}_{sequence}.nii.gz" if named else f"{case_id}.nii.gz")
-                    archive.writestr(f"labels/{FINAL}/{case_id}.nii.gz", label)
+                    archive.write(mask, f"labels/{FINAL}/{case_id}.nii.gz")
             return str(
                 (folder / "dataset.zip").rename(Path(tempfile.mkdtemp(dir=self.workspace.scratch), "dataset.zip"))
             )

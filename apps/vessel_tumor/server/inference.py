@@ -3,6 +3,7 @@
 import json
 import secrets
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,17 +12,19 @@ from pydantic import Field
 
 from vessel_tumor.errors import Conflict, Refusal
 from vessel_tumor.imaging.formats import MODULES, split_name
+from vessel_tumor.imaging.geometry import Grid
 from vessel_tumor.learning.devices import device_names
 from vessel_tumor.server.jobs import Job
 from vessel_tumor.tasks import Task
 from vessel_tumor.workflows import inputs, worker
-from vessel_tumor.workflows.drafts import draft_cases
+from vessel_tumor.workflows.drafts import Drafter, draft_cases
 from vessel_tumor.workflows.launch import require_room_for
 from vessel_tumor.workflows.options import InferOptions
-from vessel_tumor.workflows.pick import Picker
-from vessel_tumor.workflows.segment import segment, store_draft
-from vessel_tumor.workspace.cases import View
+from vessel_tumor.workflows.provenance import note_sent
+from vessel_tumor.workflows.segment import Segmentation, store_draft
+from vessel_tumor.workspace.cases import Case, View
 from vessel_tumor.workspace.catalog import chosen_sequence
+from vessel_tumor.workspace.label_info import annotator_of
 from vessel_tumor.workspace.labels import DRAFT, FINAL, checked_tag
 from vessel_tumor.workspace.seg_labels import SEG_EXTENSION, require_dicom, write_label_as_seg
 from vessel_tumor.workspace.workspace import Workspace
@@ -52,27 +55,50 @@ class BatchOptions(ResultOptions):
     processes: int = Field(default=1, ge=1)
 
 
-class Segmenter(InferTask):
-    def __init__(self, workspace: Workspace, picker: Picker, task: Task) -> None:
-        super().__init__(InferType.SEGMENTATION, task.names, 3, task.description)
-        self._workspace, self._picker, self._task = workspace, picker, task
+@dataclass(frozen=True)
+class Asked:
+    """One request, understood."""
+
+    options: ResultOptions
+    view: View
+    # The scan's voxels in the order in which the client holds them.
+    grid: Grid
+    # None for an upload that is not among the studies.
+    stored: Case | None
+    annotator: str
+    path: Path
+
+    def written(self, result: Segmentation) -> str:
+        if self.path.suffix == SEG_EXTENSION:
+            write_label_as_seg(self.path, self.view, result.label)
+        else:
+            result.on(self.grid).write(self.path, self.options.result_dtype, compress=self.options.result_compress)
+        return str(self.path)
+
+
+class DraftingTask(InferTask):
+    """It is called with `image`, the client's `params` and an `output` folder, and with the folder of its `upload`
+    and its `label` file if it sent them.
+    """
+
+    SUFFIX, TYPE, PURPOSE = "", InferType.SEGMENTATION, ""
+
+    def __init__(self, workspace: Workspace, drafter: Drafter, task: Task) -> None:
+        super().__init__(self.TYPE, self.labels_of(task), 3, self.PURPOSE or task.description)
+        self._workspace, self._drafter, self._task = workspace, drafter, task
+
+    @staticmethod
+    def labels_of(task: Task) -> dict[str, int]:
+        return task.names
 
     def is_valid(self) -> bool:
         return self._workspace.versions.served_id(self._task) is not None
 
-    def config(self) -> dict[str, Any]:
-        return {"version": self._workspace.versions.choices(self._task), "device": device_names(), "series": ""}
-
-    def __call__(self, request: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-        """Takes `image`, the client's `params`, an `output` folder, and the folder of its `upload` if it sent one."""
-        workspace, task = self._workspace, self._task
-        options = ResultOptions.parse(request["params"])
-        tag = options.draft_tag() if options.save_label else None
-        grid = None
+    def _asked(self, request: dict[str, Any]) -> Asked:
+        workspace, task, params = self._workspace, self._task, request["params"]
+        options, grid = ResultOptions.parse(params), None
         if upload := request.get("upload"):
-            if tag:
-                raise Refusal("save_label needs a stored case. Upload the scan to /datastore/image first.")
-            catalog = inputs.catalog_of(upload, inputs.stated_order(request["params"].get("sequences")), options.series)
+            catalog = inputs.catalog_of(upload, inputs.stated_order(params.get("sequences")), options.series)
             view, grid = inputs.view_of_upload(
                 workspace.studies, task, inputs.only_case(catalog, task), request["image"]
             )
@@ -80,21 +106,42 @@ class Segmenter(InferTask):
             if options.series.strip():
                 workspace.studies.choose_series(request["image"], options.series)
             view = workspace.studies.view(request["image"])
+        stored = view.case if grid or not upload else None
         if sequence := chosen_sequence(options.sequence):
             view, grid = View(view.case, sequence), None
         path = Path(request["output"], secrets.token_hex(8) + options.extension(view))
-        version = workspace.versions.get(task, options.version)
-        result = segment(task, view, version, options.device, grid, workspace.alignments)
-        workspace.labels.note_draft(view.case, result.label)
-        if not upload:
-            self._picker.remember(view.case, result)
-        if tag:
-            store_draft(workspace, view.case, result, tag)
-        if path.suffix == SEG_EXTENSION:
-            write_label_as_seg(path, view, result.label)
+        return Asked(
+            options, view, grid or view.grid, stored, annotator_of({"client_id": params.get("client_id")}), path
+        )
+
+    def _draft(self, asked: Asked, *, evidence: bool = False) -> Segmentation:
+        version, stored = self._workspace.versions.get(self._task, asked.options.version), bool(asked.stored)
+        return self._drafter.draft(
+            self._task, asked.view, version, asked.options.device, stored=stored, evidence=evidence
+        )
+
+    def _note_sent(self, asked: Asked, draft: Segmentation) -> None:
+        if asked.stored:
+            note_sent(self._workspace, asked.stored, asked.annotator, draft.label)
         else:
-            result.write(path, options.result_dtype, compress=options.result_compress)
-        return str(path), result.summary() | {"sequence": view.sequence}
+            self._workspace.labels.note_draft(asked.view.case, draft.label)
+
+
+class Segmenter(DraftingTask):
+    def config(self) -> dict[str, Any]:
+        return {"version": self._workspace.versions.choices(self._task), "device": device_names(), "series": ""}
+
+    def __call__(self, request: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+        options = ResultOptions.parse(request["params"])
+        tag = options.draft_tag() if options.save_label else None
+        if tag and request.get("upload"):
+            raise Refusal("save_label needs a stored case. Upload the scan to /datastore/image first.")
+        asked = self._asked(request)
+        result = self._draft(asked)
+        self._note_sent(asked, result)
+        if tag:
+            store_draft(self._workspace, asked.view.case, result, tag)
+        return asked.written(result), result.summary() | {"sequence": asked.view.sequence}
 
     def batch_job(self, images: str, params: dict[str, Any]) -> Job:
         """Store a draft for each of the task's cases. One that fails is named, and the rest go on."""

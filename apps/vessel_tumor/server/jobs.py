@@ -41,7 +41,7 @@ class Job:
 class JobQueue:
     def __init__(self, activity: str) -> None:
         self._activity = activity
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._pending: deque[Job] = deque()
         self._known: deque[Job] = deque(maxlen=JOBS_REMEMBERED)
 
@@ -59,6 +59,10 @@ class JobQueue:
             if len(self._pending) == 1:
                 self._start(job)
         return job
+
+    def current_or(self, job: Job) -> Job:
+        with self._lock:
+            return self.current or self.submit(job)
 
     def status(self, *, every: bool = False, only_running: bool = False) -> Any:
         job = self.current

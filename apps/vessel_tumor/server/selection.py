@@ -1,70 +1,78 @@
-"""Next sample and uncertainty scoring as MONAI Label tasks. Scoring runs in a thread of the server."""
+"""Next sample and scoring as MONAI Label tasks."""
 
 import logging
-import threading
+import time
 from typing import Any
 
-from monailabel.interfaces.datastore import Datastore
 from monailabel.interfaces.tasks.scoring import ScoringMethod
 from monailabel.interfaces.tasks.strategy import Strategy
 
+from vessel_tumor.server.datastore import StudiesDatastore
+from vessel_tumor.server.groundwork import Groundwork
 from vessel_tumor.server.jobs import Job, JobQueue
 from vessel_tumor.tasks import TASKS
+from vessel_tumor.workflows.assess import Assessor
+from vessel_tumor.workflows.drafts import Drafter
 from vessel_tumor.workflows.options import PickOptions
+from vessel_tumor.workflows.overview import timestamp
 from vessel_tumor.workflows.pick import STRATEGIES, Picker
 
 logger = logging.getLogger(__name__)
-# The request that starts the scoring waits this long for it, then picks among the cases scored so far.
+# Whoever asks for a ranking of a few cases that were never assessed would rather wait this long than get a guess.
 PATIENCE_SECONDS = 20
 
 
 class UncertaintyScoring(ScoringMethod):
-    def __init__(self, picker: Picker) -> None:
-        super().__init__("The served model's expected error on each unlabelled case")
-        self._picker = picker
-        self._starting = threading.Lock()
+    def __init__(self, picker: Picker, assessor: Assessor) -> None:
+        super().__init__("The served model's expected error on each unlabelled case, and its disagreement with labels")
+        self._picker, self._assessor = picker, assessor
         self.queue = JobQueue("Scoring")
 
-    def __call__(self, request: dict[str, Any], datastore: Datastore) -> dict[str, Any]:
+    def __call__(self, request: dict[str, Any], datastore: StudiesDatastore) -> dict[str, Any]:
         job = self.start()
         job.finished.wait()
         return job.record()
 
-    def start(self, model: str = "any") -> Job:
+    def start(self) -> Job:
         def work(job: Job) -> dict[str, Any]:
-            cases = self._picker.unscored(model)
-            for count, _ in enumerate(self._picker.score(cases), 1):
-                job.say(f"Scored {count} of {len(cases)}")
+            steps = list(self._assessor.due(whole_archive=True))
+            for count, step in enumerate(steps, 1):
                 if job.stopping.is_set():
                     break
-            return {"scores": self._picker.scores(self._picker.candidates(model))}
+                step()
+                job.say(f"Step {count} of {len(steps)}")
+            return {"scores": self._picker.scores()}
 
-        with self._starting:
-            return self.queue.current or self.queue.submit(Job({"method": "uncertainty"}, work))
-
-    def catch_up(self, model: str) -> None:
-        if unscored := self._picker.unscored(model):
-            some_are_known = len(unscored) < len(self._picker.candidates(model))
-            if not (self.queue.current and some_are_known):
-                self.start(model).finished.wait(PATIENCE_SECONDS)
+        return self.queue.current_or(Job({"method": "uncertainty"}, work))
 
 
 class NextSample(Strategy):
-    def __init__(self, name: str, picker: Picker, scoring: UncertaintyScoring) -> None:
+    def __init__(self, name: str, picker: Picker, drafter: Drafter, groundwork: Groundwork) -> None:
         super().__init__(STRATEGIES[name])
-        self._name, self._picker, self._scoring = name, picker, scoring
+        self._name, self._picker, self._drafter, self._groundwork = name, picker, drafter, groundwork
 
     def info(self) -> dict[str, Any]:
         sequences = [name for task in TASKS.values() if len(task.sequences) > 1 for name in task.sequences]
         config = {"model": ["any", *TASKS], "sequence": ["default", *sequences], "case": ""}
-        return {"description": self.description, "config": config}
+        # Slicer sends every option, so it alone gets right-handed scans unasked.
+        return {"description": self.description, "config": config | {"skip": False, "right_handed": True}}
 
-    def __call__(self, request: dict[str, Any], datastore: Datastore) -> dict[str, Any]:
+    def __call__(self, request: dict[str, Any], datastore: StudiesDatastore) -> dict[str, Any]:
         options = PickOptions.parse(request)
-        if self._name == "uncertainty" and not options.case:
-            self._scoring.catch_up(options.model)
-        pick = self._picker.pick(self._name, options)
+        if self._name in ("uncertainty", "diversity") and not options.case:
+            deadline = time.monotonic() + PATIENCE_SECONDS
+            while self._picker.is_nearly_ready(self._name, options.model) and time.monotonic() < deadline:
+                if not self._groundwork.hurry():
+                    break
+                time.sleep(0.2)
+        with self._drafter.interactive():
+            pick = self._picker.pick(self._name, options)
+            sample: dict[str, Any] = {"reason": pick.reason, "strategy": self._name}
+            if pick.view:
+                self._groundwork.make_ready(pick.view)
+                sample = datastore.handed_out(pick.view) | sample
         for case_id in pick.skipped:
             logger.warning("Skipped the unreadable case %r; `vessel-tumor check` says why", case_id)
-        sample = {"id": pick.view.id, "reason": pick.reason} if pick.view else {}
+        if held := pick.reservation:
+            sample |= {"reserved_for": held.annotator, "reserved_until": timestamp(held.until)}
         return sample | ({"skipped": pick.skipped} if pick.skipped else {})

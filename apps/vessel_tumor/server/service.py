@@ -4,14 +4,22 @@ from collections import Counter
 from contextlib import suppress
 
 from vessel_tumor.errors import ArchiveFault
+from vessel_tumor.imaging.checked import MARKS
 from vessel_tumor.server.archive_watch import PATIENCE_SECONDS
+from vessel_tumor.server.auto_training import AutoTraining
 from vessel_tumor.server.datastore import StudiesDatastore
-from vessel_tumor.server.inference import Segmenter
+from vessel_tumor.server.groundwork import Groundwork
+from vessel_tumor.server.inference import DraftingTask, Segmenter
+from vessel_tumor.server.interaction import Clicker, Scribbler, SliceSuggester
 from vessel_tumor.server.jobs import JobQueue
 from vessel_tumor.server.selection import NextSample, UncertaintyScoring
 from vessel_tumor.server.training import Trainer
 from vessel_tumor.server.uploads import Sessions
-from vessel_tumor.tasks import TASKS
+from vessel_tumor.tasks import TASKS, Task
+from vessel_tumor.workflows.assess import Assessor
+from vessel_tumor.workflows.drafts import Drafter
+from vessel_tumor.workflows.interaction import BACKGROUND
+from vessel_tumor.workflows.options import ServerOptions
 from vessel_tumor.workflows.pick import STRATEGIES, Picker
 from vessel_tumor.workspace.files import remove_idle
 from vessel_tumor.workspace.workspace import Workspace
@@ -20,19 +28,35 @@ ABANDONED_SECONDS = 8 * 24 * 3600
 
 
 class Service:
-    def __init__(self, workspace: Workspace) -> None:
-        self.workspace = workspace
+    def __init__(self, workspace: Workspace, options: ServerOptions) -> None:
+        self.workspace, self._options = workspace, options
         self.datastore = StudiesDatastore(workspace)
         self.sessions = Sessions(workspace.folder / "sessions")
         self.training, self.batches = JobQueue("Training"), JobQueue("Batch segmentation")
-        picker = Picker(workspace)
-        self.scoring = UncertaintyScoring(picker)
-        self.segmenters = {name: Segmenter(workspace, picker, task) for name, task in TASKS.items()}
+        self.drafter, picker = Drafter(workspace), Picker(workspace, options)
+        assessor = Assessor(workspace, picker, self.drafter)
+        self.scoring = UncertaintyScoring(picker, assessor)
+        self._groundwork = Groundwork(self.datastore, picker, assessor, self._is_training)
+        self.segmenters = {name: Segmenter(workspace, self.drafter, task) for name, task in TASKS.items()}
+        # Slicer's automatic draft takes the first model that has a label, so the plain ones lead.
+        self.models: dict[str, DraftingTask] = self.segmenters | {
+            task.name + kind.SUFFIX: kind(workspace, self.drafter, task)
+            for kind in (SliceSuggester, Clicker, Scribbler)
+            for task in self._commonest_first()
+        }
         self.trainers = {name: Trainer(workspace, self.training, task) for name, task in TASKS.items()}
-        self.strategies = {name: NextSample(name, picker, self.scoring) for name in STRATEGIES}
+        self.auto_training = AutoTraining(workspace, self.trainers, self.training, options)
+        self.strategies = {name: NextSample(name, picker, self.drafter, self._groundwork) for name in STRATEGIES}
         workspace.runs.close_unfinished("ERROR", "Training was cut off when the server stopped.")
         remove_idle(workspace.scratch, ABANDONED_SECONDS)
         self.sessions.expire()
+
+    def start_background_work(self) -> None:
+        self._groundwork.start(drafting=self._options.draft_ahead)
+        self.auto_training.start()
+
+    def _is_training(self) -> bool:
+        return bool(self.training.current) or self.workspace.runs.in_progress()
 
     def catch_up(self) -> None:
         """Take in an archive's latest corrections. What is here can be trained on while the archive is down."""
@@ -40,6 +64,12 @@ class Service:
             self.workspace.catch_up(PATIENCE_SECONDS)
 
     def label_names(self) -> list[str]:
-        """On each new sample Slicer runs the model that owns the first label, so the commoner task leads."""
+        """Slicer makes a segment of each. On each new sample it runs the model that owns the first.
+
+        It fills only segments that exist, and sends clicks only for these names.
+        """
+        return [*(label for task in self._commonest_first() for label in task.names), *MARKS, BACKGROUND]
+
+    def _commonest_first(self) -> list[Task]:
         counts = Counter(case.task.name for case in self.workspace.studies.catalog.cases.values())
-        return [label for task in sorted(TASKS.values(), key=lambda task: -counts[task.name]) for label in task.names]
+        return sorted(TASKS.values(), key=lambda task: -counts[task.name])

@@ -49,13 +49,14 @@ class Trainer(TrainTask):
         job.finished.wait()
         return job.record()
 
-    def job(self, params: dict[str, Any]) -> Job:
+    def job(self, params: dict[str, Any], *, automatic: bool = False) -> Job:
         """Refuses at once a run that cannot work."""
         options = TrainOptions.parse({key: params[key] for key in params.keys() - {"client_id", "model"}})
         plan_training(self._workspace, self._task, options)
         if not self._queue.current:
             self._workspace.runs.require_idle()
-        return Job({"model": self._task.name, **options.model_dump()}, lambda job: self._supervise(job, options))
+        request = {"model": self._task.name, "automatic": automatic, **options.model_dump()}
+        return Job(request, lambda job: self._supervise(job, options))
 
     def _supervise(self, job: Job, options: TrainOptions) -> dict[str, Any]:
         runs, task = self._workspace.runs, self._task

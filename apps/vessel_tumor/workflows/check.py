@@ -9,7 +9,7 @@ from vessel_tumor.workflows.alignment import align
 from vessel_tumor.workflows.examples import read_example
 from vessel_tumor.workspace.cases import Case
 from vessel_tumor.workspace.groups import Skipped
-from vessel_tumor.workspace.labels import FINAL
+from vessel_tumor.workspace.labels import FINAL, PARTIAL
 from vessel_tumor.workspace.workspace import Workspace
 
 
@@ -22,7 +22,7 @@ class Finding:
 
 def check_case(workspace: Workspace, case: Case) -> Finding:
     try:
-        if not workspace.labels.find([case], FINAL):
+        if not any(workspace.labels.find([case], tag) for tag in (FINAL, PARTIAL)):
             # An archive may hold more studies than this disk.
             if case.fetched:
                 case.require_fit(case.task)

@@ -53,6 +53,8 @@ def evaluate(
     for case in cases:
         try:
             example = read_example(workspace, task, case, strip=version.card.skull_stripped_only)
+            if example.checked is not None:
+                raise Refusal("Only some of its slices were checked.")
             require_known_input(task, version, example.scan)
             prediction = model.segment(example.scan)
         except Refusal as refusal:

@@ -4,14 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vessel_tumor.errors import Refusal
+from vessel_tumor.errors import NotFound, Refusal
 from vessel_tumor.imaging.geometry import Volume
 from vessel_tumor.imaging.labels import is_outline
 from vessel_tumor.imaging.scan import Scan
 from vessel_tumor.tasks import Task
 from vessel_tumor.workflows.alignment import align
 from vessel_tumor.workspace.cases import Case
-from vessel_tumor.workspace.labels import FINAL
 from vessel_tumor.workspace.workspace import Workspace
 
 WHOLE_BRAIN = 0.8
@@ -24,6 +23,8 @@ class Example:
     label: Volume
     # Of each sequence as it came, the one that gives the grid first.
     digests: tuple[str, ...] = ()
+    # The voxels that a person checked, if not all. The label is empty elsewhere.
+    checked: np.ndarray | None = None
 
     def has_parts(self, task: Task) -> bool:
         """Whether the inner regions are labelled, and can be seen."""
@@ -37,9 +38,14 @@ class Example:
 
 
 def labelled_cases(workspace: Workspace, task: Task) -> list[Case]:
+    """Those with a label that counts, whole or partial."""
     cases = [case for case in workspace.studies.refresh().cases.values() if case.task is task]
-    labelled = workspace.labels.find(cases, FINAL)
+    labelled = workspace.reviews.counted(cases)
     return [_fetched_if_possible(workspace, case) for case in cases if case.id in labelled]
+
+
+def label_state(workspace: Workspace, task: Task) -> str:
+    return workspace.reviews.state(case for case in workspace.studies.catalog.cases.values() if case.task is task)
 
 
 def _fetched_if_possible(workspace: Workspace, case: Case) -> Case:
@@ -51,16 +57,24 @@ def _fetched_if_possible(workspace: Workspace, case: Case) -> Case:
 
 
 def read_example(workspace: Workspace, task: Task, case: Case, *, strip: bool = True) -> Example:
+    """With the label that counts."""
     case.require_fit(task)
+    if not (counted := workspace.reviews.counted([case]).get(case.id)):
+        raise NotFound(f"{case.id} has no label, or a reviewer has flagged it.")
     volumes = case.read()
-    label = workspace.labels.read(case, FINAL, volumes)
+    label = workspace.labels.read(case, counted.tag, volumes)
     if label.task is not task:
         raise Refusal(f"Its label is for the {label.task.name} model, but its name does not say which sequence it is.")
-    if not task.can_be_empty and not label.volume.voxels.any():
+    if not task.can_be_empty and label.checked is None and not label.volume.voxels.any():
         raise Refusal("Its label is empty.")
     aligned = align(task, volumes, workspace.alignments, strip=strip)
     scan, volume = aligned.scan(case.reference), aligned.carried(label.volume, label.sequence, case.reference)
+    checked = None
+    if label.checked is not None:
+        part = Volume(label.checked.astype(np.uint8), label.volume.grid)
+        checked = aligned.carried(part, label.sequence, case.reference).voxels > 0
+        volume = Volume(volume.voxels * checked, volume.grid)
     # FSL, for one, names its map of tissue classes t1_seg.
     if task.largest_brain_ml and np.count_nonzero(volume.voxels) > WHOLE_BRAIN * np.count_nonzero(scan.tissue):
         raise Refusal(f"Its label covers the whole brain, so it is no {task.name} label.")
-    return Example(scan, volume, tuple(sequence.digest() for sequence in volumes.values()))
+    return Example(scan, volume, tuple(sequence.digest() for sequence in volumes.values()), checked)

@@ -53,7 +53,8 @@ class Judge:
 
     def hold(self, use: CaseUse, example: Example, pixels: int) -> None:
         file = self._folder / f"held-{len(self._held)}.npz"
-        np.savez(file, example.label.voxels, *example.scan.channels)
+        checked = np.empty(0) if example.checked is None else example.checked
+        np.savez(file, example.label.voxels, checked, *example.scan.channels)
         scan, has_parts = example.scan, example.has_parts(self._task)
         self._held.append(_Part(use, file, scan.grid, scan.missing, example.digests, has_parts, pixels))
 
@@ -106,7 +107,7 @@ class Judge:
 
     def _overlap(self, model: Model, part: _Part, version: Version | None = None) -> Overlap:
         with np.load(part.file) as stored:
-            truth, *channels = stored.values()
+            truth, checked, *channels = stored.values()
         scan = Scan(tuple(channels), part.grid, part.missing)
         try:
             if version:
@@ -116,5 +117,7 @@ class Judge:
             predicted = np.zeros_like(truth)
         else:
             predicted = model.segment(scan, part.use.slab).labels.voxels
+        if checked.size:
+            predicted = predicted * checked
         scored = slice(*part.use.slab) if part.use.slab else slice(None)
         return Overlap.of(self._task, predicted[..., scored], truth[..., scored], outline_only=not part.has_parts)

@@ -54,3 +54,20 @@ class PickOptions(Options):
     sequence: str = ""
     # Reopen this case, labelled or not, in place of picking one.
     case: str = ""
+    client_id: str = ""
+    # Give up the case that is reserved for this client, and take another.
+    skip: bool = False
+    # Give a left-handed scan with its slices reversed, so that every version of Slicer counts them alike.
+    right_handed: bool = False
+
+
+class ServerOptions(Options):
+    model_config = ConfigDict(extra="forbid")
+
+    workspace: str = ""
+    starters: str = ""
+    auto_train: bool = True
+    quiet_minutes: float = Field(default=5.0, gt=0, le=LONGEST_RUN_MINUTES)
+    train_minutes: float = Field(default=TrainOptions().minutes, gt=0, le=LONGEST_RUN_MINUTES)
+    reserve_minutes: float = Field(default=240.0, gt=0, le=LONGEST_RUN_MINUTES)
+    draft_ahead: bool = True

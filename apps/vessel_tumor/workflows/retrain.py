@@ -21,7 +21,7 @@ from vessel_tumor.learning.training import Step, Trainer
 from vessel_tumor.tasks import Task
 from vessel_tumor.workflows.assist import Assignment
 from vessel_tumor.workflows.checkpoint import Checkpoint
-from vessel_tumor.workflows.examples import Example, read_example
+from vessel_tumor.workflows.examples import Example, label_state, read_example
 from vessel_tumor.workflows.judge import Judge, Verdict
 from vessel_tumor.workflows.options import TrainOptions
 from vessel_tumor.workflows.plan import Plan, plan_training, voxel_range
@@ -63,7 +63,10 @@ def retrain(
         folder.mkdir()
         run = _Training(workspace, task, options, report, started or time.monotonic())
         try:
-            return run.carry_out(plan or plan_training(workspace, task, options), folder, hold_out, team)
+            labels = label_state(workspace, task)
+            done = run.carry_out(plan or plan_training(workspace, task, options), folder, hold_out, team)
+            workspace.runs.note_learned(task, labels)
+            return done
         except KeyboardInterrupt:
             run.update(status="STOPPED", message="Stopped. The served model is unchanged.")
             raise
@@ -193,9 +196,10 @@ class _Training:
             # A follow-up study must not be scored as a new patient.
             kin = (*digests, *filter(None, [case.patient_digest()]))
             holdout = self._workspace.holdouts.settle(task, kin, example.label, already_learned=learned)
-        use = CaseUse(case=case.id, scan=digests[0], label=example.label.digest(), slab=holdout.slab)
+        checked = None if example.checked is None else float(example.checked.mean())
+        use = CaseUse(case=case.id, scan=digests[0], label=example.label.digest(), slab=holdout.slab, checked=checked)
         if holdout.role != "patient":
-            self._bank.add(prepared, example.regions(task), holdout.hidden)
+            self._bank.add(prepared, example.regions(task), holdout.hidden, example.checked)
             self._trained_on.append(use)
             self._grids.append(example.scan.grid)
             self._seen |= dict.fromkeys(digests) | {use.scan: use.slab}

@@ -2,9 +2,9 @@
 
 import logging
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -20,8 +20,9 @@ from vessel_tumor.imaging.geometry import Grid, Volume, resampled
 from vessel_tumor.imaging.labels import Label, by_position
 from vessel_tumor.imaging.names import titles
 from vessel_tumor.imaging.scan import Scan
-from vessel_tumor.learning.devices import device_named
-from vessel_tumor.learning.model import Learned, Model
+from vessel_tumor.learning.devices import device_named, is_out_of_memory
+from vessel_tumor.learning.evidence import Evidence
+from vessel_tumor.learning.model import Learned, Model, Prediction
 from vessel_tumor.recipes import Recipe
 from vessel_tumor.tasks import Task, task_named
 from vessel_tumor.workflows.alignment import align
@@ -29,6 +30,7 @@ from vessel_tumor.workspace.cases import Case, View
 from vessel_tumor.workspace.dicom_cases import described
 from vessel_tumor.workspace.labels import DRAFT
 from vessel_tumor.workspace.listing import stamp_of
+from vessel_tumor.workspace.shelf import Shelved
 from vessel_tumor.workspace.versions import Version
 from vessel_tumor.workspace.workspace import Workspace
 
@@ -47,6 +49,21 @@ class Segmentation:
     # By sequence: what identifies its DICOM series, or None for a file.
     inputs: Mapping[str, dict[str, Any] | None]
     notes: list[str]
+    # None once it has been on the shelf.
+    evidence: Evidence | None = None
+
+    def on(self, grid: Grid) -> "Segmentation":
+        """For a client that holds the same voxels in another order."""
+        return replace(self, label=replace(self.label, volume=resampled(self.label.volume, grid, labels=True)))
+
+    def shelved(self, **facts: Any) -> Shelved:
+        own = [self.label.notes, self.model_version, self.uncertainty, self.inputs, self.notes]
+        return Shelved(self.label.volume, self.label.sequence, facts | {"segmentation": own})
+
+    @classmethod
+    def unshelved(cls, task: Task, mask: Shelved) -> "Segmentation":
+        notes, *rest = mask.facts["segmentation"]
+        return cls(Label(task, mask.volume, mask.sequence, notes), *rest)
 
     def summary(self) -> dict[str, Any]:
         task, volume, names = self.label.task, self.label.volume, self.label.notes["labels"]
@@ -81,7 +98,7 @@ def _loaded(
     try:
         model = Model(task_named(task), recipe, device, weights)
     except (OSError, SafetensorError, RuntimeError) as error:
-        if isinstance(error, torch.OutOfMemoryError):
+        if is_out_of_memory(error):
             raise
         raise Refusal(f"The weights of version {weights.parent.name} are missing or damaged.") from error
     model.learned = learned
@@ -123,12 +140,12 @@ def segment(
     view: View,
     version: Version,
     device: str = "auto",
-    grid: Grid | None = None,
     alignments: Path | None = None,
+    pause: Callable[[], None] | None = None,
 ) -> Segmentation:
-    """The mask on the view's grid, or on `grid` where the client holds the same voxels in another order.
+    """The mask on the grid of the view's sequence. Registration and brain extraction are cached in `alignments`.
 
-    Registration and brain extraction are cached in the folder `alignments`.
+    Background work gives a `pause`, which it calls often, in place of taking a turn.
     """
     case, card = view.case, version.card
     case.require_fit(task)
@@ -136,13 +153,15 @@ def segment(
     for own in case.grids.values():
         card.require_voxel_size(own)
     target = device_named(device)
-    with _turn():
+    with nullcontext() if pause else _turn():
         volumes = case.read()
+        if pause:
+            pause()
         aligned = align(task, volumes, alignments, strip=card.skull_stripped_only)
         scan = aligned.scan(view.sequence)
         require_known_input(task, version, scan)
-        prediction = model_of(version, target).segment(scan)
-        volume = resampled(prediction.labels, grid or view.source.header.grid, labels=True)
+        prediction = _predicted(version, target, scan, pause)
+        volume = resampled(prediction.labels, view.source.header.grid, labels=True)
         origin = (view.sequence, volumes[view.sequence].digest())
     names = task.outline if prediction.outline_only else dict(task.labels)
     label = Label(task, volume, view.sequence, Notes(labels=names, scan=origin, model_version=version.id))
@@ -152,7 +171,22 @@ def segment(
         if name in card.sequences and name not in scan.missing
     }
     notes = [*_caveats(task, scan.missing, version, outline_only=prediction.outline_only), *case.notes, *aligned.notes]
-    return Segmentation(label, version.id, prediction.uncertainty, inputs, notes)
+    return Segmentation(label, version.id, prediction.uncertainty, inputs, notes, prediction.evidence)
+
+
+def _predicted(version: Version, device: torch.device, scan: Scan, pause: Callable[[], None] | None) -> Prediction:
+    """A trainer may have filled the GPU. The annotator then gets the mask from the CPU."""
+    if device.type == "cuda":
+        try:
+            return model_of(version, device).segment(scan, pause=pause)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            logger.info("The GPU is full, so this scan is segmented on the CPU.")
+        finally:
+            # What torch holds in reserve is of no use to a trainer in another process.
+            torch.cuda.empty_cache()
+    return model_of(version, torch.device("cpu")).segment(scan, pause=pause)
 
 
 def _caveats(task: Task, missing: tuple[str, ...], version: Version, *, outline_only: bool) -> Iterator[str]:

@@ -1,30 +1,63 @@
 """Taking in annotators' labels and scans, and handing labels back."""
 
 import secrets
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from vessel_tumor.errors import Conflict, NotFound, Refusal
+from vessel_tumor.imaging.checked import canonical_planes, mask_of_canonical
 from vessel_tumor.imaging.formats import split_name, write_volume
-from vessel_tumor.imaging.geometry import resampled
+from vessel_tumor.imaging.geometry import Volume, resampled
 from vessel_tumor.imaging.labels import Label, read_label, slicer_legend
 from vessel_tumor.imaging.names import folded, parse_name
-from vessel_tumor.workflows.alignment import align
+from vessel_tumor.workflows.provenance import carried, record_label
 from vessel_tumor.workspace.cases import Case, View
 from vessel_tumor.workspace.dicom_cases import view_of_seg
 from vessel_tumor.workspace.labels import DRAFT, FINAL, belongs_to, possible_tasks
 from vessel_tumor.workspace.seg_labels import SEG_EXTENSION, require_dicom, seg_in, write_label_as_seg
 from vessel_tumor.workspace.workspace import Workspace
 
+# Slicer's Reviewer saves its edits as version_1, version_2 and so on.
+REVIEWERS_TAG = "version_"
 
-def submit_label(workspace: Workspace, view: View, file: Path, tag: str, info: dict[str, Any]) -> str | None:
-    """Gives the reason if the label is stored, but its archive has no copy of it."""
+
+def submit_label(workspace: Workspace, view: View, file: Path, tag: str, info: dict[str, Any]) -> tuple[str, list[str]]:
+    """Gives the tag that it was stored under, and what the annotator should know."""
+    try:
+        case, label = _read_submission(workspace, view, file, tag, info)
+        tag, label, notes = record_label(workspace, case, tag, label, info)
+    except Refusal as refusal:
+        if not tag.startswith(REVIEWERS_TAG):
+            raise
+        kept = workspace.reviews.keep_refused(view.case, tag, file, str(refusal))
+        raise type(refusal)(f"{refusal} The file is kept as {kept.name} in the workspace.") from None
+    if case.study:
+        workspace.studies.refresh()
+        if tag == FINAL and (fault := _copy_to_archive(workspace, View(case, label.sequence), label)):
+            notes.append(fault)
+    return tag, notes
+
+
+def _read_submission(
+    workspace: Workspace, view: View, file: Path, tag: str, info: dict[str, Any]
+) -> tuple[Case, Label]:
     case = view.case
     if split_name(file.name)[1]:
-        stated, tasks = slicer_legend(info.get("label_info")), possible_tasks(case)
-        label = read_label(file, tasks, case.grids, drawn_on=view.sequence, stated=stated, possible=case.legend)
+        label = read_label(
+            file,
+            possible_tasks(case),
+            case.grids,
+            drawn_on=view.sequence,
+            stated=slicer_legend(info.get("label_info")),
+            possible=case.legend,
+            checked_slices=_checked_slices(info),
+            corrected=_values_under_review(workspace, case) if tag.startswith(REVIEWERS_TAG) else None,
+        )
     else:
+        if "checked_slices" in info:
+            raise Refusal("A DICOM segmentation counts as checked throughout. Send a partial label as NIfTI or NRRD.")
         require_dicom(view)
         seg = seg_in(file)
         if not case.study or seg.study_uid != case.study.uid:
@@ -34,14 +67,26 @@ def submit_label(workspace: Workspace, view: View, file: Path, tag: str, info: d
         label = workspace.labels.read_seg(case, seg, checked=True)
     if not belongs_to(case, label):
         raise Refusal(f"The label belongs to another scan: its header says that it was not made for {case.id}.")
-    if not label.task.can_be_empty and not label.volume.voxels.any():
+    if not label.task.can_be_empty and label.checked is None and not label.volume.voxels.any():
         raise Refusal(f"The label is empty, and every {label.task.name} case has something to mark.")
-    # Only the server says what a model made, and when a label was.
-    workspace.labels.save(case, tag, label, {key: info[key] for key in info.keys() - {"params", "made_at", "seg"}})
-    if not case.study:
-        return None
-    workspace.studies.refresh()
-    return _copy_to_archive(workspace, View(case, label.sequence), label) if tag == FINAL else None
+    return case, label
+
+
+def _checked_slices(info: dict[str, Any]) -> list[int] | None:
+    slices = info.get("checked_slices")
+    if slices is not None and not (isinstance(slices, list) and slices and all(type(one) is int for one in slices)):
+        raise Refusal("checked_slices must list at least one slice by its index, such as [70, 85].")
+    return slices
+
+
+def _values_under_review(workspace: Workspace, case: Case) -> dict[int, str]:
+    """The Reviewer opens a label without its names. A value that no label of the case holds is a new segment."""
+    values: dict[int, str] = {}
+    for tag in workspace.labels.tags():
+        with suppress(Refusal):
+            label = workspace.labels.read(case, tag)
+            values |= {value: name for name, value in label.names.items() if (label.volume.voxels == value).any()}
+    return values
 
 
 def _copy_to_archive(workspace: Workspace, view: View, label: Label) -> str | None:
@@ -75,19 +120,23 @@ def shown_tag(workspace: Workspace, view: View, tag: str) -> str:
     return FINAL if reopened else tag
 
 
-def export_label(workspace: Workspace, view: View, tag: str, path: Path) -> None:
+def export_label(workspace: Workspace, view: View, tag: str, path: Path) -> Label:
     """Write a label on the view's grid and in the task's numbering, however it is stored."""
     case = view.case
-    label = workspace.labels.read(case, shown_tag(workspace, view, tag))
-    volume, notes = label.volume, label.notes | {"labels": label.names}
-    if label.sequence != view.sequence:
-        volumes = case.read()
-        volume = align(case.task, volumes, workspace.alignments).carried(volume, label.sequence, view.sequence)
-        notes["scan"] = view.sequence, volumes[view.sequence].digest()
-    volume = resampled(volume, view.source.header.grid, labels=True)
-    label = Label(label.task, volume, view.sequence, notes)
-    if notes.get("model_version"):
-        workspace.labels.note_draft(case, label)
+    stored = workspace.labels.read(case, shown_tag(workspace, view, tag))
+    label, notes = carried(workspace, case, stored, view.sequence), stored.notes | {"labels": stored.names}
+    if label.checked is not None:
+        planes = canonical_planes(Volume(label.checked, label.volume.grid))
+        if not planes or path.suffix == SEG_EXTENSION:
+            raise Refusal(
+                f"This copy could not say which slices were checked. Ask for {case.id}@{stored.sequence} as NIfTI."
+            )
+        notes["checked"] = planes
+    if stored.sequence != view.sequence:
+        notes["scan"] = view.sequence, view.read().digest()
+    volume = resampled(label.volume, view.grid, labels=True)
+    checked = None if label.checked is None else mask_of_canonical(notes["checked"], view.grid)
+    label = Label(label.task, volume, view.sequence, notes, checked)
     if path.suffix == SEG_EXTENSION:
         # A copy of a label must not pass for a newer correction, once it is in the archive.
         uid = write_label_as_seg(path, view, label)
@@ -95,6 +144,7 @@ def export_label(workspace: Workspace, view: View, tag: str, path: Path) -> None
             workspace.archive.corrections.settle(uid)
     else:
         write_volume(path, volume, notes, compress=False)
+    return label
 
 
 def withdraw_label(workspace: Workspace, case: Case, tag: str) -> None:
@@ -121,4 +171,6 @@ def remove_scan(workspace: Workspace, case: Case) -> None:
         raise Conflict(f"{case.id} was not uploaded to this server, which never deletes your own files.")
     for tag in workspace.labels.tags():
         workspace.labels.remove(case, tag)
+    workspace.shelf.clear(case)
+    workspace.reservations.release(case.id)
     workspace.studies.remove(case, workspace.folder / "trash" / secrets.token_hex(4))

@@ -32,7 +32,7 @@ from vessel_tumor.workspace.dicom_cases import Choices, case_id, cases_of, studi
 from vessel_tumor.workspace.dicom_index import DicomIndex
 from vessel_tumor.workspace.dicomweb import DicomWeb, Match
 from vessel_tumor.workspace.files import replacing
-from vessel_tumor.workspace.labels import FINAL, LabelStore
+from vessel_tumor.workspace.labels import FINAL, PARTIAL, LabelStore
 from vessel_tumor.workspace.listing import Listing, Stamp, list_files
 
 # One request looks its case up several times; the archive is asked once.
@@ -152,7 +152,7 @@ class Archive:
 
     def _labelled(self) -> set[str]:
         """The folder names of the studies that have a label."""
-        return {stem.partition("_")[0] for stem in self._labels.files(FINAL)}
+        return {stem.partition("_")[0] for tag in (FINAL, PARTIAL) for stem in self._labels.files(tag)}
 
     def _copy(self, entry: Entry) -> Path:
         return self._folder / uid_as_name(entry.study) / f"{uid_as_name(entry.uid)}-{entry.instances}.zip"

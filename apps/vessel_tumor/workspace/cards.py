@@ -28,6 +28,8 @@ class CaseUse(Settings):
     label: str
     # In `trained_on`, the slab that was held out; in `scored_on`, the slab that was scored.
     slab: Slab | None
+    # For a partly checked label, the share of the scan that was checked.
+    checked: float | None = None
 
 
 class Comparison(Settings):

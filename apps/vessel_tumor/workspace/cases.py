@@ -3,22 +3,24 @@
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+from nibabel.affines import from_matvec
 
 from vessel_tumor.errors import NotFound, Refusal
 from vessel_tumor.imaging.dicom.records import Seg, Series
 from vessel_tumor.imaging.formats import read_channels
 from vessel_tumor.imaging.formats.header import Header
-from vessel_tumor.imaging.geometry import Grid, Volume
+from vessel_tumor.imaging.geometry import Grid, Volume, resampled
 from vessel_tumor.imaging.labels import Legend
 from vessel_tumor.imaging.names import UNKNOWN, titles
 from vessel_tumor.tasks import TASKS, Task
 
 SEQUENCE_MARK = "@"
+RIGHT_HANDED = "@right-handed"
 LARGEST_LABEL_VALUE = 4
 
 
@@ -168,6 +170,9 @@ class View:
     chosen: str | None = None
     # Set when the client named a DICOM series, which need not be the one that the case's id leads to.
     series_uid: str = ""
+    # A left-handed scan with its slices reversed. Newer Slicers do that unasked and older ones do not, and a click
+    # does not say which: given this view, they all count slices alike.
+    right_handed: bool = False
 
     def __post_init__(self) -> None:
         if self.chosen and self.chosen not in self.case.sequences:
@@ -175,7 +180,19 @@ class View:
 
     @property
     def id(self) -> str:
-        return self.series_uid or (f"{self.case.id}{SEQUENCE_MARK}{self.chosen}" if self.chosen else self.case.id)
+        name = self.series_uid or (f"{self.case.id}{SEQUENCE_MARK}{self.chosen}" if self.chosen else self.case.id)
+        return name + RIGHT_HANDED * self.right_handed
+
+    @property
+    def grid(self) -> Grid:
+        own = self.source.header.grid
+        if not self.right_handed:
+            return own
+        reversal = from_matvec(np.diag([1, 1, -1]), [0, 0, own.shape[2] - 1])
+        return Grid(own.shape, own.affine @ reversal, own.measured, own.located)
+
+    def made_right_handed(self) -> "View":
+        return replace(self, right_handed=bool(np.linalg.det(self.source.header.grid.affine) < 0))
 
     @property
     def sequence(self) -> str:
@@ -186,4 +203,4 @@ class View:
         return self.case.sequences[self.sequence]
 
     def read(self) -> Volume:
-        return self.case.read([self.sequence])[self.sequence]
+        return resampled(self.case.read([self.sequence])[self.sequence], self.grid, labels=False)

@@ -11,7 +11,7 @@ from vessel_tumor.errors import NotFound, Refusal
 from vessel_tumor.imaging.formats import split_name
 from vessel_tumor.imaging.names import UNKNOWN, folded, parse_name, sequence_named, words
 from vessel_tumor.tasks import TASKS
-from vessel_tumor.workspace.cases import SEQUENCE_MARK, Case, Study, View, task_of
+from vessel_tumor.workspace.cases import RIGHT_HANDED, SEQUENCE_MARK, Case, Study, View, task_of
 from vessel_tumor.workspace.dicom_cases import view_of_series
 from vessel_tumor.workspace.discovery import Discovery
 from vessel_tumor.workspace.groups import Group, Skipped
@@ -73,6 +73,8 @@ class Catalog:
         case_name, _, sequence = name.rpartition(SEQUENCE_MARK)
         if found := self._by_name.get(folded(name)):
             return found
+        if (plain := name.removesuffix(RIGHT_HANDED)) != name and not plain.endswith(RIGHT_HANDED):
+            return self.view(plain).made_right_handed()
         if study := self._of_series.get(name):
             return self._view_of_series(study, name)
         if found := self._by_name.get(folded(case_name)):

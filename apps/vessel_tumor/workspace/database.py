@@ -9,31 +9,45 @@ from typing import Any
 
 from vessel_tumor.errors import Refusal
 
-# What each format adds to the one before.
+# What each format changes in the one before.
 FORMAT_1 = (
-    "case_ids (key TEXT PRIMARY KEY, id TEXT NOT NULL)",
-    "case_info (case_id TEXT PRIMARY KEY, info TEXT NOT NULL)",
-    "uploads (path TEXT PRIMARY KEY, sha256 TEXT NOT NULL)",
-    "label_info (case_id TEXT, tag TEXT, info TEXT NOT NULL, PRIMARY KEY (case_id, tag))",
-    "label_history (id INTEGER PRIMARY KEY, case_id TEXT, tag TEXT, file TEXT, saved_at TEXT, info TEXT)",
-    "holdouts (task TEXT, scan TEXT, role TEXT NOT NULL, start INTEGER, stop INTEGER, PRIMARY KEY (task, scan))",
-    "served (id INTEGER PRIMARY KEY, task TEXT, version TEXT, since TEXT, undone INTEGER NOT NULL DEFAULT 0)",
-    "runs (task TEXT PRIMARY KEY, updated REAL, state TEXT NOT NULL)",
-    "uncertainty (case_id TEXT PRIMARY KEY, stamp TEXT, version TEXT, value REAL)",
-    "handouts (case_id TEXT PRIMARY KEY, at REAL NOT NULL)",
+    "CREATE TABLE case_ids (key TEXT PRIMARY KEY, id TEXT NOT NULL)",
+    "CREATE TABLE case_info (case_id TEXT PRIMARY KEY, info TEXT NOT NULL)",
+    "CREATE TABLE uploads (path TEXT PRIMARY KEY, sha256 TEXT NOT NULL)",
+    "CREATE TABLE label_info (case_id TEXT, tag TEXT, info TEXT NOT NULL, PRIMARY KEY (case_id, tag))",
+    "CREATE TABLE label_history (id INTEGER PRIMARY KEY, case_id TEXT, tag TEXT, file TEXT, saved_at TEXT, info TEXT)",
+    "CREATE TABLE holdouts (task TEXT, scan TEXT, role TEXT NOT NULL, start INTEGER, stop INTEGER, "
+    "PRIMARY KEY (task, scan))",
+    "CREATE TABLE served (id INTEGER PRIMARY KEY, task TEXT, version TEXT, since TEXT, "
+    "undone INTEGER NOT NULL DEFAULT 0)",
+    "CREATE TABLE runs (task TEXT PRIMARY KEY, updated REAL, state TEXT NOT NULL)",
+    "CREATE TABLE uncertainty (case_id TEXT PRIMARY KEY, stamp TEXT, version TEXT, value REAL)",
+    "CREATE TABLE handouts (case_id TEXT PRIMARY KEY, at REAL NOT NULL)",
+    "CREATE INDEX history_of_case ON label_history (case_id, tag)",
 )
 FORMAT_2 = (
-    "series_choices (study TEXT, sequence TEXT, series TEXT NOT NULL, PRIMARY KEY (study, sequence))",
-    "drafts (case_id TEXT, digest TEXT, PRIMARY KEY (case_id, digest))",
-    "segs (uid TEXT PRIMARY KEY, refusal TEXT)",
-    "segs_read (study TEXT PRIMARY KEY, state TEXT NOT NULL)",
-    "archive_series (id INTEGER PRIMARY KEY AUTOINCREMENT, uid TEXT UNIQUE, study TEXT, modality TEXT, "
+    "CREATE TABLE series_choices (study TEXT, sequence TEXT, series TEXT NOT NULL, PRIMARY KEY (study, sequence))",
+    "CREATE TABLE drafts (case_id TEXT, digest TEXT, PRIMARY KEY (case_id, digest))",
+    "CREATE TABLE segs (uid TEXT PRIMARY KEY, refusal TEXT)",
+    "CREATE TABLE segs_read (study TEXT PRIMARY KEY, state TEXT NOT NULL)",
+    "CREATE TABLE archive_series (id INTEGER PRIMARY KEY AUTOINCREMENT, uid TEXT UNIQUE, study TEXT, modality TEXT, "
     "instances INTEGER, number INTEGER, description TEXT, sequence TEXT, unused TEXT)",
+    "CREATE INDEX series_of_study ON archive_series (study)",
 )
-FORMATS = (
-    (FORMAT_1, "history_of_case ON label_history (case_id, tag)"),
-    (FORMAT_2, "series_of_study ON archive_series (study)"),
+FORMAT_3 = (
+    "CREATE TABLE reservations (case_id TEXT PRIMARY KEY, annotator TEXT NOT NULL, until REAL NOT NULL)",
+    "INSERT INTO reservations SELECT case_id, '', at + 3600 FROM handouts",
+    "DROP TABLE handouts",
+    "CREATE TABLE skips (annotator TEXT, case_id TEXT, at REAL NOT NULL, PRIMARY KEY (annotator, case_id))",
+    # Its scores were on another scale.
+    "DROP TABLE uncertainty",
+    "CREATE TABLE assessments (case_id TEXT PRIMARY KEY, stamp TEXT, features BLOB, version TEXT, uncertainty REAL, "
+    "compared TEXT, disagreement REAL, trained_on INTEGER)",
+    "CREATE TABLE refused (file TEXT PRIMARY KEY, case_id TEXT, tag TEXT, at TEXT, reason TEXT)",
+    "CREATE TABLE learned (task TEXT PRIMARY KEY, labels TEXT NOT NULL)",
+    "CREATE INDEX labels_of_tag ON label_info (tag)",
 )
+FORMATS = (FORMAT_1, FORMAT_2, FORMAT_3)
 SCHEMA_VERSION = len(FORMATS)
 LOCK_WAIT_SECONDS = 60
 
@@ -49,10 +63,9 @@ class Database:
             (found,) = connection.execute("PRAGMA user_version").fetchone()
             if found > SCHEMA_VERSION:
                 raise Refusal(f"This workspace has format {found}, from a newer vessel-tumor. Upgrade to open it.")
-            for tables, index in FORMATS[found:]:
-                for table in tables:
-                    connection.execute(f"CREATE TABLE {table}")
-                connection.execute(f"CREATE INDEX {index}")
+            for statements in FORMATS[found:]:
+                for statement in statements:
+                    connection.execute(statement)
                 connection.execute(f"PRAGMA user_version = {SCHEMA_VERSION}")
 
     def _connect(self) -> closing[sqlite3.Connection]:

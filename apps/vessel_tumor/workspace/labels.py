@@ -1,15 +1,17 @@
 """Stored labels: the current one of each tag in labels/<tag>/, and every earlier one in the workspace."""
 
+import itertools
 import json
 import re
 import sqlite3
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from vessel_tumor.errors import Conflict, NotFound, Refusal
+from vessel_tumor.imaging.checked import canonical_planes
 from vessel_tumor.imaging.dicom.records import Seg
 from vessel_tumor.imaging.formats import read_header, split_name, write_volume
 from vessel_tumor.imaging.formats.header import Notes
@@ -21,14 +23,17 @@ from vessel_tumor.workspace.cases import Case
 from vessel_tumor.workspace.choices import record_choice
 from vessel_tumor.workspace.database import Database, now
 from vessel_tumor.workspace.files import copy_durably, sha256
+from vessel_tumor.workspace.label_info import Info, author_of, with_review_time
 from vessel_tumor.workspace.listing import stamp_of
 from vessel_tumor.workspace.seg_labels import label_of_seg, repeats_a_draft, require_by_a_person
 
 FINAL = "final"
 DRAFT = "original"
+# Apart from `final`, which other tools read as checked throughout.
+PARTIAL = "partial"
+# With a number, a label that another person's has replaced. Slicer's Reviewer needs a number after the underscore.
+SET_ASIDE = "annotator_"
 STOCK_INDEX = "datastore_v2.json"
-
-Info = dict[str, Any]
 
 
 def _is_tag(name: str) -> bool:
@@ -66,9 +71,9 @@ class LabelStore:
         self._history = history
 
     def tags(self) -> list[str]:
-        return sorted(
-            {FINAL, *(path.name for path in self._folder.glob("[!.]*") if path.is_dir() and _is_tag(path.name))}
-        )
+        found = (path.name for path in self._folder.glob("[!.]*") if path.is_dir() and _is_tag(path.name))
+        # The Reviewer numbers a new version after the last one listed, so version_10 must follow version_9.
+        return sorted({FINAL, *found}, key=lambda tag: (tag.rstrip("0123456789"), len(tag), tag))
 
     def files(self, tag: str) -> dict[str, list[Path]]:
         """The tag's files by folded stem."""
@@ -123,7 +128,7 @@ class LabelStore:
             try:
                 header = read_header(path)
                 sequence_under(header, case.grids)
-                self._fits[path] = state, not header.notes.get("model_version")
+                self._fits[path] = state, not header.notes.get("model_version") and "checked" not in header.notes
             except Refusal:
                 self._fits[path] = state, False
         return self._fits[path][1]
@@ -168,9 +173,39 @@ class LabelStore:
             self._database.write("REPLACE INTO drafts VALUES (?, ?)", case.id, draft.volume.digest())
 
     def save(self, case: Case, tag: str, label: Label, info: Info, model_version: str | None = None) -> None:
-        """Store a person's label or, with `model_version`, a prediction."""
+        """Store a person's label or, with `model_version`, a prediction. Another person's label is set aside."""
         if model_version and tag == FINAL:
             raise Conflict("A prediction cannot be stored as `final`, which is for labels that a person has checked.")
+        if label.checked is not None and tag == FINAL:
+            raise Conflict("A partly checked label cannot be stored as `final`.")
+        target, series = self._folder / tag / f"{case.id}.nii.gz", case.sequences[label.sequence].series
+        with self._written(case, label, info, model_version) as (file, text), self._database.writing() as connection:
+            replaced = self._filed_under_id(case, tag)
+            if model_version and any(self._is_by_a_person(path, tag) for path in replaced):
+                raise Conflict(f"{case.id} has a person's label under {tag!r}; a prediction cannot replace it.")
+            for path in replaced:
+                if not self._is_draft(path):
+                    self._keep(connection, case, tag, path, "{}")
+            if tag in (FINAL, PARTIAL) and replaced and author_of(before := self.info(case, tag)) != author_of(info):
+                self._set_aside(connection, case, replaced[0], before)
+            if not model_version:
+                self._keep(connection, case, tag, file, text, always=True)
+            copy_durably(file, target)
+            for path in replaced:
+                if not (path.exists() and path.samefile(target)):
+                    path.unlink()
+            connection.execute("REPLACE INTO label_info VALUES (?, ?, ?)", (case.id, tag, text))
+            if tag in (FINAL, PARTIAL) and series:
+                # A series that arrives later must not take the place of the one that was labelled.
+                record_choice(connection, series.study_uid, label.sequence, series.uid)
+
+    def keep_in_history(self, case: Case, tag: str, label: Label, info: Info) -> None:
+        with self._written(case, label, info, None) as (file, text), self._database.writing() as connection:
+            self._keep(connection, case, tag, file, text)
+
+    @contextmanager
+    def _written(self, case: Case, label: Label, info: Info, model_version: str | None) -> Iterator[tuple[Path, str]]:
+        """The label as a passing file, and its record."""
         digest = case.read([label.sequence])[label.sequence].digest()
         # An empty draft may still say that it is only an outline.
         classes = label.notes["labels"] if model_version else label.names
@@ -178,29 +213,26 @@ class LabelStore:
         names = [{"name": name, "idx": value} for name, value in by_position(label.task, classes).items()]
         series = case.sequences[label.sequence].series
         info = info | {"sequence": label.sequence} | ({"SeriesInstanceUID": series.uid} if series else {})
-        text = json.dumps(info | {"label_info": names, "saved_at": now(), "model_version": model_version})
-        target = self._folder / tag / f"{case.id}.nii.gz"
+        if label.checked is not None:
+            if not (planes := canonical_planes(Volume(label.checked, label.volume.grid))):
+                raise Refusal("The checked part of a label must be whole slices of its scan.")
+            notes["checked"], info = planes, info | {"checked_slices": sum(map(len, planes))}
+        info = with_review_time({}, info) | {"label_info": names, "saved_at": now(), "model_version": model_version}
         self._history.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(dir=self._history, prefix=".") as scratch:
             file = Path(scratch) / "label.nii.gz"
             write_volume(file, label.volume, notes)
-            with self._database.writing() as connection:
-                replaced = self._filed_under_id(case, tag)
-                if model_version and any(self._is_by_a_person(path, tag) for path in replaced):
-                    raise Conflict(f"{case.id} has a person's label under {tag!r}; a prediction cannot replace it.")
-                for path in replaced:
-                    if not self._is_draft(path):
-                        self._keep(connection, case, tag, path, "{}")
-                if not model_version:
-                    self._keep(connection, case, tag, file, text, always=True)
-                copy_durably(file, target)
-                for path in replaced:
-                    if not (path.exists() and path.samefile(target)):
-                        path.unlink()
-                connection.execute("REPLACE INTO label_info VALUES (?, ?, ?)", (case.id, tag, text))
-                if tag == FINAL and series:
-                    # A series that arrives later must not take the place of the one that was labelled.
-                    record_choice(connection, series.study_uid, label.sequence, series.uid)
+            yield file, json.dumps(info)
+
+    def _set_aside(self, connection: sqlite3.Connection, case: Case, path: Path, info: Info) -> None:
+        if self._is_draft(path) or not _notes(path):
+            # A file that names no classes is read by its place among the studies, and stays in the history.
+            return
+        for tag in (f"{SET_ASIDE}{number}" for number in itertools.count(1)):
+            if not self._filed_under_id(case, tag):
+                copy_durably(path, self._folder / tag / path.name)
+                connection.execute("REPLACE INTO label_info VALUES (?, ?, ?)", (case.id, tag, json.dumps(info)))
+                return
 
     def remove(self, case: Case, tag: str) -> bool:
         """Withdraw a label; its history stays. False if nothing is filed under the case's id."""
@@ -218,6 +250,18 @@ class LabelStore:
         rows = self._database.read(query, case.id, tag)
         return [json.loads(info) | {"file": str(self._history / file), "saved_at": at} for file, at, info in rows]
 
+    def submissions(self) -> list[tuple[str, Info]]:
+        """Every save that began from a draft, oldest first, with its case id."""
+        query = "SELECT case_id, info FROM label_history WHERE json_extract(info, '$.change') IS NOT NULL ORDER BY id"
+        return [(case_id, json.loads(info)) for case_id, info in self._database.read(query)]
+
+    def checked_counts(self) -> dict[str, int]:
+        """By case id, how many slices its partial label has."""
+        query = (
+            "SELECT case_id, json_extract(info, '$.checked_slices') AS count FROM label_info WHERE tag = ? AND count"
+        )
+        return dict(self._database.read(query, PARTIAL))
+
     def all_info(self) -> dict[tuple[str, str], Info]:
         return {(case, tag): json.loads(info) for case, tag, info in self._database.read("SELECT * FROM label_info")}
 
@@ -227,7 +271,8 @@ class LabelStore:
 
     def update_info(self, case: Case, tag: str, info: Info) -> None:
         with self._database.writing() as connection:
-            merged = json.dumps(self.info(case, tag) | info)
+            before = self.info(case, tag)
+            merged = json.dumps(with_review_time(before, before | info))
             connection.execute("REPLACE INTO label_info VALUES (?, ?, ?)", (case.id, tag, merged))
 
     def _filed_under_id(self, case: Case, tag: str) -> list[Path]:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
@@ -13,6 +13,8 @@ from vessel_tumor.errors import Busy
 from vessel_tumor.tasks import Task
 from vessel_tumor.workspace.cards import Scores
 from vessel_tumor.workspace.database import Database
+
+DISPLACING_SECONDS = 30
 
 
 class Run(BaseModel):
@@ -37,6 +39,8 @@ class Run(BaseModel):
 class RunStore:
     def __init__(self, database: Database, lock_file: Path) -> None:
         self._database, self._lock_file = database, lock_file
+        # Exists while a run that nobody asked for may go on.
+        self.automatic = lock_file.with_suffix(".automatic")
 
     @contextmanager
     def exclusive(self, wait_seconds: float = 1) -> Iterator[None]:
@@ -51,6 +55,30 @@ class RunStore:
     def require_idle(self) -> None:
         with self.exclusive(wait_seconds=0):
             pass
+
+    def displace_automatic(self) -> None:
+        """Ask the server to end a run that it started by itself, and wait until it has."""
+        with suppress(FileNotFoundError):
+            self.automatic.unlink()
+            with self.exclusive(DISPLACING_SECONDS):
+                pass
+
+    def in_progress(self) -> bool:
+        if not any(run.status == "RUNNING" for run in self.latest().values()):
+            return False
+        try:
+            self.require_idle()
+        except Busy:
+            return True
+        return False
+
+    def labels_learned(self, task: Task) -> str | None:
+        """The state of the labels that need no further run."""
+        rows = self._database.read("SELECT labels FROM learned WHERE task = ?", task.name)
+        return str(rows[0][0]) if rows else None
+
+    def note_learned(self, task: Task, labels: str) -> None:
+        self._database.write("REPLACE INTO learned VALUES (?, ?)", task.name, labels)
 
     def record(self, task: Task, run: Run) -> None:
         self._database.write("REPLACE INTO runs VALUES (?, ?, ?)", task.name, time.time(), run.model_dump_json())

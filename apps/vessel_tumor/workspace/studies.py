@@ -51,12 +51,17 @@ class Studies:
         self._headers = HeaderCache()
         self._lock = threading.RLock()
         self._listing: Listing | None = None
-        self._fresh_until = 0.0
+        self._fresh_until, self._is_large = 0.0, False
         self._catalog = self.refresh()
 
     @property
     def catalog(self) -> Catalog:
         return self._catalog if time.monotonic() < self._fresh_until else self.refresh()
+
+    @property
+    def last_catalog(self) -> Catalog:
+        """Never waits for a large folder to be walked, so it lacks the files that came since someone did."""
+        return self._catalog if self._is_large else self.refresh()
 
     def refresh(self) -> Catalog:
         with self._lock:
@@ -80,8 +85,8 @@ class Studies:
                     connection.executemany("DELETE FROM case_ids WHERE key = ?", stale)
                     connection.executemany("INSERT INTO case_ids VALUES (?, ?)", new)
                 self._listing, self._state = listing, state
-            many = len(listing) + len(copies) > FEW_FILES
-            self._fresh_until = time.monotonic() + (took * REST_FACTOR if many else 0)
+            self._is_large = len(listing) + len(copies) > FEW_FILES
+            self._fresh_until = time.monotonic() + (took * REST_FACTOR if self._is_large else 0)
             return self._catalog
 
     def view(self, name: str) -> View:

@@ -8,12 +8,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vessel_tumor.errors import NotFound
+from vessel_tumor.workspace.assessments import AssessmentStore
 from vessel_tumor.workspace.database import Database
 from vessel_tumor.workspace.dicom_index import DicomIndex
 from vessel_tumor.workspace.holdouts import HoldoutStore
 from vessel_tumor.workspace.labels import LabelStore
 from vessel_tumor.workspace.locations import Location, default_workspace, require_usable
+from vessel_tumor.workspace.reservations import ReservationStore
+from vessel_tumor.workspace.reviews import Reviews
 from vessel_tumor.workspace.runs import RunStore
+from vessel_tumor.workspace.shelf import Shelf
 from vessel_tumor.workspace.studies import Studies
 from vessel_tumor.workspace.versions import SHIPPED_STARTERS, VersionStore
 
@@ -41,6 +45,10 @@ class Workspace:
         self.scratch.mkdir(parents=True, exist_ok=True)
         self.database = Database(self.folder / INDEX)
         self.labels = LabelStore(self.root, self.database, self.folder / "history")
+        self.reviews = Reviews(self.database, self.labels, self.folder / "refused")
+        self.reservations = ReservationStore(self.database)
+        self.assessments = AssessmentStore(self.database)
+        self.shelf = Shelf(self.folder / "drafts")
         self.versions = VersionStore(self.folder / "models", self.database, self.starters)
         self.holdouts = HoldoutStore(self.database)
         self.runs = RunStore(self.database, self.folder / "training.lock")
@@ -76,6 +84,7 @@ class Workspace:
         with self.temporary_folder() as folder:
             trial = Workspace(self.root, folder, self.starters if starters else None)
             trial.studies, trial.labels, trial.alignments = self.studies, self.labels, self.alignments
+            trial.reviews = self.reviews
             yield trial
 
 

@@ -25,6 +25,8 @@ class Notes(TypedDict, total=False):
     model_version: str | None
     # The digest of the mask as it was written, which tells whether someone has edited it since.
     mask: str
+    # Set if a person checked only some slices: their indices along each axis of the canonical grid.
+    checked: list[list[int]]
 
 
 _NOTES = TypeAdapter(dict[str, Notes])

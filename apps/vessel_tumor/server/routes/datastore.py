@@ -1,4 +1,4 @@
-"""Scans, labels and the next sample."""
+"""Scans and labels."""
 
 import secrets
 import shutil
@@ -11,7 +11,7 @@ from starlette.background import BackgroundTask
 
 from vessel_tumor.errors import NotFound
 from vessel_tumor.imaging.formats import split_name
-from vessel_tumor.server.routes import Params, Served
+from vessel_tumor.server.routes import Served
 from vessel_tumor.server.uploads import file_name, json_object, receive
 from vessel_tumor.workflows.submit import submit_label
 from vessel_tumor.workspace.files import sha256
@@ -20,17 +20,6 @@ from vessel_tumor.workspace.labels import FINAL, checked_tag
 router = APIRouter()
 Json = Annotated[str, Form()]
 BINARY = "application/octet-stream"
-
-
-@router.post("/activelearning/{strategy}")
-def next_sample(service: Served, strategy: str, params: Params) -> dict[str, Any]:
-    if strategy not in service.strategies:
-        raise NotFound(f"There is no strategy {strategy!r}. Choose from: {', '.join(service.strategies)}.")
-    sample = service.strategies[strategy](params, service.datastore)
-    if "id" not in sample:
-        return sample
-    service.datastore.open_views.append(sample["id"])
-    return service.datastore.get_image_info(sample["id"]) | sample
 
 
 @router.get("/datastore/")
@@ -86,10 +75,10 @@ def update_image_info(service: Served, image: str, info: Json = "{}") -> None:
 
 @router.put("/datastore/label")
 def save_label(service: Served, image: str, label: UploadFile, tag: str = "", params: Json = "{}") -> dict[str, str]:
-    with service.workspace.temporary_folder() as folder:
+    with service.drafter.interactive(), service.workspace.temporary_folder() as folder:
         file, view = receive(label, folder), service.workspace.studies.view(image)
-        note = submit_label(service.workspace, view, file, checked_tag(tag or FINAL), json_object(params))
-    return {"image": image, "label": view.case.id} | ({"note": note} if note else {})
+        stored, notes = submit_label(service.workspace, view, file, checked_tag(tag or FINAL), json_object(params))
+    return {"image": image, "label": view.case.id, "tag": stored} | ({"note": " ".join(notes)} if notes else {})
 
 
 @router.delete("/datastore/label")

@@ -8,10 +8,9 @@ from fastapi import APIRouter, File, Form, Response, UploadFile
 from fastapi.responses import JSONResponse
 from requests_toolbelt import MultipartEncoder
 
-from vessel_tumor.errors import Refusal
+from vessel_tumor.errors import NotFound, Refusal
 from vessel_tumor.server.routes import Served
-from vessel_tumor.server.uploads import SESSION_IDLE_SECONDS, json_object, receive_all
-from vessel_tumor.tasks import task_named
+from vessel_tumor.server.uploads import SESSION_IDLE_SECONDS, json_object, receive, receive_all
 from vessel_tumor.workspace.seg_labels import SEG_EXTENSION
 
 router = APIRouter()
@@ -27,21 +26,25 @@ def infer(
     output: Literal["all", "image", "json", "dicom_seg"] = "all",
     params: Annotated[str, Form()] = "{}",
     file: Annotated[list[UploadFile] | None, File()] = None,
+    label: UploadFile | None = None,
 ) -> Response:
-    segmenter, options = service.segmenters[task_named(model).name], json_object(params)
+    if model not in service.models:
+        raise NotFound(f"There is no model {model!r}. Choose from: {', '.join(service.models)}.")
+    options = json_object(params)
     if options.get("image", image) != image or options.get("model", model) != model:
         raise Refusal("The image and the model are named in the URL; params cannot replace them.")
     if not (image or session_id or file):
         raise Refusal("Name a case in `image`, or send a file or a session_id.")
     if output == "dicom_seg":
         options["result_extension"] = SEG_EXTENSION
-    with service.workspace.temporary_folder() as folder:
+    with service.drafter.interactive(), service.workspace.temporary_folder() as folder:
         upload = service.sessions.folder(session_id) if session_id else None
         if file and not upload:
             upload = folder / "upload"
             upload.mkdir()
             receive_all(file, upload)
-        path, result = segmenter({"image": image, "params": options, "upload": upload, "output": folder})
+        request = {"image": image, "params": options, "upload": upload, "label": label and receive(label, folder)}
+        path, result = service.models[model](request | {"output": folder})
         name, mask = Path(path).name, Path(path).read_bytes()
     if output == "json":
         return JSONResponse(result)

@@ -25,7 +25,9 @@ def train(service: Served, model: str, params: Params, run_sync: bool = False, e
     trainer = service.trainers[task_named(model).name]
     service.catch_up()
     job = trainer.job(params)
-    return _reported(service.training.submit(job, enqueue=enqueue), run_sync)
+    with service.auto_training.by_hand():
+        service.training.submit(job, enqueue=enqueue)
+    return _reported(job, run_sync)
 
 
 @router.post("/train/")
@@ -43,8 +45,9 @@ def train_all(service: Served, params: Params, run_sync: bool = False) -> dict[s
             left_out[name] = str(conflict)
     if not jobs:
         raise Conflict(" ".join(left_out.values()))
-    for job in jobs.values():
-        service.training.submit(job, enqueue=True)
+    with service.auto_training.by_hand():
+        for job in jobs.values():
+            service.training.submit(job, enqueue=True)
     started = {name: {"result": _reported(job, run_sync), "detail": None} for name, job in jobs.items()}
     return started | {name: {"result": None, "detail": reason} for name, reason in left_out.items()}
 

@@ -1,0 +1,74 @@
+"""Which slices of a label a person checked, and the marks that say so in a viewer that knows only segments."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import ndimage
+
+from vessel_tumor.errors import Refusal
+from vessel_tumor.imaging.geometry import Grid, Volume, resampled
+
+# The server frames the slices that it suggests with the first. A person dabs those they checked with the second.
+TO_CHECK, CHECKED = "to_check", "checked_slices"
+MARKS = (TO_CHECK, CHECKED)
+FRAME_PIXELS = 2
+# For each axis, the indices of whole slices.
+Planes = list[list[int]]
+
+
+def mask_of_planes(planes: Sequence[Sequence[int]], shape: tuple[int, ...]) -> np.ndarray:
+    mask = np.zeros(shape, bool, order="F")
+    for axis, indices in enumerate(planes):
+        if outside := [index for index in indices if not 0 <= index < shape[axis]]:
+            raise Refusal(f"There is no slice {outside[0]}: they run from 0 to {shape[axis] - 1}.")
+        np.moveaxis(mask, axis, 0)[list(indices)] = True
+    return mask
+
+
+def whole_slices(mask: np.ndarray, axis: int) -> list[int]:
+    return np.flatnonzero(mask.all(tuple({0, 1, 2} - {axis}))).tolist()
+
+
+def canonical_planes(checked: Volume) -> Planes | None:
+    """The slices on the canonical grid, so that they survive a change of axis order. None if it is no such mask."""
+    mask = checked.canonical().voxels
+    planes = [whole_slices(mask, axis) for axis in range(3)]
+    return planes if np.array_equal(mask, mask_of_planes(planes, mask.shape)) else None
+
+
+def mask_of_canonical(planes: Planes, grid: Grid) -> np.ndarray:
+    canonical = grid.canonical()
+    return resampled(Volume(mask_of_planes(planes, canonical.shape), canonical), grid, labels=True).voxels
+
+
+def dabbed_slices(dabs: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """The slices that hold a dab. Each dab is flat, and so shows the plane that it was painted in."""
+    planes: Planes = [[], [], []]
+    pieces = ndimage.label(dabs)[0]
+    for number, box in enumerate(ndimage.find_objects(pieces), 1):
+        flat = [axis for axis, side in enumerate(box) if side.stop - side.start == 1]
+        place = ", ".join(str((side.start + side.stop) // 2) for side in box)
+        if len(flat) != 1:
+            raise Refusal(
+                f"The {CHECKED} mark near voxel ({place}) does not lie in one slice. Paint a round dab with the sphere "
+                "brush off, in a view along the scan's own slices, and not at the same spot on neighbouring slices."
+            )
+        near = tuple(
+            side if axis in flat else slice(max(0, side.start - 1), side.stop + 1) for axis, side in enumerate(box)
+        )
+        if classes[near][ndimage.binary_dilation(pieces[near] == number)].any():
+            raise Refusal(
+                f"The {CHECKED} mark near voxel ({place}) touches the label, and may have erased part of it. "
+                "Move it to an empty spot."
+            )
+        planes[flat[0]].append(box[flat[0]].start)
+    return mask_of_planes(planes, dabs.shape)
+
+
+def framed(classes: np.ndarray, slices: Sequence[int], value: int) -> np.ndarray:
+    """A copy with a frame round each of these slices of the last axis. It covers no label."""
+    edge, marked = np.ones(classes.shape[:2], bool), classes.copy("F")
+    edge[FRAME_PIXELS:-FRAME_PIXELS, FRAME_PIXELS:-FRAME_PIXELS] = False
+    for index in slices:
+        marked[..., index][edge & (classes[..., index] == 0)] = value
+    return marked

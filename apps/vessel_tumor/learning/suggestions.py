@@ -1,0 +1,56 @@
+"""The few slices of a scan that are most worth correcting.
+
+It follows ClaSP PE (class-stratified entropy with decaying noise), with slices in place of patches.
+"""
+
+from collections.abc import Collection
+
+import numpy as np
+from scipy import special
+
+from vessel_tumor.learning.evidence import CERTAIN, Evidence
+
+# Beliefs up to this are the haze over healthy tissue, which would favour the largest slices.
+HAZE = 8
+# The noise's power falls from 1 to 1 / this as labels arrive: a young model's doubts are a poor guide.
+SHARPEST = 20
+LABELS_TO_SHARPEN = 20
+
+
+def doubt_per_slice(evidence: Evidence, axis: int) -> np.ndarray:
+    """(class, slice) along an axis of the scan's canonical grid: the entropy that falls to each class."""
+    beliefs = np.moveaxis(evidence.beliefs, 3 - axis, 1)
+    working = np.zeros(beliefs.shape[:2])
+    for index in range(beliefs.shape[1]):
+        plane = beliefs[:, index]
+        nested = np.minimum.accumulate(plane[:, plane[0] > HAZE] / CERTAIN)
+        classes = -np.diff(nested, axis=0, append=0)
+        entropy = special.entr(classes).sum(0) + special.entr(1 - nested[0])
+        working[:, index] = (classes * entropy).sum(1)
+    side, doubt = evidence.prepared.box[2 - axis], np.zeros((len(beliefs), evidence.grid.shape[axis]))
+    covered = side.stop - side.start
+    positions = (np.arange(covered) + 0.5) * working.shape[1] / covered - 0.5
+    doubt[:, side] = [np.interp(positions, np.arange(len(row)), row) for row in working]
+    return doubt
+
+
+def suggest(
+    doubt: np.ndarray, count: int, checked: Collection[int], labels_so_far: int, random: np.random.Generator
+) -> list[int]:
+    """Up to `count` slices. The classes take turns, so that a small one gets its share."""
+    places = np.arange(doubt.shape[1])
+    rows = [row for row in doubt if row.any()]
+    # A model that finds nothing gives no lead, so the slices spread out from the middle.
+    rows = rows or [np.hanning(len(places) + 2)[1:-1]]
+    total = np.sum(rows, axis=0)
+    # Neighbouring slices are near copies.
+    reach = max(1.0, np.count_nonzero(total > 0.05 * total.max()) / (2 * count))
+    sharpness = SHARPEST ** min(1, labels_so_far / LABELS_TO_SHARPEN)
+    taken, first = list(checked), random.integers(len(rows))
+    for turn in range(min(count, len(places) - len(taken))):
+        row = rows[(first + turn) % len(rows)]
+        distance = np.abs(places[:, None] - np.array(taken, int)).min(1, initial=len(places))
+        worth = (row / row.max() + 1e-6) * np.minimum(1, distance / (2 * reach)) ** 2
+        noisy = np.log(worth + 1e-300) + random.gumbel(size=len(places)) / sharpness
+        taken.append(int(noisy.argmax()))
+    return sorted(taken[len(checked) :])

@@ -1,0 +1,123 @@
+"""Working out ahead of time what choosing and reviewing need: features, scores, drafts and disagreements."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from vessel_tumor.errors import ArchiveFault, Refusal
+from vessel_tumor.learning.features import features_of
+from vessel_tumor.learning.metrics import compared, mean_over_regions
+from vessel_tumor.tasks import TASKS
+from vessel_tumor.workflows.drafts import Drafter
+from vessel_tumor.workflows.examples import read_example
+from vessel_tumor.workflows.pick import DEFAULT_STRATEGY, Picker
+from vessel_tumor.workspace.assessments import Assessment
+from vessel_tumor.workspace.cases import Case, View
+from vessel_tumor.workspace.reviews import Counted
+from vessel_tumor.workspace.workspace import Workspace
+
+Step = Callable[[], None]
+# The cases that are next in line are drafted before all else.
+NEXT_IN_LINE = 2
+# Features cost a tenth of a draft, so this many come before the other drafts.
+DESCRIBED_FIRST = 100
+# An archive may hold more studies than this disk, so only this many unlabelled ones are fetched unasked.
+FETCHED_AHEAD = 20
+
+
+class Assessor:
+    def __init__(self, workspace: Workspace, picker: Picker, drafter: Drafter) -> None:
+        self._workspace, self._picker, self._drafter = workspace, picker, drafter
+
+    def look_for_cases(self) -> None:
+        """So that a request finds a large folder's list of cases, and of labels, at hand."""
+        self._drafter.give_way()
+        self._workspace.labels.finished(self._workspace.studies.catalog.cases)
+
+    def due(self, *, whole_archive: bool = False) -> Iterator[Step]:
+        """What is left to do, the most useful first."""
+        workspace = self._workspace
+        cases = workspace.studies.last_catalog.cases
+        found = workspace.assessments.of_all(cases)
+        served = {name: workspace.versions.served_id(task) for name, task in TASKS.items()}
+        line = self._picker.line(DEFAULT_STRATEGY)
+        if not whole_archive:
+            room = max(0, FETCHED_AHEAD - sum(case.fetched for case in line))
+            wanted = {case.id for case in [case for case in line if not case.fetched][:room]}
+            line = [case for case in line if case.fetched or case.id in wanted]
+        counted = workspace.reviews.counted([case for case in cases.values() if case.fetched])
+
+        def known(case: Case) -> Assessment:
+            return found.get(case.id, Assessment())
+
+        def scoring(some: list[Case]) -> Iterator[Step]:
+            for case in some:
+                if known(case).features is None or served[case.task.name] not in (None, known(case).version):
+                    yield partial(self._attempt, self._score, case)
+
+        def describing(some: list[Case]) -> Iterator[Step]:
+            yield from (partial(self._attempt, self._describe, case) for case in some if known(case).features is None)
+
+        yield from scoring(line[:NEXT_IN_LINE])
+        labelled = [cases[case_id] for case_id in counted]
+        yield from describing([*labelled[:DESCRIBED_FIRST], *line[NEXT_IN_LINE:DESCRIBED_FIRST]])
+        yield from scoring(line[NEXT_IN_LINE:])
+        yield from describing(labelled[DESCRIBED_FIRST:])
+        for case in labelled:
+            version = served[case.task.name]
+            if version and known(case).compared != counted[case.id].beside(version):
+                yield partial(self._attempt, partial(self._compare, label=counted[case.id]), case)
+
+    def make_ready(self, view: View) -> None:
+        """Have the draft at hand, and what clicks need."""
+        if version := self._workspace.versions.served(view.case.task):
+            self._drafter.ahead(view, version, evidence=True)
+
+    def _attempt(self, work: Callable[[Case], None], case: Case) -> None:
+        self._drafter.give_way()
+        try:
+            work(self._workspace.studies.fetched(case))
+        except ArchiveFault:
+            raise
+        except Refusal:
+            # It could not even be fetched. Recorded, so that it is not tried in every round.
+            version = self._workspace.versions.served_id(case.task)
+            self._workspace.assessments.update(case, features=b"", version=version, uncertainty=None)
+
+    def _describe(self, case: Case) -> None:
+        if self._workspace.assessments.of(case).features is None:
+            try:
+                volumes = dict(zip(case.inputs, case.read().values(), strict=True))
+                channels = [
+                    volumes[name].canonical().voxels if name in volumes else None for name in case.task.sequences
+                ]
+                features = features_of(channels, case.grids[case.reference]).tobytes()
+            except Refusal:
+                features = b""
+            self._workspace.assessments.update(case, features=features)
+
+    def _score(self, case: Case) -> None:
+        self._describe(case)
+        version = self._workspace.versions.served(case.task)
+        if version and self._workspace.assessments.of(case).version != version.id:
+            try:
+                uncertainty = self._drafter.ahead(View(case), version).uncertainty
+            except Refusal:
+                uncertainty = None
+            self._workspace.assessments.update(case, version=version.id, uncertainty=uncertainty)
+
+    def _compare(self, case: Case, label: Counted) -> None:
+        task, version = case.task, self._workspace.versions.get(case.task)
+        disagreement = trained_on = None
+        try:
+            draft = self._drafter.ahead(View(case), version).label.volume
+            example = read_example(self._workspace, task, case, strip=version.card.skull_stripped_only)
+            overlap = compared(task, draft.canonical().voxels, example.label.voxels, example.checked)
+            disagreement, trained_on = (
+                1 - mean_over_regions(task, overlap.dice()),
+                version.card.has_seen(example.digests),
+            )
+        except Refusal:
+            pass
+        self._workspace.assessments.update(
+            case, compared=label.beside(version.id), disagreement=disagreement, trained_on=trained_on
+        )

@@ -1,0 +1,70 @@
+"""Reviewers' verdicts, and which of a case's labels counts."""
+
+import hashlib
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from vessel_tumor.imaging.formats import split_name
+from vessel_tumor.workspace.cases import Case
+from vessel_tumor.workspace.database import Database, now
+from vessel_tumor.workspace.files import copy_durably, sha256
+from vessel_tumor.workspace.label_info import APPROVED, FLAGGED, VERDICT
+from vessel_tumor.workspace.labels import FINAL, PARTIAL, LabelStore
+from vessel_tumor.workspace.listing import stamp_of
+
+
+class Counted(NamedTuple):
+    tag: str
+    paths: list[Path]
+
+    @property
+    def state(self) -> str:
+        """Changes when the label does."""
+        return f"{self.tag} {[stamp_of(path) for path in self.paths]}"
+
+    def beside(self, version: str | None) -> str:
+        return f"{version} {self.state}"
+
+
+class Reviews:
+    def __init__(self, database: Database, labels: LabelStore, refused: Path) -> None:
+        self._database, self._labels, self._refused = database, labels, refused
+
+    def verdicts(self) -> dict[tuple[str, str], str]:
+        """By case id and tag, the oldest first. A verdict on a model's draft is none."""
+        query = f"""
+            SELECT case_id, tag, json_extract(info, '$.{VERDICT}.status') AS status FROM label_info
+            WHERE info LIKE '%{VERDICT}%' AND status IN (?, ?) AND json_extract(info, '$.model_version') IS NULL
+            ORDER BY json_extract(info, '$.reviewed_at')"""
+        return {(case_id, tag): status for case_id, tag, status in self._database.read(query, APPROVED, FLAGGED)}
+
+    def counted(self, cases: Collection[Case]) -> dict[str, Counted]:
+        """By case id: the label approved last, else the final one, else the partial one. Never a flagged one."""
+        verdicts = self.verdicts()
+        approved = [key for key, status in verdicts.items() if status == APPROVED]
+        found = {tag: self._labels.find(cases, tag) for tag in {FINAL, PARTIAL, *(tag for _, tag in approved)}}
+        partial = [(case_id, PARTIAL) for case_id in self._labels.checked_counts()]
+        # A later entry takes the place of an earlier one.
+        return {
+            case_id: Counted(tag, found[tag][case_id])
+            for case_id, tag in (*partial, *((case_id, FINAL) for case_id in found[FINAL]), *approved)
+            if case_id in found[tag] and verdicts.get((case_id, tag)) != FLAGGED
+        }
+
+    def state(self, cases: Iterable[Case]) -> str:
+        """Changes when the labels that training would use do."""
+        counted = sorted(self.counted(list(cases)).items())
+        return hashlib.sha256(repr([(case_id, one.state) for case_id, one in counted]).encode()).hexdigest()
+
+    def keep_refused(self, case: Case, tag: str, file: Path, reason: str) -> Path:
+        """Slicer's Reviewer shows no refusal, and then discards the edit."""
+        kept = self._refused / f"{sha256(file)}{split_name(file.name)[1]}"
+        copy_durably(file, kept)
+        self._database.write("REPLACE INTO refused VALUES (?, ?, ?, ?, ?)", kept.name, case.id, tag, now(), reason)
+        return kept
+
+    def refused(self) -> list[tuple[Path, str, str, str, str]]:
+        """Each kept file that is still there, with its case id, tag, time and reason."""
+        rows = self._database.read("SELECT * FROM refused ORDER BY at")
+        return [(self._refused / name, *rest) for name, *rest in rows if (self._refused / name).exists()]

@@ -1,0 +1,76 @@
+"""Masks kept at hand for each case: drafts that wait for an annotator, and what each annotator was last shown."""
+
+import hashlib
+import io
+import json
+import shutil
+import zipfile
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from vessel_tumor.imaging.geometry import Volume
+from vessel_tumor.workspace.cases import Case
+from vessel_tumor.workspace.files import replacing
+
+# By sequence, a draft that is `waiting`. By annotator, the draft that was `sent`, and what has been `shown` since.
+Slot = Literal["waiting", "sent", "shown"]
+
+
+@dataclass(frozen=True)
+class Shelved:
+    # On the sequence's own grid.
+    volume: Volume
+    sequence: str
+    facts: dict[str, Any]
+
+
+def _name(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+class Shelf:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def _path(self, case: Case, slot: Slot, key: str) -> Path:
+        return self._folder / _name(case.id) / f"{slot}-{_name(key)}.npz"
+
+    def put(self, case: Case, slots: Slot | tuple[Slot, ...], key: str, mask: Shelved) -> None:
+        # A mask is nearly empty, and packing only its marked voxels is many times faster than packing all.
+        voxels, packed = mask.volume.voxels.ravel("F"), io.BytesIO()
+        marked = np.flatnonzero(voxels != 0)
+        steps, about = np.diff(marked, prepend=0).astype(np.uint32), json.dumps([case.stamp, mask.sequence, mask.facts])
+        np.savez_compressed(packed, steps=steps, values=voxels[marked], about=about)
+        for slot in slots if isinstance(slots, tuple) else (slots,):
+            with replacing(self._path(case, slot, key)) as path:
+                path.write_bytes(packed.getvalue())
+
+    def get(self, case: Case, slot: Slot, key: str) -> Shelved | None:
+        """None if there is none, or it is damaged or belongs to other files."""
+        try:
+            with np.load(self._path(case, slot, key)) as stored:
+                stamp, sequence, facts = json.loads(str(stored["about"]))
+                if stamp != case.stamp:
+                    return None
+                grid = case.grids[sequence]
+                voxels = np.zeros(np.prod(grid.shape), np.uint8)
+                voxels[np.cumsum(stored["steps"], dtype=np.int64)] = stored["values"]
+        except (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error):
+            return None
+        return Shelved(Volume(voxels.reshape(grid.shape, order="F"), grid), sequence, facts)
+
+    def of_annotator(self, case: Case, slot: Slot, annotator: str) -> Shelved | None:
+        """A download does not say who asks for it, so it may have been anyone's."""
+        if own := self.get(case, slot, annotator):
+            return own
+        return mask if (mask := self.get(case, slot, "")) and mask.facts.get("downloaded") else None
+
+    def drop(self, case: Case, slot: Slot, key: str) -> None:
+        self._path(case, slot, key).unlink(missing_ok=True)
+
+    def clear(self, case: Case) -> None:
+        shutil.rmtree(self._folder / _name(case.id), ignore_errors=True)
