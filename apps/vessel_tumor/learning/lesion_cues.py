@@ -13,6 +13,8 @@ STEP_MM = 2.0
 REACH_MM = 40.0
 FAR = 1000.0
 FEW_SEEDS = 16
+# The scaled log odds of a belief of 0.995.
+SURE = 1.6
 
 
 def ranks(task: Task) -> np.ndarray:
@@ -71,6 +73,8 @@ class Surroundings:
         odds = _log_odds(evidence, lattice, inside, outline_only=outline_only)
         dispute = regions[:, gesture.wanted] - regions[:, gesture.found]
         support = np.tensordot(dispute / max(1.0, float(np.abs(dispute).sum())), odds, 1)
+
+        self.model_was_sure = bool(support[seeds].mean() < -SURE)
 
         image = sampled(evidence, evidence.prepared.image.numpy(), lattice.positions)
         self._looks = (image + blurred(image, 0.8)) / 2
