@@ -25,8 +25,6 @@ SKIN_REACH_MM, THINNEST_MM = 6.0, 1.0
 KEPT_CLICKS = 16
 # A point of the lattice takes about as long as this many voxels of a vessel's box.
 POINT_EFFORT = 6
-# So many points' cues fit in a processor's cache.
-CACHED_POINTS = 2048
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,10 +33,6 @@ class Judge:
 
     def chance(self, cues: np.ndarray, shared: np.ndarray) -> np.ndarray:
         """For each point, that the gesture's class would be an improvement there."""
-        parts = np.array_split(cues, 1 + cues.shape[1] // CACHED_POINTS, axis=1)
-        return np.concatenate([self._chance(part, shared) for part in parts])
-
-    def _chance(self, cues: np.ndarray, shared: np.ndarray) -> np.ndarray:
         first, second, last = (self.weights[f"{layer}.weight"] for layer in (0, 2, 4))
         hidden = first[:, : len(cues)] @ cues
         hidden += (first[:, len(cues) :] @ shared + self.weights["0.bias"])[:, None]
