@@ -33,6 +33,7 @@ class Scheduler:
         return self.now
 
     def after(self, minutes):
+        self.workspace.studies.refresh()
         for step in (0, 60 * minutes):
             self.now += step
             self.auto.tick()

@@ -23,7 +23,7 @@ TRUTH = {
 def server(demo, tmp_path_factory):
     folder = tmp_path_factory.mktemp("loop")
     studies = shutil.copytree(demo, folder / "studies", ignore=shutil.ignore_patterns("*_seg.nii.gz"))
-    with Server(studies, folder / "client") as running:
+    with Server(studies, folder / "client", auto_train="off") as running:
         yield running
 
 
@@ -42,20 +42,19 @@ def start_long_run(server):
     return trainer
 
 
-def test_a_run_that_cannot_work_is_refused_at_once(demo, tmp_path):
-    studies = shutil.copytree(demo, tmp_path / "studies", ignore=shutil.ignore_patterns("*_seg.nii.gz"))
-    with Server(studies, tmp_path / "client") as server:
-        for path, options, cause in [
-            ("tumor", {}, "Submit a label first"),
-            ("", {"tumor": {"minutes": 1}}, "Submit a label first"),
-            ("spleen", {}, "no model"),
-            ("tumor", {"minutes": -1}, "minutes"),
-            ("tumor", {"gpus": [0]}, "gpus"),
-        ]:
-            response = server.request("POST", f"/train/{path}", json=options)
-            assert 400 <= response.status_code < 500
-            assert cause in response.json()["detail"]
-        assert not server.client.train_status(check_if_running=True)
+def test_a_run_that_cannot_work_is_refused_at_once(server):
+    """It comes first, while the server has no label."""
+    for path, options, cause in [
+        ("tumor", {}, "Submit a label first"),
+        ("", {"tumor": {"minutes": 1}}, "Submit a label first"),
+        ("spleen", {}, "no model"),
+        ("tumor", {"minutes": -1}, "minutes"),
+        ("tumor", {"gpus": [0]}, "gpus"),
+    ]:
+        response = server.request("POST", f"/train/{path}", json=options)
+        assert 400 <= response.status_code < 500
+        assert cause in response.json()["detail"]
+    assert not server.client.train_status(check_if_running=True)
 
 
 @pytest.mark.parametrize("model", ["tumor", "vessel"])
@@ -171,10 +170,10 @@ def test_the_short_loop_on_real_angiograms(real_scans, tmp_path):
         whole = angiogram(data, name)
         slab = Patient(name, [tmp_path / f"{name}.nii"], tmp_path / f"{name}_label.nii")
         for source, target in ((whole.scans[0], slab.scans[0]), (whole.label, slab.label)):
-            nib.save(nib.load(source).slicer[:, :, 40:120], target)
+            nib.save(nib.load(source).slicer[60:260, 60:260, 50:110], target)
         return [slab]
 
-    result = run_loop(tmp_path, "vessel", middle_slab("MNI_0656"), middle_slab("MNI_0663"), minutes=1)
+    result = run_loop(tmp_path, "vessel", middle_slab("MNI_0656"), middle_slab("MNI_0663"), minutes=0.7)
     assert result["mean"]["vessel"] > 0.6
 
 

@@ -117,6 +117,53 @@ def test_checked_slices_add_up_and_mend_a_whole_label(workspace, truth, submit):
     assert example(workspace).checked is None and np.array_equal(example(workspace).label.voxels, wrong)
 
 
+def judge(workspace, tag, status):
+    workspace.labels.update_info(workspace.studies.view("p1").case, tag, {"segmentationMeta": {"status": status}})
+
+
+def test_a_partial_label_that_lost_its_header_does_not_count_as_whole(workspace, truth, submit):
+    submit(truth.voxels, checked_slices=[20])
+    save(workspace.root / "labels/partial/p1.nii.gz", truth.voxels, truth.grid.affine)
+    with pytest.raises(Refusal, match="no longer says"):
+        example(workspace)
+
+
+def test_slices_of_another_grid_never_resample_the_label(workspace, studies, truth, submit, tmp_path):
+    thick = nib.load(studies / "p1_flair.nii.gz").slicer[:, :, ::2]
+    nib.save(thick, studies / "p1_flair.nii.gz")
+    submit(truth.voxels)
+    file = save(tmp_path / "thick.nii.gz", np.zeros(thick.shape, np.uint8), thick.affine)
+    with pytest.raises(Refusal, match="on that sequence"):
+        submit_label(workspace, workspace.studies.view("p1@flair"), file, "final", {"checked_slices": [2]})
+    assert np.array_equal(example(workspace).label.voxels, truth.voxels)
+
+
+def test_slices_add_up_beside_an_unusable_or_flagged_label_and_older_ones_stay_out(workspace, truth, submit):
+    stray = save(workspace.root / "labels/final/p1.nii.gz", np.ones((5, 5, 5), np.uint8))
+    for index in (18, 20):
+        submit(truth.voxels, checked_slices=[index])
+    assert slices_of(example(workspace).checked) == [18, 20]
+    stray.unlink()
+    submit(truth.voxels)
+    judge(workspace, "final", "flagged")
+    with pytest.raises(Refusal, match="flagged"):
+        example(workspace)
+    for index in (22, 24):
+        submit(truth.voxels, checked_slices=[index])
+    assert slices_of(example(workspace).checked) == [22, 24]
+
+
+def test_an_approved_label_outlasts_newer_work_and_that_work_adds_up(workspace, studies, truth, submit):
+    save(studies / "p1_seg.nii.gz", truth.voxels, truth.grid.affine)
+    judge(workspace, "final", "approved")
+    for index in (18, 20):
+        submit(0 * truth.voxels, checked_slices=[index])
+    assert np.array_equal(example(workspace).label.voxels, truth.voxels)
+    assert workspace.labels.tags()[-1] == "final"
+    judge(workspace, "final", "approved")
+    assert slices_of(example(workspace).label.voxels != truth.voxels) == [18, 20]
+
+
 def test_a_copy_of_a_partial_label_stays_partial(workspace, truth, submit, tmp_path):
     submit(truth.voxels, checked_slices=[12, 20])
     view, copy = workspace.studies.view("p1@flair"), tmp_path / "copy.nii.gz"

@@ -25,8 +25,8 @@ def pick(picker, strategy="first", **options):
     return chosen.view and chosen.view.case.id
 
 
-def assess(workspace, drafter=None):
-    steps = list(Assessor(workspace, Picker(workspace), drafter or Drafter(workspace)).due())
+def assess(workspace):
+    steps = Assessor(workspace, Picker(workspace), Drafter(workspace)).all_due()
     for step in steps:
         step()
     return len(steps)
@@ -130,6 +130,38 @@ def test_scores_and_drafts_are_made_once_a_version_and_survive_a_restart(served,
     assert Drafter(later).draft(TUMOR, later.studies.view("p2"), copy, "cpu").model_version == "v1"
     assess(later)
     assert Picker(later).scores().keys() == {"p2", "p3"}
+
+
+def test_a_large_folder_never_gives_the_draft_of_a_scan_that_was_replaced(served, studies, monkeypatch):
+    monkeypatch.setattr("vessel_tumor.workspace.studies.FEW_FILES", 0)
+    monkeypatch.setattr("vessel_tumor.workspace.studies.REST_FACTOR", 10**9)
+    drafter, version = Drafter(served), served.versions.get(TUMOR)
+    before = drafter.draft(TUMOR, served.studies.view("p1"), version, "cpu").summary()
+    save_tumor(studies, "p1", 7, labelled=False)
+    assert drafter.draft(TUMOR, served.studies.view("p1"), version, "cpu").summary() != before
+
+
+def test_files_are_taken_in_unasked_only_once_they_have_stopped_coming(workspace, studies, monkeypatch):
+    monkeypatch.setattr("vessel_tumor.workspace.studies.REST_FACTOR", 0)
+    assert not workspace.studies.at_hand.cases
+    for name in ("left", "right"):
+        save(studies / "batch" / f"{name}.nii.gz")
+        workspace.studies.poll()
+    workspace.studies.poll()
+    assert list(workspace.studies.at_hand.cases) == ["left", "right"]
+
+
+def test_a_case_that_crashes_the_model_does_not_hold_up_the_others(served, monkeypatch):
+    real, faults = Model.segment, [MemoryError()]
+
+    def failing_once(*given, **named):
+        if faults:
+            raise faults.pop()
+        return real(*given, **named)
+
+    monkeypatch.setattr(Model, "segment", failing_once)
+    assess(served)
+    assert len(Picker(served).scores()) == 2
 
 
 def test_an_unreadable_case_is_tried_once(served, studies):

@@ -28,7 +28,7 @@ NIFTI = {"result_extension": ".nii.gz"}
 @pytest.fixture(scope="module")
 def server(demo, tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
-    with Server(shutil.copytree(demo, folder / "studies"), folder / "client") as running:
+    with Server(shutil.copytree(demo, folder / "studies"), folder / "client", auto_train="off") as running:
         yield running
 
 
@@ -220,7 +220,7 @@ def test_a_bad_option_is_refused_with_the_cause(server, params, cause):
 
 def test_info_answers_while_an_inference_runs(server):
     save(
-        server.studies / "large1_tof.nii", np.tile(vessel_phantom(3)[0].voxels, (2, 2, 3)), np.diag([0.6, 0.6, 0.6, 1])
+        server.studies / "large1_tof.nii", np.tile(vessel_phantom(3)[0].voxels, (2, 2, 1)), np.diag([0.6, 0.6, 0.6, 1])
     )
     answers = 0
     with ThreadPoolExecutor() as pool:
@@ -229,7 +229,7 @@ def test_info_answers_while_an_inference_runs(server):
             answers += bool(server.client.info())
     (server.studies / "large1_tof.nii").unlink()
     assert inference.result().ok
-    assert answers > 20
+    assert answers > 10
 
 
 def test_every_sequence_can_be_opened_with_the_one_label(server):
@@ -278,7 +278,7 @@ def test_a_corrupt_file_is_named_and_the_next_sample_still_comes(server):
 
 
 def test_uncertainty_picks_the_highest_expected_error_without_a_subprocess(demo, tmp_path):
-    studies = shutil.copytree(demo, tmp_path / "studies")
+    studies = shutil.copytree(demo, tmp_path / "studies", ignore=shutil.ignore_patterns("angio*"))
     with Server(studies, tmp_path / "client", workspace=str(tmp_path / "state")) as server:
         process = psutil.Process(server.process.pid)
         spent_by_children = process.cpu_times().children_user

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -55,8 +54,9 @@ def test_a_killed_team_resumes_and_listens_on_loopback_only(studies):
     assert not checkpoint.exists()
 
 
-def test_two_processes_segment_what_one_does(run, demo, tmp_path):
-    studies = shutil.copytree(demo, tmp_path / "studies")
+def test_two_processes_segment_what_one_does(run, studies, tmp_path):
+    for number in range(1, 5):
+        save_vessels(studies, f"angio{number}_tof", number)
     damaged = studies / "angio2_tof.nii.gz"
     damaged.write_bytes(damaged.read_bytes()[:5000])
     command = ["segment", studies, "--model", "vessel", "--output"]
@@ -65,13 +65,15 @@ def test_two_processes_segment_what_one_does(run, demo, tmp_path):
     assert shared.returncode == 1
     assert shared.stderr.count("Not segmented: angio2_tof") == 1
     cases = [json.loads(line)["case"] for line in shared.stdout.splitlines()]
-    assert cases == [f"angio{number}_tof" for number in (1, 3, 4, 5, 6)]
+    assert cases == [f"angio{number}_tof" for number in (1, 3, 4)]
     for case in cases:
         assert np.array_equal(*(voxels_of(tmp_path / folder / f"{case}.nii.gz") for folder in ("one", "two")))
 
 
-def test_the_server_trains_and_drafts_with_two_processes(demo, tmp_path):
-    with Server(shutil.copytree(demo, tmp_path / "studies"), tmp_path / "client") as server:
+def test_the_server_trains_and_drafts_with_two_processes(studies, tmp_path):
+    for number in (1, 2, 3):
+        save_vessels(studies, f"angio{number}_tof", number)
+    with Server(studies, tmp_path / "client") as server:
         assert "at most" in server.request("POST", "/train/vessel", json={"processes": 10_000}).json()["detail"]
         server.client.train_start("vessel", {"minutes": 30, "processes": 2})
         wait_for(lambda: server.client.info()["train_stats"]["vessel"].get("steps"))
@@ -84,8 +86,8 @@ def test_the_server_trains_and_drafts_with_two_processes(demo, tmp_path):
             "POST", "/batch/infer/vessel", params={"images": "all"}, json={"processes": 2}
         ).raise_for_status()
         status = wait_for(lambda: (job := server.request("GET", "/batch/infer").json())["status"] != "RUNNING" and job)
-        assert sorted(status["result"]["segmented"]) == [f"angio{number}_tof" for number in range(1, 7)], status
-        assert len(list((server.studies / "labels/original").iterdir())) == 6
+        assert sorted(status["result"]["segmented"]) == [f"angio{number}_tof" for number in (1, 2, 3)], status
+        assert len(list((server.studies / "labels/original").iterdir())) == 3
 
 
 @pytest.mark.parametrize(

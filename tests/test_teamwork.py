@@ -109,6 +109,9 @@ def test_suggested_slices_are_seen_checked_and_not_suggested_again(server):
     result = slicer.run("tumor_slices", slices=3)
     slices = np.flatnonzero((slicer.scene == slicer.value("to_check")).any((0, 1))).tolist()
     assert slices == result["suggested_slices"] and len(slices) == 3
+    # A click replaces the brush's work, so what was marked as checked no longer is.
+    slicer.scene[2:4, 2:4, slices[0]] = slicer.value("checked_slices")
+    slicer.click("tumor_clicks")
     with pytest.raises(Exception) as refused:
         slicer.submit()
     assert "which were checked" in refused.value.msg
@@ -161,13 +164,19 @@ def test_clicks_go_on_from_the_annotators_own_label(server):
     slicer.submit()
     slicer.click("vessel_clicks", background=[[41, 4, 4]])
     assert np.array_equal(slicer.scene, wanted)
+    # Slicer still sends the old point, which must not undo what was painted since.
+    slicer.scene[false] = vessel
+    slicer.submit()
+    slicer.click("vessel_clicks", background=[[41, 4, 4]])
+    assert slicer.scene[false].all()
+    server.client.download_label("angio1", "final")
     other.click("vessel_clicks")
     assert not other.scene[own].any()
 
 
 def test_scribbles_change_the_chosen_segment_within_the_box(server):
     slicer = Slicer(server, "p1")
-    slicer.run("tumor")
+    slicer.run("tumor_slices")
     slicer.names += ["background_scribbles", "foreground_scribbles"]
     edema, false = slicer.value("edema"), np.s_[28:34, 8:14, 8:14]
     assert not slicer.scene[false].any()
@@ -184,6 +193,9 @@ def test_scribbles_change_the_chosen_segment_within_the_box(server):
     assert not slicer.scene[false].any() and (slicer.scene[8:12, 30, 30] == edema).all()
     assert np.array_equal(slicer.scene[:, 34:], draft[:, 34:])
     assert np.array_equal(slicer.scene == slicer.value("enhancing_tumor"), draft == slicer.value("enhancing_tumor"))
+    mended = slicer.scene.copy()
+    assert "checked_slices" in slicer.click("tumor_clicks")["label_names"]
+    assert np.array_equal(slicer.scene, mended)
 
 
 @pytest.mark.parametrize(
@@ -297,6 +309,12 @@ def test_the_reviewers_verdicts_and_corrections_reach_training(server, tmp_path)
     assert label_info(server, "seen1", "version_2")["annotator"] == "three"
 
     server.client.infer("tumor", "seen1", {"save_label": True})
+    assert list(server.client.datastore()["objects"]["seen1"]["labels"]) == [
+        "original",
+        "final",
+        "version_1",
+        "version_2",
+    ]
     assert judge("original", "approved").status_code == 409
 
 

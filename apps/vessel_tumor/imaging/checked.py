@@ -7,6 +7,7 @@ from scipy import ndimage
 
 from vessel_tumor.errors import Refusal
 from vessel_tumor.imaging.geometry import Grid, Volume, resampled
+from vessel_tumor.tasks import Task
 
 # The server frames the slices that it suggests with the first. A person dabs those they checked with the second.
 TO_CHECK, CHECKED = "to_check", "checked_slices"
@@ -14,6 +15,11 @@ MARKS = (TO_CHECK, CHECKED)
 FRAME_PIXELS = 2
 # For each axis, the indices of whole slices.
 Planes = list[list[int]]
+
+
+def marked_names(task: Task) -> dict[str, int]:
+    """Slicer clears each segment that a mask names. So it clears the dabs, which were made on another mask."""
+    return task.names | {name: value for value, name in enumerate(MARKS, len(task.names) + 1)}
 
 
 def mask_of_planes(planes: Sequence[Sequence[int]], shape: tuple[int, ...]) -> np.ndarray:

@@ -103,7 +103,9 @@ class AutoTraining:
             if self._own or not quiet or labels == runs.labels_learned(task):
                 continue
             try:
-                job = self._trainers[name].job({"minutes": self._options.train_minutes}, automatic=True)
+                served = self._workspace.versions.served(task)
+                options = {"minutes": self._options.train_minutes, "recipe": served and served.card.recipe_name}
+                job = self._trainers[name].job(options, automatic=True)
                 self._own = self._queue.submit(job), task, labels
             except Busy:
                 return

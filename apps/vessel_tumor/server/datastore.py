@@ -13,12 +13,12 @@ from vessel_tumor.imaging.formats import split_name, write_volume
 from vessel_tumor.imaging.names import UNKNOWN
 from vessel_tumor.server.archive_watch import PATIENCE_SECONDS
 from vessel_tumor.workflows import submit
-from vessel_tumor.workflows.provenance import note_sent
+from vessel_tumor.workflows.screens import ANYONE, Screen
 from vessel_tumor.workspace.cases import RIGHT_HANDED, Case, View
 from vessel_tumor.workspace.dicom_cases import described
 from vessel_tumor.workspace.files import remove_idle, replacing, sha256
 from vessel_tumor.workspace.label_info import APPROVED, Info, from_client, status_of
-from vessel_tumor.workspace.labels import DRAFT, FINAL, checked_tag
+from vessel_tumor.workspace.labels import DRAFT, FINAL, checked_tag, tag_order
 from vessel_tumor.workspace.reviews import Counted
 from vessel_tumor.workspace.workspace import Workspace
 
@@ -95,9 +95,10 @@ class StudiesDatastore(Datastore):
         return [case_id for case_id in self.list_images() if case_id not in labelled]
 
     def status(self) -> dict[str, Any]:
-        counts = {tag: len(self.get_labeled_images(tag)) for tag in self._labels.tags()}
         cases = self._studies.catalog.cases
-        partly = len(cases.keys() & self._labels.checked_counts().keys() - self._labels.finished(cases))
+        finished = self._labels.finished(cases)
+        counts = {tag: len(finished if tag == FINAL else self.get_labeled_images(tag)) for tag in self._labels.tags()}
+        partly = len(cases.keys() & self._labels.checked_counts().keys() - finished)
         # Slicer offers Train only once something is completed, and a few slices are enough for that.
         return {
             "total": len(cases),
@@ -141,7 +142,7 @@ class StudiesDatastore(Datastore):
                 "image": {"ext": _extension(view), "info": _image_info(view, image_info.get(case.id, {}))},
                 "labels": {
                     tag: {"ext": ".nii.gz", "info": _label_info(case, label_info.get((case.id, stored), {}))}
-                    for tag, stored in shown.items()
+                    for tag, stored in sorted(shown.items(), key=lambda entry: tag_order(entry[0]))
                 },
             }
         skipped = {entry.name_under(self.workspace.root): entry.reason for entry in catalog.skipped}
@@ -168,8 +169,9 @@ class StudiesDatastore(Datastore):
     def get_image(self, image_id: str, params: Any = None) -> bytes:
         return Path(self.get_image_uri(image_id)).read_bytes()
 
-    def sequence_files(self, case: Case) -> dict[str, str]:
-        return {name: self._file_of(View(case, name)) for name in case.sequences}
+    def write_views(self, case: Case) -> None:
+        """Ahead of time, the files that a sample names."""
+        self._described(View(case).made_right_handed())
 
     def get_image_info(self, image_id: str) -> Info:
         return self._described(self._studies.view(image_id))
@@ -179,7 +181,7 @@ class StudiesDatastore(Datastore):
         return self._described(view)
 
     def _described(self, view: View) -> Info:
-        path, files = self._file_of(view), self.sequence_files(view.case)
+        path, files = self._file_of(view), {name: self._file_of(View(view.case, name)) for name in view.case.sequences}
         # Without a checksum, Slicer shows whatever it once downloaded under the same name.
         located = {"id": view.id, "path": path, "checksum": f"SHA256:{sha256(Path(path))}", "sequence_paths": files}
         return _image_info(view, self._studies.info(view.case)) | located
@@ -213,8 +215,9 @@ class StudiesDatastore(Datastore):
         with self.workspace.temporary_folder() as folder:
             path = folder / f"label{(params or {}).get('extension', '.nii.gz')}"
             view = self._studies.view(label_id)
-            note_sent(
-                self.workspace, view.case, None, submit.export_label(self.workspace, view, checked_tag(label_tag), path)
+            label = submit.export_label(self.workspace, view, checked_tag(label_tag), path)
+            Screen(self.workspace.shelf, view.case, ANYONE).show(
+                label.volume, label.sequence, label.notes.get("model_version")
             )
             return path.read_bytes()
 

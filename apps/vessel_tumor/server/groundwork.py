@@ -68,7 +68,7 @@ class Groundwork:
             return True
         for case in self._picker.line(DEFAULT_STRATEGY)[:NEXT_IN_LINE]:
             with suppress(Refusal):
-                self._datastore.sequence_files(case)
+                self._datastore.write_views(case)
         ends = time.monotonic() + SECONDS_BETWEEN_ROUNDS
         for step in self._assessor.due():
             step()

@@ -2,7 +2,7 @@
 
 import json
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -20,13 +20,14 @@ from vessel_tumor.workflows import inputs, worker
 from vessel_tumor.workflows.drafts import Drafter, draft_cases
 from vessel_tumor.workflows.launch import require_room_for
 from vessel_tumor.workflows.options import InferOptions
-from vessel_tumor.workflows.provenance import note_sent
+from vessel_tumor.workflows.screens import Screen
 from vessel_tumor.workflows.segment import Segmentation, store_draft
-from vessel_tumor.workspace.cases import Case, View
+from vessel_tumor.workspace.cases import View
 from vessel_tumor.workspace.catalog import chosen_sequence
 from vessel_tumor.workspace.label_info import annotator_of
 from vessel_tumor.workspace.labels import DRAFT, FINAL, checked_tag
 from vessel_tumor.workspace.seg_labels import SEG_EXTENSION, require_dicom, write_label_as_seg
+from vessel_tumor.workspace.shelf import Shelf
 from vessel_tumor.workspace.workspace import Workspace
 
 
@@ -63,9 +64,9 @@ class Asked:
     view: View
     # The scan's voxels in the order in which the client holds them.
     grid: Grid
-    # None for an upload that is not among the studies.
-    stored: Case | None
-    annotator: str
+    # False for an upload that is not among the studies.
+    stored: bool
+    screen: Screen
     path: Path
 
     def written(self, result: Segmentation) -> str:
@@ -106,28 +107,28 @@ class DraftingTask(InferTask):
             if options.series.strip():
                 workspace.studies.choose_series(request["image"], options.series)
             view = workspace.studies.view(request["image"])
-        stored = view.case if grid or not upload else None
+        stored, annotator = bool(grid or not upload), annotator_of({"client_id": params.get("client_id")})
+        # An upload's masks go when it does.
+        screen = Screen(workspace.shelf if stored else Shelf(request["upload"] / ".masks"), view.case, annotator)
         if sequence := chosen_sequence(options.sequence):
             view, grid = View(view.case, sequence), None
         path = Path(request["output"], secrets.token_hex(8) + options.extension(view))
-        return Asked(
-            options, view, grid or view.grid, stored, annotator_of({"client_id": params.get("client_id")}), path
-        )
+        return Asked(options, view, grid or view.grid, stored, screen, path)
 
     def _draft(self, asked: Asked, *, evidence: bool = False) -> Segmentation:
-        version, stored = self._workspace.versions.get(self._task, asked.options.version), bool(asked.stored)
-        return self._drafter.draft(
-            self._task, asked.view, version, asked.options.device, stored=stored, evidence=evidence
-        )
+        version, device = self._workspace.versions.get(self._task, asked.options.version), asked.options.device
+        return self._drafter.draft(self._task, asked.view, version, device, stored=asked.stored, evidence=evidence)
 
     def _note_sent(self, asked: Asked, draft: Segmentation) -> None:
-        if asked.stored:
-            note_sent(self._workspace, asked.stored, asked.annotator, draft.label)
-        else:
-            self._workspace.labels.note_draft(asked.view.case, draft.label)
+        self._workspace.labels.note_draft(asked.view.case, draft.label)
+        asked.screen.show(draft.label.volume, draft.label.sequence, draft.model_version)
 
 
 class Segmenter(DraftingTask):
+    def __init__(self, workspace: Workspace, drafter: Drafter, task: Task, make_ready: Callable[[View], None]) -> None:
+        super().__init__(workspace, drafter, task)
+        self._make_ready = make_ready
+
     def config(self) -> dict[str, Any]:
         return {"version": self._workspace.versions.choices(self._task), "device": device_names(), "series": ""}
 
@@ -139,6 +140,9 @@ class Segmenter(DraftingTask):
         asked = self._asked(request)
         result = self._draft(asked)
         self._note_sent(asked, result)
+        if not result.evidence:
+            # The draft was waiting, and clicks may follow.
+            self._make_ready(asked.view)
         if tag:
             store_draft(self._workspace, asked.view.case, result, tag)
         return asked.written(result), result.summary() | {"sequence": asked.view.sequence}

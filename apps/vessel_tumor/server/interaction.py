@@ -3,17 +3,19 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from monailabel.interfaces.tasks.infer_v2 import InferType
 from pydantic import Field
 
 from vessel_tumor.errors import Refusal
-from vessel_tumor.imaging.checked import MARKS, TO_CHECK, framed
+from vessel_tumor.imaging.checked import TO_CHECK, framed, marked_names
 from vessel_tumor.imaging.formats import write_volume
 from vessel_tumor.imaging.geometry import Volume
 from vessel_tumor.server.inference import Asked, DraftingTask, ResultOptions
 from vessel_tumor.tasks import Task
 from vessel_tumor.workflows.interaction import Desk, clicked, scribbled, suggested
 from vessel_tumor.workflows.options import Options
+from vessel_tumor.workflows.segment import Segmentation
 
 Answer = tuple[str, dict[str, Any]]
 
@@ -34,14 +36,21 @@ class _AtTheDesk(DraftingTask):
         if asked.path.suffix == ".dcm":
             raise Refusal(f"Only the model {self._task.name} gives a DICOM SEG.")
         draft = self._draft(asked, evidence=True)
-        return Desk(self._workspace, asked.stored, asked.annotator, draft, asked.grid), asked
+        return Desk(self._workspace, asked.screen, draft, asked.grid, asked.stored), asked
 
-    def _written(self, asked: Asked, volume: Volume, names: Mapping[str, int], version: str) -> str:
-        typed = Volume(volume.voxels.astype(asked.options.result_dtype, copy=False), volume.grid)
+    def _written(self, asked: Asked, voxels: np.ndarray, names: Mapping[str, int], version: str) -> str:
+        typed = Volume(voxels.astype(asked.options.result_dtype, copy=False), asked.grid)
         write_volume(
             asked.path, typed, {"labels": dict(names), "model_version": version}, compress=asked.options.result_compress
         )
         return str(asked.path)
+
+    def _answer(self, asked: Asked, result: Segmentation, with_frames: np.ndarray | None) -> Answer:
+        summary = result.summary() | {"sequence": asked.view.sequence}
+        if with_frames is None:
+            return asked.written(result), summary
+        names = marked_names(self._task)
+        return self._written(asked, with_frames, names, result.model_version), summary | {"label_names": names}
 
 
 class SliceSuggester(_AtTheDesk):
@@ -50,8 +59,7 @@ class SliceSuggester(_AtTheDesk):
 
     @staticmethod
     def labels_of(task: Task) -> dict[str, int]:
-        # The checked marks are listed so that Slicer clears them: they were made on another draft.
-        return task.names | {name: value for value, name in enumerate(MARKS, len(task.names) + 1)}
+        return marked_names(task)
 
     def config(self) -> dict[str, Any]:
         return super().config() | {"slices": SliceOptions().slices}
@@ -60,18 +68,11 @@ class SliceSuggester(_AtTheDesk):
         options = SliceOptions.parse(request["params"])
         desk, asked = self._desk(request)
         mask, slices, checked = suggested(desk, options.slices)
+        with_frames = framed(mask, slices, self.labels[TO_CHECK]) if options.frames else None
         self._note_sent(asked, desk.draft)
-        desk.note_shown(mask)
-        result = desk.showing(mask)
-        summary = result.summary() | {
-            "sequence": asked.view.sequence,
-            "suggested_slices": slices,
-            "checked_before": checked,
-        }
-        if not options.frames:
-            return asked.written(result), summary
-        volume = Volume(framed(mask, slices, self.labels[TO_CHECK]), asked.grid)
-        return self._written(asked, volume, self.labels, result.model_version), summary | {"label_names": self.labels}
+        asked.screen.show(Volume(mask if with_frames is None else with_frames, asked.grid), asked.view.sequence)
+        path, summary = self._answer(asked, desk.showing(mask), with_frames)
+        return path, summary | {"suggested_slices": slices, "checked_before": checked}
 
 
 class Clicker(_AtTheDesk):
@@ -80,8 +81,10 @@ class Clicker(_AtTheDesk):
 
     def __call__(self, request: dict[str, Any]) -> Answer:
         desk, asked = self._desk(request)
-        result = desk.showing(clicked(desk, request["params"], request.get("label")))
-        return asked.written(result), result.summary() | {"sequence": asked.view.sequence}
+        mask, frames = clicked(desk, request["params"], request.get("label"))
+        frame = np.uint8(marked_names(self._task)[TO_CHECK])
+        with_frames = np.where(frames & (mask == 0), frame, mask) if frames.any() else None
+        return self._answer(asked, desk.showing(mask), with_frames)
 
 
 class Scribbler(_AtTheDesk):
@@ -92,7 +95,7 @@ class Scribbler(_AtTheDesk):
         desk, asked = self._desk(request)
         found = scribbled(desk, request["params"], request.get("label"))
         names, version = {request["params"]["selected_label_name"]: 1}, desk.draft.model_version
-        return self._written(asked, Volume(found, asked.grid), names, version), {
+        return self._written(asked, found, names, version), {
             "label_names": names,
             "model_version": version,
         }

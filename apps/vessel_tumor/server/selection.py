@@ -35,7 +35,7 @@ class UncertaintyScoring(ScoringMethod):
 
     def start(self) -> Job:
         def work(job: Job) -> dict[str, Any]:
-            steps = list(self._assessor.due(whole_archive=True))
+            steps = self._assessor.all_due()
             for count, step in enumerate(steps, 1):
                 if job.stopping.is_set():
                     break

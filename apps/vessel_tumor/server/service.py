@@ -37,7 +37,9 @@ class Service:
         assessor = Assessor(workspace, picker, self.drafter)
         self.scoring = UncertaintyScoring(picker, assessor)
         self._groundwork = Groundwork(self.datastore, picker, assessor, self._is_training)
-        self.segmenters = {name: Segmenter(workspace, self.drafter, task) for name, task in TASKS.items()}
+        self.segmenters = {
+            name: Segmenter(workspace, self.drafter, task, self._groundwork.make_ready) for name, task in TASKS.items()
+        }
         # Slicer's automatic draft takes the first model that has a label, so the plain ones lead.
         self.models: dict[str, DraftingTask] = self.segmenters | {
             task.name + kind.SUFFIX: kind(workspace, self.drafter, task)

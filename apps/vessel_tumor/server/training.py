@@ -14,6 +14,7 @@ from vessel_tumor.learning.metrics import mean_over_regions
 from vessel_tumor.server.jobs import Job, JobQueue
 from vessel_tumor.tasks import Task
 from vessel_tumor.workflows import worker
+from vessel_tumor.workflows.examples import label_state
 from vessel_tumor.workflows.options import TrainOptions
 from vessel_tumor.workflows.plan import plan_training
 from vessel_tumor.workspace.runs import Run
@@ -56,13 +57,14 @@ class Trainer(TrainTask):
         if not self._queue.current:
             self._workspace.runs.require_idle()
         request = {"model": self._task.name, "automatic": automatic, **options.model_dump()}
-        return Job(request, lambda job: self._supervise(job, options))
+        return Job(request, lambda job: self._supervise(job, options, automatic))
 
-    def _supervise(self, job: Job, options: TrainOptions) -> dict[str, Any]:
+    def _supervise(self, job: Job, options: TrainOptions, automatic: bool) -> dict[str, Any]:
         runs, task = self._workspace.runs, self._task
         with runs.exclusive():
             runs.record(task, Run())
-        order = {"options": options.model_dump(), "processes": options.processes}
+        order = {"options": options.model_dump(), "processes": options.processes, "automatic": automatic}
+        labels = label_state(self._workspace, task)
         with worker.running(self._workspace, task, job.stopping, **order) as process:
             assert process.stdout
             line = ""
@@ -77,6 +79,9 @@ class Trainer(TrainTask):
             crash = f"Training crashed with exit status {process.returncode}. Its last output: {line.strip()}"
             runs.close_unfinished("ERROR", crash)
         run = runs.latest()[task.name]
+        if not automatic and run.status != "DONE":
+            # Whoever asked may want to resume it, from the same served weights.
+            runs.note_learned(task, labels)
         logger.info("Training %s ended: %s", task.name, run.status)
         if run.status in ("ERROR", "RUNNING"):
             raise Refusal(run.message if run.status == "ERROR" else line.strip())

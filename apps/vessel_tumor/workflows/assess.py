@@ -1,9 +1,11 @@
 """Working out ahead of time what choosing and reviewing need: features, scores, drafts and disagreements."""
 
+import logging
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from vessel_tumor.errors import ArchiveFault, Refusal
+from vessel_tumor.errors import Refusal
 from vessel_tumor.learning.features import features_of
 from vessel_tumor.learning.metrics import compared, mean_over_regions
 from vessel_tumor.tasks import TASKS
@@ -15,6 +17,8 @@ from vessel_tumor.workspace.cases import Case, View
 from vessel_tumor.workspace.reviews import Counted
 from vessel_tumor.workspace.workspace import Workspace
 
+logger = logging.getLogger(__name__)
+RETRY_SECONDS = 600
 Step = Callable[[], None]
 # The cases that are next in line are drafted before all else.
 NEXT_IN_LINE = 2
@@ -27,19 +31,23 @@ FETCHED_AHEAD = 20
 class Assessor:
     def __init__(self, workspace: Workspace, picker: Picker, drafter: Drafter) -> None:
         self._workspace, self._picker, self._drafter = workspace, picker, drafter
+        # By case id: when a case that failed may be tried again.
+        self._resting: dict[str, float] = {}
 
     def look_for_cases(self) -> None:
         """So that a request finds a large folder's list of cases, and of labels, at hand."""
         self._drafter.give_way()
-        self._workspace.labels.finished(self._workspace.studies.catalog.cases)
+        self._workspace.studies.poll()
+        self._workspace.labels.finished(self._workspace.studies.at_hand.cases)
 
     def due(self, *, whole_archive: bool = False) -> Iterator[Step]:
         """What is left to do, the most useful first."""
         workspace = self._workspace
-        cases = workspace.studies.last_catalog.cases
+        cases = workspace.studies.at_hand.cases
         found = workspace.assessments.of_all(cases)
         served = {name: workspace.versions.served_id(task) for name, task in TASKS.items()}
-        line = self._picker.line(DEFAULT_STRATEGY)
+        resting = {case_id for case_id, until in list(self._resting.items()) if until > time.monotonic()}
+        line = [case for case in self._picker.line(DEFAULT_STRATEGY) if case.id not in resting]
         if not whole_archive:
             room = max(0, FETCHED_AHEAD - sum(case.fetched for case in line))
             wanted = {case.id for case in [case for case in line if not case.fetched][:room]}
@@ -58,7 +66,7 @@ class Assessor:
             yield from (partial(self._attempt, self._describe, case) for case in some if known(case).features is None)
 
         yield from scoring(line[:NEXT_IN_LINE])
-        labelled = [cases[case_id] for case_id in counted]
+        labelled = [cases[case_id] for case_id in counted if case_id not in resting]
         yield from describing([*labelled[:DESCRIBED_FIRST], *line[NEXT_IN_LINE:DESCRIBED_FIRST]])
         yield from scoring(line[NEXT_IN_LINE:])
         yield from describing(labelled[DESCRIBED_FIRST:])
@@ -66,6 +74,12 @@ class Assessor:
             version = served[case.task.name]
             if version and known(case).compared != counted[case.id].beside(version):
                 yield partial(self._attempt, partial(self._compare, label=counted[case.id]), case)
+
+    def all_due(self) -> list[Step]:
+        """For someone who asks: every case that is there by now, in an archive too."""
+        self._resting.clear()
+        self._workspace.studies.refresh()
+        return list(self.due(whole_archive=True))
 
     def make_ready(self, view: View) -> None:
         """Have the draft at hand, and what clicks need."""
@@ -76,12 +90,10 @@ class Assessor:
         self._drafter.give_way()
         try:
             work(self._workspace.studies.fetched(case))
-        except ArchiveFault:
-            raise
-        except Refusal:
-            # It could not even be fetched. Recorded, so that it is not tried in every round.
-            version = self._workspace.versions.served_id(case.task)
-            self._workspace.assessments.update(case, features=b"", version=version, uncertainty=None)
+        # One case must not keep the others from their turn. The error's text may quote DICOM.
+        except Exception as error:
+            self._resting[case.id] = time.monotonic() + RETRY_SECONDS
+            logger.warning("Assessing the case %r failed with %s.", case.id, type(error).__name__)
 
     def _describe(self, case: Case) -> None:
         if self._workspace.assessments.of(case).features is None:

@@ -102,7 +102,7 @@ class Drafter:
     ) -> Segmentation:
         case, workspace = view.case, self._workspace
         if stored and version.id == workspace.versions.served_id(case.task):
-            workspace.shelf.put(case, "waiting", view.sequence, result.shelved(made_by=_maker(version)))
+            workspace.shelf.put(case, ("waiting",), view.sequence, result.shelved(made_by=_maker(version)))
             if view.sequence == case.reference:
                 workspace.assessments.update(case, version=version.id, uncertainty=result.uncertainty)
         with self._changed:

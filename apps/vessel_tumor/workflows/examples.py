@@ -1,5 +1,6 @@
 """Labelled cases, read and checked for training or scoring."""
 
+import hashlib
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +12,7 @@ from vessel_tumor.imaging.scan import Scan
 from vessel_tumor.tasks import Task
 from vessel_tumor.workflows.alignment import align
 from vessel_tumor.workspace.cases import Case
+from vessel_tumor.workspace.reviews import Counted
 from vessel_tumor.workspace.workspace import Workspace
 
 WHOLE_BRAIN = 0.8
@@ -44,8 +46,14 @@ def labelled_cases(workspace: Workspace, task: Task) -> list[Case]:
     return [_fetched_if_possible(workspace, case) for case in cases if case.id in labelled]
 
 
+def labels_of(workspace: Workspace, task: Task) -> dict[str, Counted]:
+    return workspace.reviews.counted([case for case in workspace.studies.at_hand.cases.values() if case.task is task])
+
+
 def label_state(workspace: Workspace, task: Task) -> str:
-    return workspace.reviews.state(case for case in workspace.studies.catalog.cases.values() if case.task is task)
+    """Changes when the labels that training would use do."""
+    states = sorted((case_id, label.state) for case_id, label in labels_of(workspace, task).items())
+    return hashlib.sha256(repr(states).encode()).hexdigest()
 
 
 def _fetched_if_possible(workspace: Workspace, case: Case) -> Case:

@@ -1,6 +1,7 @@
 """Working on a draft with the model's help: suggested slices, clicks and scribbles."""
 
 import zlib
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,7 +14,7 @@ from pydantic import Field, FiniteFloat, TypeAdapter, ValidationError
 from scipy import ndimage
 
 from vessel_tumor.errors import Refusal, TooLarge
-from vessel_tumor.imaging.checked import MARKS, whole_slices
+from vessel_tumor.imaging.checked import MARKS, TO_CHECK, marked_names, whole_slices
 from vessel_tumor.imaging.formats import read_channels
 from vessel_tumor.imaging.geometry import Grid, Volume, resampled, same_voxels
 from vessel_tumor.imaging.labels import (
@@ -29,9 +30,10 @@ from vessel_tumor.learning.clicks import corrected
 from vessel_tumor.learning.suggestions import doubt_per_slice, suggest
 from vessel_tumor.tasks import TASKS, Task
 from vessel_tumor.workflows.drafts import evidence_of
-from vessel_tumor.workflows.provenance import carried, counted_label
+from vessel_tumor.workflows.examples import labels_of
+from vessel_tumor.workflows.provenance import carried, label_to_build_on
+from vessel_tumor.workflows.screens import Click, Screen
 from vessel_tumor.workflows.segment import Segmentation
-from vessel_tumor.workspace.cases import Case
 from vessel_tumor.workspace.shelf import Shelved
 from vessel_tumor.workspace.workspace import Workspace
 
@@ -48,11 +50,11 @@ class Desk:
     """One annotator's work on one case. Masks and points lie on `grid`, as the viewer holds the scan."""
 
     workspace: Workspace
-    # None for a scan that is not among the studies.
-    case: Case | None
-    annotator: str
+    screen: Screen
     draft: Segmentation
     grid: Grid
+    # Whether the case is among the studies, and so may have labels.
+    stored: bool
 
     @property
     def task(self) -> Task:
@@ -64,24 +66,11 @@ class Desk:
         return replace(self.draft, label=replace(label, notes=label.notes | {"labels": names}))
 
     def placed(self, label: Label) -> Label:
-        if self.case:
-            label = carried(self.workspace, self.case, label, self.draft.label.sequence)
+        label = carried(self.workspace, self.screen.case, label, self.draft.label.sequence)
         checked = label.checked
         if checked is not None:
             checked = resampled(Volume(checked, label.volume.grid), self.grid, labels=True).voxels
         return replace(label, volume=resampled(label.volume, self.grid, labels=True), checked=checked)
-
-    def note_shown(self, voxels: np.ndarray) -> None:
-        if self.case:
-            sequence = self.draft.label.sequence
-            own = resampled(Volume(voxels, self.grid), self.case.grids[sequence], labels=True)
-            self.workspace.shelf.put(self.case, "shown", self.annotator, Shelved(own, sequence, {}))
-
-    def last_shown(self) -> np.ndarray:
-        """A click does not bring the mask that it was made on. This is the last one that the server knows of."""
-        if self.case and (shown := self.workspace.shelf.of_annotator(self.case, "shown", self.annotator)):
-            return self.placed(Label(self.task, shown.volume, shown.sequence)).volume.voxels
-        return self.placed(self.draft.label).volume.voxels
 
     def corrected(self, mask: np.ndarray, seeds: Mapping[int, np.ndarray]) -> np.ndarray:
         evidence = evidence_of(self.draft)
@@ -97,14 +86,10 @@ class Desk:
 def suggested(desk: Desk, count: int) -> tuple[np.ndarray, list[int], list[int]]:
     """The draft under what people have checked so far; the slices to check next; and those checked before."""
     mask, checked, labels_so_far = desk.placed(desk.draft.label).volume.voxels, [], 0
-    if desk.case:
+    if desk.stored:
         workspace, task = desk.workspace, desk.task
-        labels_so_far = len(
-            workspace.reviews.counted(
-                [case for case in workspace.studies.last_catalog.cases.values() if case.task is task]
-            )
-        )
-        if (earlier := counted_label(workspace, desk.case)) and earlier.task is task:
+        labels_so_far = len(labels_of(workspace, task))
+        if earlier := label_to_build_on(workspace, desk.screen.case):
             earlier = desk.placed(earlier)
             alike = is_outline(task, earlier.volume.voxels) == is_outline(task, mask) or not earlier.volume.voxels.any()
             if earlier.checked is None or not alike:
@@ -119,24 +104,32 @@ def suggested(desk: Desk, count: int) -> tuple[np.ndarray, list[int], list[int]]
     return mask, suggest(doubt, count, checked, labels_so_far, random), checked
 
 
-def clicked(desk: Desk, params: Mapping[str, Any], current: Path | None) -> np.ndarray:
-    """`params` holds voxel indices under each label's name. Without the `current` mask, the last one shown is used."""
+def clicked(desk: Desk, params: Mapping[str, Any], current: Path | None) -> tuple[np.ndarray, np.ndarray]:
+    """The mask, and the frames that it was shown with.
+
+    `params` holds voxel indices under each label's name. Without the `current` mask, the last one shown is used.
+    """
     task, clicks = desk.task, _clicks(params, desk.task, desk.grid)
     if current:
         legend = slicer_legend(params.get("label_info"))
         mask = read_label(current, [task], {"": desk.grid}, stated=legend).volume.voxels
     else:
-        mask = desk.last_shown()
-    seeds: dict[int, np.ndarray] = {}
-    for name, points in clicks.items():
-        value = _value_to_paint(desk, mask, name)
-        if name in task.outline:
-            points = points[mask[tuple(points.T)] == 0] if value != task.outline[name] else points
-        seeds[value] = np.concatenate([seeds.get(value, points[:0]), points])
-    return desk.corrected(mask, seeds)
+        own = desk.draft.label
+        shown = desk.screen.shown() or Shelved(own.volume, own.sequence, {})
+        mask = desk.placed(Label(task, shown.volume, shown.sequence)).volume.voxels
+        clicks = [click for click in clicks if click not in shown.facts.get("spent", ())]
+        desk.screen.note_clicks(shown, clicks)
+    frames = mask == marked_names(task)[TO_CHECK]
+    mask, seeds = mask * ~frames, defaultdict(list)
+    values = {name: _value_to_paint(desk, mask, str(name)) for name in {name for name, *_ in clicks}}
+    for name, *voxel in clicks:
+        # Among classes, a click on the whole tumour only says that the voxel is not background.
+        if name not in task.outline or not mask[tuple(map(int, voxel))]:
+            seeds[values[name]].append(voxel)
+    return desk.corrected(mask, {value: np.array(voxels) for value, voxels in seeds.items()}), frames
 
 
-def _clicks(params: Mapping[str, Any], task: Task, grid: Grid) -> dict[str, np.ndarray]:
+def _clicks(params: Mapping[str, Any], task: Task, grid: Grid) -> list[Click]:
     sent = {
         name: params.get(name) for name in (BACKGROUND, *MARKS, *(name for one in TASKS.values() for name in one.names))
     }
@@ -145,7 +138,7 @@ def _clicks(params: Mapping[str, Any], task: Task, grid: Grid) -> dict[str, np.n
         sent[str(params.get("label") or (next(iter(task.names)) if len(task.names) == 1 else "foreground"))] = params[
             "foreground"
         ]
-    clicks = {}
+    clicks: list[Click] = []
     for name, listed in ((name, listed) for name, listed in sent.items() if listed):
         if name not in (BACKGROUND, *task.names):
             raise Refusal(f"A click on {name!r} means nothing here. Click on: {', '.join(task.names)}, {BACKGROUND}.")
@@ -156,16 +149,16 @@ def _clicks(params: Mapping[str, Any], task: Task, grid: Grid) -> dict[str, np.n
         if len(outside := points[((points < 0) | (points >= grid.shape)).any(1)]):
             place = ", ".join(f"{index:g}" for index in outside[0])
             raise Refusal(f"The click on {name} at voxel ({place}) lies outside the scan. Delete that point.")
-        clicks[name] = points.astype(int)
-    if sum(map(len, clicks.values())) > MOST_CLICKS:
-        raise TooLarge(f"A request may carry at most {MOST_CLICKS} clicks. Submit the label, and clear the points.")
+        clicks += [[name, *voxel] for voxel in points.astype(int).tolist()]
+    if len(clicks) > MOST_CLICKS:
+        raise TooLarge(f"A request may carry at most {MOST_CLICKS} clicks. Submit the label, then clear the points.")
     return clicks
 
 
 def _value_to_paint(desk: Desk, mask: np.ndarray, name: str) -> int:
-    task, outline = desk.task, desk.showing(mask).label.notes["labels"] == desk.task.outline
     if name == BACKGROUND:
         return 0
+    task, outline = desk.task, desk.showing(mask).label.notes["labels"] == desk.task.outline
     if name in task.outline:
         return task.outline[name] if outline else task.shell_value(name)
     if outline:
@@ -180,7 +173,7 @@ def scribbled(desk: Desk, params: Mapping[str, Any], file: Path | None) -> np.nd
         raise Refusal(f"Scribbles on {chosen!r} mean nothing here. Choose one of: {', '.join(task.names)}.")
     if not file:
         raise Refusal("Send the segments and the scribbles as the file `label`.")
-    mask, adding, erasing = _read_scribbles(desk, file, params.get("label_info"))
+    mask, adding, erasing, frames = _read_scribbles(desk, file, params.get("label_info"))
     if not (count := np.count_nonzero(adding | erasing)):
         raise Refusal("There is no scribble. Paint on what is missed or false first.")
     if count > MOST_SCRIBBLED_VOXELS:
@@ -194,12 +187,13 @@ def scribbled(desk: Desk, params: Mapping[str, Any], file: Path | None) -> np.nd
     found[box] = (desk.corrected(mask, {value: np.argwhere(adding), 0: np.argwhere(erasing)}) == value)[box]
     mask[mask == value] = 0
     mask[found] = value
-    desk.note_shown(mask)
+    mask[frames & (mask == 0)] = marked_names(task)[TO_CHECK]
+    desk.screen.take_back(Volume(mask, desk.grid), desk.draft.label.sequence)
     return found.astype(np.uint8)
 
 
 def _read_scribbles(desk: Desk, file: Path, label_info: Any) -> Sequence[np.ndarray]:
-    """The classes, and the two kinds of scribble."""
+    """The classes, the two kinds of scribble, and the frames."""
     header, voxels = read_channels(file)
     if header.channels > 1 or not same_voxels(header.grid, desk.grid):
         raise Refusal(f"The scribbles belong to another scan: they have {header.grid}, and the scan has {desk.grid}.")
@@ -210,7 +204,7 @@ def _read_scribbles(desk: Desk, file: Path, label_info: Any) -> Sequence[np.ndar
     placed = resampled(Volume(voxels[..., 0], header.grid), desk.grid, labels=True).voxels
     masks = named_masks(placed, legend)
     own = [(name, mask) for name, mask in masks if meaning_of(desk.task, name)]
-    strokes = ([value for name, (value,) in legend if name == kind] for kind in (ADDING, ERASING))
+    strokes = ([value for name, (value,) in legend if name == kind] for kind in (ADDING, ERASING, TO_CHECK))
     return [classes_of(desk.task, own, placed.shape), *(np.isin(placed, values) for values in strokes)]
 
 

@@ -88,7 +88,8 @@ def to_settle(workspace: Workspace) -> Iterator[Row]:
         approved = counts and (case_id, counts.tag) in verdicts
         reason = None
         if verdict == FLAGGED and not approved:
-            reason = f"It is flagged, and left out of training. {info[VERDICT].get('comment') or ''}".strip()
+            instead = f"{counts.tag} counts" if counts else "the case is left out of training"
+            reason = f"It is flagged, so {instead}. {info[VERDICT].get('comment') or ''}".strip()
         elif verdict or info.get("model_version") or tag == DRAFT or tag.startswith(SET_ASIDE):
             continue
         elif approved and counts and info.get("saved_at", "") > _saved_at(workspace, case_id, counts.tag):

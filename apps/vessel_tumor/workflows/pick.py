@@ -12,6 +12,7 @@ from vessel_tumor.errors import ArchiveFault, Refusal
 from vessel_tumor.learning.ranking import combined, coverage_gain, standing
 from vessel_tumor.tasks import TASKS, task_named
 from vessel_tumor.workflows.options import PickOptions, ServerOptions
+from vessel_tumor.workflows.screens import Screen
 from vessel_tumor.workspace.assessments import Assessment
 from vessel_tumor.workspace.cases import Case, View
 from vessel_tumor.workspace.catalog import chosen_sequence
@@ -60,8 +61,8 @@ class Picker:
 
     def line(self, strategy: str) -> list[Case]:
         """The unlabelled cases in the order in which they would be handed out. Reserved ones come last."""
-        reserved = self._workspace.reservations.current()
-        return sorted(self._ranked(strategy, "any", "", reserved).cases, key=lambda case: case.id in reserved)
+        reserved, cases = self._workspace.reservations.current(), self._workspace.studies.at_hand.cases
+        return sorted(self._ranked(cases, strategy, "any", "", reserved).cases, key=lambda case: case.id in reserved)
 
     def is_nearly_ready(self, strategy: str, model: str) -> bool:
         """Whether the strategy lacks what it ranks by, but for a few cases only."""
@@ -96,7 +97,7 @@ class Picker:
             for held in own:
                 reservations.skip(held, annotator)
             reserved, own = reservations.current(), []
-        ranking = self._ranked(strategy, options.model, annotator, reserved)
+        ranking = self._ranked(self._workspace.studies.last_catalog.cases, strategy, options.model, annotator, reserved)
         left, failures = {case.id: case for case in ranking.cases}, 0
         skipped: dict[str, str] = {}
         while case_id := next(filter(left.get, own), None) or reservations.take(left, annotator, self._reserve_seconds):
@@ -129,11 +130,10 @@ class Picker:
 
     def _opened(self, case: Case, found: Assessment) -> Case | None:
         """None if fetching it has brought a label, or shown that it lacks what its metadata promised."""
-        if self._workspace.archive:
-            case = self._workspace.studies.view(case.id).case
-        if not found.features:
-            case.read()
-        return case if self._needs_label({case.id: case}) else None
+        opened = self._workspace.studies.view(case.id).case
+        if not found.features or opened.stamp != case.stamp:
+            opened.read()
+        return opened if not opened.study or self._needs_label({opened.id: opened}) else None
 
     def _by_name(self, options: PickOptions, annotator: str) -> Pick:
         view, reservations = self._workspace.studies.view(options.case), self._workspace.reservations
@@ -151,13 +151,19 @@ class Picker:
         self, view: View, options: PickOptions, annotator: str, reason: str, skipped: dict[str, str]
     ) -> Pick:
         # The viewer opens the case afresh, so clicks must not go on from what it once showed.
-        self._workspace.shelf.drop(view.case, "shown", annotator)
+        Screen(self._workspace.shelf, view.case, annotator).clear()
         reservation = self._workspace.reservations.current().get(view.case.id)
         return Pick(view.made_right_handed() if options.right_handed else view, reason, skipped, reservation)
 
-    def _ranked(self, strategy: str, model: str, annotator: str, reserved: Mapping[str, Reservation]) -> _Ranking:
+    def _ranked(
+        self,
+        everything: Mapping[str, Case],
+        strategy: str,
+        model: str,
+        annotator: str,
+        reserved: Mapping[str, Reservation],
+    ) -> _Ranking:
         workspace, tasks = self._workspace, TASKS.values() if model == "any" else [task_named(model)]
-        everything = workspace.studies.last_catalog.cases
         names = {task.name for task in tasks}
         cases = [case for case in self._needs_label(everything) if case.task.name in names]
         found, checked = workspace.assessments.of_all(everything), workspace.labels.checked_counts()

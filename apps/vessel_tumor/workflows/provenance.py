@@ -8,16 +8,16 @@ from dataclasses import replace
 import numpy as np
 
 from vessel_tumor.errors import Conflict, Refusal
-from vessel_tumor.imaging.checked import canonical_planes
-from vessel_tumor.imaging.geometry import Volume, resampled
+from vessel_tumor.imaging.checked import TO_CHECK, canonical_planes, framed, marked_names, whole_slices
+from vessel_tumor.imaging.geometry import Volume, resampled, same_voxels
 from vessel_tumor.imaging.labels import Label, is_outline
 from vessel_tumor.imaging.names import titles
 from vessel_tumor.learning.metrics import compared
 from vessel_tumor.workflows.alignment import align
+from vessel_tumor.workflows.screens import Screen
 from vessel_tumor.workspace.cases import Case
 from vessel_tumor.workspace.label_info import APPROVED, Info, annotator_of, author_of, from_client
 from vessel_tumor.workspace.labels import FINAL, PARTIAL, SET_ASIDE
-from vessel_tumor.workspace.shelf import Shelved
 from vessel_tumor.workspace.workspace import Workspace
 
 # Two people who submit one case at once must each see the other's label.
@@ -26,48 +26,35 @@ _turns = [threading.Lock() for _ in range(64)]
 
 def record_label(workspace: Workspace, case: Case, tag: str, label: Label, sent: Info) -> tuple[str, Label, list[str]]:
     """Gives the tag and the label as they were stored, and what the annotator should know."""
-    annotator, notes = annotator_of(sent), []
-    info = from_client(sent) | {"annotator": annotator}
+    annotator, notes, stored = annotator_of(sent), list[str](), label
+    screen, info = Screen(workspace.shelf, case, annotator), from_client(sent) | {"annotator": annotator}
     if tag == PARTIAL and label.checked is None:
         raise Refusal(f"The tag {PARTIAL!r} is for labels that say which slices were checked.")
     with _turns[hash(case.id) % len(_turns)]:
         info["agreement"] = list(_agreements(workspace, case, label, annotator))
-        submitted = tag in (FINAL, PARTIAL)
-        if submitted:
-            info |= _against_draft(workspace, case, label, annotator)
-        stored = label
-        if submitted and label.checked is not None:
-            stored = _with_earlier_slices(workspace, case, label)
+        if tag not in (FINAL, PARTIAL):
+            workspace.labels.save(case, tag, label, info)
+            return tag, label, notes
+        info |= _against_draft(workspace, screen, label)
+        if label.checked is not None:
+            notes.append("Only the checked slices count.")
+            if earlier := label_to_build_on(workspace, case):
+                # As it came, for merging may leave part of it out, or be refused.
+                workspace.labels.keep_in_history(case, PARTIAL, label, {"annotator": annotator})
+                stored = _merged(workspace, case, earlier, label)
+                notes.append("They were added to the case's label.")
             tag = FINAL if stored.checked is None else PARTIAL
-            notes.append(
-                "Only the checked slices count."
-                if stored is label
-                else "The checked slices were added to the case's label."
-            )
-            if not np.array_equal(stored.volume.voxels, label.volume.voxels):
-                workspace.labels.keep_in_history(case, tag, label, {"annotator": annotator})
         workspace.labels.save(case, tag, stored, info)
-    if submitted:
-        workspace.reservations.release(case.id)
-        workspace.shelf.put(case, "shown", annotator, Shelved(label.volume, label.sequence, {}))
-        counted = workspace.reviews.counted([case]).get(case.id)
-        if counted and counted.tag != tag and workspace.reviews.verdicts().get((case.id, counted.tag)) == APPROVED:
-            notes.append(f"The approved label {counted.tag} still counts, until a reviewer approves this one.")
+    workspace.reservations.release(case.id)
+    shown = label.volume.voxels
+    if label.checked is not None and "checked_slices" not in sent:
+        # Slicer still holds the dabs, and only the answer to a click on a framed mask clears them.
+        shown = framed(shown, whole_slices(label.checked, 2), marked_names(label.task)[TO_CHECK])
+    screen.take_back(Volume(shown, label.volume.grid), label.sequence)
+    counted = workspace.reviews.counted([case]).get(case.id)
+    if counted and counted.tag != tag and workspace.reviews.verdicts().get((case.id, counted.tag)) == APPROVED:
+        notes.append(f"The approved label {counted.tag} still counts, until a reviewer approves this one.")
     return tag, stored, notes
-
-
-def note_sent(workspace: Workspace, case: Case, annotator: str | None, mask: Label) -> None:
-    """So that clicks go on from this mask and, if it is a draft, the label that comes back can name it.
-
-    `annotator` is None for a download.
-    """
-    own, version = resampled(mask.volume, case.grids[mask.sequence], labels=True), mask.notes.get("model_version")
-    if version:
-        workspace.labels.note_draft(case, mask)
-    facts = {"model_version": version, "downloaded": annotator is None}
-    workspace.shelf.put(
-        case, ("sent", "shown") if version else "shown", annotator or "", Shelved(own, mask.sequence, facts)
-    )
 
 
 def carried(workspace: Workspace, case: Case, label: Label, sequence: str) -> Label:
@@ -85,38 +72,42 @@ def carried(workspace: Workspace, case: Case, label: Label, sequence: str) -> La
     return Label(label.task, moved(label.volume.voxels), sequence, label.notes, checked)
 
 
-def counted_label(workspace: Workspace, case: Case) -> Label | None:
-    """A label that cannot be read counts for nothing."""
+def label_to_build_on(workspace: Workspace, case: Case) -> Label | None:
+    """The label that counts or, if that is approved, any newer work. One that cannot be read is none."""
+    if not (counted := workspace.reviews.counted([case]).get(case.id)):
+        return None
+    newer = workspace.reviews.counted([case], approvals=False).get(case.id, counted)
+    since = [workspace.labels.info(case, one.tag).get("saved_at", "") for one in (counted, newer)]
     with suppress(Refusal):
-        if counted := workspace.reviews.counted([case]).get(case.id):
-            return workspace.labels.read(case, counted.tag)
+        label = workspace.labels.read(case, newer.tag if since[1] > since[0] else counted.tag)
+        return label if label.task is case.task else None
     return None
 
 
-def _with_earlier_slices(workspace: Workspace, case: Case, label: Label) -> Label:
-    """What was checked before stays, but where it has been checked again."""
-    if not (earlier := counted_label(workspace, case)) or earlier.task is not label.task:
-        return label
-    assert label.checked is not None
-    moved, task, grid = carried(workspace, case, earlier, label.sequence), label.task, label.volume.grid
-    kept = ~label.checked if moved.checked is None else moved.checked & ~label.checked
-    known = kept | label.checked
-    if not canonical_planes(Volume(known, grid)):
+def _merged(workspace: Workspace, case: Case, earlier: Label, label: Label) -> Label:
+    """What was checked before stays, voxel for voxel, but where it has been checked again."""
+    new, task, grid = carried(workspace, case, label, earlier.sequence), earlier.task, earlier.volume.grid
+    assert new.checked is not None and label.checked is not None
+    unmoved = same_voxels(label.volume.grid, grid) and np.array_equal(
+        resampled(Volume(label.checked, label.volume.grid), grid, labels=True).voxels, new.checked
+    )
+    if not unmoved or label.task is not task:
         raise Conflict(
-            f"{case.id} has slices that were checked on {titles([earlier.sequence])}, which lie across these. "
-            "Open the case on that sequence."
+            f"{case.id} has a label on the {titles([earlier.sequence])}, whose slices are not these. "
+            "Open the case on that sequence, or submit the whole scan."
         )
-    voxels = np.where(kept, moved.volume.voxels, label.volume.voxels)
+    kept = ~new.checked if earlier.checked is None else earlier.checked & ~new.checked
+    voxels, known = np.where(kept, earlier.volume.voxels, new.volume.voxels), kept | new.checked
     if is_outline(task, voxels) and np.isin(voxels, list(task.labels.values())).any():
         raise Conflict(
             f"One of this label and the one that {case.id} has is an outline, and the other has classes. "
             "Label these slices in the same way, or submit the whole scan."
         )
-    return replace(label, volume=Volume(voxels, grid), checked=None if known.all() else known)
+    return replace(new, volume=Volume(voxels, grid), checked=None if known.all() else known)
 
 
-def _against_draft(workspace: Workspace, case: Case, label: Label, annotator: str) -> Info:
-    sent = workspace.shelf.of_annotator(case, "sent", annotator)
+def _against_draft(workspace: Workspace, screen: Screen, label: Label) -> Info:
+    sent, case = screen.draft(), screen.case
     if not sent or label.task is not case.task:
         return {"draft": None}
     try:

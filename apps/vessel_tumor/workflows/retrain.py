@@ -50,10 +50,11 @@ def retrain(
     hold_out: bool = True,
     plan: Plan | None = None,
     team: Team = ALONE,
+    automatic: bool = False,
 ) -> Run:
     """The budget counts from the monotonic time `started`. Without `hold_out`, nothing is scored or served.
 
-    Of a `team`, only the leader calls this; the others `assist`.
+    Of a `team`, only the leader calls this; the others `assist`. An `automatic` run has a checkpoint of its own.
     """
     if team.size > 1:
         options = options.model_copy(update={"processes": team.size})
@@ -61,7 +62,8 @@ def retrain(
         folder = workspace.scratch / "training"
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
-        run = _Training(workspace, task, options, report, started or time.monotonic())
+        checkpoint = workspace.folder / "checkpoints" / f"{task.name}{'-automatic' * automatic}.pt"
+        run = _Training(workspace, task, options, report, started or time.monotonic(), checkpoint)
         try:
             labels = label_state(workspace, task)
             done = run.carry_out(plan or plan_training(workspace, task, options), folder, hold_out, team)
@@ -88,10 +90,17 @@ def failure_reason(error: Exception) -> str:
 
 class _Training:
     def __init__(
-        self, workspace: Workspace, task: Task, options: TrainOptions, report: Callable[[Run], None], started: float
+        self,
+        workspace: Workspace,
+        task: Task,
+        options: TrainOptions,
+        report: Callable[[Run], None],
+        started: float,
+        checkpoint: Path,
     ) -> None:
         self._workspace, self._task, self._options, self._report = workspace, task, options, report
         self._started, self._budget = started, options.minutes * 60
+        self._checkpoint_file = checkpoint
         self._run = Run()
         self._notes: list[str] = []
         self._trained_on: list[CaseUse] = []
@@ -220,7 +229,7 @@ class _Training:
             "parent": plan.parent and plan.parent.id,
             "cases": sorted(case.id for case in plan.cases),
         }
-        return Checkpoint(self._workspace.folder / "checkpoints" / f"{self._task.name}.pt", request)
+        return Checkpoint(self._checkpoint_file, request)
 
     def _train(self, folder: Path, checkpoint: Checkpoint, team: Team) -> tuple[Trainer, Step]:
         labels = sorted(use.model_dump_json() for use in self._trained_on)

@@ -15,12 +15,12 @@ from vessel_tumor.imaging.names import folded, parse_name
 from vessel_tumor.workflows.provenance import carried, record_label
 from vessel_tumor.workspace.cases import Case, View
 from vessel_tumor.workspace.dicom_cases import view_of_seg
-from vessel_tumor.workspace.labels import DRAFT, FINAL, belongs_to, possible_tasks
+from vessel_tumor.workspace.labels import CORRECTION, DRAFT, FINAL, SET_ASIDE, belongs_to, possible_tasks
 from vessel_tumor.workspace.seg_labels import SEG_EXTENSION, require_dicom, seg_in, write_label_as_seg
 from vessel_tumor.workspace.workspace import Workspace
 
-# Slicer's Reviewer saves its edits as version_1, version_2 and so on.
-REVIEWERS_TAG = "version_"
+# The tags that Slicer's Reviewer may save an edit under.
+REVIEWED = (CORRECTION, SET_ASIDE)
 
 
 def submit_label(workspace: Workspace, view: View, file: Path, tag: str, info: dict[str, Any]) -> tuple[str, list[str]]:
@@ -29,7 +29,7 @@ def submit_label(workspace: Workspace, view: View, file: Path, tag: str, info: d
         case, label = _read_submission(workspace, view, file, tag, info)
         tag, label, notes = record_label(workspace, case, tag, label, info)
     except Refusal as refusal:
-        if not tag.startswith(REVIEWERS_TAG):
+        if not tag.startswith(REVIEWED):
             raise
         kept = workspace.reviews.keep_refused(view.case, tag, file, str(refusal))
         raise type(refusal)(f"{refusal} The file is kept as {kept.name} in the workspace.") from None
@@ -53,7 +53,7 @@ def _read_submission(
             stated=slicer_legend(info.get("label_info")),
             possible=case.legend,
             checked_slices=_checked_slices(info),
-            corrected=_values_under_review(workspace, case) if tag.startswith(REVIEWERS_TAG) else None,
+            corrected=_values_under_review(workspace, case) if tag.startswith(REVIEWED) else None,
         )
     else:
         if "checked_slices" in info:
@@ -82,7 +82,7 @@ def _checked_slices(info: dict[str, Any]) -> list[int] | None:
 def _values_under_review(workspace: Workspace, case: Case) -> dict[int, str]:
     """The Reviewer opens a label without its names. A value that no label of the case holds is a new segment."""
     values: dict[int, str] = {}
-    for tag in workspace.labels.tags():
+    for tag in {*workspace.labels.tags()} - {DRAFT}:
         with suppress(Refusal):
             label = workspace.labels.read(case, tag)
             values |= {value: name for name, value in label.names.items() if (label.volume.voxels == value).any()}
@@ -137,6 +137,8 @@ def export_label(workspace: Workspace, view: View, tag: str, path: Path) -> Labe
     volume = resampled(label.volume, view.grid, labels=True)
     checked = None if label.checked is None else mask_of_canonical(notes["checked"], view.grid)
     label = Label(label.task, volume, view.sequence, notes, checked)
+    if notes.get("model_version"):
+        workspace.labels.note_draft(case, label)
     if path.suffix == SEG_EXTENSION:
         # A copy of a label must not pass for a newer correction, once it is in the archive.
         uid = write_label_as_seg(path, view, label)

@@ -85,7 +85,15 @@ def _main() -> int:
         )
         if training:
             options = TrainOptions.parse(order["options"])
-            retrain(workspace, task, options, lambda run: print(run.line(), flush=True), started=started, team=team)
+            retrain(
+                workspace,
+                task,
+                options,
+                lambda run: print(run.line(), flush=True),
+                started=started,
+                team=team,
+                automatic=order["automatic"],
+            )
             return 0
         version, share = workspace.versions.get(task, order["version"]), order["cases"][team.rank :: team.size]
         for outcome in draft_cases(workspace, task, share, version, str(team.device(order["device"])), order["tag"]):

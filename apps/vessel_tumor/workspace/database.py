@@ -52,8 +52,8 @@ SCHEMA_VERSION = len(FORMATS)
 LOCK_WAIT_SECONDS = 60
 
 
-def now() -> str:
-    return datetime.now(UTC).isoformat(timespec="seconds")
+def now(precision: str = "seconds") -> str:
+    return datetime.now(UTC).isoformat(timespec=precision)
 
 
 class Database:

@@ -7,7 +7,7 @@ import sqlite3
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from vessel_tumor.errors import Conflict, NotFound, Refusal
@@ -23,7 +23,7 @@ from vessel_tumor.workspace.cases import Case
 from vessel_tumor.workspace.choices import record_choice
 from vessel_tumor.workspace.database import Database, now
 from vessel_tumor.workspace.files import copy_durably, sha256
-from vessel_tumor.workspace.label_info import Info, author_of, with_review_time
+from vessel_tumor.workspace.label_info import APPROVED, Info, author_of, status_of, with_review_time
 from vessel_tumor.workspace.listing import stamp_of
 from vessel_tumor.workspace.seg_labels import label_of_seg, repeats_a_draft, require_by_a_person
 
@@ -33,11 +33,18 @@ DRAFT = "original"
 PARTIAL = "partial"
 # With a number, a label that another person's has replaced. Slicer's Reviewer needs a number after the underscore.
 SET_ASIDE = "annotator_"
+# With a number, an edit in the Reviewer.
+CORRECTION = "version_"
 STOCK_INDEX = "datastore_v2.json"
 
 
 def _is_tag(name: str) -> bool:
     return bool(re.fullmatch(r"[a-z0-9]([a-z0-9_.-]{0,62}[a-z0-9])?", name))
+
+
+def tag_order(tag: str) -> tuple[object, ...]:
+    """The Reviewer gives its verdict to the last tag listed, and numbers a new version after it."""
+    return tag.startswith(CORRECTION), tag == FINAL, tag.rstrip("0123456789"), len(tag), tag
 
 
 def checked_tag(tag: str) -> str:
@@ -72,8 +79,7 @@ class LabelStore:
 
     def tags(self) -> list[str]:
         found = (path.name for path in self._folder.glob("[!.]*") if path.is_dir() and _is_tag(path.name))
-        # The Reviewer numbers a new version after the last one listed, so version_10 must follow version_9.
-        return sorted({FINAL, *found}, key=lambda tag: (tag.rstrip("0123456789"), len(tag), tag))
+        return sorted({FINAL, *found}, key=tag_order)
 
     def files(self, tag: str) -> dict[str, list[Path]]:
         """The tag's files by folded stem."""
@@ -152,6 +158,8 @@ class LabelStore:
         label = read_label(
             path, possible_tasks(case), case.grids, drawn_on=named, fallback=fallback, possible=case.legend
         )
+        if label.checked is None and tag != FINAL and "checked_slices" in self.info(case, tag):
+            raise Refusal(f"{tag}/{path.name} no longer says which slices were checked. Submit it again.")
         if not belongs_to(case, label, volumes):
             raise Conflict(f"The label of {case.id} was drawn on another scan. Was the scan replaced?")
         return label
@@ -173,11 +181,13 @@ class LabelStore:
             self._database.write("REPLACE INTO drafts VALUES (?, ?)", case.id, draft.volume.digest())
 
     def save(self, case: Case, tag: str, label: Label, info: Info, model_version: str | None = None) -> None:
-        """Store a person's label or, with `model_version`, a prediction. Another person's label is set aside."""
+        """Store a person's label or, with `model_version`, a prediction."""
         if model_version and tag == FINAL:
             raise Conflict("A prediction cannot be stored as `final`, which is for labels that a person has checked.")
         if label.checked is not None and tag == FINAL:
             raise Conflict("A partly checked label cannot be stored as `final`.")
+        if tag in (FINAL, PARTIAL) and not model_version:
+            self._set_aside(case, tag, author_of(info))
         target, series = self._folder / tag / f"{case.id}.nii.gz", case.sequences[label.sequence].series
         with self._written(case, label, info, model_version) as (file, text), self._database.writing() as connection:
             replaced = self._filed_under_id(case, tag)
@@ -186,8 +196,6 @@ class LabelStore:
             for path in replaced:
                 if not self._is_draft(path):
                     self._keep(connection, case, tag, path, "{}")
-            if tag in (FINAL, PARTIAL) and replaced and author_of(before := self.info(case, tag)) != author_of(info):
-                self._set_aside(connection, case, replaced[0], before)
             if not model_version:
                 self._keep(connection, case, tag, file, text, always=True)
             copy_durably(file, target)
@@ -217,22 +225,31 @@ class LabelStore:
             if not (planes := canonical_planes(Volume(label.checked, label.volume.grid))):
                 raise Refusal("The checked part of a label must be whole slices of its scan.")
             notes["checked"], info = planes, info | {"checked_slices": sum(map(len, planes))}
-        info = with_review_time({}, info) | {"label_info": names, "saved_at": now(), "model_version": model_version}
+        info = with_review_time({}, info) | {
+            "label_info": names,
+            "saved_at": now("milliseconds"),
+            "model_version": model_version,
+        }
         self._history.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(dir=self._history, prefix=".") as scratch:
             file = Path(scratch) / "label.nii.gz"
             write_volume(file, label.volume, notes)
             yield file, json.dumps(info)
 
-    def _set_aside(self, connection: sqlite3.Connection, case: Case, path: Path, info: Info) -> None:
-        if self._is_draft(path) or not _notes(path):
-            # A file that names no classes is read by its place among the studies, and stays in the history.
+    def _set_aside(self, case: Case, tag: str, next_author: str) -> None:
+        """Keep a label that is about to be replaced, if it is another person's or approved."""
+        before = self.info(case, tag)
+        if author_of(before) == next_author and status_of(before) != APPROVED:
             return
-        for tag in (f"{SET_ASIDE}{number}" for number in itertools.count(1)):
-            if not self._filed_under_id(case, tag):
-                copy_durably(path, self._folder / tag / path.name)
-                connection.execute("REPLACE INTO label_info VALUES (?, ?, ?)", (case.id, tag, json.dumps(info)))
-                return
+        # One that cannot be read stays in the history.
+        with suppress(Refusal), self._written(case, self.read(case, tag), {}, None) as (file, text):
+            written = json.loads(text)
+            info = json.dumps(written | {"saved_at": ""} | before | {"label_info": written["label_info"]})
+            with self._database.writing() as connection:
+                tags = (f"{SET_ASIDE}{number}" for number in itertools.count(1))
+                free = next(tag for tag in tags if not self._filed_under_id(case, tag))
+                copy_durably(file, self._folder / free / f"{case.id}.nii.gz")
+                connection.execute("REPLACE INTO label_info VALUES (?, ?, ?)", (case.id, free, info))
 
     def remove(self, case: Case, tag: str) -> bool:
         """Withdraw a label; its history stays. False if nothing is filed under the case's id."""

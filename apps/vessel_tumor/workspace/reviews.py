@@ -1,7 +1,6 @@
 """Reviewers' verdicts, and which of a case's labels counts."""
 
-import hashlib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -39,23 +38,28 @@ class Reviews:
             ORDER BY json_extract(info, '$.reviewed_at')"""
         return {(case_id, tag): status for case_id, tag, status in self._database.read(query, APPROVED, FLAGGED)}
 
-    def counted(self, cases: Collection[Case]) -> dict[str, Counted]:
+    def counted(self, cases: Collection[Case], *, approvals: bool = True) -> dict[str, Counted]:
         """By case id: the label approved last, else the final one, else the partial one. Never a flagged one."""
-        verdicts = self.verdicts()
-        approved = [key for key, status in verdicts.items() if status == APPROVED]
-        found = {tag: self._labels.find(cases, tag) for tag in {FINAL, PARTIAL, *(tag for _, tag in approved)}}
-        partial = [(case_id, PARTIAL) for case_id in self._labels.checked_counts()]
+        verdicts, labels = self.verdicts(), self._labels
+        approved = [key for key, status in verdicts.items() if approvals and status == APPROVED]
+        found = {tag: labels.find(cases, tag) for tag in {FINAL, PARTIAL, *(tag for _, tag in approved)}}
+        partly = found[PARTIAL].keys() & labels.checked_counts().keys()
+        both = {case.id: case for case in cases if case.id in partly and case.id in found[FINAL]}
+        whole = labels.finished(both) if both else set()
+        for case_id in both:
+            if case_id not in whole:
+                del found[FINAL][case_id]
+            elif verdicts.get((case_id, FINAL)) == FLAGGED:
+                # Slices from before the flagged label were most likely part of it.
+                since = [labels.info(both[case_id], tag).get("saved_at", "") for tag in (FINAL, PARTIAL)]
+                partly -= {case_id} if since[1] < since[0] else set()
+        offered = [*((case_id, PARTIAL) for case_id in partly), *((case_id, FINAL) for case_id in found[FINAL])]
         # A later entry takes the place of an earlier one.
         return {
             case_id: Counted(tag, found[tag][case_id])
-            for case_id, tag in (*partial, *((case_id, FINAL) for case_id in found[FINAL]), *approved)
+            for case_id, tag in (*offered, *approved)
             if case_id in found[tag] and verdicts.get((case_id, tag)) != FLAGGED
         }
-
-    def state(self, cases: Iterable[Case]) -> str:
-        """Changes when the labels that training would use do."""
-        counted = sorted(self.counted(list(cases)).items())
-        return hashlib.sha256(repr([(case_id, one.state) for case_id, one in counted]).encode()).hexdigest()
 
     def keep_refused(self, case: Case, tag: str, file: Path, reason: str) -> Path:
         """Slicer's Reviewer shows no refusal, and then discards the edit."""

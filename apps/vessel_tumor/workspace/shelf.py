@@ -39,13 +39,13 @@ class Shelf:
     def _path(self, case: Case, slot: Slot, key: str) -> Path:
         return self._folder / _name(case.id) / f"{slot}-{_name(key)}.npz"
 
-    def put(self, case: Case, slots: Slot | tuple[Slot, ...], key: str, mask: Shelved) -> None:
+    def put(self, case: Case, slots: tuple[Slot, ...], key: str, mask: Shelved) -> None:
         # A mask is nearly empty, and packing only its marked voxels is many times faster than packing all.
         voxels, packed = mask.volume.voxels.ravel("F"), io.BytesIO()
         marked = np.flatnonzero(voxels != 0)
         steps, about = np.diff(marked, prepend=0).astype(np.uint32), json.dumps([case.stamp, mask.sequence, mask.facts])
         np.savez_compressed(packed, steps=steps, values=voxels[marked], about=about)
-        for slot in slots if isinstance(slots, tuple) else (slots,):
+        for slot in slots:
             with replacing(self._path(case, slot, key)) as path:
                 path.write_bytes(packed.getvalue())
 
@@ -62,12 +62,6 @@ class Shelf:
         except (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error):
             return None
         return Shelved(Volume(voxels.reshape(grid.shape, order="F"), grid), sequence, facts)
-
-    def of_annotator(self, case: Case, slot: Slot, annotator: str) -> Shelved | None:
-        """A download does not say who asks for it, so it may have been anyone's."""
-        if own := self.get(case, slot, annotator):
-            return own
-        return mask if (mask := self.get(case, slot, "")) and mask.facts.get("downloaded") else None
 
     def drop(self, case: Case, slot: Slot, key: str) -> None:
         self._path(case, slot, key).unlink(missing_ok=True)

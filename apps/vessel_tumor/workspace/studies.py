@@ -52,6 +52,8 @@ class Studies:
         self._lock = threading.RLock()
         self._listing: Listing | None = None
         self._fresh_until, self._is_large = 0.0, False
+        self._polled: Listing | None = None
+        self._next_poll = 0.0
         self._catalog = self.refresh()
 
     @property
@@ -63,13 +65,27 @@ class Studies:
         """Never waits for a large folder to be walked, so it lacks the files that came since someone did."""
         return self._catalog if self._is_large else self.refresh()
 
+    @property
+    def at_hand(self) -> Catalog:
+        """For background work, which leaves looking at the folder to `poll`."""
+        return self._catalog
+
+    def poll(self) -> None:
+        """Take in new files once they have stopped coming: a case's id depends on its neighbours, and is kept."""
+        if (started := time.monotonic()) < self._next_poll:
+            return
+        listing, before = self._walk(), self._polled
+        self._polled, self._next_poll = listing, time.monotonic() + REST_FACTOR * (time.monotonic() - started)
+        if self._archive or listing == before != self._listing:
+            self.refresh()
+
+    def _walk(self) -> dict[Path, Stamp]:
+        return list_files(self.root, self._workspace) | ({self._zip: stamp_of(self._zip)} if self._zip else {})
+
     def refresh(self) -> Catalog:
         with self._lock:
             started = time.monotonic()
-            listing = list_files(self.root, self._workspace)
-            if self._zip:
-                listing[self._zip] = stamp_of(self._zip)
-            choices = self._choices.all()
+            listing, choices = self._walk(), self._choices.all()
             listed, copies = self._archive.state() if self._archive else (None, dict[Path, Stamp]())
             took = time.monotonic() - started
             if (state := (listing, choices, listed, copies)) != self._state:
@@ -100,10 +116,15 @@ class Studies:
                 if (view := self.refresh().view(name)).case.fetched:
                     return view
             raise
-        try:
-            return self.catalog.view(name)
-        except Refusal:
-            return self.refresh().view(name)
+        with suppress(Refusal):
+            view = self._catalog.view(name)
+            # A draft is kept by its scans' stamps, so those must be the present ones.
+            sources = view.case.sequences.values()
+            if self._is_large and not view.case.study and all(stamp_of(one.path) == one.stamp for one in sources):
+                return view
+            if view.case.study:
+                return self.catalog.view(name)
+        return self.refresh().view(name)
 
     def fetched(self, case: Case) -> Case:
         return case if case.fetched else self.view(case.id).case

@@ -63,7 +63,7 @@ def create_session(service: Served, files: list[UploadFile]) -> dict[str, Any]:
 
 @router.get("/session/{session_id}")
 def get_session(service: Served, session_id: str) -> dict[str, Any]:
-    files = sorted(path.name for path in service.sessions.folder(session_id).iterdir())
+    files = sorted(path.name for path in service.sessions.folder(session_id).glob("[!.]*"))
     return {"name": session_id, "files": files, "expiry": SESSION_IDLE_SECONDS}
 
 

@@ -1,0 +1,47 @@
+"""What an annotator's viewer shows of a case, as far as the server knows. A click does not bring its mask along."""
+
+from dataclasses import dataclass, replace
+
+from vessel_tumor.imaging.geometry import Volume, resampled
+from vessel_tumor.workspace.cases import Case
+from vessel_tumor.workspace.shelf import Shelf, Shelved, Slot
+
+# A download does not say who asks for it, so it may be anyone's. No annotator's name holds a line break.
+ANYONE = "\n"
+# A label's name and a voxel.
+Click = list[str | int]
+
+
+@dataclass(frozen=True)
+class Screen:
+    shelf: Shelf
+    case: Case
+    annotator: str
+
+    def draft(self) -> Shelved | None:
+        return self.shelf.get(self.case, "sent", self.annotator) or self.shelf.get(self.case, "sent", ANYONE)
+
+    def shown(self) -> Shelved | None:
+        """Its facts may list the `clicks` last made on it, and those `spent`, whose effect it already holds."""
+        return self.shelf.get(self.case, "shown", self.annotator) or self.shelf.get(self.case, "shown", ANYONE)
+
+    def show(self, mask: Volume, sequence: str, model_version: str | None = None) -> None:
+        """With `model_version`, it is the draft that the label will be compared with."""
+        slots: tuple[Slot, ...] = ("sent", "shown") if model_version else ("shown",)
+        self.shelf.put(self.case, slots, self.annotator, self._shelved(mask, sequence, model_version=model_version))
+
+    def take_back(self, mask: Volume, sequence: str) -> None:
+        """A mask from the viewer. Slicer goes on sending the points whose effect is in it."""
+        facts = shown.facts if (shown := self.shown()) else {}
+        spent = [*facts.get("spent", ()), *facts.get("clicks", ())]
+        self.shelf.put(self.case, ("shown",), self.annotator, self._shelved(mask, sequence, spent=spent))
+
+    def note_clicks(self, shown: Shelved, clicks: list[Click]) -> None:
+        self.shelf.put(self.case, ("shown",), self.annotator, replace(shown, facts=shown.facts | {"clicks": clicks}))
+
+    def clear(self) -> None:
+        for key in (self.annotator, ANYONE):
+            self.shelf.drop(self.case, "shown", key)
+
+    def _shelved(self, mask: Volume, sequence: str, **facts: object) -> Shelved:
+        return Shelved(resampled(mask, self.case.grids[sequence], labels=True), sequence, facts)
