@@ -73,6 +73,16 @@ def test_slicers_default_id_gets_a_fresh_case_each_time_and_never_a_reserved_one
     assert picker.pick("random", PickOptions()).reason == "All 4 unlabelled cases are reserved."
 
 
+def test_a_lineup_made_ahead_gives_no_case_that_has_been_labelled_since(workspace, picker, tmp_path, monkeypatch):
+    monkeypatch.setattr("vessel_tumor.workflows.pick.MANY_CASES", 0)
+    assert pick(picker) == "a"
+    picker.line_up()
+    file = save(tmp_path / "label.nii.gz", (noise() > 150).astype(np.uint8))
+    submit_label(workspace, workspace.studies.view("b"), file, "final", {})
+    submit_label(workspace, workspace.studies.view("a"), file, "final", {"checked_slices": [3]})
+    assert [pick(picker) for _ in range(4)] == ["c", "d", "a", None]
+
+
 def test_a_partly_labelled_case_comes_again_after_the_others(workspace, picker, tmp_path):
     file = save(tmp_path / "label.nii.gz", (noise() > 150).astype(np.uint8))
     submit_label(workspace, workspace.studies.view("a"), file, "final", {"checked_slices": [3]})

@@ -171,7 +171,8 @@ class StudiesDatastore(Datastore):
 
     def write_views(self, case: Case) -> None:
         """Ahead of time, the files that a sample names."""
-        self._described(View(case).made_right_handed())
+        for view in (View(case).made_right_handed(), *(View(case, name) for name in case.sequences)):
+            self._file_of(view)
 
     def get_image_info(self, image_id: str) -> Info:
         return self._described(self._studies.view(image_id))

@@ -10,7 +10,7 @@ from contextlib import suppress
 from vessel_tumor.errors import Refusal
 from vessel_tumor.server.datastore import StudiesDatastore
 from vessel_tumor.workflows.assess import NEXT_IN_LINE, Assessor
-from vessel_tumor.workflows.pick import DEFAULT_STRATEGY, Picker
+from vessel_tumor.workflows.pick import Picker
 from vessel_tumor.workspace.cases import View
 
 logger = logging.getLogger(__name__)
@@ -38,7 +38,8 @@ class Groundwork:
         return self._drafting and not self._is_training()
 
     def make_ready(self, view: View) -> None:
-        self._handed_out.append(view)
+        if self._drafting:
+            self._handed_out.append(view)
         self._wake.set()
 
     def _work(self) -> None:
@@ -58,20 +59,22 @@ class Groundwork:
             self._wake.wait(SECONDS_BETWEEN_ROUNDS)
 
     def _round(self) -> bool:
-        """Whether nothing is left to do."""
-        while self._drafting and self._handed_out:
+        """Whether there was nothing to do."""
+        while self._handed_out:
             with suppress(Refusal):
                 self._assessor.make_ready(self._handed_out.popleft())
         self._assessor.look_for_cases()
         # A run's budget is the clock, and what it serves will need new scores anyway.
         if not self._drafting or self._is_training():
             return True
-        for case in self._picker.line(DEFAULT_STRATEGY)[:NEXT_IN_LINE]:
+        for case in self._picker.line()[:NEXT_IN_LINE]:
             with suppress(Refusal):
                 self._datastore.write_views(case)
         ends = time.monotonic() + SECONDS_BETWEEN_ROUNDS
+        idle = True
         for step in self._assessor.due():
             step()
+            idle = False
             if self._handed_out or time.monotonic() > ends:
-                return False
-        return True
+                break
+        return idle

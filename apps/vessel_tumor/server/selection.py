@@ -13,9 +13,10 @@ from vessel_tumor.server.jobs import Job, JobQueue
 from vessel_tumor.tasks import TASKS
 from vessel_tumor.workflows.assess import Assessor
 from vessel_tumor.workflows.drafts import Drafter
+from vessel_tumor.workflows.lineup import STRATEGIES
 from vessel_tumor.workflows.options import PickOptions
 from vessel_tumor.workflows.overview import timestamp
-from vessel_tumor.workflows.pick import STRATEGIES, Picker
+from vessel_tumor.workflows.pick import Picker
 
 logger = logging.getLogger(__name__)
 # Whoever asks for a ranking of a few cases that were never assessed would rather wait this long than get a guess.

@@ -19,8 +19,9 @@ from vessel_tumor.tasks import TASKS, Task
 from vessel_tumor.workflows.assess import Assessor
 from vessel_tumor.workflows.drafts import Drafter
 from vessel_tumor.workflows.interaction import BACKGROUND
+from vessel_tumor.workflows.lineup import STRATEGIES
 from vessel_tumor.workflows.options import ServerOptions
-from vessel_tumor.workflows.pick import STRATEGIES, Picker
+from vessel_tumor.workflows.pick import Picker
 from vessel_tumor.workspace.files import remove_idle
 from vessel_tumor.workspace.workspace import Workspace
 

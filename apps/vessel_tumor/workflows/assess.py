@@ -11,7 +11,7 @@ from vessel_tumor.learning.metrics import compared, mean_over_regions
 from vessel_tumor.tasks import TASKS
 from vessel_tumor.workflows.drafts import Drafter
 from vessel_tumor.workflows.examples import read_example
-from vessel_tumor.workflows.pick import DEFAULT_STRATEGY, Picker
+from vessel_tumor.workflows.pick import Picker
 from vessel_tumor.workspace.assessments import Assessment
 from vessel_tumor.workspace.cases import Case, View
 from vessel_tumor.workspace.reviews import Counted
@@ -35,10 +35,11 @@ class Assessor:
         self._resting: dict[str, float] = {}
 
     def look_for_cases(self) -> None:
-        """So that a request finds a large folder's list of cases, and of labels, at hand."""
+        """So that a request finds a large folder's cases listed and ranked."""
         self._drafter.give_way()
         self._workspace.studies.poll()
-        self._workspace.labels.finished(self._workspace.studies.at_hand.cases)
+        self._drafter.give_way()
+        self._picker.line_up()
 
     def due(self, *, whole_archive: bool = False) -> Iterator[Step]:
         """What is left to do, the most useful first."""
@@ -47,7 +48,7 @@ class Assessor:
         found = workspace.assessments.of_all(cases)
         served = {name: workspace.versions.served_id(task) for name, task in TASKS.items()}
         resting = {case_id for case_id, until in list(self._resting.items()) if until > time.monotonic()}
-        line = [case for case in self._picker.line(DEFAULT_STRATEGY) if case.id not in resting]
+        line = [case for case in self._picker.line() if case.id not in resting]
         if not whole_archive:
             room = max(0, FETCHED_AHEAD - sum(case.fetched for case in line))
             wanted = {case.id for case in [case for case in line if not case.fetched][:room]}
@@ -79,6 +80,7 @@ class Assessor:
         """For someone who asks: every case that is there by now, in an archive too."""
         self._resting.clear()
         self._workspace.studies.refresh()
+        self._picker.line_up()
         return list(self.due(whole_archive=True))
 
     def make_ready(self, view: View) -> None:

@@ -88,7 +88,7 @@ class Case:
     def reference(self) -> str:
         return next(iter(self.sequences))
 
-    @property
+    @cached_property
     def task(self) -> Task:
         return task_of(self.reference)
 

@@ -5,7 +5,7 @@ import json
 import re
 import sqlite3
 import tempfile
-from collections import defaultdict
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -35,6 +35,7 @@ PARTIAL = "partial"
 SET_ASIDE = "annotator_"
 # With a number, an edit in the Reviewer.
 CORRECTION = "version_"
+COARSEST_TICK_NS = 3 * 10**9
 STOCK_INDEX = "datastore_v2.json"
 
 
@@ -73,6 +74,7 @@ class LabelStore:
     def __init__(self, studies: Path, database: Database, history: Path) -> None:
         self._folder = studies / "labels"
         self._fits: dict[Path, tuple[object, bool]] = {}
+        self._listed: dict[str, tuple[object, dict[str, list[Path]]]] = {}
         self._seg_refusals: dict[str, str | None] = {}
         self._database = database
         self._history = history
@@ -83,11 +85,19 @@ class LabelStore:
 
     def files(self, tag: str) -> dict[str, list[Path]]:
         """The tag's files by folded stem."""
-        found = defaultdict(list)
-        for path in (self._folder / tag).glob("[!.]*"):
+        folder = self._folder / tag
+        stamp, known = stamp_of(folder), self._listed.get(tag)
+        if known and known[0] == stamp:
+            return known[1]
+        # A second change within one tick of the file system's clock would leave the folder's stamp as it is.
+        settled = stamp and time.time_ns() - stamp[1] > COARSEST_TICK_NS
+        found: dict[str, list[Path]] = {}
+        for path in folder.glob("[!.]*"):
             stem, extension = split_name(path.name)
             if extension:
-                found[folded(stem)].append(path)
+                found.setdefault(folded(stem), []).append(path)
+        if settled:
+            self._listed[tag] = stamp, found
         return found
 
     def find(self, cases: Iterable[Case], tag: str) -> dict[str, list[Path]]:

@@ -6,8 +6,8 @@ from fastapi import APIRouter, Header
 
 from vessel_tumor.errors import NotFound
 from vessel_tumor.server.routes import Params, Served
+from vessel_tumor.workflows.lineup import DEFAULT_STRATEGY
 from vessel_tumor.workflows.overview import overview
-from vessel_tumor.workflows.pick import DEFAULT_STRATEGY
 from vessel_tumor.workspace.label_info import annotator_of
 
 router = APIRouter()
