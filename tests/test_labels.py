@@ -190,7 +190,7 @@ def annotate(studies, writer):
 def test_writers_in_several_processes_lose_nothing(workspace, studies, case):
     # The imports take longer than the test, so they are made once for all four.
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["vessel_tumor.workflows.examples", "monailabel.client"])
+    context.set_forkserver_preload(["vessel_tumor.learning.patches", "vessel_tumor.workflows.submit", "SimpleITK"])
     with ProcessPoolExecutor(4, context) as pool:
         list(pool.map(annotate, [studies] * 4, range(4)))
     history = workspace.labels.history(case, "final")

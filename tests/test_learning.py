@@ -142,15 +142,18 @@ def test_elastic_augmentation_bends_image_and_label_alike():
 def test_background_does_not_swamp_uncertainty():
     lesion = np.full(500, 0.7)
     padded = np.concatenate([lesion, np.full(5_000_000, 0.002)])
-    assert expected_error([padded]) == expected_error([lesion]) > expected_error([np.full(500, 0.99)])
+    assert (
+        expected_error(TUMOR, [padded]) == expected_error(TUMOR, [lesion]) > expected_error(TUMOR, [np.full(500, 0.99)])
+    )
+    assert expected_error(VESSEL, [padded]) == pytest.approx(1 - 2 * 0.7 / 1.7, abs=0.01)
 
 
 def test_a_small_region_counts_as_much_as_a_large_one_and_an_empty_mask_is_not_certain():
     whole, small = np.full(100_000, 0.99), np.zeros(100_000)
     small[:200] = 0.6
-    assert expected_error([whole, small]) == pytest.approx(0.5, abs=0.02)
-    assert expected_error([whole, whole]) == expected_error([whole, 0 * small]) == 0
-    assert expected_error([0 * small, 0 * small]) == 0.5
+    assert expected_error(TUMOR, [whole, small]) == pytest.approx(0.5, abs=0.02)
+    assert expected_error(TUMOR, [whole, whole]) == expected_error(TUMOR, [whole, 0 * small]) == 0
+    assert expected_error(TUMOR, [0 * small, 0 * small]) == 0.5
 
 
 def test_scores_show_a_class_that_is_never_found():

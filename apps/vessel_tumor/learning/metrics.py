@@ -11,8 +11,8 @@ from vessel_tumor.tasks import Task
 NEGLIGIBLE = 0.05
 # Keeps a few doubtful voxels of an absent region from counting as total failure.
 STEADYING_VOXELS = 5
-# A network is far surer of itself on a new patient than it should be. Fitted on the glioma pool: what it marks with
-# less than this probability is as good as wrong, and of what it nearly marks, this share of the probability is real.
+# On a new patient, a network is far surer of a lesion than it should be. Fitted on the glioma pool: what it marks
+# with less than this probability is as good as wrong, and of what it nearly marks, this share is real.
 SURE = 0.9
 MISSED_SHARE = 0.3
 # An empty mask is either wholly right or wholly wrong.
@@ -83,11 +83,13 @@ def mean_over_regions(task: Task, scores: Mapping[str, float | None]) -> float:
     return float(np.mean([as_number(scores[region]) for region in task.regions if region in scores]))
 
 
-def expected_error(regions: Sequence[np.ndarray]) -> float:
-    """An estimate of 1 - Dice from nested regions' probabilities. Each region counts alike, whatever its size."""
+def expected_error(task: Task, regions: Sequence[np.ndarray]) -> float:
+    """1 - Dice against a guess at the truth, from nested regions' probabilities. Each region counts alike."""
     plausible = regions[0] > NEGLIGIBLE
     nested = np.minimum.accumulate([region[plausible] for region in regions])
-    marked, sure = (np.count_nonzero(nested > level, axis=1) for level in (0.5, SURE))
-    missed = MISSED_SHARE * nested.sum(1, float, where=(nested > NEGLIGIBLE) & (nested <= 0.5))
-    error = 1 - np.mean((2 * sure + STEADYING_VOXELS) / (marked + sure + missed + STEADYING_VOXELS))
-    return float(error if marked[0] else max(error, NOTHING_FOUND))
+    marked = nested > 0.5
+    # Much of a thin vessel is wall, where a middling probability is no doubt but the share of a voxel.
+    truth = nested if task.tubular else np.where(marked, nested > SURE, MISSED_SHARE * nested)
+    shared, total = truth.sum(1, float, where=marked), truth.sum(1, float, where=nested > NEGLIGIBLE) + marked.sum(1)
+    error = 1 - np.mean((2 * shared + STEADYING_VOXELS) / (total + STEADYING_VOXELS))
+    return float(error if marked[0].any() else max(error, NOTHING_FOUND))

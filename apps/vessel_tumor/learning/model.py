@@ -88,7 +88,7 @@ class Model:
         probabilities(engine, recipe, prepared.image[:, wanted], out=regions[:, wanted])
         if not regions.sum().isfinite():
             raise Refusal("The model's output is not finite: its weights are damaged.")
-        uncertainty = expected_error([region.numpy() for region in regions[: len(values)]])
+        uncertainty = expected_error(task, [region.numpy() for region in regions[: len(values)]])
         evidence = Evidence.of(prepared, regions[: len(values)], scan.grid)
         labels = np.zeros(scan.grid.shape, np.uint8, order="F")
         for index, value in enumerate(values.values()):
