@@ -2,10 +2,12 @@
 
 import io
 import os
+import re
 import shutil
 from contextlib import contextmanager
 from pathlib import Path
 
+import nibabel as nib
 import numpy as np
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
@@ -24,10 +26,9 @@ VIEWPORT = (
 
 @contextmanager
 def chromium():
-    """One profile, so that the viewer's scripts are compiled once."""
     expect.set_options(timeout=PATIENCE_MILLISECONDS)
     with sync_playwright() as playwright, playwright.chromium.launch(executable_path=PROGRAM, args=FLAGS) as browser:
-        context = browser.new_context(viewport={"width": 1000, "height": 640})
+        context = browser.new_context()
         context.set_default_timeout(PATIENCE_MILLISECONDS)
         yield context
 
@@ -45,9 +46,30 @@ class Viewer:
         self.questions.append(dialog.message or dialog.type)
         dialog.accept() if self.answers and self.answers.pop(0) else dialog.dismiss()
 
-    def open(self, mode="", study=None, series=None):
-        query = f"?StudyInstanceUIDs={study}" if study else ""
-        self.page.goto(f"{self.url}/ohif/{mode}{query}" + (f"&initialSeriesInstanceUID={series}" if series else ""))
+    def open(self, mode="", study=None, size=(1000, 640)):
+        """OHIF takes long to load, so a tab that has it goes there as the study list's buttons do."""
+        address = f"{self.url}/ohif/{mode}" + (f"?StudyInstanceUIDs={study}" if study else "")
+        self.page.set_viewport_size({"width": size[0], "height": size[1]})
+        if self.page.url.startswith(self.url):
+            self.page.evaluate(
+                "(to) => { history.pushState(history.state, '', to); dispatchEvent(new PopStateEvent('popstate')); }",
+                address,
+            )
+        else:
+            self.page.goto(address)
+
+    def leave(self):
+        """For the study list, with no name and no work."""
+        self.page.unroute_all()
+        self.answers = [True]
+        self.open()
+        self.page.get_by_text("Study List", exact=True).wait_for()
+        self.give_name("")
+        self.questions, self.answers = [], []
+
+    def give_name(self, name):
+        self.part("name").fill(name)
+        self.part("name").blur()
 
     def part(self, name):
         return self.page.locator(f"#vt-{name}")
@@ -65,10 +87,10 @@ class Viewer:
         self.press(name, answer)
         return self.message()
 
-    def next_case(self, task):
+    def next_case(self, task, button="Next case"):
         self.part("wanted").locator("option", has_text=task).wait_for(state="attached")
         self.part("wanted").select_option(task)
-        return self.do("Next case")
+        return self.do(button)
 
     @property
     def segments(self):
@@ -77,6 +99,15 @@ class Viewer:
     @property
     def slice_number(self):
         return self.page.locator("[data-cy=viewport-overlay-bottom-right]")
+
+    def shown_number(self):
+        return int(re.search(r"\((\d+)/", self.slice_number.text_content())[1])
+
+    def listed_slices(self, state):
+        return [int(text.split()[0]) for text in self.part("slices").locator(f".{state}").all_inner_texts()]
+
+    def tick(self, number):
+        self.page.get_by_label(f"Slice {number} checked").check()
 
     def segment_names(self):
         self.segments.first.wait_for()
@@ -143,13 +174,18 @@ class Viewer:
     def choose_tool(self, name):
         self.page.locator(f"[data-cy={name}]").click()
 
+    def _pixel_of(self, point):
+        box, matrix = self._placement()
+        return np.linalg.lstsq(matrix[:, :2], point - matrix[:, 2], rcond=None)[0] + [box["x"], box["y"]]
+
+    def click(self, point):
+        """Goes to the RAS point's slice, and clicks on it."""
+        self.go_to(point)
+        self.page.mouse.click(*self._pixel_of(point))
+
     def drag(self, start, end):
         """Between two RAS points of the slice on show."""
-        box, matrix = self._placement()
-        first, last = (
-            np.linalg.lstsq(matrix[:, :2], point - matrix[:, 2], rcond=None)[0] + [box["x"], box["y"]]
-            for point in (start, end)
-        )
+        first, last = self._pixel_of(start), self._pixel_of(end)
         mouse = self.page.mouse
         mouse.move(*first)
         mouse.down()
@@ -161,3 +197,51 @@ class Viewer:
     def keep_screenshot(self, name):
         if folder := os.environ.get("VESSEL_TUMOR_SCREENSHOTS"):
             self.page.screenshot(path=Path(folder, f"{name}.png"))
+
+
+class StockPanel:
+    """MONAI Label's own panel, connected."""
+
+    def __init__(self, viewer, study):
+        self._viewer, self.page = viewer, viewer.page
+        viewer.open("monai-label", study, size=(1300, 400))
+        self.series = wait_for(viewer.shown_series)
+        self.page.locator(".settingsTable button").click()
+
+    def tab(self, title):
+        return self.page.locator(".tab", has_text=title)
+
+    def choose(self, title, option):
+        self.tab(title).locator(".tab-label").click()
+        self.tab(title).locator("select").select_option(option)
+
+    def mark(self, label, point):
+        """Only the chosen label's points are drawn."""
+        marks = self.page.locator(".svg-layer circle")
+        self.tab("Point Prompts").get_by_role("cell", name=label, exact=True).click()
+        expect(marks).to_have_count(0)
+        self._viewer.click(point)
+        marks.first.wait_for(state="attached")
+
+    def run(self, title):
+        self.tab(title).get_by_role("button", name="Run").click()
+
+    def mask_after(self, title, values):
+        """Runs the tab's model. Gives the mask where OHIF places it, with each segment's value taken from its name."""
+        with self.page.expect_console_message(lambda message: "updated the segmentation" in message.text):
+            self.run(title)
+        shape, corners, marked, names = self.page.evaluate(
+            """() => { const { segmentationService: service } = services;
+            const { dimensions, imageData, voxelManager } = service.getLabelmapVolume("1");
+            const corners = [[1, 0, 0], [0, 1, 0], [0, 0, 1], [0, 0, 0]].map((at) => [...imageData.indexToWorld(at)]);
+            const [marked, names] = [[], []], { segments } = service.getSegmentation("1");
+            voxelManager.getCompleteScalarDataArray().forEach((value, at) => {
+                if (value) marked.push(at), names.push(segments[value].label);
+            });
+            return [dimensions, corners, marked.join(" "), names.join(" ")]; }"""
+        )
+        voxels, affine = np.zeros(np.prod(shape), np.uint8), np.eye(4)
+        voxels[list(map(int, marked.split()))] = [values[name] for name in names.split()]
+        affine[:3] = (np.array(corners) * OTHER_AXES).T
+        affine[:3, :3] -= affine[:3, 3:]
+        return nib.Nifti1Image(voxels.reshape(shape, order="F"), affine)

@@ -1,6 +1,7 @@
 """MONAI Label's build of OHIF, with this app's settings and its labelling mode."""
 
 import re
+import zlib
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -11,10 +12,14 @@ from fastapi import APIRouter, Response
 from fastapi.responses import FileResponse, RedirectResponse
 
 from vessel_tumor.errors import NotFound
+from vessel_tumor.imaging.checked import whole_slices
+from vessel_tumor.imaging.geometry import Volume, resampled
 from vessel_tumor.server.routes import Served
 from vessel_tumor.tasks import TASKS
+from vessel_tumor.workflows.overview import timestamp
+from vessel_tumor.workflows.provenance import carried
 from vessel_tumor.workspace.dicom_cases import case_id
-from vessel_tumor.workspace.labels import FINAL
+from vessel_tumor.workspace.labels import FINAL, PARTIAL
 
 router = APIRouter(include_in_schema=False)
 BUNDLED = Path(monailabel.__file__).parent / "endpoints" / "static" / "ohif"
@@ -22,11 +27,56 @@ OWN = Path(__file__).parents[1] / "viewer"
 # Browsers refuse modules of another type, and some systems register .js as plain text.
 MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".wasm": "application/wasm"}
 FROM_OTHER_HOSTS = re.compile(r'<link [^>]*href="https://[^>]*>|@import url\(https://[^)]*\);')
-MAIN_SCRIPT = re.compile(r"app\.bundle\.\w+\.js")
-# OHIF's SEG writer sorts the images by position but not the mask's slices, which mirrors the mask of most series.
-SORTED, UNSORTED = b"return b[0] - a[0];", b"return 0;"
 # The page shows patients' data, so the browser is told to contact no other host, whatever a script asks for.
 POLICY = "default-src 'self' 'unsafe-inline' 'unsafe-eval' blob: data:; frame-ancestors 'self'"
+
+
+def _query_for(mends: dict[str, str]) -> str:
+    """A browser may hold the script as a stock server on this port, or an earlier release, sent it."""
+    return f"?mended={zlib.crc32(repr(mends).encode()):x}"
+
+
+MAIN_SCRIPT, PANEL_SCRIPT = "app.bundle.af87d1dd396d277eac89.js", "3933.bundle.92d0a0e9bc7e6861b7c9.js"
+# Each text of the MONAI Label panel's script, with what takes its place.
+PANEL_MENDS = {
+    "strategy: 'random',": "strategy: 'auto',",
+    "onChange: this.onChangeStrategy,": "onChange: event => this.setState({ strategy: event.target.value }),",
+    # The panel cannot submit, so under a name it would be handed its reserved case for ever.
+    "next_sample(strategy, params);": "next_sample(strategy, { ...params, client_id: 'ohif' });",
+    # With no case left, it offers to open the study "undefined".
+    "this.uiModelService.show({": """
+        if (!response.data.id) return this.notification.show({ title: 'No sample', message: response.data.reason });
+        this.uiModelService.show({""",
+    # Clicks go on from the mask that this id was shown, which must be the one on this page.
+    "params.restore_label_idx = false;": """
+        params.restore_label_idx = false;
+        params.client_id = window.stockPanelId ??= `ohif-${Math.random().toString(36).slice(2)}`;""",
+    # In a low window, the lower labels are out of reach.
+    'className: "monaiLabelPanel"': (
+        'className: "monaiLabelPanel",'
+        "style: { maxHeight: 'calc(100vh - 100px)', overflowY: 'auto', position: 'relative' }"
+    ),
+    # Without a label, points are sent under the name "null".
+    "clickPoints[currentLabel] = manager.saveAnnotations(": """
+        if (!currentLabel) return this.notification.show({ title: 'No label', message: 'Pick a label, then click.' });
+        clickPoints[currentLabel] = manager.saveAnnotations(""",
+    # Another tool's annotation, with no point beside it, jams the Run button.
+    "clickPoints[label][uid]['ProbeMONAILabel'];": "clickPoints[label][uid]['ProbeMONAILabel'] ?? [];",
+    # The options outlive a request, and would bring back points that were cleared.
+    "params['background'] = [];": "for (const label of ['background', ...info.labels]) params[label] = [];",
+    # It keeps only the classes that were clicked on, and takes `background` for one of the model's.
+    "this.props.updateView(response, model, label_names, true, label_class_unknown, sidx);": (
+        "this.props.updateView(response, model, info.modelLabelNames[model]);"
+    ),
+}
+MENDS = {
+    PANEL_SCRIPT: PANEL_MENDS,
+    MAIN_SCRIPT: {
+        # The SEG writer sorts the images by position but not the mask's slices, which mirrors most series' masks.
+        "return b[0] - a[0];": "return 0;",
+        '}[chunkId] + ".js";': f'}}[chunkId] + ".js" + (chunkId == 3933 ? "{_query_for(PANEL_MENDS)}" : "");',
+    },
+}
 
 
 @cache
@@ -42,7 +92,10 @@ def _files() -> dict[str, Path]:
 
 @cache
 def _mended(script: Path) -> bytes:
-    return script.read_bytes().replace(SORTED, UNSORTED)
+    text = script.read_text(encoding="utf-8")
+    for stock, own in MENDS[script.name].items():
+        text = text.replace(stock, own)
+    return text.encode()
 
 
 @router.get("/ohif")
@@ -62,10 +115,29 @@ def usual_series(service: Served, study: str) -> str:
     for task in sorted(TASKS.values(), key=lambda task: -len(task.sequences)):
         with suppress(NotFound):
             view = service.workspace.studies.view(case_id(study, task))
-            drawn_on = service.workspace.labels.info(view.case, FINAL).get("sequence", "")
+            labels = service.workspace.labels
+            drawn_on = (labels.info(view.case, FINAL) or labels.info(view.case, PARTIAL)).get("sequence", "")
             if series := view.case.sequences.get(drawn_on, view.source).series:
                 return series.uid
     raise NotFound("No series of this study is known as one that a model uses. Say what they are under Choose series.")
+
+
+@router.get("/ohif/reservation.json")
+def reservation(service: Served, image: str) -> dict[str, str] | None:
+    """The page knows a case only by its series."""
+    workspace = service.workspace
+    held = workspace.reservations.current().get(workspace.studies.catalog.view(image).case.id)
+    return {"annotator": held.annotator, "until": timestamp(held.until)} if held else None
+
+
+@router.get("/ohif/checked-slices.json")
+def checked_slices(service: Served, image: str) -> list[int]:
+    """Of the partial label, for when no model gives a draft to go on with."""
+    workspace, view = service.workspace, service.workspace.studies.view(image)
+    label = carried(workspace, view.case, workspace.labels.read(view.case, PARTIAL), view.sequence)
+    if label.checked is None:
+        return list(range(view.grid.shape[2]))
+    return whole_slices(resampled(Volume(label.checked, label.volume.grid), view.grid, labels=True).voxels, 2)
 
 
 @router.get("/ohif/{address:path}")
@@ -75,12 +147,11 @@ def viewer_file(address: str) -> Response:
     if not path:
         raise NotFound(f"The viewer has no file {address!r}.")
     headers, media_type = {"Content-Security-Policy": POLICY}, MEDIA_TYPES.get(path.suffix)
-    if MAIN_SCRIPT.fullmatch(path.name):
+    if path.name in MENDS:
         return Response(_mended(path), media_type=media_type, headers=headers | {"Cache-Control": "max-age=86400"})
     if path.suffix in (".html", ".css") or path.is_relative_to(OWN):
         # These keep their names from one release to the next.
         text = FROM_OTHER_HOSTS.sub("", path.read_text(encoding="utf-8"))
-        # A browser may still hold the unmended script, from a stock server on this port.
-        text = MAIN_SCRIPT.sub(r"\g<0>?mended", text)
+        text = text.replace(MAIN_SCRIPT, MAIN_SCRIPT + _query_for(MENDS[MAIN_SCRIPT]))
         return Response(text, media_type=media_type, headers=headers | {"Cache-Control": "no-cache"})
     return FileResponse(path, media_type=media_type, headers=headers)

@@ -1,6 +1,6 @@
 // One label as an OHIF segmentation, on the series that it is drawn on.
 
-import { sameGrid, stackOf } from "./grid.js";
+import { centreOf, nearest, sameGrid, stackOf, voxelAt } from "./grid.js";
 
 export const titleOf = (series) => `${series.SeriesNumber ?? "?"}: ${series.SeriesDescription}`;
 
@@ -22,6 +22,7 @@ export class Canvas {
   #id = null;
   // Where a new label is first shown.
   #firstImage = null;
+  #numbers;
 
   /** `series` is one of OHIF's display sets. */
   constructor({ servicesManager, extensionManager }, series) {
@@ -35,6 +36,12 @@ export class Canvas {
           "drawn on it. Label another series, or use 3D Slicer.",
       );
     }
+    this.#numbers = new Map(this.#archive.getImageIdsForDisplaySet(series).map((imageId, at) => [imageId, at + 1]));
+  }
+
+  /** As OHIF counts it, in the viewport's corner. */
+  numberOf(slice) {
+    return this.#numbers.get(this.grid.imageIds[slice]);
   }
 
   #gridOf(series) {
@@ -61,6 +68,49 @@ export class Canvas {
     const segments = Object.entries(this.#segmentation.segments);
     const names = Object.fromEntries(segments.map(([value, segment]) => [value, segment.label]));
     return { voxels, names, grid: this.grid };
+  }
+
+  /** Carries out each [place, from, to] whose voxel still holds `from`, but on the spared slices. Returns those. */
+  change(changes, spared) {
+    if (!this.#segmentation) return [];
+    const { segments } = this.#segmentation;
+    const slices = this.#slices();
+    const area = slices[0].length;
+    const made = changes.filter(([at, from]) => {
+      const slice = Math.floor(at / area);
+      return !spared.has(slice) && slices[slice][at % area] === from && !segments[from]?.locked;
+    });
+    for (const [at, , to] of made) slices[Math.floor(at / area)][at % area] = to;
+    cornerstoneTools.segmentation.triggerSegmentationEvents.triggerSegmentationDataModified(this.#id);
+    return made;
+  }
+
+  isShownIn(viewportId) {
+    const { segmentationService } = this.#services;
+    return (
+      Boolean(this.#segmentation) && segmentationService.getViewportIdsWithSegmentation(this.#id).includes(viewportId)
+    );
+  }
+
+  get activeSegment() {
+    return Object.values(this.#segmentation.segments).find((segment) => segment.active)?.label;
+  }
+
+  /** The active viewport, if it shows the label slice by slice. */
+  get #stack() {
+    const viewportId = this.#services.viewportGridService.getActiveViewportId();
+    const viewport = this.#services.cornerstoneViewportService.getCornerstoneViewport(viewportId);
+    return viewport?.type === "stack" && this.isShownIn(viewportId) ? viewport : null;
+  }
+
+  get shownSlice() {
+    const imageId = this.#stack?.getCurrentImageId();
+    return (imageId && voxelAt(this.grid, centreOf(imageId))?.[2]) ?? null;
+  }
+
+  showSlice(slice) {
+    const viewport = this.#stack;
+    if (viewport) jumpTo(viewport, nearest(viewport.getImageIds(), centreOf(this.grid.imageIds[slice])));
   }
 
   async replace(mask) {
@@ -113,7 +163,7 @@ export class Canvas {
     if (!this.liesOn(displaySetService.getDisplaySetByUID(shown))) {
       return segmentationService.clearSegmentationRepresentations(viewportId);
     }
-    if (!segmentationService.getViewportIdsWithSegmentation(this.#id).includes(viewportId)) {
+    if (!this.isShownIn(viewportId)) {
       await segmentationService.addSegmentationRepresentation(viewportId, {
         segmentationId: this.#id,
         type: "Labelmap",

@@ -42,8 +42,12 @@ function allowEmptySegments(segmentationService) {
   };
 }
 
-/** The stock MONAI Label panel copies every mask into the voxels of the series that was shown when it connected. */
+/**
+ * The stock MONAI Label panel copies every mask into the voxels of the series that was shown when it connected.
+ * It also hides the server's reason for a refusal.
+ */
 function guardStockDrafts({ segmentationService, uiNotificationService }) {
+  const warn = (message) => uiNotificationService.show({ type: "error", title: "No draft", message, duration: 15000 });
   const { open } = XMLHttpRequest.prototype;
   XMLHttpRequest.prototype.open = function (method, address, ...rest) {
     const { pathname, searchParams } = new URL(address, location.href);
@@ -52,9 +56,10 @@ function guardStockDrafts({ segmentationService, uiNotificationService }) {
     const owner = labelmap && cornerstone.metaData.get("instance", labelmap.referencedImageIds[0]).SeriesInstanceUID;
     if (owner && owner !== searchParams.get("image")) {
       const message = "This panel drafts on one series only. Reload the page, show the series, then connect.";
-      uiNotificationService.show({ type: "error", title: "No draft", message, duration: 15000 });
+      warn(message);
       throw new Error(message);
     }
+    if (labelmap) this.addEventListener("load", () => this.status >= 400 && warn(reasonOf(this) ?? this.statusText));
     return open.call(this, method, address, ...rest);
   };
 }

@@ -19,10 +19,19 @@ function pointOf({ origin, steps }, index) {
   );
 }
 
-function liesAt({ origin, steps: [a, b, c] }, point, index) {
+function indexOf({ origin, steps: [a, b, c] }, point) {
   const offset = times(minus(point, origin), 1 / dot(a, cross(b, c)));
-  const found = [cross(b, c), cross(c, a), cross(a, b)].map((row) => dot(row, offset));
-  return minus(found, index).every((error) => Math.abs(error) < TOLERANCE);
+  return [cross(b, c), cross(c, a), cross(a, b)].map((row) => dot(row, offset));
+}
+
+function liesAt(grid, point, index) {
+  return minus(indexOf(grid, point), index).every((error) => Math.abs(error) < TOLERANCE);
+}
+
+/** The [column, row, slice] that holds the point, or null if none does. */
+export function voxelAt(grid, point) {
+  const voxel = indexOf(grid, point).map(Math.round);
+  return voxel.every((index, axis) => index >= 0 && index < grid.shape[axis]) ? voxel : null;
 }
 
 /** Whether `part` has the voxels of `grid`, from this slice on. */

@@ -1,11 +1,12 @@
 // The labelling mode: OHIF's Segmentation mode, with this app's panel in place of its list of series.
 
+import { ROUTE, showProgress, showStanding, startCasesSection } from "./cases.js";
+import { addClickTools } from "./clicks.js";
 import { Loop } from "./loop.js";
-import { attempt, options, panel, part, say, showFacts } from "./panel.js";
+import { attempt, panel, part, say, showFacts } from "./panel.js";
 import * as server from "./server.js";
 import { startTrainingSection } from "./training.js";
 
-const ROUTE = "label";
 const BRUSH_RADIUS_MM = 3;
 const STROKE_PAUSE_MILLISECONDS = 300;
 const tasks = server.tasks();
@@ -13,52 +14,26 @@ let loop = null;
 // Unsaved work, while the study that it belongs to opens again.
 let rescued = null;
 
-async function showProgress() {
-  const info = await server.info();
-  part("progress").textContent = `${info.datastore.completed} of ${info.datastore.total} labelled`;
-  return info;
-}
-
-async function nextCase() {
-  say("Choosing a case…");
-  const sample = await server.nextCase(part("strategy").value, part("wanted").value);
-  const skipped = Object.entries(sample.skipped ?? {}).map(([id, reason]) => `Skipped ${id}: ${reason}`);
-  if (!sample.id) {
-    showFacts(skipped);
-    return say("No case is left to label.");
-  }
-  if (!sample.StudyInstanceUID) throw new Error("OHIF needs a DICOMweb archive. Give its address as --studies.");
-  if (loop && !loop.mayDiscard()) return say("Your changes are kept.");
-  loop = null;
-  const query = { StudyInstanceUIDs: sample.StudyInstanceUID, initialSeriesInstanceUID: sample.SeriesInstanceUID };
-  // A new page frees the last study's memory.
-  location.assign(`/ohif/${ROUTE}?${new URLSearchParams(query)}`);
-  await new Promise(() => {});
-}
-
-function save() {
+function save(whole) {
   attempt(async () => {
-    if (!(await loop.save())) return;
+    const outcome = await loop.save(whole);
+    if (!outcome) return;
     await showProgress().catch(() => {});
-    say("Saved, and counted as this case's label.", "done");
+    // Slices that were left out are still unsaved, and the message must outlast that.
+    say(outcome, loop?.unsaved ? "" : "done");
   }, "Not saved.");
 }
 
 const startEmpty = () => attempt(() => loop.startEmpty());
 
-/** Keeps a drop-down's choice from one case to the next. */
-function remember(select) {
-  const kept = sessionStorage.getItem(select.id);
-  if (kept) select.value = kept;
-  select.onchange = () => sessionStorage.setItem(select.id, select.value);
-}
-
 function startPanel() {
   document.body.prepend(panel);
-  part("next").onclick = () => attempt(nextCase);
   part("draft").onclick = () => attempt(() => loop.draft(), "No draft.");
   part("empty").onclick = startEmpty;
-  part("save").onclick = save;
+  part("undo").onclick = () => attempt(() => loop.takeBackClick());
+  part("suggest").onclick = () => attempt(() => loop.suggestSlices(), "No suggestions.");
+  part("save").onclick = () => save();
+  part("whole").onclick = () => save(true);
   part("move").onclick = () => attempt(() => loop.mayDiscard() && loop.workOn(loop.list.shown));
   addEventListener("beforeunload", (event) => (rescued || loop?.unsaved) && event.preventDefault());
   // A page that was left for the next case is of no use when Back revives it.
@@ -66,9 +41,10 @@ function startPanel() {
   attempt(async () => {
     const models = Object.keys(await tasks);
     startTrainingSection(models);
-    part("wanted").append(...options(models));
-    part("strategy").append(...options(Object.keys((await showProgress()).strategies)));
-    [part("wanted"), part("strategy")].forEach(remember);
+    await startCasesSection(models, {
+      askToDiscard: () => (loop ? loop.askToDiscard() : () => true),
+      abandon: () => (loop = null),
+    });
   });
 }
 
@@ -88,7 +64,7 @@ function override(target, own) {
 /** There is only one label: OHIF's ways to add, store and delete one lead here, and it brings back none itself. */
 function takeOverSegmentations({ commandsManager, servicesManager }) {
   return [
-    override(commandsManager.getContext("SEGMENTATION"), { storeSegmentation: { commandFn: save } }),
+    override(commandsManager.getContext("SEGMENTATION"), { storeSegmentation: { commandFn: () => save() } }),
     override(commandsManager.getContext("CORNERSTONE"), {
       createLabelmapForViewport: { commandFn: startEmpty },
       deleteSegmentation: { commandFn: () => loop.mayDiscard() && loop.removeLabel() },
@@ -104,7 +80,12 @@ function watch({ cornerstoneViewportService, viewportGridService, segmentationSe
     timer = setTimeout(() => loop?.refresh(), STROKE_PAUSE_MILLISECONDS);
   };
   const on = (service, event, listener) => service.subscribe(service.EVENTS[event], listener).unsubscribe;
+  const { STACK_NEW_IMAGE } = cornerstone.Enums.Events;
+  const followSlice = () => loop?.sliceChanged();
+  // It does not bubble.
+  document.addEventListener(STACK_NEW_IMAGE, followSlice, true);
   return [
+    () => document.removeEventListener(STACK_NEW_IMAGE, followSlice, true),
     on(cornerstoneViewportService, "VIEWPORT_DATA_CHANGED", ({ viewportId }) => loop?.viewportChanged(viewportId)),
     on(viewportGridService, "ACTIVE_VIEWPORT_ID_CHANGED", refreshSoon),
     on(segmentationService, "SEGMENTATION_DATA_MODIFIED", refreshSoon),
@@ -133,7 +114,11 @@ async function modeFactory({ loadModules }) {
       address = location.href;
       panel.hidden = false;
       narrowBrushes(ohif.servicesManager.services.toolbarService);
-      undoings = [...takeOverSegmentations(ohif), ...watch(ohif.servicesManager.services)];
+      undoings = [
+        ...takeOverSegmentations(ohif),
+        ...watch(ohif.servicesManager.services),
+        addClickTools(ohif, (...click) => loop?.click(...click)),
+      ];
     },
 
     onSetupRouteComplete(ohif) {
@@ -164,6 +149,7 @@ async function modeFactory({ loadModules }) {
       part("case").hidden = part("study").hidden = true;
       say("");
       showFacts([]);
+      showStanding(null);
       stock.onModeExit(ohif);
       undoings.forEach((undo) => undo());
     },

@@ -4,28 +4,51 @@ const LAYOUT = `
   <link rel="stylesheet" href="/ohif/panel.css">
   <section>
     <h2>Cases <small id="vt-progress"></small></h2>
+    <div class="vt-row"><input id="vt-name" aria-label="Your name" placeholder="Your name" maxlength="200"></div>
     <div class="vt-row">
       <select id="vt-wanted" aria-label="Task of the next case"><option value="any">any task</option></select>
       <select id="vt-strategy" aria-label="Strategy"></select>
     </div>
-    <button id="vt-next">Next case</button>
+    <fieldset class="vt-row">
+      <button id="vt-next">Next case</button>
+      <button id="vt-skip">Skip</button>
+    </fieldset>
+    <small id="vt-reason"></small>
+    <p id="vt-reserved" class="vt-warning"></p>
   </section>
   <section id="vt-case" hidden>
     <h2>Label <small id="vt-title"></small></h2>
-    <div class="vt-row">
-      <button id="vt-draft">New draft</button>
-      <button id="vt-empty">Start empty</button>
-    </div>
-    <button id="vt-save" class="main">Save label</button>
-    <div id="vt-unsaved" hidden>Unsaved changes</div>
+    <fieldset>
+      <div class="vt-row">
+        <button id="vt-draft">New draft</button>
+        <button id="vt-empty">Start empty</button>
+      </div>
+      <div class="vt-row">
+        <span>Click to</span>
+        <button id="vt-add" title="Click a missed part to add it to the active segment">Add</button>
+        <button id="vt-remove" title="Click a false part to remove it">Remove</button>
+        <button id="vt-undo" title="Take back" aria-label="Take back the last click" disabled>↶</button>
+      </div>
+      <div class="vt-row">
+        <button id="vt-suggest">Suggest slices</button>
+        <label><input id="vt-tick" type="checkbox" disabled> <span id="vt-ticking">Slice checked</span></label>
+      </div>
+      <div id="vt-slices"></div>
+      <div class="vt-row">
+        <button id="vt-save" class="main">Save label</button>
+        <button id="vt-whole" hidden>Save whole volume</button>
+      </div>
+    </fieldset>
+    <p id="vt-unsaved" class="vt-warning" hidden>Unsaved changes</p>
+    <p id="vt-unticked" class="vt-warning"></p>
   </section>
   <div id="vt-message" role="status"></div>
   <ul id="vt-facts"></ul>
   <section id="vt-study" hidden>
     <h2>Series</h2>
     <div id="vt-elsewhere" hidden>
-      <p id="vt-caution"></p>
-      <button id="vt-move">Label this series</button>
+      <p id="vt-caution" class="vt-warning"></p>
+      <fieldset><button id="vt-move">Label this series</button></fieldset>
     </div>
     <div id="vt-series"></div>
     <details id="vt-choose">
@@ -73,7 +96,7 @@ let waiting = 0;
 function markBusy(change) {
   waiting += change;
   panel.ariaBusy = String(waiting > 0);
-  for (const name of ["next", "draft", "empty", "save", "move"]) part(name).disabled = waiting > 0;
+  for (const controls of panel.querySelectorAll("fieldset")) controls.disabled = waiting > 0;
 }
 
 /** Runs one action at a time, and shows why it failed. */

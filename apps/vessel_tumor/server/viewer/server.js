@@ -2,6 +2,10 @@
 
 import { readNrrd, writeNrrd } from "./nrrd.js";
 
+export const ANONYMOUS = "ohif";
+// The server reserves a case for this id, and ties a label to the draft that it sent to it.
+export const client = { id: ANONYMOUS };
+
 async function ask(method, path, query = {}, body = undefined) {
   const address = `${path}?${new URLSearchParams(query)}`;
   const response = await fetch(address, { method, body, cache: "no-store" }).catch(() => {
@@ -32,7 +36,7 @@ function nullIfAbsent(error) {
 
 function form(params) {
   const fields = new FormData();
-  fields.set("params", JSON.stringify(params));
+  fields.set("params", JSON.stringify({ ...params, client_id: client.id }));
   return fields;
 }
 
@@ -45,41 +49,56 @@ export const info = () => json("GET", "/info/");
 export const tasks = () => json("GET", "/ohif/tasks.json");
 export const usualSeries = (study) => json("GET", "/ohif/usual-series.json", { study });
 export const caseOf = (image) => json("GET", "/datastore/image/info", { image });
-export const nextCase = (strategy, model) => json("POST", `/activelearning/${strategy}`, {}, JSON.stringify({ model }));
+export const reservation = (image) => json("GET", "/ohif/reservation.json", { image });
+export const checkedSlices = (image) => json("GET", "/ohif/checked-slices.json", { image });
+export const nextCase = (strategy, model, skip) =>
+  json("POST", `/activelearning/${strategy}`, {}, JSON.stringify({ model, skip, client_id: client.id }));
+export const skip = (image, client_id) => json("DELETE", "/team/reservation", { image, client_id });
 export const train = (model, minutes) => json("POST", `/train/${model}`, {}, JSON.stringify({ minutes }));
 export const training = () => json("GET", "/train/").catch(nullIfAbsent);
 export const stopTraining = () => json("DELETE", "/train/");
-export const labelInfo = (label) => json("GET", "/datastore/label/info", { label }).catch(nullIfAbsent);
+export const labelInfo = (label, tag) => json("GET", "/datastore/label/info", { label, tag }).catch(nullIfAbsent);
 
-export async function draft(model, image, series) {
-  const options = { result_extension: ".nrrd", result_dtype: "uint8", result_compress: false, series };
-  const parts = await (await ask("POST", `/infer/${model}`, { image }, form(options))).formData();
+const RAW_NRRD = { result_extension: ".nrrd", result_dtype: "uint8", result_compress: false };
+
+async function infer(model, image, fields) {
+  const parts = await (await ask("POST", `/infer/${model}`, { image }, fields)).formData();
   const result = JSON.parse(parts.get("params"));
   const mask = readNrrd(new Uint8Array(await parts.get("image").arrayBuffer()));
   // Only a class that was assessed has a volume.
   return { result, mask: { ...mask, names: namesByValue(result.label_names, (name) => name in result.volumes_ml) } };
 }
 
-export async function label(image) {
-  const response = await ask("GET", "/datastore/label", { label: image, tag: "final", extension: ".nrrd" });
+export const draft = (task, image, series) => infer(task, image, form({ ...RAW_NRRD, series }));
+
+/** The draft under the slices that were checked so far, and the slices to check next. */
+export const draftWithSlices = (task, image, series = "") =>
+  infer(`${task}_slices`, image, form({ ...RAW_NRRD, series, frames: false }));
+
+export async function click(task, image, mask, voxel, segment) {
+  // Under `label`, a name that is no class is refused and not passed over.
+  const clicks = segment ? { foreground: [voxel], label: segment } : { background: [voxel] };
+  return (await infer(`${task}_clicks`, image, formWithMask(mask, { ...RAW_NRRD, ...clicks }))).mask;
+}
+
+export async function label(image, tag) {
+  const response = await ask("GET", "/datastore/label", { label: image, tag, extension: ".nrrd" });
   return readNrrd(new Uint8Array(await response.arrayBuffer()));
 }
 
-export async function save(image, { voxels, grid, names }) {
+function formWithMask({ voxels, grid, names }, params) {
   // The server reads a voxel value as a position in the list of names.
   const drawn = Object.keys(names)
     .map(Number)
     .filter((value) => voxels.includes(value));
   const positions = new Uint8Array(256).fill(255);
   [0, ...drawn].forEach((value, position) => (positions[value] = position));
-  const fields = form({ label_info: drawn.map((value) => ({ name: names[value] })), client_id: "ohif" });
-  fields.set(
-    "label",
-    writeNrrd(
-      voxels.map((value) => positions[value]),
-      grid,
-    ),
-    "label.nrrd",
-  );
-  return json("PUT", "/datastore/label", { image }, fields);
+  const renumbered = voxels.map((value) => positions[value]);
+  const fields = form({ ...params, label_info: drawn.map((value) => ({ name: names[value] })) });
+  fields.set("label", writeNrrd(renumbered, grid), "label.nrrd");
+  return fields;
 }
+
+/** Without `slices`, the whole volume counts as checked. */
+export const save = (image, mask, slices) =>
+  json("PUT", "/datastore/label", { image }, formWithMask(mask, { checked_slices: slices }));

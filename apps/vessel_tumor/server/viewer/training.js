@@ -15,11 +15,13 @@ const showFault = (error) => show(error.message, "fault");
 async function follow() {
   const job = await server.training();
   const running = ["SUBMITTED", "RUNNING"].includes(job?.status);
-  part("train").disabled = running;
+  // A run that someone asks for takes the place of one that the server started.
+  part("train").disabled = running && !job.request.automatic;
   part("stop").disabled = !running;
   if (job) {
     const said = job.error ?? job.result?.message ?? job.details.at(-1) ?? "Starting";
-    const text = [`${job.request.model}: ${said}`, ...(job.result?.notes ?? [])].join(" ");
+    const run = job.request.automatic ? `${job.request.model}, started automatically` : job.request.model;
+    const text = [`${run}: ${said}`, ...(job.result?.notes ?? [])].join(" ");
     show(text, { DONE: "done", ERROR: "fault" }[job.status]);
   }
   return running;
