@@ -83,6 +83,13 @@ def test_a_lineup_made_ahead_gives_no_case_that_has_been_labelled_since(workspac
     assert [pick(picker) for _ in range(4)] == ["c", "d", "a", None]
 
 
+def test_a_partly_labelled_case_opens_on_the_sequence_that_it_was_begun_on(workspace, studies, tmp_path):
+    label = save_tumor(studies, "p1", 1, labelled=False)
+    file = save(tmp_path / "label.nii.gz", label.voxels, label.grid.affine)
+    submit_label(workspace, workspace.studies.view("p1@flair"), file, "final", {"checked_slices": [3]})
+    assert Picker(workspace).pick("auto", PickOptions()).view.id == "p1@flair"
+
+
 def test_a_partly_labelled_case_comes_again_after_the_others(workspace, picker, tmp_path):
     file = save(tmp_path / "label.nii.gz", (noise() > 150).astype(np.uint8))
     submit_label(workspace, workspace.studies.view("a"), file, "final", {"checked_slices": [3]})

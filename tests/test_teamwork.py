@@ -225,6 +225,7 @@ def test_two_peoples_labels_are_both_kept_with_their_drafts_and_agreement(server
     version = first.run("tumor")["model_version"]
     changed, first.scene = np.count_nonzero(first.scene != truth), truth
     second.scene = np.where(truth == 1, 2, truth)
+    second.client.infer("tumor_slices", "both1", {"shown": False})
     first.submit()
     first.submit()
     second.submit()

@@ -23,6 +23,8 @@ Answer = tuple[str, dict[str, Any]]
 class SliceOptions(Options):
     slices: int = Field(default=5, ge=1, le=100)
     frames: bool = True
+    # False if the client takes only the slices, and keeps the mask that it has.
+    shown: bool = True
 
 
 class _AtTheDesk(DraftingTask):
@@ -69,8 +71,9 @@ class SliceSuggester(_AtTheDesk):
         desk, asked = self._desk(request)
         mask, slices, checked = suggested(desk, options.slices)
         with_frames = framed(mask, slices, self.labels[TO_CHECK]) if options.frames else None
-        self._note_sent(asked, desk.draft)
-        asked.screen.show(Volume(mask if with_frames is None else with_frames, asked.grid), asked.view.sequence)
+        if options.shown:
+            self._note_sent(asked, desk.draft)
+            asked.screen.show(Volume(mask if with_frames is None else with_frames, asked.grid), asked.view.sequence)
         path, summary = self._answer(asked, desk.showing(mask), with_frames)
         return path, summary | {"suggested_slices": slices, "checked_before": checked}
 

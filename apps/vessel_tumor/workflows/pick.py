@@ -14,6 +14,7 @@ from vessel_tumor.workspace.assessments import Assessment
 from vessel_tumor.workspace.cases import Case, View
 from vessel_tumor.workspace.catalog import chosen_sequence
 from vessel_tumor.workspace.label_info import annotator_of
+from vessel_tumor.workspace.labels import PARTIAL
 from vessel_tumor.workspace.reservations import Reservation
 from vessel_tumor.workspace.workspace import Workspace
 
@@ -113,10 +114,12 @@ class Picker:
                 continue
             if case_id in own:
                 reservations.renew(case_id, annotator, self._reserve_seconds)
-                reason = "It is still reserved for you. Submit it, or set the option `skip`."
+                reason = "It is still reserved for you. Submit it, or skip it."
             else:
                 reason = lineup.reason(case)
-            sequence = chosen_sequence(options.sequence)
+            # Further slices must be of the grid that the first were checked on.
+            begun = self._workspace.labels.info(opened, PARTIAL).get("sequence")
+            sequence = chosen_sequence(options.sequence) or (begun if begun != opened.reference else None)
             view = View(opened, sequence if sequence in opened.sequences else None)
             return self._handed_out(view, options, annotator, reason, skipped)
         if self._workspace.archive and self._workspace.archive.fault:

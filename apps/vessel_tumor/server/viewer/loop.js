@@ -215,7 +215,7 @@ export class Loop {
   async suggestSlices() {
     if (!this.#canvas?.read()) throw new Error(NO_LABEL);
     say("Choosing slices…");
-    const { result, mask } = await server.draftWithSlices(await this.#task(), this.#image);
+    const { result, mask } = await server.slicesAlone(await this.#task(), this.#image);
     if (!sameGrid(mask.grid, this.#canvas.grid)) throw new Error("OHIF and the server place the slices differently.");
     this.#checklist.suggest(result.suggested_slices);
     this.refresh();

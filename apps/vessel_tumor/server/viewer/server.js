@@ -75,6 +75,9 @@ export const draft = (task, image, series) => infer(task, image, form({ ...RAW_N
 export const draftWithSlices = (task, image, series = "") =>
   infer(`${task}_slices`, image, form({ ...RAW_NRRD, series, frames: false }));
 
+export const slicesAlone = (task, image) =>
+  infer(`${task}_slices`, image, form({ ...RAW_NRRD, frames: false, shown: false }));
+
 export async function click(task, image, mask, voxel, segment) {
   // Under `label`, a name that is no class is refused and not passed over.
   const clicks = segment ? { foreground: [voxel], label: segment } : { background: [voxel] };
