@@ -20,7 +20,7 @@ from vessel_tumor.tasks import TUMOR, VESSEL, Task
 from vessel_tumor.workflows.examples import labelled_cases, read_example
 from vessel_tumor.workflows.segment import model_of
 from vessel_tumor.workspace.versions import Version
-from vessel_tumor.workspace.workspace import visiting
+from vessel_tumor.workspace.workspace import Workspace, visiting
 
 CLICKS = 5
 AS_SLICER = {"result_extension": ".nrrd", "result_dtype": "uint8"}
@@ -147,6 +147,7 @@ def next_sample(bench: Bench) -> Result:
         measure("a new folder", "auto", 6, 10)
         measure("a new folder", "random", 6, 0.5)
         _as_if_all_were_assessed(studies)
+        time.sleep(15)
         for strategy in ("auto", "uncertainty", "diversity", "random"):
             measure("all scored", strategy, 20, 0.5)
     return {"figures": figures}
@@ -154,9 +155,10 @@ def next_sample(bench: Bench) -> Result:
 
 def _as_if_all_were_assessed(studies: Path) -> None:
     """Scoring them all would take hours. The time of a pick does not depend on the scores' values."""
-    with visiting(studies) as workspace, workspace.database.writing() as connection:
-        cases, random = workspace.studies.catalog.cases, np.random.default_rng(0)
-        real = [one for one in workspace.assessments.of_all(cases).values() if one.uncertainty is not None]
+    workspace, random = Workspace(studies), np.random.default_rng(0)
+    cases = workspace.studies.at_hand.cases
+    real = [one for one in workspace.assessments.of_all(cases).values() if one.features and one.version]
+    with workspace.database.writing() as connection:
         for case in cases.values():
             one = real[random.integers(len(real))]
             features = np.frombuffer(one.features, np.float32)

@@ -1,6 +1,6 @@
 """Annotation replayed round by round, with the datasets' labels standing in for the annotator.
 
-It needs some 250 training runs, so the scans are coarsened and each round takes a fixed number of steps. Choosing,
+It needs 300 training runs, so the scans are coarsened and each round takes a fixed number of steps. Choosing,
 suggesting, training and predicting are the product's own. No test patient takes part.
 """
 
@@ -41,6 +41,8 @@ ARMS = {
     "auto, suggested slices": ("auto", "suggested"),
     "random, foreground slices": ("random", "foreground"),
     "random, random slices": ("random", "random"),
+    "auto, random slices": ("auto", "random"),
+    "random, suggested slices": ("random", "suggested"),
     "auto": ("auto", None),
     "uncertainty": ("uncertainty", None),
     "diversity": ("diversity", None),

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 import numpy as np
+from matplotlib import ticker
 from scipy import stats
 
 from bench import Result
@@ -131,8 +132,12 @@ def _draw_replays(replays: dict[str, Result], path: Path) -> None:
             axes.axhline(0.95, color="black", linewidth=0.8)
             axes.set(xlabel=title, ylim=(0.6, 1.1), xscale="linear" if cost == "cases" else "log")
             axes.grid(alpha=0.3)
+            if cost != "cases":
+                axes.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
+                axes.xaxis.set_major_formatter("{x:.0%}" if cost == "share_of_slices" else "{x:,.0f}")
+                axes.xaxis.set_minor_locator(ticker.NullLocator())
         row[0].set_ylabel(f"{name}: Dice, as a share of the full pool's")
-    panels[0, 0].legend(loc="lower right", fontsize=8)
+    picture.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=5)
     picture.savefig(path, dpi=80)
 
 

@@ -51,9 +51,9 @@ class Lattice:
         return [self.origin[axis] + np.arange(size) * self.step[axis] for axis, size in enumerate(self.shape)]
 
     def nearest(self, voxels: np.ndarray) -> np.ndarray:
-        for axis, along in enumerate(self.positions):
-            voxels = voxels.take(np.rint(along).astype(int), axis, mode="clip")
-        return voxels
+        # `take` would first copy the whole of a flipped scan.
+        places = zip(self.positions, voxels.shape, strict=True)
+        return voxels[np.ix_(*(np.rint(along).astype(int).clip(0, size - 1) for along, size in places))]
 
     def marked(self, voxels: np.ndarray) -> np.ndarray:
         points = np.rint((voxels - self.origin) / self.step).astype(int)

@@ -60,10 +60,12 @@ class Groundwork:
 
     def _round(self) -> bool:
         """Whether there was nothing to do."""
-        while self._handed_out:
+        if self._handed_out:
             with suppress(Refusal):
                 self._assessor.make_ready(self._handed_out.popleft())
         self._assessor.look_for_cases()
+        if self._handed_out:
+            return False
         # A run's budget is the clock, and what it serves will need new scores anyway.
         if not self._drafting or self._is_training():
             return True

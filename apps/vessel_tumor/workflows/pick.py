@@ -57,7 +57,8 @@ class Picker:
         self._last_used[strategy] = time.monotonic()
         if ready and ready.everything is cases and len(ready.cases) > MANY_CASES:
             return ready
-        return Lineup(self._workspace, strategy, cases, self._needs_label(cases))
+        self._lineups[strategy] = lineup = Lineup(self._workspace, strategy, cases, self._needs_label(cases))
+        return lineup
 
     def is_nearly_ready(self, strategy: str, model: str) -> bool:
         """Whether the strategy lacks what it ranks by, but for a few cases only."""
