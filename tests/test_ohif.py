@@ -494,7 +494,7 @@ def assert_point_prompts_correct_the_draft(viewer, panel, server, task, scan, na
     assert np.array_equal(on_grid_of(scan, panel.mask_after("Auto-Segmentation", values)), draft)
     panel.choose("Point Prompts", f"{task}_clicks")
     panel.run("Point Prompts")
-    expect(viewer.page.get_by_text("Pick a label, then click.")).to_be_visible()
+    expect(viewer.page.get_by_text("Pick a label, then click.").first).to_be_visible()
     false, missed, clicks = deepest(draft > 0, scan), deepest((draft == 0) & (voxels(scan) > 0), scan), {}
     for label, voxel in (("background", false), (name, missed)):
         panel.mark(label, point := apply_affine(scan.affine, voxel))
