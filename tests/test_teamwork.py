@@ -131,6 +131,11 @@ def test_suggested_slices_are_seen_checked_and_not_suggested_again(server):
     again = later.run("tumor_slices", slices=3)
     assert again["checked_before"] == slices and not {*again["suggested_slices"]} & {*slices}
     assert np.array_equal(later.scene[..., slices], truth[..., slices])
+    later.scene[2:4, 2:4, again["suggested_slices"][0]] = later.value("checked_slices")
+    later.run("tumor")
+    with pytest.raises(Exception) as refused:
+        later.submit()
+    assert "has replaced the label" in refused.value.msg
 
 
 @pytest.mark.parametrize("reverses", [True, False], ids=["Slicer 5.8", "Slicer 5.6"])

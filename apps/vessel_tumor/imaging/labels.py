@@ -36,6 +36,8 @@ class Label:
     notes: Notes = field(default_factory=Notes)
     # The voxels that a person checked, if not all. The others say nothing, whatever they hold.
     checked: np.ndarray | None = None
+    # Whether it came with the frames of suggested slices.
+    framed: bool = False
 
     @property
     def names(self) -> dict[str, int]:
@@ -114,7 +116,8 @@ def read_label(
             f"each slice that you checked. If you checked the whole scan, clear the segment {TO_CHECK}."
         )
     known = np.logical_or.reduce(checked) if checked else None
-    return Label(task, Volume(classes, grid), sequence, header.notes, None if known is None or known.all() else known)
+    known = None if known is None or known.all() else known
+    return Label(task, Volume(classes, grid), sequence, header.notes, known, any(name == TO_CHECK for name, _ in marks))
 
 
 def _named_as(corrected: Mapping[int, str], part: Segment, header: Header) -> Segment:

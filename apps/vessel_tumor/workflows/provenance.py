@@ -30,6 +30,12 @@ def record_label(workspace: Workspace, case: Case, tag: str, label: Label, sent:
     screen, info = Screen(workspace.shelf, case, annotator), from_client(sent) | {"annotator": annotator}
     if tag == PARTIAL and label.checked is None:
         raise Refusal(f"The tag {PARTIAL!r} is for labels that say which slices were checked.")
+    if label.framed and (last := screen.shown()) and last.facts.get("model_version"):
+        # Slicer keeps the marks when a plain draft replaces the corrections under them.
+        raise Conflict(
+            "A new draft has replaced the label since the slices were suggested. "
+            f"Check each dabbed slice again, then clear the segment {TO_CHECK} and submit."
+        )
     with _turns[hash(case.id) % len(_turns)]:
         info["agreement"] = list(_agreements(workspace, case, label, annotator))
         if tag not in (FINAL, PARTIAL):
