@@ -206,6 +206,8 @@ class StockPanel:
         self._viewer, self.page = viewer, viewer.page
         viewer.open("monai-label", study, size=(1300, 400))
         self.series = wait_for(viewer.shown_series)
+        # In this low window, notices cover the panel, and they stay for as long as the pointer rests on them.
+        self.page.add_style_tag(content="[data-sonner-toaster], [data-sonner-toaster] * { pointer-events: none }")
         self.page.locator(".settingsTable button").click()
 
     def tab(self, title):
