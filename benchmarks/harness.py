@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import socket
 import subprocess
 import sys
@@ -14,9 +15,15 @@ import numpy as np
 import requests
 from monailabel.client import MONAILabelClient
 
+from vessel_tumor.workspace.accounts import Accounts
+from vessel_tumor.workspace.locations import default_workspace
+from vessel_tumor.workspace.roles import Role
+from vessel_tumor.workspace.workspace import ACCOUNTS
+
 REPOSITORY = Path(__file__).resolve().parents[1]
 SCANS = Path(os.environ.get("VESSEL_TUMOR_SCANS", REPOSITORY.parent / "shared" / "data"))
 START_SECONDS = 180
+PASSWORD = secrets.token_hex()
 
 
 def unpack(folder: Path, *prefixes: str) -> Path:
@@ -56,6 +63,7 @@ class Server:
         self.command = ["monailabel", "start_server", "--app", "apps/vessel_tumor", "--studies", str(studies)]
         self.command += ["--host", "127.0.0.1", "--port", str(self.port)]
         conf = {"draft_ahead": "false"} | conf
+        self._workspace = Path(conf.get("workspace") or default_workspace(studies))
         self.command += [word for key, value in conf.items() for word in ("--conf", key, value)]
 
     def __enter__(self) -> Self:
@@ -66,7 +74,7 @@ class Server:
         deadline = time.monotonic() + START_SECONDS
         while self.process.poll() is None and time.monotonic() < deadline:
             try:
-                self.request("GET", "/info/").raise_for_status()
+                self.request("GET", "/health").raise_for_status()
                 return self
             except requests.ConnectionError:
                 time.sleep(0.2)
@@ -77,9 +85,15 @@ class Server:
         self.process.kill()
         self.process.wait()
 
-    def request(self, method: str, path: str, **arguments: Any) -> requests.Response:
+    def add_account(self, name: str, role: str) -> str:
+        """Its password is PASSWORD. Gives a personal token."""
+        accounts = Accounts(self._workspace / ACCOUNTS)
+        return accounts.new_token(accounts.add(name, Role[role.upper()], PASSWORD), "personal")
+
+    def request(self, method: str, path: str, token: str = "", **arguments: Any) -> requests.Response:
         with requests.Session() as session:
             session.trust_env = False
+            session.headers.update({"Authorization": f"Bearer {token}"} if token else {})
             return session.request(method, self.url + path, timeout=300, **arguments)
 
     def submit_like_slicer(self, case: str, masks: dict[str, np.ndarray], affine: np.ndarray) -> None:

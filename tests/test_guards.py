@@ -4,6 +4,7 @@ import pytest
 from fastapi import FastAPI, Request
 from fastapi.testclient import TestClient
 
+from vessel_tumor.server.callers import Callers
 from vessel_tumor.server.guards import LARGEST_OTHER_BODY, Guard, objection
 
 
@@ -24,7 +25,7 @@ def scope(client="127.0.0.1", server="127.0.0.1", http_version="1.1", **headers)
     ],
 )
 def test_programs_on_this_machine_are_answered(request_):
-    assert objection(request_) is None
+    assert objection(request_, accounts=False) is None
 
 
 @pytest.mark.parametrize(
@@ -43,17 +44,17 @@ def test_programs_on_this_machine_are_answered(request_):
     ],
 )
 def test_others_are_told_why_not(request_, cause):
-    assert cause in objection(request_)
+    assert cause in objection(request_, accounts=False)
 
 
 @pytest.mark.parametrize("declared", [True, False])
-def test_a_body_past_the_limit_is_refused(declared):
+def test_a_body_past_the_limit_is_refused(declared, workspace):
     api = FastAPI()
 
     @api.post("/train/")
     async def length(request: Request):
         return len(await request.body())
 
-    client = TestClient(Guard(api), base_url="http://localhost", client=("127.0.0.1", 1))
+    client = TestClient(Guard(api, Callers(workspace.accounts)), base_url="http://localhost", client=("127.0.0.1", 1))
     for size, status in ((LARGEST_OTHER_BODY, 200), (LARGEST_OTHER_BODY + 1, 413)):
         assert client.post("/train/", content=bytes(size) if declared else iter([bytes(size)])).status_code == status

@@ -8,7 +8,7 @@ import pytest
 
 from support import save, save_tumor
 from vessel_tumor.workflows.submit import submit_label
-from vessel_tumor.workspace.database import FORMATS, SCHEMA_VERSION
+from vessel_tumor.workspace.database import FORMATS
 from vessel_tumor.workspace.workspace import Workspace
 
 
@@ -33,7 +33,7 @@ def rewrite_as_format(workspace, number):
         connection.execute(f"PRAGMA user_version = {number}")
 
 
-@pytest.mark.parametrize("number", range(1, SCHEMA_VERSION))
+@pytest.mark.parametrize("number", range(1, len(FORMATS)))
 def test_an_earlier_workspace_opens_whole(workspace, studies, tmp_path, number):
     for name in ("p2", "p1"):
         label = save_tumor(studies, name, int(name[1]), labelled=False)
@@ -42,7 +42,7 @@ def test_an_earlier_workspace_opens_whole(workspace, studies, tmp_path, number):
     rewrite_as_format(workspace, number)
     later = Workspace(studies)
     view = later.studies.view("p1")
-    assert later.database.read("PRAGMA user_version") == [(SCHEMA_VERSION,)]
+    assert later.database.read("PRAGMA user_version") == [(len(FORMATS),)]
     assert np.array_equal(later.labels.read(view.case).volume.voxels, label.voxels)
     assert [entry["client_id"] for entry in later.labels.history(view.case, "final")] == ["first"]
     assert list(later.reviews.counted(later.studies.catalog.cases.values())) == ["p1"]

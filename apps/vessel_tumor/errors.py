@@ -5,6 +5,14 @@ class Refusal(Exception):
     """The input is wrong or ambiguous."""
 
 
+class NotSignedIn(Refusal):
+    """The request does not show whose it is."""
+
+
+class Forbidden(Refusal):
+    """The account's role does not allow it."""
+
+
 class NotFound(Refusal):
     """No case, label, model or version has that name."""
 

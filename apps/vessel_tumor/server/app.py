@@ -1,6 +1,7 @@
 """The MONAI Label app."""
 
 import logging
+import ssl
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,7 @@ logger = logging.getLogger(__name__)
 class VesselTumorApp(MONAILabelApp):
     def __init__(self, app_dir: str, studies: str, conf: dict[str, str]) -> None:
         if settings.MONAI_LABEL_AUTH_ENABLE:
-            raise Refusal("MONAI_LABEL_AUTH_ENABLE is set, but this app has no login. It serves its own machine only.")
+            raise Refusal("Unset MONAI_LABEL_AUTH_ENABLE. This app has accounts of its own: see `vessel-tumor users`.")
         options = ServerOptions.parse(conf)
         folder = Path(options.workspace) if options.workspace else None
         self.service = Service(Workspace(location_of(studies), folder, starters_named(options.starters)), options)
@@ -34,6 +35,8 @@ class VesselTumorApp(MONAILabelApp):
         if self.service.workspace.archive:
             logger.info("The workspace is %s", self.service.workspace.folder)
             watch_archive(self.service.workspace)
+        if not self.service.callers.need_accounts():
+            logger.info("There are no accounts, so only this machine is answered. `vessel-tumor users add` makes one.")
         self.service.start_background_work()
         catalog = self.service.workspace.studies.catalog
         logger.info(
@@ -76,7 +79,17 @@ class VesselTumorApp(MONAILabelApp):
         stock.middleware_stack = create_api(self.service, self.info)
 
 
-def serve(studies: Location, port: int, conf: dict[str, str]) -> None:
-    """Run without the launcher, on loopback."""
+def serve(
+    studies: Location, conf: dict[str, str], host: str, port: int, certificate: Path | None, key: Path | None
+) -> None:
+    """Run without the launcher."""
+    if key and not certificate:
+        raise Refusal("--tls-key needs --tls-cert.")
+    if certificate:
+        try:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key)
+        except OSError as error:
+            raise Refusal(f"The certificate {certificate} and its key cannot be used: {error}") from None
     app = VesselTumorApp(str(Path(__file__).parents[1]), str(studies), conf)
-    uvicorn.run(create_api(app.service, app.info), host="127.0.0.1", port=port, access_log=False)
+    api = create_api(app.service, app.info)
+    uvicorn.run(api, host=host, port=port, access_log=False, ssl_certfile=certificate, ssl_keyfile=key)

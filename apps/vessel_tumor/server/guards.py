@@ -2,12 +2,15 @@
 
 import ipaddress
 import socket
+from contextlib import suppress
 from urllib.parse import urlsplit
 
-from starlette.datastructures import Headers
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from vessel_tumor.server.callers import Callers
 
 LARGEST_UPLOAD = 2 << 30
 LARGEST_OTHER_BODY = 1 << 20
@@ -15,8 +18,10 @@ TOO_LARGE = "The request is too large. The limits are 2 GiB for an upload and 1 
 PROXY_HEADERS = ("forwarded", "via", "x-forwarded-", "x-real-ip", "x-client-ip", "true-client-ip", "cf-connecting-ip")
 ONLY_LOCAL = (
     "This server holds patients' scans and has no accounts, so it answers only programs on its own machine. "
-    "Run the viewer there, or connect through an SSH tunnel."
+    "To work from other machines, make an account with `vessel-tumor users add`."
 )
+UPLOAD_PATHS = ("/infer/", "/datastore", "/session", "/model/", "/proxy/", "/app/")
+ALWAYS_SENT = {"X-Content-Type-Options": "nosniff", "Referrer-Policy": "same-origin"}
 
 
 def _is_this_machine(address: str, scope: Scope) -> bool:
@@ -35,46 +40,82 @@ def _names_this_machine(host: str, scope: Scope) -> bool:
     return name in ("localhost", "0.0.0.0", socket.gethostname().lower()) or _is_this_machine(name, scope)
 
 
-def objection(scope: Scope) -> str | None:
-    headers = Headers(scope=scope)
+def _stranger(scope: Scope, headers: Headers) -> str | None:
     # nginx forwards as HTTP/1.0, and adds no header unless told to.
     if scope["http_version"] == "1.0" or any(name.startswith(PROXY_HEADERS) for name in headers):
-        return f"The request came through a proxy. {ONLY_LOCAL}"
+        return "The request came through a proxy."
     if not _is_this_machine((scope.get("client") or [""])[0], scope):
-        return f"The request came from another machine. {ONLY_LOCAL}"
-    # A web page can point its own host name at this machine, or send requests across origins.
-    host = headers.get("host", "")
-    if not _names_this_machine(host, scope):
-        return f"The request names another host; use http://127.0.0.1 with the port. {ONLY_LOCAL}"
-    foreign_origin = headers.get("origin", f"//{host}").partition("//")[2] != host
-    foreign_site = headers.get("sec-fetch-site", "none") not in ("none", "same-origin")
-    if foreign_origin or (foreign_site and headers.get("sec-fetch-dest") != "document"):
-        return f"The request came from another web site. {ONLY_LOCAL}"
+        return "The request came from another machine."
+    # A web page can point its own host name at this machine.
+    if not _names_this_machine(headers.get("host", ""), scope):
+        return "The request names another host; use http://127.0.0.1 with the port."
     return None
 
 
+def objection(scope: Scope, *, accounts: bool) -> str | None:
+    headers = Headers(scope=scope)
+    if not accounts and (reason := _stranger(scope, headers)):
+        return f"{reason} {ONLY_LOCAL}"
+    host = headers.get("host", "")
+    foreign_origin = headers.get("origin", f"//{host}").partition("//")[2] != host
+    foreign_site = headers.get("sec-fetch-site", "none") not in ("none", "same-origin")
+    if foreign_origin or (foreign_site and headers.get("sec-fetch-dest") != "document"):
+        return "The request came from another web site, or through a proxy that changed its Host header."
+    return None
+
+
+class _Body:
+    """A request's body, up to its limit."""
+
+    def __init__(self, scope: Scope, receive: Receive) -> None:
+        headers, self._receive = Headers(scope=scope), receive
+        has_body = scope["method"] in ("PUT", "POST")
+        is_upload = has_body and headers.get("content-type", "").startswith("multipart/")
+        is_upload &= any(part in scope["path"] for part in UPLOAD_PATHS)
+        self._allowance = LARGEST_UPLOAD if is_upload else LARGEST_OTHER_BODY
+        # Once it has a token, the stock client repeats its last body's length on requests that have none.
+        self.too_large = has_body and int(headers.get("content-length", 0)) > self._allowance
+        self._coming = has_body and "expect" not in headers
+
+    async def __call__(self) -> Message:
+        message = await self._receive()
+        self._coming = message.get("more_body", False)
+        self._allowance -= len(message.get("body", b""))
+        if self._allowance < 0:
+            raise HTTPException(413, TOO_LARGE)
+        return message
+
+    async def discard(self) -> None:
+        """Or the sender gets a broken connection in place of the reason for a refusal."""
+        with suppress(HTTPException):
+            while self._coming and self._allowance >= 0:
+                await self()
+
+
 class Guard:
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
+    def __init__(self, app: ASGIApp, callers: Callers) -> None:
+        self._app, self._callers = app, callers
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        if reason := objection(scope):
+        caller = self._callers.identify(scope)
+        scope.setdefault("state", {})["caller"] = caller
+        if reason := objection(scope, accounts=not caller or caller.way != "local"):
             return await JSONResponse({"detail": reason}, 403)(scope, receive, send)
-        headers = Headers(scope=scope)
-        is_upload = headers.get("content-type", "").startswith("multipart/") and scope["method"] in ("PUT", "POST")
-        is_upload &= any(part in scope["path"] for part in ("/infer/", "/datastore", "/session", "/model/", "/proxy/"))
-        allowance = LARGEST_UPLOAD if is_upload else LARGEST_OTHER_BODY
-        if int(headers.get("content-length", 0)) > allowance:
+        if (body := _Body(scope, receive)).too_large:
             return await JSONResponse({"detail": TOO_LARGE}, 413)(scope, receive, send)
 
-        async def counted() -> Message:
-            nonlocal allowance
-            message = await receive()
-            allowance -= len(message.get("body", b""))
-            if allowance < 0:
-                raise HTTPException(413, TOO_LARGE)
-            return message
+        async def answer(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                headers = MutableHeaders(scope=message)
+                headers.update(ALWAYS_SENT)
+                if message["status"] == 307:
+                    # The router's redirect for a missing slash knows neither a personal address nor a proxy's TLS.
+                    prefix = f"/u/{caller.secret}" if caller and caller.way == "address" else ""
+                    headers["Location"] = prefix + urlsplit(headers["Location"])._replace(scheme="", netloc="").geturl()
+                if message["status"] in (401, 403):
+                    await body.discard()
+            await send(message)
 
-        return await self._app(scope, counted, send)
+        return await self._app(scope, body, answer)

@@ -55,8 +55,9 @@ class NextSample(Strategy):
     def info(self) -> dict[str, Any]:
         sequences = [name for task in TASKS.values() if len(task.sequences) > 1 for name in task.sequences]
         config = {"model": ["any", *TASKS], "sequence": ["default", *sequences], "case": ""}
-        # Slicer sends every option, so it alone gets right-handed scans unasked.
-        return {"description": self.description, "config": config | {"skip": False, "right_handed": True}}
+        # Slicer sends every option, so it alone gets right-handed scans and tickets unasked.
+        switches = {"skip": False, "right_handed": True, "download_ticket": True}
+        return {"description": self.description, "config": config | switches}
 
     def __call__(self, request: dict[str, Any], datastore: StudiesDatastore) -> dict[str, Any]:
         options = PickOptions.parse(request)

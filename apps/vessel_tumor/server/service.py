@@ -3,15 +3,19 @@
 from collections import Counter
 from contextlib import suppress
 
+from cachetools import TTLCache
+
 from vessel_tumor.errors import ArchiveFault
 from vessel_tumor.imaging.checked import MARKS
 from vessel_tumor.server.archive_watch import PATIENCE_SECONDS
 from vessel_tumor.server.auto_training import AutoTraining
+from vessel_tumor.server.callers import Callers
 from vessel_tumor.server.datastore import StudiesDatastore
 from vessel_tumor.server.groundwork import Groundwork
 from vessel_tumor.server.inference import DraftingTask, Segmenter
 from vessel_tumor.server.interaction import Clicker, Scribbler, SliceSuggester
 from vessel_tumor.server.jobs import JobQueue
+from vessel_tumor.server.logins import Logins
 from vessel_tumor.server.selection import NextSample, UncertaintyScoring
 from vessel_tumor.server.training import Trainer
 from vessel_tumor.server.uploads import Sessions
@@ -26,11 +30,14 @@ from vessel_tumor.workspace.files import remove_idle
 from vessel_tumor.workspace.workspace import Workspace
 
 ABANDONED_SECONDS = 8 * 24 * 3600
+AUDIT_AGAIN_SECONDS = 300
 
 
 class Service:
     def __init__(self, workspace: Workspace, options: ServerOptions) -> None:
         self.workspace, self._options = workspace, options
+        self.callers, self.logins = Callers(workspace.accounts), Logins(workspace)
+        self.recently_audited = TTLCache[tuple[str, ...], bool](10_000, AUDIT_AGAIN_SECONDS)
         self.datastore = StudiesDatastore(workspace)
         self.sessions = Sessions(workspace.folder / "sessions")
         self.training, self.batches = JobQueue("Training"), JobQueue("Batch segmentation")

@@ -59,6 +59,8 @@ class PickOptions(Options):
     skip: bool = False
     # Give a left-handed scan with its slices reversed, so that every version of Slicer counts them alike.
     right_handed: bool = False
+    # End the id in a ticket, with which the scan can be downloaded without the token.
+    download_ticket: bool = False
 
 
 class ServerOptions(Options):

@@ -151,6 +151,8 @@ class _Training:
         version = versions.add(task, card.model_copy(update=last), model.serialised(), int8.graph if int8 else None)
         checkpoint.discard()
         served = verdict.serve and versions.promote(task, version, plan.rival)
+        if served:
+            self._workspace.audit.record("server:training", "promoted", task.name, version.id)
         reason = verdict.reason + (" The served version was changed meanwhile." if verdict.serve != served else "")
         message = f"{version.id} is {'now served' if served else 'kept, but not served'}. {reason}"
         return self.update(status="DONE", message=message, version=version.id, served=served, scores=verdict.scores)

@@ -103,13 +103,13 @@ def _copy_to_archive(workspace: Workspace, view: View, label: Label) -> str | No
     return None
 
 
-def take_saved_seg(workspace: Workspace, file: Path, *, checked: bool) -> str | None:
+def take_saved_seg(workspace: Workspace, file: Path, annotator: str, *, checked: bool) -> str | None:
     """Import a segmentation that a viewer is storing in the archive. Gives the reason if it is not a label."""
     assert workspace.archive
     seg = seg_in(file)
     if not (study := workspace.archive.bring(seg.study_uid)):
         raise NotFound("The segmentation's study is not in the archive.")
-    refusal = workspace.archive.corrections.take(study, seg, just_saved=True, checked=checked)
+    refusal = workspace.archive.corrections.take(study, seg, annotator, just_saved=True, checked=checked)
     workspace.studies.refresh()
     return refusal
 

@@ -34,7 +34,9 @@ class Corrections:
             if not self._database.read(query, seg.uid, OUTDATED):
                 self.take(study, seg)
 
-    def take(self, study: Study, seg: Seg, *, just_saved: bool = False, checked: bool = False) -> str | None:
+    def take(
+        self, study: Study, seg: Seg, annotator: str = "", *, just_saved: bool = False, checked: bool = False
+    ) -> str | None:
         """Gives the reason if it does not count. A person may have `checked` a draft that needed no change."""
         now, refusal = datetime.now(UTC), None
         made_at = now if just_saved else min(seg.made_at or UNDATED, now)
@@ -44,7 +46,9 @@ class Corrections:
             label = self._labels.read_seg(case, seg, checked=checked)
             if made_at < self._current_since(case):
                 raise Refusal(OUTDATED)
-            self._labels.save(case, FINAL, label, {"seg": seg.uid, "made_at": made_at.isoformat()})
+            self._labels.save(
+                case, FINAL, label, {"seg": seg.uid, "made_at": made_at.isoformat(), "annotator": annotator}
+            )
         except Refusal as error:
             refusal = str(error)
         self.settle(seg.uid, refusal)

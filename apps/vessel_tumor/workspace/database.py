@@ -1,8 +1,8 @@
 """The workspace's index. SQLite's write lock also orders changes to the files that it indexes."""
 
 import sqlite3
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -48,7 +48,6 @@ FORMAT_3 = (
     "CREATE INDEX labels_of_tag ON label_info (tag)",
 )
 FORMATS = (FORMAT_1, FORMAT_2, FORMAT_3)
-SCHEMA_VERSION = len(FORMATS)
 LOCK_WAIT_SECONDS = 60
 
 
@@ -57,16 +56,19 @@ def now(precision: str = "seconds") -> str:
 
 
 class Database:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, formats: Sequence[Sequence[str]] = FORMATS, mode: int = 0o644) -> None:
         self._path = path
+        # Never opened if it exists: closing any descriptor of a database drops this process's locks on it.
+        with suppress(FileExistsError):
+            path.touch(mode, exist_ok=False)
         with self.writing() as connection:
             (found,) = connection.execute("PRAGMA user_version").fetchone()
-            if found > SCHEMA_VERSION:
+            if found > len(formats):
                 raise Refusal(f"This workspace has format {found}, from a newer vessel-tumor. Upgrade to open it.")
-            for statements in FORMATS[found:]:
+            for statements in formats[found:]:
                 for statement in statements:
                     connection.execute(statement)
-                connection.execute(f"PRAGMA user_version = {SCHEMA_VERSION}")
+                connection.execute(f"PRAGMA user_version = {len(formats)}")
 
     def _connect(self) -> closing[sqlite3.Connection]:
         return closing(sqlite3.connect(self._path, timeout=LOCK_WAIT_SECONDS, isolation_level=None))

@@ -34,6 +34,14 @@ def status_of(info: Info) -> str:
     return str(verdict.get("status") or "") if isinstance(verdict, dict) else ""
 
 
+def judged_by(account: str, before: Info, sent: Info) -> Info:
+    """With accounts, a verdict bears the name of whoever changed it, not one that was typed into the Reviewer."""
+    if not account or not isinstance(verdict := sent.get(VERDICT), dict):
+        return sent
+    unchanged = status_of(before) and status_of(before) == status_of(sent)
+    return sent | {VERDICT: verdict | {"approvedBy": before[VERDICT].get("approvedBy", "") if unchanged else account}}
+
+
 def from_client(info: Info) -> Info:
     return {key: value for key, value in info.items() if key not in SERVERS_OWN}
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from vessel_tumor.errors import NotFound
 from vessel_tumor.workspace.assessments import AssessmentStore
+from vessel_tumor.workspace.audit import AuditTrail
 from vessel_tumor.workspace.database import Database
 from vessel_tumor.workspace.dicom_index import DicomIndex
 from vessel_tumor.workspace.holdouts import HoldoutStore
@@ -22,9 +23,10 @@ from vessel_tumor.workspace.studies import Studies
 from vessel_tumor.workspace.versions import SHIPPED_STARTERS, VersionStore
 
 if TYPE_CHECKING:
+    from vessel_tumor.workspace.accounts import Accounts
     from vessel_tumor.workspace.archive import Archive
 
-INDEX = "index.sqlite"
+INDEX, ACCOUNTS, AUDIT = "index.sqlite", "accounts.sqlite", "audit.sqlite"
 
 
 class Workspace:
@@ -53,6 +55,13 @@ class Workspace:
         self.holdouts = HoldoutStore(self.database)
         self.runs = RunStore(self.database, self.folder / "training.lock")
         self.dicom_index = DicomIndex(self.folder / "dicom-headers.sqlite")
+        self.audit = AuditTrail(self.folder / AUDIT)
+
+    @cached_property
+    def accounts(self) -> "Accounts":
+        from vessel_tumor.workspace.accounts import Accounts
+
+        return Accounts(self.folder / ACCOUNTS)
 
     @cached_property
     def archive(self) -> "Archive | None":

@@ -5,30 +5,45 @@ import shutil
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Form, Query, Response, UploadFile
-from fastapi.responses import FileResponse
+from fastapi import Form, Query, Response, UploadFile
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import FileResponse, JSONResponse
 from starlette.background import BackgroundTask
 
 from vessel_tumor.errors import NotFound
 from vessel_tumor.imaging.formats import split_name
+from vessel_tumor.server.access import ADMIN, ANNOTATOR, CLINICIAN, REVIEWER, Who, guarded_router, needs
 from vessel_tumor.server.routes import Served
 from vessel_tumor.server.uploads import file_name, json_object, receive
 from vessel_tumor.workflows.submit import submit_label
 from vessel_tumor.workspace.files import sha256
-from vessel_tumor.workspace.labels import FINAL, checked_tag
+from vessel_tumor.workspace.label_info import judged_by, status_of
+from vessel_tumor.workspace.labels import DRAFT, FINAL, PARTIAL, checked_tag
 
-router = APIRouter()
+router = guarded_router()
 Json = Annotated[str, Form()]
 BINARY = "application/octet-stream"
 
 
 @router.get("/datastore/")
-def listing(service: Served, output: Literal["stats", "all", "train"] = "stats") -> Any:
-    datastore = service.datastore
-    return {"stats": datastore.status, "all": datastore.json, "train": datastore.datalist}[output]()
+@needs(ANNOTATOR, saw="case list")
+async def listing(service: Served, who: Who, output: Literal["stats", "all", "train"] = "stats") -> Response:
+    datastore, ticketed = service.datastore, service.callers.ticketed(who)
+
+    def listed() -> Response:
+        if output != "all":
+            return JSONResponse(datastore.status() if output == "stats" else datastore.datalist())
+        everything = datastore.json()
+        # Slicer looks for a sample's draft under the id that it was given.
+        objects = everything["objects"]
+        objects |= {given: objects[plain] for given, plain in ticketed.items() if plain in objects}
+        return JSONResponse(everything)
+
+    return await run_in_threadpool(listed)
 
 
 @router.post("/reload")
+@needs(ANNOTATOR)
 def look_for_new_files(service: Served) -> dict[str, Any]:
     service.datastore.refresh()
     return {}
@@ -36,20 +51,25 @@ def look_for_new_files(service: Served) -> dict[str, Any]:
 
 @router.put("/datastore/image")
 @router.put("/datastore/", include_in_schema=False)
-def add_image(service: Served, file: UploadFile, image: str = "", params: Json = "{}") -> dict[str, str]:
+@needs(ANNOTATOR, did="added scan")
+def add_image(service: Served, who: Who, file: UploadFile, image: str = "", params: Json = "{}") -> dict[str, str]:
     with service.workspace.temporary_folder() as folder:
         name = image or split_name(file_name(file))[0]
-        return {"image": service.datastore.add_image(name, str(receive(file, folder)), json_object(params))}
+        added = service.datastore.add_image(name, str(receive(file, folder)), json_object(params))
+    who.subject = service.workspace.studies.view(added).case.id
+    return {"image": added}
 
 
 @router.delete("/datastore/image")
 @router.delete("/datastore/", include_in_schema=False)
+@needs(ADMIN, did="removed scan")
 def remove_image(service: Served, id: str) -> dict[str, Any]:
     service.datastore.remove_image(id)
     return {}
 
 
 @router.get("/datastore/image")
+@needs(CLINICIAN, saw="scan")
 def download_image(service: Served, image: str) -> FileResponse:
     path = Path(service.datastore.get_image_uri(image))
     name = service.workspace.studies.view(image).id + split_name(path.name)[1]
@@ -57,6 +77,7 @@ def download_image(service: Served, image: str) -> FileResponse:
 
 
 @router.head("/datastore/image")
+@needs(CLINICIAN)
 def check_image(service: Served, image: str, check_sum: str = "") -> None:
     path = Path(service.datastore.get_image_uri(image))
     if check_sum and check_sum.rpartition(":")[2] != sha256(path):
@@ -64,30 +85,44 @@ def check_image(service: Served, image: str, check_sum: str = "") -> None:
 
 
 @router.get("/datastore/image/info")
+@needs(CLINICIAN, saw="scan info")
 def image_info(service: Served, image: str) -> dict[str, Any]:
     return service.datastore.get_image_info(image)
 
 
 @router.put("/datastore/image/info")
+@needs(ANNOTATOR, did="changed scan info")
 def update_image_info(service: Served, image: str, info: Json = "{}") -> None:
     service.datastore.update_image_info(image, json_object(info))
 
 
 @router.put("/datastore/label")
-def save_label(service: Served, image: str, label: UploadFile, tag: str = "", params: Json = "{}") -> dict[str, str]:
+@needs(ANNOTATOR, did="saved label")
+def save_label(
+    service: Served, who: Who, image: str, label: UploadFile, tag: str = "", params: Json = "{}"
+) -> dict[str, str]:
+    tag, info = checked_tag(tag or FINAL), who.signed(json_object(params))
+    if tag not in (FINAL, PARTIAL, DRAFT):
+        who.require(REVIEWER, f"Saving under the tag {tag!r}")
+    if status_of(info):
+        who.require(REVIEWER, "A verdict")
     with service.drafter.interactive(), service.workspace.temporary_folder() as folder:
         file, view = receive(label, folder), service.workspace.studies.view(image)
-        stored, notes = submit_label(service.workspace, view, file, checked_tag(tag or FINAL), json_object(params))
+        stored, notes = submit_label(service.workspace, view, file, tag, judged_by(who.name, {}, info))
+    who.subject, who.detail = view.case.id, stored
     return {"image": image, "label": view.case.id, "tag": stored} | ({"note": " ".join(notes)} if notes else {})
 
 
 @router.delete("/datastore/label")
-def remove_label(service: Served, id: str, tag: str) -> dict[str, Any]:
+@needs(REVIEWER, did="removed label")
+def remove_label(service: Served, who: Who, id: str, tag: str) -> dict[str, Any]:
+    who.detail = tag
     service.datastore.remove_label(id, tag)
     return {}
 
 
 @router.get("/datastore/label")
+@needs(ANNOTATOR, saw="label")
 def download_label(
     service: Served, label: str, tag: str = FINAL, extension: Literal[".nii.gz", ".nrrd", ".dcm"] = ".nii.gz"
 ) -> Response:
@@ -99,26 +134,37 @@ def download_label(
 
 
 @router.head("/datastore/label")
+@needs(ANNOTATOR)
 def check_label(service: Served, image: str, tag: str = FINAL) -> None:
     service.datastore.get_label_uri(image, tag)
 
 
 @router.get("/datastore/label/info")
+@needs(ANNOTATOR, saw="label info")
 def label_info(service: Served, label: str, tag: str = FINAL) -> dict[str, Any]:
     return service.datastore.get_label_info(label, tag)
 
 
 @router.put("/datastore/label/info")
-def update_label_info(service: Served, label: str, tag: str, info: Json = "{}") -> None:
-    service.datastore.update_label_info(label, tag, json_object(info))
+@needs(REVIEWER, did="reviewed label")
+def update_label_info(service: Served, who: Who, label: str, tag: str, info: Json = "{}") -> None:
+    sent = json_object(info)
+    who.detail = f"{tag} {status_of(sent)}".strip()
+    before = service.workspace.labels.info(service.workspace.studies.view(label).case, checked_tag(tag))
+    if who.token:
+        # It stands for the author of a label from before those were recorded.
+        sent.pop("client_id", None)
+    service.datastore.update_label_info(label, tag, judged_by(who.name, before, sent))
 
 
 @router.put("/datastore/updatelabelinfo", include_in_schema=False)
-def record_review(service: Served, label: str, tag: str, params: Json = "{}") -> None:
-    service.datastore.update_label_info(label, tag, json_object(params))
+@needs(REVIEWER, did="reviewed label")
+def record_review(service: Served, who: Who, label: str, tag: str, params: Json = "{}") -> None:
+    update_label_info(service, who, label, tag, params)
 
 
 @router.get("/datastore/dataset")
+@needs(ADMIN, did="exported dataset")
 def download_dataset(service: Served, limit_cases: Annotated[int | None, Query(ge=1)] = None) -> FileResponse:
     path = Path(service.datastore.get_dataset_archive(limit_cases))
     return FileResponse(path, filename=path.name, background=BackgroundTask(shutil.rmtree, path.parent))

@@ -4,22 +4,39 @@ import json
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, File, Form, Response, UploadFile
+from fastapi import File, Form, Response, UploadFile
 from fastapi.responses import JSONResponse
 from requests_toolbelt import MultipartEncoder
 
 from vessel_tumor.errors import NotFound, Refusal
+from vessel_tumor.server.access import ANNOTATOR, CLINICIAN, REVIEWER, Who, guarded_router, needs
+from vessel_tumor.server.callers import Caller
+from vessel_tumor.server.inference import ResultOptions
 from vessel_tumor.server.routes import Served
 from vessel_tumor.server.uploads import SESSION_IDLE_SECONDS, json_object, receive, receive_all
+from vessel_tumor.workspace.labels import DRAFT
 from vessel_tumor.workspace.seg_labels import SEG_EXTENSION
 
-router = APIRouter()
+router = guarded_router()
 BINARY = "application/octet-stream"
 
 
+def _allowed(who: Caller, options: dict[str, Any], *, stored: bool) -> dict[str, Any]:
+    asked = ResultOptions.parse(options)
+    if asked.save_label:
+        who.require(ANNOTATOR if asked.label_tag == DRAFT else REVIEWER, "Storing this draft")
+    if stored and asked.series.strip():
+        who.require(ANNOTATOR, "Choosing a stored case's series")
+    # Each page of OHIF's stock panel has clicks of its own, and submits nothing.
+    page = str(options.get("client_id"))
+    return options | {"client_id": f"{who.name}:{page}"} if page.startswith("ohif-") else who.signed(options)
+
+
 @router.post("/infer/{model}")
+@needs(CLINICIAN, did="segmented")
 def infer(
     service: Served,
+    who: Who,
     model: str,
     image: str = "",
     session_id: str = "",
@@ -30,7 +47,7 @@ def infer(
 ) -> Response:
     if model not in service.models:
         raise NotFound(f"There is no model {model!r}. Choose from: {', '.join(service.models)}.")
-    options = json_object(params)
+    options, who.detail = _allowed(who, json_object(params), stored=not (session_id or file)), model
     if options.get("image", image) != image or options.get("model", model) != model:
         raise Refusal("The image and the model are named in the URL; params cannot replace them.")
     if not (image or session_id or file):
@@ -46,6 +63,7 @@ def infer(
         request = {"image": image, "params": options, "upload": upload, "label": label and receive(label, folder)}
         path, result = service.models[model](request | {"output": folder})
         name, mask = Path(path).name, Path(path).read_bytes()
+    who.detail = f"{model} {result.get('model_version', '')}".strip()
     if output == "json":
         return JSONResponse(result)
     if output != "all":
@@ -56,18 +74,21 @@ def infer(
 
 
 @router.put("/session/")
+@needs(CLINICIAN, did="uploaded scan to a session")
 def create_session(service: Served, files: list[UploadFile]) -> dict[str, Any]:
     session_id = service.sessions.create(files)
     return {"session_id": session_id, "session_info": get_session(service, session_id)}
 
 
 @router.get("/session/{session_id}")
+@needs(CLINICIAN)
 def get_session(service: Served, session_id: str) -> dict[str, Any]:
     files = sorted(path.name for path in service.sessions.folder(session_id).glob("[!.]*"))
     return {"name": session_id, "files": files, "expiry": SESSION_IDLE_SECONDS}
 
 
 @router.delete("/session/{session_id}")
+@needs(CLINICIAN)
 def remove_session(service: Served, session_id: str) -> dict[str, Any]:
     service.sessions.remove(session_id)
     return {"name": session_id}

@@ -3,15 +3,14 @@
 from collections.abc import Callable
 from typing import Any, Literal
 
-from fastapi import APIRouter
-
 from vessel_tumor.errors import Conflict, NotFound, Refusal
+from vessel_tumor.server.access import ANNOTATOR, REVIEWER, guarded_router, needs
 from vessel_tumor.server.jobs import Job, JobQueue
 from vessel_tumor.server.routes import Params, Served
 from vessel_tumor.server.service import Service
 from vessel_tumor.tasks import task_named
 
-router = APIRouter()
+router = guarded_router()
 
 
 def _reported(job: Job, run_sync: bool) -> dict[str, Any]:
@@ -21,6 +20,7 @@ def _reported(job: Job, run_sync: bool) -> dict[str, Any]:
 
 
 @router.post("/train/{model}")
+@needs(REVIEWER, did="started training")
 def train(service: Served, model: str, params: Params, run_sync: bool = False, enqueue: bool = False) -> dict[str, Any]:
     trainer = service.trainers[task_named(model).name]
     service.catch_up()
@@ -31,6 +31,7 @@ def train(service: Served, model: str, params: Params, run_sync: bool = False, e
 
 
 @router.post("/train/")
+@needs(REVIEWER, did="started training")
 def train_all(service: Served, params: Params, run_sync: bool = False) -> dict[str, Any]:
     """As OHIF asks, with options nested by trainer. A trainer that has no labels is left out."""
     shared = {key: value for key, value in params.items() if key not in service.trainers}
@@ -53,6 +54,7 @@ def train_all(service: Served, params: Params, run_sync: bool = False) -> dict[s
 
 
 @router.post("/batch/infer/{model}")
+@needs(REVIEWER, did="started batch")
 def batch_infer(
     service: Served,
     model: str,
@@ -65,22 +67,25 @@ def batch_infer(
 
 
 @router.post("/scoring/{method}")
+@needs(REVIEWER, did="started scoring")
 def score(service: Served, method: str, run_sync: bool = False) -> dict[str, Any]:
     if method != "uncertainty":
         raise NotFound(f"There is no scoring method {method!r}. Choose: uncertainty.")
     return _reported(service.scoring.start(), run_sync)
 
 
-def _add_status_and_stop(path: str, queue_of: Callable[[Service], JobQueue]) -> None:
+def _add_status_and_stop(path: str, what: str, queue_of: Callable[[Service], JobQueue]) -> None:
     @router.get(path)
+    @needs(ANNOTATOR)
     def status(service: Served, all: bool = False, check_if_running: bool = False) -> Any:
         return queue_of(service).status(every=all, only_running=check_if_running)
 
     @router.delete(path)
+    @needs(REVIEWER, did=f"stopped {what}")
     def stop(service: Served) -> dict[str, Any]:
         return queue_of(service).stop()
 
 
-_add_status_and_stop("/train/", lambda service: service.training)
-_add_status_and_stop("/batch/infer", lambda service: service.batches)
-_add_status_and_stop("/scoring/", lambda service: service.scoring.queue)
+_add_status_and_stop("/train/", "training", lambda service: service.training)
+_add_status_and_stop("/batch/infer", "batch", lambda service: service.batches)
+_add_status_and_stop("/scoring/", "scoring", lambda service: service.scoring.queue)

@@ -4,18 +4,21 @@ import re
 from typing import Annotated, Literal
 from urllib.parse import quote
 
-from fastapi import APIRouter, Depends, Header, Request, Response
+from fastapi import Depends, Header, Request, Response
 from requests_toolbelt import MultipartDecoder
 from requests_toolbelt.multipart.decoder import ImproperBodyPartContentException, NonMultipartContentTypeException
 
 from vessel_tumor.errors import ArchiveFault, NotFound, Refusal
+from vessel_tumor.server.access import ANNOTATOR, CLINICIAN, Who, guarded_router, needs
 from vessel_tumor.server.routes import Served
 from vessel_tumor.server.service import Service
+from vessel_tumor.tasks import TASKS
 from vessel_tumor.workflows.submit import take_saved_seg
+from vessel_tumor.workspace.dicom_cases import case_id
 from vessel_tumor.workspace.dicomweb import DicomWeb
 from vessel_tumor.workspace.seg_labels import SEG_EXTENSION, seg_in
 
-router = APIRouter(prefix="/proxy/dicom")
+router = guarded_router(prefix="/proxy/dicom")
 # No part may be dots alone, which would lead to the archive's other interfaces.
 DICOMWEB_PATH = re.compile(r"((qido|wado|stow)/)?(?P<path>(studies|series|instances)(/\w[\w.,-]*)*)/?", re.ASCII)
 STORE_PATH = re.compile(r"((wado|stow)/)?studies(/[\d.]+)?/?")
@@ -29,26 +32,42 @@ def _client(service: Service) -> DicomWeb:
     return service.workspace.archive.client
 
 
+def _case_of(service: Service, study: str) -> str:
+    """For the audit trail, which gets no search's other words: they may be a patient's name."""
+    if not re.fullmatch(r"[\d.]+", study):
+        return ""
+    ids = [case_id(study, task) for task in sorted(TASKS.values(), key=lambda task: -len(task.sequences))]
+    return next((one for one in ids if one in service.workspace.studies.at_hand.cases), ids[0])
+
+
+def _study_searched(request: Request) -> str:
+    return request.query_params.get("StudyInstanceUID", "")
+
+
 async def _content(request: Request) -> bytes:
     return await request.body()
 
 
 @router.get("/{address:path}")
-def read(service: Served, address: str, request: Request) -> Response:
+@needs(CLINICIAN, saw="archive")
+def read(service: Served, who: Who, address: str, request: Request) -> Response:
     client = _client(service)
     if not (parts := DICOMWEB_PATH.fullmatch(address)):
         raise NotFound("That is not a DICOMweb path.")
     # OHIF does not always ask under the right service's name, so the path decides.
     path = parts["path"]
     kind: Literal["qido", "wado"] = "qido" if path.endswith(("studies", "series", "instances")) else "wado"
+    who.subject = _case_of(service, path.partition("studies/")[2].partition("/")[0] or _study_searched(request))
     accept = {"Accept": request.headers.get("accept", "*/*")}
     reply = client.request(kind, "GET", path, params=request.url.query, headers=accept)
     return Response(reply.content, reply.status_code, INERT | {"Content-Type": reply.headers.get("content-type", "")})
 
 
 @router.post("/{address:path}")
+@needs(ANNOTATOR, did="stored segmentation")
 def store(
     service: Served,
+    who: Who,
     address: str,
     content: Annotated[bytes, Depends(_content)],
     content_type: Annotated[str, Header()] = "",
@@ -66,8 +85,8 @@ def store(
         files = [folder / f"{number}{SEG_EXTENSION}" for number in range(len(instances))]
         for file, instance in zip(files, instances, strict=True):
             file.write_bytes(instance)
-            seg_in(file)
-        refusals = [take_saved_seg(service.workspace, file, checked=x_label_checked) for file in files]
+            who.subject = _case_of(service, seg_in(file).study_uid)
+        refusals = [take_saved_seg(service.workspace, file, who.name, checked=x_label_checked) for file in files]
     refusal = " ".join(filter(None, refusals))
     try:
         reply = client.store(instances)

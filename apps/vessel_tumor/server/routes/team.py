@@ -2,42 +2,62 @@
 
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Header
+from fastapi import Header
+from fastapi.concurrency import run_in_threadpool
 
 from vessel_tumor.errors import NotFound
+from vessel_tumor.server.access import ANNOTATOR, REVIEWER, Who, guarded_router, needs
 from vessel_tumor.server.routes import Params, Served
 from vessel_tumor.workflows.lineup import DEFAULT_STRATEGY
+from vessel_tumor.workflows.options import PickOptions
 from vessel_tumor.workflows.overview import overview
 from vessel_tumor.workspace.label_info import annotator_of
 
-router = APIRouter()
+router = guarded_router()
 
 
 @router.post("/activelearning/{strategy}")
-def next_sample(
-    service: Served, strategy: str, params: Params, referer: Annotated[str, Header()] = ""
+@needs(ANNOTATOR, did="took case")
+async def next_sample(
+    service: Served, who: Who, strategy: str, params: Params, referer: Annotated[str, Header()] = ""
 ) -> dict[str, Any]:
     # OHIF's stock panel, as a browser may still hold it, asks for random whatever its user wants, and gives no id.
     if strategy == "random" and "client_id" not in params and "/ohif/" in referer:
         strategy = DEFAULT_STRATEGY
     if strategy not in service.strategies:
         raise NotFound(f"There is no strategy {strategy!r}. Choose from: {', '.join(service.strategies)}.")
-    return service.strategies[strategy](params, service.datastore)
+    # That panel cannot submit, so under a name it would be handed its reserved case for ever.
+    signed = params if params.get("client_id") == "ohif" else who.signed(params)
+    sample = await run_in_threadpool(service.strategies[strategy], signed, service.datastore)
+    if "id" not in sample:
+        return sample
+    who.subject = service.workspace.studies.at_hand.view(sample["id"]).case.id
+    if who.way == "header" and PickOptions.parse(params).download_ticket:
+        sample["id"] = service.callers.with_ticket(who, sample["id"])
+    return sample
 
 
 @router.post("/activelearning/")
 @router.post("/activelearning", include_in_schema=False)
-def next_sample_by_default(service: Served, params: Params) -> dict[str, Any]:
-    return next_sample(service, DEFAULT_STRATEGY, params)
+@needs(ANNOTATOR, did="took case")
+async def next_sample_by_default(service: Served, who: Who, params: Params) -> dict[str, Any]:
+    return await next_sample(service, who, DEFAULT_STRATEGY, params)
 
 
 @router.delete("/team/reservation")
-def skip(service: Served, image: str, client_id: str = "") -> dict[str, Any]:
-    workspace = service.workspace
-    workspace.reservations.skip(workspace.studies.catalog.view(image).case.id, annotator_of({"client_id": client_id}))
+@needs(ANNOTATOR, did="skipped case")
+def skip(service: Served, who: Who, image: str, client_id: str = "") -> dict[str, Any]:
+    """A reviewer may free anyone's case."""
+    workspace, holder = service.workspace, annotator_of({"client_id": client_id})
+    case_id = workspace.studies.catalog.view(image).case.id
+    if who.token and (who.role < REVIEWER or not holder):
+        held = workspace.reservations.current().get(case_id)
+        holder = "" if held and not held.annotator else who.name
+    workspace.reservations.skip(case_id, holder)
     return {}
 
 
 @router.get("/team/")
+@needs(REVIEWER, saw="team")
 def team(service: Served) -> dict[str, Any]:
     return overview(service.workspace)

@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import monailabel
-from fastapi import APIRouter, Response
+from fastapi import Response
 from fastapi.responses import FileResponse, RedirectResponse
 
 from vessel_tumor.errors import NotFound
 from vessel_tumor.imaging.checked import whole_slices
 from vessel_tumor.imaging.geometry import Volume, resampled
+from vessel_tumor.server.access import ANNOTATOR, CLINICIAN, guarded_router, needs
 from vessel_tumor.server.routes import Served
 from vessel_tumor.tasks import TASKS
 from vessel_tumor.workflows.overview import timestamp
@@ -21,7 +22,7 @@ from vessel_tumor.workflows.provenance import carried
 from vessel_tumor.workspace.dicom_cases import case_id
 from vessel_tumor.workspace.labels import FINAL, PARTIAL
 
-router = APIRouter(include_in_schema=False)
+router = guarded_router(include_in_schema=False)
 BUNDLED = Path(monailabel.__file__).parent / "endpoints" / "static" / "ohif"
 OWN = Path(__file__).parents[1] / "viewer"
 # Browsers refuse modules of another type, and some systems register .js as plain text.
@@ -99,17 +100,20 @@ def _mended(script: Path) -> bytes:
 
 
 @router.get("/ohif")
+@needs(CLINICIAN)
 def start_page() -> RedirectResponse:
     return RedirectResponse("/ohif/")
 
 
 @router.get("/ohif/tasks.json")
+@needs(CLINICIAN)
 def tasks() -> dict[str, Any]:
     """The stock /info lacks the sequences, and leaves out a task that has no model yet."""
     return {name: {"sequences": task.sequences, "names": task.names} for name, task in TASKS.items()}
 
 
 @router.get("/ohif/usual-series.json")
+@needs(CLINICIAN)
 def usual_series(service: Served, study: str) -> str:
     """The UID of the series to open a study on: the one that its label was drawn on, or else its case's first."""
     for task in sorted(TASKS.values(), key=lambda task: -len(task.sequences)):
@@ -123,6 +127,7 @@ def usual_series(service: Served, study: str) -> str:
 
 
 @router.get("/ohif/reservation.json")
+@needs(ANNOTATOR)
 def reservation(service: Served, image: str) -> dict[str, str] | None:
     """The page knows a case only by its series."""
     workspace = service.workspace
@@ -131,6 +136,7 @@ def reservation(service: Served, image: str) -> dict[str, str] | None:
 
 
 @router.get("/ohif/checked-slices.json")
+@needs(ANNOTATOR, saw="label")
 def checked_slices(service: Served, image: str) -> list[int]:
     """Of the partial label, for when no model gives a draft to go on with."""
     workspace, view = service.workspace, service.workspace.studies.view(image)
@@ -141,6 +147,7 @@ def checked_slices(service: Served, image: str) -> list[int]:
 
 
 @router.get("/ohif/{address:path}")
+@needs(CLINICIAN)
 def viewer_file(address: str) -> Response:
     # An address without an extension is one of the viewer's own pages.
     path = _files().get(address if "." in address else "index.html")

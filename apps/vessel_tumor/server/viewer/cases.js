@@ -71,10 +71,11 @@ function remember(select) {
   select.onchange = () => sessionStorage.setItem(select.id, select.value);
 }
 
-function startNameField() {
+async function startNameField() {
   const field = part("name");
   const adopt = () => (server.client.id = field.value.trim().split(/\s+/).join(" ") || server.ANONYMOUS);
-  field.value = localStorage.getItem(NAME) ?? "";
+  const { name } = await server.me();
+  Object.assign(field, { value: name || (localStorage.getItem(NAME) ?? ""), readOnly: Boolean(name) });
   adopt();
   field.onchange = () => {
     localStorage.setItem(NAME, field.value);
@@ -85,7 +86,7 @@ function startNameField() {
 
 /** `work` has the open study's `askToDiscard`, and `abandon` to let the page go. */
 export async function startCasesSection(models, work) {
-  startNameField();
+  await startNameField();
   part("next").onclick = () => attempt(() => nextCase(work, false));
   part("skip").onclick = () => attempt(() => nextCase(work, true));
   part("wanted").append(...options(models));

@@ -45,6 +45,7 @@ export function namesByValue(values, keep = () => true) {
   return Object.fromEntries(kept.map(([name, value]) => [value, name]));
 }
 
+export const me = () => json("GET", "/auth/me");
 export const info = () => json("GET", "/info/");
 export const tasks = () => json("GET", "/ohif/tasks.json");
 export const usualSeries = (study) => json("GET", "/ohif/usual-series.json", { study });

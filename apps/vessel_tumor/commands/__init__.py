@@ -1,0 +1,1 @@
+"""The commands. Each imports what it needs, so that help and `check` start without torch."""

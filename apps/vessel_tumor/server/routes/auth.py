@@ -1,0 +1,164 @@
+"""Signing in: as Slicer's dialog asks, and in a browser, where people also look after their own account."""
+
+import re
+from typing import Annotated, Any
+from urllib.parse import urlencode
+
+from fastapi import Form, Query, Request, Response
+from fastapi.responses import RedirectResponse
+
+from vessel_tumor.errors import Busy, Conflict, NotSignedIn, Refusal
+from vessel_tumor.server.access import CLINICIAN, PUBLIC, Who, guarded_router, needs
+from vessel_tumor.server.account_pages import account_page, login_page
+from vessel_tumor.server.callers import Caller, cookie_name
+from vessel_tumor.server.routes import Served
+from vessel_tumor.server.service import Service
+from vessel_tumor.workspace.accounts import LOGIN_SECONDS, PERSONAL_DAYS, Account, Token
+
+router = guarded_router(prefix="/auth")
+Field = Annotated[str, Form()]
+HOME = "/app/"
+# Browsers take two slashes, or a backslash, for another site.
+OWN_ADDRESS = re.compile(r"/(?!/)[!-\[\]-~]*")
+
+
+def opens_a_page(request: Request) -> bool:
+    return request.method == "GET" and "text/html" in request.headers.get("accept", "")
+
+
+def to_login(request: Request) -> Response:
+    query = request.scope["query_string"].decode("latin-1")
+    wanted = request.scope["path"] + (f"?{query}" if query else "")
+    return RedirectResponse(f"/auth/login?{urlencode({'next': wanted}, errors='replace')}", 303)
+
+
+def _address(request: Request) -> str:
+    return request.client.host if request.client else ""
+
+
+def _is_secure(request: Request) -> bool:
+    return "https" in (request.scope["scheme"], request.headers.get("x-forwarded-proto"))
+
+
+def _signed_in(service: Service, request: Request, name: str, password: str) -> str:
+    if not service.workspace.accounts.in_use:
+        raise Conflict("This server has no accounts, and needs no login.")
+    account = service.logins.verified(name, password, _address(request))
+    service.workspace.audit.record(account.name, "signed in", address=_address(request))
+    return service.workspace.accounts.new_token(account, "login")
+
+
+def _with_cookie(response: Response, request: Request, secret: str) -> Response:
+    response.set_cookie(cookie_name(request), secret, LOGIN_SECONDS, secure=_is_secure(request), httponly=True)
+    return response
+
+
+def _token_of(who: Caller) -> Token:
+    if not who.token:
+        raise Conflict("This server has no accounts.")
+    return who.token
+
+
+def _personal_tokens(service: Service, account: Account) -> list[Token]:
+    return [one for one in service.workspace.accounts.tokens() if one.account == account and one.kind == "personal"]
+
+
+def _status(refusal: Refusal) -> int:
+    return 429 if isinstance(refusal, Busy) else 401 if isinstance(refusal, NotSignedIn) else 422
+
+
+@router.get("/")
+@needs(PUBLIC)
+async def needs_a_login(who: Who) -> dict[str, bool]:
+    """Slicer shows its login dialog if so."""
+    return {"enabled": not who or who.way not in ("local", "address")}
+
+
+@router.post("/token")
+@needs(PUBLIC)
+def token(service: Served, request: Request, response: Response, username: Field, password: Field) -> dict[str, Any]:
+    response.headers["Cache-Control"] = "no-store"
+    secret = _signed_in(service, request, username, password)
+    return {"access_token": secret, "token_type": "Bearer", "expires_in": LOGIN_SECONDS}
+
+
+@router.get("/token/valid")
+@router.get("/me")
+@needs(CLINICIAN)
+async def me(who: Who) -> dict[str, str]:
+    """The name is empty on a server without accounts."""
+    return {"name": who.name, "role": str(who.role)}
+
+
+@router.get("/login", include_in_schema=False)
+@needs(PUBLIC)
+async def login_form(who: Who, wanted: Annotated[str, Query(alias="next")] = HOME) -> Response:
+    return RedirectResponse(HOME, 303) if who and not who.token else login_page(wanted)
+
+
+@router.post("/login", include_in_schema=False)
+@needs(PUBLIC)
+def login(
+    service: Served,
+    request: Request,
+    username: Field = "",
+    password: Field = "",
+    wanted: Annotated[str, Form(alias="next")] = HOME,
+) -> Response:
+    try:
+        secret = _signed_in(service, request, username, password)
+    except Refusal as refusal:
+        return login_page(wanted, username, str(refusal), _status(refusal))
+    return _with_cookie(RedirectResponse(wanted if OWN_ADDRESS.fullmatch(wanted) else HOME, 303), request, secret)
+
+
+@router.post("/logout", include_in_schema=False)
+@needs(CLINICIAN, did="signed out")
+def logout(service: Served, who: Who, request: Request) -> Response:
+    if (own := _token_of(who)).kind == "login":
+        service.workspace.accounts.revoke([own])
+    response = RedirectResponse("/auth/login", 303)
+    response.delete_cookie(cookie_name(request))
+    return response
+
+
+@router.get("/account", include_in_schema=False)
+@needs(CLINICIAN)
+def account(service: Served, who: Who) -> Response:
+    own = _token_of(who).account
+    return account_page(own, _personal_tokens(service, own))
+
+
+@router.post("/password", include_in_schema=False)
+@needs(CLINICIAN, did="changed password")
+def change_password(service: Served, who: Who, request: Request, password: Field = "", new: Field = "") -> Response:
+    accounts, own, who.subject = service.workspace.accounts, _token_of(who).account, who.name
+    try:
+        accounts.set_password(service.logins.verified(own.name, password, _address(request)), new)
+    except Refusal as refusal:
+        return account_page(own, _personal_tokens(service, own), str(refusal), _status(refusal))
+    page = account_page(own, [], "Your password is changed. Your other logins and personal addresses are revoked.")
+    return _with_cookie(page, request, accounts.new_token(own, "login"))
+
+
+@router.post("/address", include_in_schema=False)
+@needs(CLINICIAN, did="made token")
+def new_address(service: Served, who: Who, request: Request, password: Field = "") -> Response:
+    """It outlasts the login, so a browser left open is not enough to make one."""
+    own, who.subject = _token_of(who).account, who.name
+    try:
+        service.logins.verified(own.name, password, _address(request))
+    except Refusal as refusal:
+        return account_page(own, _personal_tokens(service, own), str(refusal), _status(refusal))
+    secret = service.workspace.accounts.new_token(own, "personal")
+    address = f"{'https' if _is_secure(request) else 'http'}://{request.headers.get('host')}/u/{secret}"
+    said = f"This address is shown once, and lasts {PERSONAL_DAYS} days. Keep it as you would a password."
+    return account_page(own, _personal_tokens(service, own), said, address=address)
+
+
+@router.post("/revoke", include_in_schema=False)
+@needs(CLINICIAN, did="revoked tokens")
+def revoke(service: Served, who: Who, number: Annotated[int, Form()]) -> Response:
+    own, who.subject = _token_of(who).account, who.name
+    service.workspace.accounts.revoke([one for one in _personal_tokens(service, own) if one.id == number])
+    return RedirectResponse("/auth/account", 303)

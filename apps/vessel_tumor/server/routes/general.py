@@ -1,0 +1,64 @@
+"""What the server is, whether it is up, and its records."""
+
+from datetime import date
+from typing import Annotated, Any
+
+from fastapi import Query, Request
+from fastapi.responses import PlainTextResponse, RedirectResponse
+
+from vessel_tumor.server.access import ADMIN, CLINICIAN, PUBLIC, guarded_router, needs
+from vessel_tumor.server.recent_log import RECENT_LOG
+from vessel_tumor.server.routes import Served
+from vessel_tumor.server.routes.auth import opens_a_page
+
+router = guarded_router()
+MOST_ENTRIES = 100_000
+
+
+@router.get("/")
+@needs(CLINICIAN)
+async def greeting(request: Request) -> Any:
+    """Slicer's Reviewer takes an answer here for a working connection."""
+    if opens_a_page(request):
+        return RedirectResponse("/app/", 303)
+    return {"name": "vessel-tumor", "use": "Connect 3D Slicer's MONAI Label module here, or open /app/ or /ohif/."}
+
+
+@router.get("/health")
+@needs(PUBLIC)
+async def health() -> dict[str, str]:
+    return {"status": "ok"}
+
+
+@router.get("/info/")
+@router.get("/info", include_in_schema=False)
+@needs(CLINICIAN)
+def app_info(request: Request) -> dict[str, Any]:
+    info: dict[str, Any] = request.app.state.info()
+    return info
+
+
+@router.get("/openapi.json", include_in_schema=False)
+@needs(CLINICIAN)
+def schema(request: Request) -> dict[str, Any]:
+    described: dict[str, Any] = request.app.openapi()
+    return described
+
+
+@router.get("/logs/", response_class=PlainTextResponse)
+@needs(ADMIN, saw="log")
+async def log(lines: Annotated[int, Query(ge=0)] = 300) -> str:
+    """0 gives all that are kept."""
+    return "\n".join(RECENT_LOG.lines.copy() if not lines else list(RECENT_LOG.lines)[-lines:])
+
+
+@router.get("/audit/")
+@needs(ADMIN, saw="audit trail")
+def audit(
+    service: Served,
+    user: str = "",
+    subject: str = "",
+    since: date | None = None,
+    last: Annotated[int, Query(ge=1, le=MOST_ENTRIES)] = 1000,
+) -> list[dict[str, Any]]:
+    return [entry._asdict() for entry in service.workspace.audit.latest(last, user, subject, str(since or ""))]
