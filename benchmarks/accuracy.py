@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 import peer
-from bench import GRADES, Bench, Result, figure, note_progress
+from bench import GRADES, Bench, note_progress
+from figures import Result, figure
 from loop import run_loop
 from vessel_tumor.imaging.formats import read_channels
 from vessel_tumor.imaging.geometry import Volume, resampled

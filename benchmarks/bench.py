@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from figures import Result
 from harness import SCANS, glioma_split, unpack
 from loop import ANGIOGRAMS, Patient, angiogram, glioma
 from vessel_tumor.reports import evaluation_record
@@ -20,7 +21,6 @@ from vessel_tumor.workspace.runs import Run
 from vessel_tumor.workspace.versions import Version
 from vessel_tumor.workspace.workspace import Workspace, visiting
 
-Result = dict[str, Any]
 GRADES = {name: "low grade" if name in glioma_split("low_grade") else "high grade" for name in glioma_split("test")}
 
 
@@ -112,10 +112,3 @@ class Bench:
 def note_progress(curve: list[tuple[float, float]], run: Run) -> None:
     if run.message == "Training":
         curve.append((run.seconds, round(next(iter(run.training_dice.values())), 3)))
-
-
-def figure(name: str, value: float, *, least: float | None = None, most: float | None = None) -> Result:
-    """A measured figure, with its target if it has one."""
-    met = (least is None or value >= least) and (most is None or value <= most)
-    target = f"≥ {least:g}" if least is not None else f"≤ {most:g}" if most is not None else ""
-    return {"name": name, "value": float(value), "target": target, "met": bool(met)}

@@ -1,6 +1,7 @@
 """Short runs at equal budget: the papers' ablations, more labels, and fine-tuning against starting afresh."""
 
-from bench import Bench, Result, figure
+from bench import Bench
+from figures import Result, figure
 from vessel_tumor.recipes import Adversary
 from vessel_tumor.tasks import TUMOR, VESSEL
 

@@ -10,8 +10,9 @@ import numpy as np
 from scipy import stats
 
 import replay
-from bench import Bench, Result, figure
+from bench import Bench
 from clicker import next_click
+from figures import Result, figure
 from harness import Server, voxels_of
 from loop import CLASSES, Patient, add_scans
 from vessel_tumor.learning.devices import device_named

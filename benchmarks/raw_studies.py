@@ -7,7 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 
 import raw_scans
-from bench import Bench, Result, figure
+from bench import Bench
+from figures import Result, figure
 from harness import dice
 from raw_scans import Study
 from vessel_tumor.errors import Refusal

@@ -8,18 +8,13 @@ import numpy as np
 from matplotlib import ticker
 from scipy import stats
 
-from bench import Result
+from figures import Result, table
 from replay import FULL
 from vessel_tumor.reports import figure_text
 from vessel_tumor.tasks import TUMOR
 
 COSTS = {"cases": "Cases labelled", "share_of_slices": "Share of the slices checked", "voxels": "Voxels corrected"}
 TITLES = {"dice": "Dice", "iou": "IoU", "hd95_mm": "HD95, mm", "cldice": "clDice"}
-
-
-def _table(heading: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = ["| " + " | ".join(map(str, row)) + " |" for row in (heading, *rows)]
-    return "\n".join([lines[0], "|---" * len(heading) + "|", *lines[1:]])
 
 
 def _titles(kinds: Iterable[str]) -> list[str]:
@@ -34,7 +29,7 @@ def figures_table(results: dict[str, Result]) -> str:
             rows.append(
                 [part, one["name"], f"{one['value']:.3f}", one["target"] + " MISSED" * (not one["met"]), setting]
             )
-    return _table(["Part", "Figure", "Result", "Target", "Run with"], rows)
+    return table(["Part", "Figure", "Result", "Target", "Run with"], rows)
 
 
 def _estimate(kind: str, estimate: Result | None) -> str:
@@ -50,13 +45,13 @@ def _tables(scores: Result) -> list[str]:
     kinds, tables = list(next(iter(scores["summary"]["estimates"].values()))), []
     for group, summary in ({"All cases": scores["summary"]} | scores["groups"]).items():
         rows = [[name, *map(_estimate, kinds, one.values())] for name, one in summary["estimates"].items()]
-        tables.append(_table([group, *_titles(kinds)], rows))
+        tables.append(table([group, *_titles(kinds)], rows))
     rows = [
         [case["case"], name, *map(figure_text, kinds, measures.values())]
         for case in scores["cases"]
         for name, measures in case["measures"].items()
     ]
-    return [*tables, _table(["Case", "Class", *_titles(kinds)], rows)]
+    return [*tables, table(["Case", "Class", *_titles(kinds)], rows)]
 
 
 def _draw_curves(results: dict[str, Result], path: Path) -> None:
@@ -111,7 +106,7 @@ def _replay_table(result: Result) -> str:
                 "{:.1f}, {:.1%}, {:,.0f}".format(*needed.values()) if np.isfinite(needed["voxels"]) else "Not reached",
             ]
         )
-    return _table(
+    return table(
         ["Arm", "Cases, slices, voxels", "Last Dice", "Of the full pool's", "Lead over all rounds", "Cost of 95%"], rows
     )
 

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 
 import shifts
-from bench import Bench, Result, figure
+from bench import Bench
+from figures import Result, figure
 from harness import dice
 from loop import Patient
 from vessel_tumor.learning.devices import device_named

@@ -15,6 +15,7 @@ import report
 import robustness
 import speed
 from bench import Bench
+from figures import all_met
 from vessel_tumor.learning.devices import device_named
 
 # In order: `nnunet` is compared with `few-labels`; `vessel-shifts` and `vessel-fine-tuning` use `angiograms`' models.
@@ -66,7 +67,7 @@ def main() -> int:
     report.write(results, args.output)
     wanted = {name: result for name, result in results.items() if name in chosen}
     print(report.figures_table(wanted))
-    return int(not all(figure["met"] for result in wanted.values() for figure in result["figures"]))
+    return int(not all_met(wanted.values()))
 
 
 if __name__ == "__main__":

@@ -13,7 +13,8 @@ from monai.networks.nets import SegResNet
 
 import peer
 import shifts
-from bench import Bench, Result, figure
+from bench import Bench
+from figures import Result, figure
 from harness import Server
 from loop import Patient, add_scans
 from vessel_tumor.imaging.geometry import Volume
