@@ -1,5 +1,6 @@
 """Turning a label file into a task's classes: by name, and in world space."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -9,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from vessel_tumor.errors import Refusal
+from vessel_tumor.errors import Refusal, TooLarge
 from vessel_tumor.imaging.checked import CHECKED, MARKS, TO_CHECK, dabbed_slices, mask_of_canonical, mask_of_planes
-from vessel_tumor.imaging.formats import read_channels
+from vessel_tumor.imaging.formats import read_header, read_voxels
 from vessel_tumor.imaging.formats.header import Header, Notes, Segment
 from vessel_tumor.imaging.geometry import Grid, Volume, is_crop, resampled, same_voxels
 from vessel_tumor.imaging.names import words
@@ -23,7 +24,11 @@ Legend = Sequence[tuple[str, Sequence[int]]]
 Masks = Sequence[tuple[str, np.ndarray | None]]
 # Slicer keeps these as segments, but they are not part of a label.
 NOT_LABELS = ("background", "background_scribbles", "foreground_scribbles")
+# In a dataset.json, nnU-Net's name for voxels that nobody labelled.
+IGNORE = "ignore"
 MOST_SEGMENTS = 255
+# Each layer and each drawn segment takes as much memory as a whole label. An atlas of a large scan would fill it.
+MOST_BYTES_PER_VOXEL, ALWAYS_ALLOWED_BYTES = 16, 1 << 28
 
 
 @dataclass(frozen=True)
@@ -82,21 +87,25 @@ def read_label(
     `fallback`. With none, the task's usual numbers apply, unless a `possible` legend reads them otherwise.
     `checked_slices` count along the file's last axis. `corrected` names the values of a label that it was made from.
     """
-    header, voxels = read_channels(path)
+    header = read_header(path)
     # Sequences may share a grid though the patient moved between them.
     first = header.notes["scan"][0] if "scan" in header.notes else drawn_on
     sequence = sequence_under(header, dict(sorted(grids.items(), key=lambda entry: entry[0] != first)))
+    if header.channels > 1 and not header.segments:
+        raise Refusal(f"The label has {header.channels} channels without names. Save it as 3D, or as .seg.nrrd.")
+    _require_room(header.channels, "layers", header.grid.shape, header.bytes_per_voxel)
+    voxels = read_voxels(path)
     if header.segments:
         segments = [_named_as(corrected or {}, part, header) for part in header.segments]
-        masks = _segment_masks(replace(header, segments=tuple(segments)), voxels)
+        masks = _segment_masks(replace(header, segments=tuple(segments)), _whole_numbers(voxels))
     else:
-        if header.channels > 1:
-            raise Refusal(f"The label has {header.channels} channels without names. Save it as 3D, or as .seg.nrrd.")
         voxels = _whole_numbers(voxels[..., 0])
         own = [(name, [value]) for name, value in header.notes.get("labels", {}).items()]
         masks = named_masks(voxels, stated or own or fallback or _only_reading(tasks[0], voxels, possible))
     marks = [(name, mask) for name, mask in masks if name in MARKS and mask is not None]
-    masks = [(name, mask) for name, mask in masks if name not in MARKS]
+    unlabelled = {IGNORE} & {name for name, _ in fallback or ()}
+    ignored = [mask for name, mask in masks if name in unlabelled and mask is not None]
+    masks = [(name, mask) for name, mask in masks if name not in (*MARKS, *unlabelled)]
     drawn = [name for name, mask in masks if mask is not None]
     task = next((task for task in tasks if all(meaning_of(task, name) for name in drawn)), tasks[0])
     grid = grids[sequence]
@@ -106,6 +115,7 @@ def read_label(
 
     classes = placed(classes_of(task, masks, header.grid.shape))
     checked = [dabbed_slices(placed(mask), classes) for name, mask in marks if name == CHECKED]
+    checked += [placed(~mask) for mask in ignored]
     if checked_slices is not None:
         checked.append(placed(mask_of_planes([[], [], checked_slices], header.grid.shape)))
     if not checked and "checked" in header.notes:
@@ -118,6 +128,12 @@ def read_label(
     known = np.logical_or.reduce(checked) if checked else None
     known = None if known is None or known.all() else known
     return Label(task, Volume(classes, grid), sequence, header.notes, known, any(name == TO_CHECK for name, _ in marks))
+
+
+def _require_room(count: int, things: str, shape: tuple[int, ...], bytes_each: int = 1) -> None:
+    most = max(MOST_BYTES_PER_VOXEL, ALWAYS_ALLOWED_BYTES // max(1, math.prod(shape))) // bytes_each
+    if count > most:
+        raise TooLarge(f"The label has {count} {things}; the limit at its size is {most}.")
 
 
 def _named_as(corrected: Mapping[int, str], part: Segment, header: Header) -> Segment:
@@ -166,6 +182,7 @@ def named_masks(voxels: np.ndarray, legend: Legend) -> Masks:
         raise Refusal(f"The label holds the values {sorted(unnamed)}, which have no name.")
     if len(legend) > MOST_SEGMENTS:
         raise Refusal(f"A label may have at most {MOST_SEGMENTS} segments.")
+    _require_room(sum(bool(present & {*values}) for _, values in legend), "drawn segments", voxels.shape)
     return [(name, np.isin(voxels, values) if present & {*values} else None) for name, values in legend]
 
 
@@ -194,11 +211,14 @@ def _only_reading(task: Task, voxels: np.ndarray, possible: Legend | None) -> Le
 def _segment_masks(header: Header, voxels: np.ndarray) -> Masks:
     if len(header.segments) > MOST_SEGMENTS or not all(0 <= part.layer < header.channels for part in header.segments):
         raise Refusal("The segmentation's list of segments does not fit its layers.")
-    for layer in range(header.channels):
-        if unnamed := _values_in(voxels[..., layer]) - {part.value for part in header.segments if part.layer == layer}:
+    present = [_values_in(voxels[..., layer]) for layer in range(header.channels)]
+    for layer, values in enumerate(present):
+        if unnamed := values - {part.value for part in header.segments if part.layer == layer}:
             raise Refusal(f"The segmentation holds the values {sorted(unnamed)}, which belong to no segment.")
-    masks = ((part.name, voxels[..., part.layer] == part.value) for part in header.segments)
-    return [(name, mask if mask.any() else None) for name, mask in masks if name not in NOT_LABELS]
+    parts = [part for part in header.segments if part.name not in NOT_LABELS]
+    drawn = [part for part in parts if part.value in present[part.layer]]
+    _require_room(len(drawn), "drawn segments", header.grid.shape)
+    return [(part.name, voxels[..., part.layer] == part.value if part in drawn else None) for part in parts]
 
 
 def _usual_legend(task: Task, present: set[int]) -> Legend:

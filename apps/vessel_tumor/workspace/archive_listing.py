@@ -10,6 +10,7 @@ from vessel_tumor.errors import Refusal
 from vessel_tumor.imaging.dicom.sequences import identify
 from vessel_tumor.imaging.names import UNKNOWN
 from vessel_tumor.workspace.database import Database
+from vessel_tumor.workspace.deleted import Deletions
 from vessel_tumor.workspace.dicomweb import INSTANCE_UID, SERIES_UID, DicomWeb, Match, path_of, search_filter, value
 
 STUDY_UID, MODALITY, NUMBER, DESCRIPTION = "0020000D", "00080060", "00200011", "0008103E"
@@ -34,7 +35,7 @@ class ArchiveListing:
     """Kept in the index, so that other processes need not ask the archive, and no series is looked into twice."""
 
     def __init__(self, client: DicomWeb, database: Database) -> None:
-        self._client, self._database = client, database
+        self._client, self._database, self._deletions = client, database, Deletions(database)
 
     def state(self) -> tuple[int, int]:
         """Changes whenever an entry does."""
@@ -66,8 +67,8 @@ class ArchiveListing:
         for match in self._client.search("series", FIELDS | {"Modality": SEG}):
             if value(match, STUDY_UID) in studies:
                 studies[value(match, STUDY_UID)].append(match)
-        studies.pop(None, None)
-        return studies
+        deleted = self._deletions.marks()
+        return {uid: matches for uid, matches in studies.items() if uid and not deleted.has("uid", uid)}
 
     def search_study(self, study: str) -> list[Match]:
         matches = self._client.search("series", FIELDS | {"StudyInstanceUID": study})
@@ -93,7 +94,10 @@ class ArchiveListing:
         """Replace a study's entries."""
         with self._database.writing() as connection:
             connection.execute("DELETE FROM archive_series WHERE study = ?", (study,))
-            connection.executemany(f"REPLACE INTO archive_series VALUES (NULL{', ?' * len(Entry._fields)})", entries)
+            if not self._deletions.has("uid", study):
+                connection.executemany(
+                    f"REPLACE INTO archive_series VALUES (NULL{', ?' * len(Entry._fields)})", entries
+                )
 
     def _entry(self, study: str, match: Match, known: dict[str, Entry]) -> Entry:
         uid, modality = str(value(match, SERIES_UID)), str(value(match, MODALITY))

@@ -12,6 +12,7 @@ from vessel_tumor.imaging.formats import split_name
 from vessel_tumor.imaging.names import UNKNOWN, folded, parse_name, sequence_named, words
 from vessel_tumor.tasks import TASKS
 from vessel_tumor.workspace.cases import RIGHT_HANDED, SEQUENCE_MARK, Case, Study, View, task_of
+from vessel_tumor.workspace.deleted import DELETED
 from vessel_tumor.workspace.dicom_cases import view_of_series
 from vessel_tumor.workspace.discovery import Discovery
 from vessel_tumor.workspace.groups import Group, Skipped
@@ -37,6 +38,12 @@ class Catalog:
         self._of_series = {series.uid: study for study in self.dicom_studies for series in study.series}
         self.ids = self._assign_ids(groups, remembered)
         self.skipped = list(discovery.skipped)
+        # A deleted patient's files may have been moved, or sent again.
+        for key in [key for key, case_id in self.ids.items() if discovery.deleted.has("case", case_id)]:
+            self.skipped += [Skipped(path, DELETED) for path in groups.pop(key).files]
+            del self.ids[key]
+        # By id, usable or not.
+        self.groups = {case_id: groups[key] for key, case_id in self.ids.items()}
         self.cases: dict[str, Case] = {}
         self._faults: dict[str, str] = {}
         self._by_name: dict[str, View] = {}

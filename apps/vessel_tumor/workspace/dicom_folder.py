@@ -11,6 +11,7 @@ from vessel_tumor.imaging.formats.header import Header
 from vessel_tumor.imaging.labels import sequence_under
 from vessel_tumor.imaging.names import UNKNOWN, folded, labelled_name
 from vessel_tumor.workspace.cases import Case, Study
+from vessel_tumor.workspace.deleted import Marks
 from vessel_tumor.workspace.dicom_cases import Choices, cases_of, studies_of
 from vessel_tumor.workspace.dicom_index import DicomIndex, can_read_dicom
 from vessel_tumor.workspace.groups import Skipped
@@ -21,13 +22,13 @@ NOT_A_SCAN = f"It is not DICOM, {SUPPORTED}."
 
 
 class DicomFolder:
-    def __init__(self, listing: Listing, index: DicomIndex, choices: Choices) -> None:
+    def __init__(self, listing: Listing, index: DicomIndex, choices: Choices, deleted: Marks) -> None:
         self.studies: list[Study] = []
         self.cases: list[Case] = []
         self.skipped = [Skipped(path, NOT_A_SCAN) for path in listing]
         if not listing or not can_read_dicom():
             return
-        contents = index.contents(listing)
+        contents = index.contents(listing, deleted)
         self.studies = studies_of(contents.series, contents.segs, choices)
         self.cases = [case for study in self.studies for case in cases_of(study)]
         self.skipped = [entry for entry in self.skipped if not index.holds_dicom(entry.path)]

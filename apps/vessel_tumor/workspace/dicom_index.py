@@ -1,6 +1,7 @@
 """The headers of DICOM files, read once: a study has thousands, and every process needs them all."""
 
 import importlib.util
+import os
 import sqlite3
 import threading
 from contextlib import closing
@@ -11,11 +12,18 @@ from pydantic import TypeAdapter
 
 from vessel_tumor.errors import Refusal
 from vessel_tumor.workspace.database import LOCK_WAIT_SECONDS
+from vessel_tumor.workspace.deleted import DELETED, NOBODY, Marks
 from vessel_tumor.workspace.listing import Listing, Stamp
 
 if TYPE_CHECKING:
     from vessel_tumor.imaging.dicom.instances import Instance
     from vessel_tumor.imaging.dicom.series import Contents
+
+HEADERS = "CREATE TABLE IF NOT EXISTS headers (path BLOB PRIMARY KEY, state TEXT, instances BLOB)"
+
+
+def _without(deleted: Marks, instances: "list[Instance]") -> "list[Instance]":
+    return [one for one in instances if not deleted.has("uid", one.study_uid)]
 
 
 def can_read_dicom() -> bool:
@@ -28,35 +36,58 @@ class DicomIndex:
         """With a `file`, which is safe to delete, the headers outlive the process."""
         self._file = file
         self._known: dict[Path, tuple[Stamp, list[Instance] | str]] = {}
-        self._last: tuple[Listing, Contents] | None = None
+        self._last: tuple[tuple[Listing, Marks], Contents] | None = None
         self._lock = threading.Lock()
 
-    def contents(self, listing: Listing) -> "Contents":
+    def contents(self, listing: Listing, deleted: Marks = NOBODY) -> "Contents":
         from vessel_tumor.imaging.dicom.records import DicomFile
         from vessel_tumor.imaging.dicom.series import assemble
 
         with self._lock:
-            if self._last and self._last[0] == listing:
+            if self._last and self._last[0] == (listing, deleted):
                 return self._last[1]
-            self._learn({path: stamp for path, stamp in listing.items() if self._known.get(path, (None,))[0] != stamp})
+            new = {path: stamp for path, stamp in listing.items() if self._known.get(path, (None,))[0] != stamp}
+            self._learn(new, deleted)
             found = {path: self._known[path][1] for path in sorted(listing)}
+            shared = []
+            for path, held in found.items() if deleted.digests else ():
+                if isinstance(held, list) and len(kept := _without(deleted, held)) < len(held):
+                    found[path] = kept
+                    shared.append((DicomFile(path), f"A study in it is left out. {DELETED}" if kept else DELETED))
             contents = assemble((path, one) for path, held in found.items() if isinstance(held, list) for one in held)
             contents.skipped.extend((DicomFile(path), held) for path, held in found.items() if isinstance(held, str))
-            self._last = listing, contents
+            contents.skipped.extend(shared)
+            self._last = (listing, deleted), contents
             return contents
 
     def holds_dicom(self, path: Path) -> bool:
         """For a file whose contents have been asked for."""
         return bool(self._known[path][1])
 
-    def _learn(self, listing: Listing) -> None:
+    def forget(self, deleted: Marks, root: Path) -> None:
+        """Drop what is stored of these patients' files and studies, from the file's free pages too."""
+        if not (self._file and self._file.exists()):
+            return
+        with closing(sqlite3.connect(self._file, LOCK_WAIT_SECONDS)) as connection:
+            connection.execute(HEADERS)
+            paths = [Path(os.fsdecode(path)) for (path,) in connection.execute("SELECT path FROM headers")]
+            stale = {bytes(path) for path in deleted.files_among(paths, root)}
+            query = """
+                SELECT DISTINCT headers.path, json_extract(value, '$.study_uid')
+                FROM headers, json_each(CAST(instances AS TEXT))"""
+            stale |= {path for path, study in connection.execute(query) if deleted.has("uid", study or "")}
+            with connection:
+                connection.executemany("DELETE FROM headers WHERE path = ?", [(path,) for path in stale])
+            connection.execute("VACUUM")
+
+    def _learn(self, listing: Listing, deleted: Marks) -> None:
         from vessel_tumor.imaging.dicom.instances import RECORD_VERSION, Instance, instances_in
 
         if not listing:
             return
         coder: TypeAdapter[list[Instance]] = TypeAdapter(list[Instance])
         with closing(sqlite3.connect(self._file or ":memory:", LOCK_WAIT_SECONDS)) as connection:
-            connection.execute("CREATE TABLE IF NOT EXISTS headers (path BLOB PRIMARY KEY, state TEXT, instances BLOB)")
+            connection.execute(HEADERS)
             rows = []
             for path, stamp in listing.items():
                 key = bytes(path), repr((RECORD_VERSION, stamp))
@@ -70,6 +101,7 @@ class DicomIndex:
                     self._known[path] = stamp, str(refusal)
                 else:
                     self._known[path] = stamp, instances
-                    rows.append((*key, coder.dump_json(instances)))
+                    if len(_without(deleted, instances)) == len(instances):
+                        rows.append((*key, coder.dump_json(instances)))
             with connection:
                 connection.executemany("REPLACE INTO headers VALUES (?, ?, ?)", rows)

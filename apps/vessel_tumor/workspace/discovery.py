@@ -11,6 +11,7 @@ from vessel_tumor.imaging.names import UNKNOWN, Name, folded, parse_name, sequen
 from vessel_tumor.workspace import datasets
 from vessel_tumor.workspace.cases import Source, task_of
 from vessel_tumor.workspace.datasets import Dataset
+from vessel_tumor.workspace.deleted import DELETED, NOBODY, Marks
 from vessel_tumor.workspace.dicom_cases import Choices
 from vessel_tumor.workspace.dicom_folder import DicomFolder
 from vessel_tumor.workspace.dicom_index import DicomIndex
@@ -35,20 +36,23 @@ class Discovery:
         order: tuple[str, ...] = (),
         index: DicomIndex | None = None,
         choices: Choices | None = None,
+        deleted: Marks = NOBODY,
     ) -> None:
+        self.deleted, gone = deleted, deleted.files_among(listing, root)
+        listing = {path: stamp for path, stamp in listing.items() if path not in gone} if gone else listing
         self._root, self._listing, self._headers, self._order = root, listing, headers, order
         self._datasets: dict[Path, Dataset] = {}
         self._folders: dict[Path, dict[tuple[str, bool], Group]] = defaultdict(dict)
         self._labels: list[Path] = []
         self._numbers: dict[tuple[Path, str], set[int]] = defaultdict(set)
         self.groups: list[Group] = []
-        self.skipped: list[Skipped] = []
+        self.skipped = [Skipped(path, DELETED) for path in sorted(gone)]
         for path in listing:
             if numbered := NUMBERED.fullmatch(split_name(path.name)[0]):
                 self._numbers[path.parent, numbered[1]].add(int(numbered[2]))
         others = {path: stamp for path, stamp in listing.items() if not split_name(path.name)[1]}
         maybe_dicom = {path: others[path] for path in sorted(others) if not path.name.lower().endswith(COMPANIONS)}
-        self.dicom = DicomFolder(maybe_dicom, index or DicomIndex(), choices or {})
+        self.dicom = DicomFolder(maybe_dicom, index or DicomIndex(), choices or {}, deleted)
         self.skipped += self.dicom.skipped
         for path in sorted(listing.keys() - others.keys()):
             try:
