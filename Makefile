@@ -2,7 +2,7 @@ PYTHON ?= python3
 PORT ?= 8000
 BIN := .venv/bin
 
-.PHONY: serve test
+.PHONY: serve test check-install
 
 # Without STUDIES, serves generated demo studies.
 serve: .venv/installed
@@ -18,7 +18,13 @@ test: .venv/installed
 	$(BIN)/lint-imports --no-cache
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
+check-install: .venv/installed
+	$(BIN)/python .ci/check_install.py
+
 .venv/installed: pyproject.toml requirements.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info[:2] not in [(3, 11), (3, 12)])' || { \
+		echo "vessel-tumor needs Python 3.11 or 3.12, and $(PYTHON) is neither. Name one: make PYTHON=python3.12" >&2; \
+		exit 1; }
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --editable '.[dev]'
 	touch $@
