@@ -5,6 +5,8 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 Triple = tuple[float, float, float]
+# By trait of a scan: its lowest and highest value among the training scans, and how many of them had it.
+Appearance = dict[str, tuple[float, float, int]]
 # Voxels finer than this come from a microscope.
 MICROSCOPY_MM = 0.05
 

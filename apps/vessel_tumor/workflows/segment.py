@@ -124,7 +124,7 @@ def require_known_input(task: Task, version: Version, scan: Scan) -> None:
 
 
 @contextmanager
-def _turn() -> Iterator[None]:
+def turn() -> Iterator[None]:
     """One scan at a time: each uses every core, and a gigabyte of memory."""
     if not _waiting.acquire(blocking=False):
         raise Busy(f"{MOST_WAITING} segmentations are already waiting. Try again in a minute.")
@@ -153,7 +153,7 @@ def segment(
     for own in case.grids.values():
         card.require_voxel_size(own)
     target = device_named(device)
-    with nullcontext() if pause else _turn():
+    with nullcontext() if pause else turn():
         volumes = case.read()
         if pause:
             pause()

@@ -20,7 +20,7 @@ from vessel_tumor.workspace.label_matching import LABEL_FOLDERS, attach_labels
 from vessel_tumor.workspace.listing import HeaderCache, Listing
 
 # Files that travel with scans and need no remark.
-COMPANIONS = (".json", ".txt", ".md", ".csv", ".tsv", "thumbs.db", "desktop.ini")
+COMPANIONS = (".json", ".txt", ".md", ".csv", ".tsv", ".pdf", ".stl", "thumbs.db", "desktop.ini")
 OTHER_BIDS_FOLDERS = {"func", "fmap", "perf", "dwi", "pet"}
 NUMBERED = re.compile(r"(.+)_(000\d)")
 

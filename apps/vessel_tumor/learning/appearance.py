@@ -1,0 +1,101 @@
+"""How a model's training scans looked, and in what another scan differs. No figure depends on the intensity scale."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import combinations
+
+import numpy as np
+
+from vessel_tumor.imaging.scan import Scan, air_level, thinned
+from vessel_tumor.recipes import MICROSCOPY_MM, Appearance
+from vessel_tumor.tasks import Task
+
+# By "<aspect> <detail> <sequence> [<sequence>]". Cards store these names, so a changed figure needs a new one.
+Traits = dict[str, float]
+PERCENTILES = (2, 10, 90, 98, 99.7)
+GRAIN_MM = 2.0
+# Inflow that is brighter still is no harder to find.
+BRIGHT_ENOUGH = 2.0
+# How much each figure varies between ordinary scans: its standard deviation on the glioma pool. That of `peaks` is
+# a choice, between the two labelled angiograms and T1 scans.
+USUAL_SPREAD = {
+    "contrast 2": 0.25,
+    "contrast 10": 0.14,
+    "contrast 90": 0.14,
+    "contrast 98": 0.28,
+    "contrast 99.7": 0.31,
+    "grain near": 0.06,
+    "peaks middle": 0.06,
+    "agreement tissue": 0.23,
+    "agreement bright": 0.17,
+}
+
+
+def traits_of(task: Task, scan: Scan) -> Traits:
+    tissue = thinned(scan.tissue)
+    tissue = tissue | (not tissue.any())
+    traits, levels = {}, {}
+    for name, channel in zip(task.sequences, scan.channels, strict=True):
+        if name in scan.missing:
+            continue
+        sample = thinned(channel)[tissue].astype(np.float32)
+        low, median, high = np.percentile(sample, [16, 50, 84]).tolist()
+        spread = (high - low) / 2 or float(sample.std()) or 1.0
+        bulk = median - 3 * spread, median + 3 * spread
+        levels[name] = sample.clip(*bulk)
+        for share, level in zip(PERCENTILES, np.percentile(sample, PERCENTILES), strict=True):
+            traits[f"contrast {share} {name}"] = math.asinh((level - median) / spread)
+        traits[f"grain near {name}"] = max(_likeness_to_neighbours(channel, scan, bulk))
+        if task.tubular:
+            traits[f"peaks middle {name}"] = _peaks(channel)
+    for one, other in combinations(levels, 2):
+        traits[f"agreement tissue {one} {other}"] = _correlation(levels[one], levels[other])
+        # Without the fluid, which is dark in both, a FLAIR differs from a T1.
+        bright = np.all([levels[name] > np.percentile(levels[name], 30) for name in (one, other)], axis=0)
+        traits[f"agreement bright {one} {other}"] = _correlation(levels[one][bright], levels[other][bright])
+    return {name: round(value, 3) for name, value in traits.items()}
+
+
+def _likeness_to_neighbours(channel: np.ndarray, scan: Scan, bulk: tuple[float, float]) -> Iterator[float]:
+    """Along each axis. Anatomy is near 1, and noise near 0."""
+    for axis, size in enumerate(scan.grid.spacing):
+        step = max(1, round(GRAIN_MM / size)) if scan.grid.measured and size > MICROSCOPY_MM else 2
+        here, there = ((*[slice(None)] * axis, part) for part in (slice(None, -step), slice(step, None)))
+        both = thinned(scan.tissue[here]) & thinned(scan.tissue[there])
+        yield _correlation(*(thinned(channel[part])[both].astype(np.float32).clip(*bulk) for part in (here, there)))
+
+
+def _peaks(channel: np.ndarray) -> float:
+    """How far the brightest voxels stand above the brain, away from the scalp's fat."""
+    middle = thinned(channel[tuple(slice(size // 4, size - size // 4) for size in channel.shape)])
+    brain, brightest = np.percentile(middle.astype(np.float32), [75, 99.9]) - air_level(channel)
+    return math.log(min(brightest / brain, BRIGHT_ENOUGH) if brain > 0 else BRIGHT_ENOUGH)
+
+
+def _correlation(one: np.ndarray, other: np.ndarray) -> float:
+    return float(np.corrcoef(one, other)[0, 1]) if one.size > 1 and np.ptp(one) and np.ptp(other) else 0.0
+
+
+def appearance_of(scans: Iterable[Traits], inherited: Appearance | None = None) -> Appearance:
+    """`inherited` is that of the version that training began from, which may have seen the same scans."""
+    values: dict[str, list[float]] = {}
+    for traits in scans:
+        for name, value in traits.items():
+            values.setdefault(name, []).append(value)
+    ranges = dict(inherited or {})
+    for name, own in values.items():
+        low, high, count = ranges.get(name, (math.inf, -math.inf, 0))
+        ranges[name] = min(low, *own), max(high, *own), max(count, len(own))
+    return ranges
+
+
+def oddities(traits: Mapping[str, float], appearance: Appearance) -> list[tuple[str, list[str]]]:
+    """The aspects, each with its sequences, that lie well outside the training scans' range. The oddest is first."""
+    found = []
+    for name in traits.keys() & appearance.keys():
+        (low, high, count), (aspect, detail, *sequences) = appearance[name], name.split()
+        # The range of a few scans says little of the next one.
+        margin = USUAL_SPREAD[f"{aspect} {detail}"] * (0.7 + 4 / math.sqrt(count))
+        if (excess := max(low - traits[name], traits[name] - high) / margin) > 1:
+            found.append((-excess, aspect, sequences))
+    return [(aspect, sequences) for _, aspect, sequences in sorted(found)]
