@@ -39,8 +39,6 @@ def quantised(model: Model, next_batch: Callable[[], Batch], scratch: Path) -> Q
     """
     if not model.recipe.int8 or not has_onnx():
         return None
-    import onnx
-    from onnxruntime import quantization
 
     def drawn(pixels: int) -> list[Batch]:
         settings = model.recipe.optimisation
@@ -50,7 +48,16 @@ def quantised(model: Model, next_batch: Callable[[], Batch], scratch: Path) -> Q
     exact = _dice(onnx_engine(graph), checked)
     if exact[0] < LEAST_DICE:
         return None
-    inputs = ({INPUT: batch.image.contiguous().cpu().numpy()} for batch in drawn(CALIBRATION_PIXELS))
+    small = in_8_bits(graph, [batch.image for batch in drawn(CALIBRATION_PIXELS)], scratch)
+    lost = float((exact - _dice(onnx_engine(small), checked)).max())
+    return Quantised(small, lost) if lost < MOST_DICE_LOST else None
+
+
+def in_8_bits(graph: bytes, calibration: list[torch.Tensor], scratch: Path) -> bytes:
+    import onnx
+    from onnxruntime import quantization
+
+    inputs = ({INPUT: slices.contiguous().cpu().numpy()} for slices in calibration)
 
     class Reader(quantization.CalibrationDataReader):
         def get_next(self) -> dict[str, np.ndarray] | None:
@@ -72,9 +79,7 @@ def quantised(model: Model, next_batch: Callable[[], Batch], scratch: Path) -> Q
         )
     finally:
         logging.disable(logging.NOTSET)
-    small = (scratch / "int8.onnx").read_bytes()
-    lost = float((exact - _dice(onnx_engine(small), checked)).max())
-    return Quantised(small, lost) if lost < MOST_DICE_LOST else None
+    return (scratch / "int8.onnx").read_bytes()
 
 
 def _dice(engine: Engine, batches: list[Batch]) -> torch.Tensor:

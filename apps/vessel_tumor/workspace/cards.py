@@ -68,6 +68,8 @@ class Card(Settings):
     int8_dice_lost: float | None = None
     # Whether none of its labels gave the outermost region's parts.
     outline_only: bool = False
+    # If it was imported, its id where it was trained. Its case ids are then that server's.
+    imported_as: str | None = None
 
     def can_use(self, task: Task, sequences: Collection[str]) -> bool:
         known = [name for name in sequences if name in self.sequences]
