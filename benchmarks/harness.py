@@ -60,11 +60,13 @@ class Server:
         self.url = f"http://127.0.0.1:{self.port}"
         self.client = MONAILabelClient(self.url, tmpdir=str(scratch), client_id="user-xyz")
         self.log = scratch / "server.log"
-        self.command = ["monailabel", "start_server", "--app", "apps/vessel_tumor", "--studies", str(studies)]
-        self.command += ["--host", "127.0.0.1", "--port", str(self.port)]
+        self.workspace = Path(conf.get("workspace") or default_workspace(studies))
+        self.command = [*self._command(conf), "--host", "127.0.0.1", "--port", str(self.port)]
+
+    def _command(self, conf: dict[str, str]) -> list[str]:
+        command = ["monailabel", "start_server", "--app", "apps/vessel_tumor", "--studies", str(self.studies)]
         conf = {"draft_ahead": "false"} | conf
-        self._workspace = Path(conf.get("workspace") or default_workspace(studies))
-        self.command += [word for key, value in conf.items() for word in ("--conf", key, value)]
+        return command + [word for key, value in conf.items() for word in ("--conf", key, value)]
 
     def __enter__(self) -> Self:
         # The monailabel script runs the first python on PATH.
@@ -77,7 +79,7 @@ class Server:
                 self.request("GET", "/health").raise_for_status()
                 return self
             except requests.ConnectionError:
-                time.sleep(0.2)
+                time.sleep(0.1)
         self.__exit__()
         raise RuntimeError(f"The server did not start:\n{self.log.read_text()}")
 
@@ -87,7 +89,7 @@ class Server:
 
     def add_account(self, name: str, role: str) -> str:
         """Its password is PASSWORD. Gives a personal token."""
-        accounts = Accounts(self._workspace / ACCOUNTS)
+        accounts = Accounts(self.workspace / ACCOUNTS)
         return accounts.new_token(accounts.add(name, Role[role.upper()], PASSWORD), "personal")
 
     def request(self, method: str, path: str, token: str = "", **arguments: Any) -> requests.Response:
@@ -111,3 +113,11 @@ class Server:
         while (status := self.client.train_status())["status"] in ("SUBMITTED", "RUNNING"):
             time.sleep(0.5)
         return status
+
+
+class PlainServer(Server):
+    """`vessel-tumor serve` with its own defaults. It starts sooner than the launcher."""
+
+    def _command(self, conf: dict[str, str]) -> list[str]:
+        options = [word for key, value in conf.items() for word in (f"--{key.replace('_', '-')}", value)]
+        return ["vessel-tumor", "serve", str(self.studies), *options]

@@ -29,7 +29,8 @@ def rewrite_as_format(workspace, number):
         verdict = json.dumps({"status": "flagged"})
         query = "UPDATE main.label_info SET info = json_set(info, '$.segmentationMeta', json(?)) WHERE case_id = 'p2'"
         connection.execute(query, (verdict,))
-        connection.execute("INSERT INTO handouts VALUES ('p3', ?)", (time.time(),))
+        held = "handouts VALUES ('p3', ?)" if number < 3 else "reservations VALUES ('p3', '', ? + 3600)"
+        connection.execute(f"INSERT INTO {held}", (time.time(),))
         connection.execute(f"PRAGMA user_version = {number}")
 
 

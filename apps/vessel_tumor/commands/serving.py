@@ -12,11 +12,11 @@ from vessel_tumor.workflows.options import ServerOptions
 
 
 def serve(args: argparse.Namespace) -> int:
-    from vessel_tumor.server import app
+    from vessel_tumor.server import standalone
 
     logging.basicConfig(level=logging.INFO, format="%(levelname)s: %(message)s")
     conf = {key: str(value) for key in ServerOptions.model_fields if (value := getattr(args, key)) is not None}
-    app.serve(args.studies, conf, args.host, args.port, args.tls_cert, args.tls_key)
+    standalone.serve(args.studies, conf, args.host, args.port, args.tls_cert, args.tls_key)
     return 0
 
 

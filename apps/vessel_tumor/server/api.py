@@ -1,7 +1,5 @@
 """The HTTP interface: what stock MONAI Label clients expect, accounts and the web page."""
 
-import errno
-import sqlite3
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +12,9 @@ from vessel_tumor.errors import ArchiveFault, Busy, Conflict, Forbidden, NotFoun
 from vessel_tumor.server.guards import Guard
 from vessel_tumor.server.routes import auth, datastore, general, infer, jobs, models, proxy, team, viewer
 from vessel_tumor.server.service import Service
+from vessel_tumor.server.summary import Summary
 from vessel_tumor.workflows.retrain import failure_reason
+from vessel_tumor.workspace.files import FULL_DISK, disk_is_full
 
 STATUS = {
     NotSignedIn: 401,
@@ -45,16 +45,15 @@ async def _malformed(request: Request, error: Exception) -> Response:
 
 
 async def _failed(request: Request, error: Exception) -> JSONResponse:
-    full_disk = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
-    if full_disk or getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL:
-        return JSONResponse({"detail": "The server's disk is full. Free some space and try again."}, 507)
+    if disk_is_full(error):
+        return JSONResponse({"detail": FULL_DISK}, 507)
     return JSONResponse({"detail": f"The server failed: {failure_reason(error)}"}, 500)
 
 
 def create_api(service: Service, info: Callable[[], dict[str, Any]]) -> FastAPI:
     # FastAPI's own routes would be open to all, and its documentation pages load scripts from other hosts.
     api = FastAPI(title="vessel-tumor", version=__version__, openapi_url=None)
-    api.state.service, api.state.info = service, info
+    api.state.service, api.state.summary = service, Summary(info, service.drafter.in_demand)
     api.add_middleware(Guard, callers=service.callers)
     api.add_exception_handler(Refusal, _refused)
     api.add_exception_handler(RequestValidationError, _malformed)

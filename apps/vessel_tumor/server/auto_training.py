@@ -12,6 +12,7 @@ from vessel_tumor.server.training import Trainer
 from vessel_tumor.tasks import TASKS, Task
 from vessel_tumor.workflows.examples import label_state
 from vessel_tumor.workflows.options import ServerOptions
+from vessel_tumor.workspace.files import unless_disk_is_full
 from vessel_tumor.workspace.workspace import Workspace
 
 logger = logging.getLogger(__name__)
@@ -41,7 +42,8 @@ class AutoTraining:
             for name, labels in self._labels.items():
                 # Labels that were there before the server ever was are not new.
                 if runs.labels_learned(TASKS[name]) is None:
-                    runs.note_learned(TASKS[name], labels)
+                    with unless_disk_is_full():
+                        runs.note_learned(TASKS[name], labels)
             threading.Thread(target=self._watch, daemon=True).start()
 
     @contextmanager

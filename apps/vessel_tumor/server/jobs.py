@@ -9,6 +9,7 @@ from datetime import datetime
 from typing import Any
 
 from vessel_tumor.errors import Busy, NotFound, Refusal
+from vessel_tumor.workspace.files import FULL_DISK, disk_is_full
 
 logger = logging.getLogger(__name__)
 MOST_QUEUED = 8
@@ -94,6 +95,7 @@ class JobQueue:
             if not isinstance(error, Refusal):
                 logger.exception("%s failed", self._activity)
             reason = str(error) if isinstance(error, Refusal) else f"{type(error).__name__}: {error}"
+            reason = FULL_DISK if disk_is_full(error) else reason
             job.say(reason)
             outcome = {"status": "ERROR", "error": reason}
         with self._lock:

@@ -1,13 +1,17 @@
 """The parts of one running server, wired together."""
 
+import logging
 from collections import Counter
 from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
 from cachetools import TTLCache
 
+from vessel_tumor import __version__
 from vessel_tumor.errors import ArchiveFault
 from vessel_tumor.imaging.checked import MARKS
-from vessel_tumor.server.archive_watch import PATIENCE_SECONDS
+from vessel_tumor.server.archive_watch import PATIENCE_SECONDS, watch_archive
 from vessel_tumor.server.auto_training import AutoTraining
 from vessel_tumor.server.callers import Callers
 from vessel_tumor.server.datastore import StudiesDatastore
@@ -27,8 +31,13 @@ from vessel_tumor.workflows.lineup import STRATEGIES
 from vessel_tumor.workflows.options import ServerOptions
 from vessel_tumor.workflows.pick import Picker
 from vessel_tumor.workspace.files import remove_idle
+from vessel_tumor.workspace.locations import location_of
+from vessel_tumor.workspace.versions import starters_named
 from vessel_tumor.workspace.workspace import Workspace
 
+logger = logging.getLogger(__name__)
+NAME = "vessel-tumor"
+DESCRIPTION = "Brain vessels and glioma. Research software, not a medical device."
 ABANDONED_SECONDS = 8 * 24 * 3600
 AUDIT_AGAIN_SECONDS = 300
 
@@ -36,6 +45,7 @@ AUDIT_AGAIN_SECONDS = 300
 class Service:
     def __init__(self, workspace: Workspace, options: ServerOptions) -> None:
         self.workspace, self._options = workspace, options
+        workspace.clear_debris()
         self.callers, self.logins = Callers(workspace.accounts), Logins(workspace)
         self.recently_audited = TTLCache[tuple[str, ...], bool](10_000, AUDIT_AGAIN_SECONDS)
         self.datastore = StudiesDatastore(workspace)
@@ -65,6 +75,23 @@ class Service:
         self._groundwork.start(drafting=self._options.draft_ahead)
         self.auto_training.start()
 
+    def info(self) -> dict[str, Any]:
+        """As a stock server answers /info."""
+        # Clients show only the first entry of train_stats, so the latest run leads.
+        latest_first = dict.fromkeys(name for name in (*self.workspace.runs.latest(), *TASKS) if name in TASKS)
+        return {
+            "name": NAME,
+            "description": DESCRIPTION,
+            "version": __version__,
+            "labels": self.label_names(),
+            "models": {name: model.info() for name, model in self.models.items() if model.is_valid()},
+            "trainers": {name: trainer.info() for name, trainer in self.trainers.items()},
+            "strategies": {name: strategy.info() for name, strategy in self.strategies.items()},
+            "scoring": {"uncertainty": self.scoring.info()},
+            "train_stats": {name: self.trainers[name].stats() for name in latest_first},
+            "datastore": self.datastore.status(),
+        }
+
     def _is_training(self) -> bool:
         return bool(self.training.current) or self.workspace.runs.in_progress()
 
@@ -83,3 +110,19 @@ class Service:
     def _commonest_first(self) -> list[Task]:
         counts = Counter(case.task.name for case in self.workspace.studies.catalog.cases.values())
         return sorted(TASKS.values(), key=lambda task: -counts[task.name])
+
+
+def started_service(studies: str, conf: dict[str, str]) -> Service:
+    options = ServerOptions.parse(conf)
+    folder = Path(options.workspace) if options.workspace else None
+    workspace = Workspace(location_of(studies), folder, starters_named(options.starters))
+    service = Service(workspace, options)
+    if workspace.archive:
+        logger.info("The workspace is %s", workspace.folder)
+        watch_archive(workspace)
+    if not service.callers.need_accounts():
+        logger.info("There are no accounts, so only this machine is answered. `vessel-tumor users add` makes one.")
+    service.start_background_work()
+    catalog = workspace.studies.catalog
+    logger.info("%d cases; %d files skipped (`vessel-tumor check` says why)", len(catalog.cases), len(catalog.skipped))
+    return service

@@ -17,6 +17,7 @@ from vessel_tumor.workflows import worker
 from vessel_tumor.workflows.examples import label_state
 from vessel_tumor.workflows.options import TrainOptions
 from vessel_tumor.workflows.plan import plan_training
+from vessel_tumor.workspace.files import unless_disk_is_full
 from vessel_tumor.workspace.runs import Run
 from vessel_tumor.workspace.workspace import Workspace
 
@@ -64,24 +65,31 @@ class Trainer(TrainTask):
         with runs.exclusive():
             runs.record(task, Run())
         order = {"options": options.model_dump(), "processes": options.processes, "automatic": automatic}
-        labels = label_state(self._workspace, task)
+        labels, served = label_state(self._workspace, task), self._workspace.versions.served_id(task)
         with worker.running(self._workspace, task, job.stopping, **order) as process:
             assert process.stdout
             line = ""
             for line in process.stdout:
                 job.say(line.rstrip())
             process.wait()
+        # It may have been cut off just after its version was promoted.
+        now_served = self._workspace.versions.served_id(task)
+        outcome = UNCHANGED if now_served == served else f"{now_served} is now served."
         if job.stopping.is_set():
-            runs.close_unfinished("STOPPED", f"Stopped. {UNCHANGED}")
+            runs.close_unfinished("STOPPED", f"Stopped. {outcome}")
+        elif not process.returncode:
+            # The disk was too full for it to say so itself.
+            runs.close_unfinished("DONE", line.strip())
         elif process.returncode in (-signal.SIGKILL, 128 + signal.SIGKILL):
-            runs.close_unfinished("ERROR", f"Training was killed, most likely for lack of memory. {UNCHANGED}")
+            runs.close_unfinished("ERROR", f"Training was killed, most likely for lack of memory. {outcome}")
         else:
             crash = f"Training crashed with exit status {process.returncode}. Its last output: {line.strip()}"
             runs.close_unfinished("ERROR", crash)
         run = runs.latest()[task.name]
         if not automatic and run.status != "DONE":
             # Whoever asked may want to resume it, from the same served weights.
-            runs.note_learned(task, labels)
+            with unless_disk_is_full():
+                runs.note_learned(task, labels)
         logger.info("Training %s ended: %s", task.name, run.status)
         if run.status in ("ERROR", "RUNNING"):
             raise Refusal(run.message if run.status == "ERROR" else line.strip())

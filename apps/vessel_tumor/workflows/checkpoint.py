@@ -1,5 +1,6 @@
 """What an interrupted run leaves behind, so that the same request goes on from there."""
 
+import io
 import json
 import pickle
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 
 from vessel_tumor.learning.training import Trainer
-from vessel_tumor.workspace.files import replacing
+from vessel_tumor.workspace.files import replacing, unless_disk_is_full
 
 
 def load_state(path: Path) -> dict[str, Any]:
@@ -35,10 +36,11 @@ class Checkpoint:
         return self._labels == labels
 
     def save(self, trainer: Trainer, labels: list[str], cases_read: int | None) -> None:
-        with replacing(self.path) as partial:
-            torch.save(
-                trainer.state() | {"settings": self._settings, "labels": labels, "cases_read": cases_read}, partial
-            )
+        # torch's own writer does not say that the disk is full, and a run can do without its checkpoint.
+        state, packed = {"settings": self._settings, "labels": labels, "cases_read": cases_read}, io.BytesIO()
+        torch.save(trainer.state() | state, packed)
+        with unless_disk_is_full(), replacing(self.path) as partial:
+            partial.write_bytes(packed.getbuffer())
 
     def discard(self) -> None:
         self.path.unlink(missing_ok=True)

@@ -47,6 +47,9 @@ class Drafter:
                 self._requests -= 1
                 self._changed.notify_all()
 
+    def in_demand(self) -> bool:
+        return bool(self._requests)
+
     def give_way(self, key: object = None) -> None:
         """Wait for the requests to end, unless one of them is waiting for this very draft."""
         with self._changed:

@@ -1,5 +1,6 @@
 """One training run: gather the labels, train within the budget, judge, store, and serve if better."""
 
+import errno
 import random
 import shutil
 import time
@@ -26,16 +27,20 @@ from vessel_tumor.workflows.judge import Judge, Verdict
 from vessel_tumor.workflows.options import TrainOptions
 from vessel_tumor.workflows.plan import Plan, plan_training, voxel_range
 from vessel_tumor.workflows.segment import model_of
+from vessel_tumor.workspace.audit import BEGUN, DONE, REFUSED
 from vessel_tumor.workspace.cards import Card, CaseUse, Slab
 from vessel_tumor.workspace.cases import Case
 from vessel_tumor.workspace.database import now
+from vessel_tumor.workspace.files import FULL_DISK, disk_is_full, unless_disk_is_full
 from vessel_tumor.workspace.holdouts import Holdout
 from vessel_tumor.workspace.runs import Run
+from vessel_tumor.workspace.versions import Version
 from vessel_tumor.workspace.workspace import Workspace
 
 # Reading cases, and then scoring the served version, end by these shares of the budget.
 READING_SHARE = 0.4
 RIVAL_SHARE = 0.5
+NEXT_TO_NO_BYTES = 1 << 20
 SECONDS_BETWEEN_REPORTS = 1.0
 SECONDS_BETWEEN_CHECKPOINTS = 15.0
 
@@ -67,12 +72,16 @@ def retrain(
         try:
             labels = label_state(workspace, task)
             done = run.carry_out(plan or plan_training(workspace, task, options), folder, hold_out, team)
-            workspace.runs.note_learned(task, labels)
+            with unless_disk_is_full():
+                workspace.runs.note_learned(task, labels)
             return done
         except KeyboardInterrupt:
             run.update(status="STOPPED", message="Stopped. The served model is unchanged.")
             raise
         except Exception as error:
+            # numpy reports a short write without its cause.
+            if isinstance(error, OSError) and not error.errno and shutil.disk_usage(folder).free < NEXT_TO_NO_BYTES:
+                error.errno = errno.ENOSPC
             run.update(status="ERROR", message=f"Training failed: {failure_reason(error)}")
             raise
         finally:
@@ -82,6 +91,8 @@ def retrain(
 def failure_reason(error: Exception) -> str:
     if isinstance(error, Refusal):
         return str(error)
+    if disk_is_full(error):
+        return FULL_DISK
     text = str(error).strip().partition("\n")[0]
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in text:
         return f"it ran out of memory. {text}"
@@ -117,7 +128,9 @@ class _Training:
         self._run = self._run.model_copy(
             update=changes | {"seconds": round(seconds, 1), "progress": progress, "notes": list(self._notes)}
         )
-        self._workspace.runs.record(self._task, self._run)
+        # There may be room again by the time that the version is stored.
+        with unless_disk_is_full():
+            self._workspace.runs.record(self._task, self._run)
         self._report(self._run)
         return self._run
 
@@ -150,12 +163,19 @@ class _Training:
         last = {"notes": [*self._notes, verdict.reason], "int8_dice_lost": int8.dice_lost if int8 else None}
         version = versions.add(task, card.model_copy(update=last), model.serialised(), int8.graph if int8 else None)
         checkpoint.discard()
-        served = verdict.serve and versions.promote(task, version, plan.rival)
-        if served:
-            self._workspace.audit.record("server:training", "promoted", task.name, version.id)
+        served = verdict.serve and self._promote(version)
         reason = verdict.reason + (" The served version was changed meanwhile." if verdict.serve != served else "")
         message = f"{version.id} is {'now served' if served else 'kept, but not served'}. {reason}"
         return self.update(status="DONE", message=message, version=version.id, served=served, scores=verdict.scores)
+
+    def _promote(self, version: Version) -> bool:
+        """The audit trail comes first, so that a kill cannot leave a promotion out of it."""
+        audit, task = self._workspace.audit, self._task
+        entry = audit.record("server:training", "promoted", task.name, version.id, BEGUN)
+        served = self._workspace.versions.promote(task, version, self._plan.rival)
+        with unless_disk_is_full():
+            audit.settle(entry, task.name, version.id, DONE if served else REFUSED)
+        return served
 
     def _service_lost(self, card: Card) -> str | None:
         """Something that the served version does for a stored case, and this one would not."""

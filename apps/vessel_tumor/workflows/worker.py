@@ -14,6 +14,7 @@ from typing import Any
 from vessel_tumor.errors import Refusal
 from vessel_tumor.tasks import Task, task_named
 from vessel_tumor.workflows.options import TrainOptions
+from vessel_tumor.workspace.files import FULL_DISK, disk_is_full
 from vessel_tumor.workspace.locations import location_of
 from vessel_tumor.workspace.workspace import Workspace
 
@@ -107,3 +108,7 @@ if __name__ == "__main__":
         sys.exit(_main())
     except Refusal as refusal:
         sys.exit(str(refusal))
+    except Exception as error:
+        if not disk_is_full(error):
+            raise
+        sys.exit(FULL_DISK)

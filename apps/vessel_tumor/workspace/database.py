@@ -48,7 +48,8 @@ FORMAT_3 = (
     "CREATE INDEX labels_of_tag ON label_info (tag)",
 )
 FORMAT_4 = ("CREATE TABLE deleted (digest TEXT PRIMARY KEY, at REAL NOT NULL, settled INTEGER NOT NULL)",)
-FORMATS = (FORMAT_1, FORMAT_2, FORMAT_3, FORMAT_4)
+FORMAT_5 = ("CREATE TABLE moves (folder TEXT NOT NULL, move TEXT NOT NULL)",)
+FORMATS = (FORMAT_1, FORMAT_2, FORMAT_3, FORMAT_4, FORMAT_5)
 LOCK_WAIT_SECONDS = 60
 
 
@@ -80,7 +81,7 @@ class Database:
         with self._connect() as connection:
             connection.execute("BEGIN IMMEDIATE")
             yield connection
-            connection.execute("COMMIT")
+            connection.commit()
 
     def read(self, query: str, *values: object) -> list[Any]:
         with self._connect() as connection:

@@ -13,6 +13,7 @@ from pydantic import TypeAdapter
 from vessel_tumor.errors import Refusal
 from vessel_tumor.workspace.database import LOCK_WAIT_SECONDS
 from vessel_tumor.workspace.deleted import DELETED, NOBODY, Marks
+from vessel_tumor.workspace.files import unless_disk_is_full
 from vessel_tumor.workspace.listing import Listing, Stamp
 
 if TYPE_CHECKING:
@@ -103,5 +104,5 @@ class DicomIndex:
                     self._known[path] = stamp, instances
                     if len(_without(deleted, instances)) == len(instances):
                         rows.append((*key, coder.dump_json(instances)))
-            with connection:
+            with unless_disk_is_full(), connection:
                 connection.executemany("REPLACE INTO headers VALUES (?, ?, ?)", rows)

@@ -1,10 +1,12 @@
 """Writing files so that a crash leaves the old one or the new one, never a part."""
 
+import errno
 import hashlib
 import os
 import re
 import secrets
 import shutil
+import sqlite3
 import time
 import unicodedata
 from collections.abc import Iterator
@@ -14,17 +16,43 @@ from pathlib import Path
 from vessel_tumor.errors import Refusal
 
 LONGEST_NAME_BYTES = 200
+# Starts the name of a file or folder that is still being written.
+UNFINISHED = ".unfinished-"
+FULL_DISK = "The server's disk is full. Free some space and try again."
+
+
+def disk_is_full(error: BaseException | None) -> bool:
+    """Libraries often raise an error of their own on top of the system's."""
+    return error is not None and (
+        getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+        or getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
+        or disk_is_full(error.__cause__ or error.__context__)
+    )
+
+
+@contextmanager
+def unless_disk_is_full() -> Iterator[None]:
+    """For what can be written later."""
+    try:
+        yield
+    except (OSError, sqlite3.Error) as error:
+        if not disk_is_full(error):
+            raise
+
+
+def unfinished(path: Path) -> Path:
+    """A hidden name beside it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path.with_name(f"{UNFINISHED}{secrets.token_hex(4)}-{path.name}")
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Give a hidden path to write, then put it in place durably."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{secrets.token_hex(4)}-{path.name}")
+    partial = unfinished(path)
     try:
         yield partial
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
+        _sync_file(partial)
         partial.replace(path)
         sync_folder(path.parent)
     finally:
@@ -34,6 +62,26 @@ def replacing(path: Path) -> Iterator[Path]:
 def copy_durably(source: Path, target: Path) -> None:
     with replacing(target) as partial:
         shutil.copyfile(source, partial)
+
+
+def staged_copy(source: Path | None, target: Path) -> Path:
+    """A durable copy, or an empty file, under a hidden name beside the target."""
+    staged = unfinished(target)
+    try:
+        staged.touch()
+        if source:
+            shutil.copyfile(source, staged)
+        _sync_file(staged)
+        sync_folder(staged.parent)
+    except BaseException:
+        staged.unlink(missing_ok=True)
+        raise
+    return staged
+
+
+def _sync_file(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
 
 
 def sync_folder(folder: Path) -> None:

@@ -3,11 +3,8 @@
 import itertools
 import json
 import re
-import sqlite3
-import tempfile
-import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from vessel_tumor.errors import Conflict, NotFound, Refusal
@@ -19,12 +16,17 @@ from vessel_tumor.imaging.geometry import Volume
 from vessel_tumor.imaging.labels import Label, Legend, by_position, read_label, sequence_under, slicer_legend
 from vessel_tumor.imaging.names import UNKNOWN, folded, labelled_name
 from vessel_tumor.tasks import TASKS, Task
+from vessel_tumor.workspace import stock
 from vessel_tumor.workspace.cases import Case
 from vessel_tumor.workspace.choices import record_choice
 from vessel_tumor.workspace.database import Database, now
-from vessel_tumor.workspace.files import copy_durably, sha256
+from vessel_tumor.workspace.deleted import require_not_deleted
+from vessel_tumor.workspace.files import unless_disk_is_full
+from vessel_tumor.workspace.label_folder import Files, LabelFolder
+from vessel_tumor.workspace.label_history import LabelHistory
 from vessel_tumor.workspace.label_info import APPROVED, Info, author_of, status_of, with_review_time
 from vessel_tumor.workspace.listing import stamp_of
+from vessel_tumor.workspace.placements import Change, Placements
 from vessel_tumor.workspace.seg_labels import label_of_seg, repeats_a_draft, require_by_a_person
 
 FINAL = "final"
@@ -35,8 +37,6 @@ PARTIAL = "partial"
 SET_ASIDE = "annotator_"
 # With a number, an edit in the Reviewer.
 CORRECTION = "version_"
-COARSEST_TICK_NS = 3 * 10**9
-STOCK_INDEX = "datastore_v2.json"
 
 
 def _is_tag(name: str) -> bool:
@@ -74,44 +74,35 @@ class LabelStore:
     def __init__(self, studies: Path, database: Database, history: Path) -> None:
         self._folder = studies / "labels"
         self._fits: dict[Path, tuple[object, bool]] = {}
-        self._listed: dict[str, tuple[object, dict[str, list[Path]]]] = {}
+        self._listed: dict[str, LabelFolder] = {}
         self._seg_refusals: dict[str, str | None] = {}
         self._database = database
-        self._history = history
+        self._history = LabelHistory(history, database)
+        self.placements = Placements(database, self._folder, history)
 
     def tags(self) -> list[str]:
         found = (path.name for path in self._folder.glob("[!.]*") if path.is_dir() and _is_tag(path.name))
         return sorted({FINAL, *found}, key=tag_order)
 
-    def files(self, tag: str) -> dict[str, list[Path]]:
+    def files(self, tag: str) -> Files:
         """The tag's files by folded stem."""
-        folder = self._folder / tag
-        stamp, known = stamp_of(folder), self._listed.get(tag)
-        if known and known[0] == stamp:
-            return known[1]
-        # A second change within one tick of the file system's clock would leave the folder's stamp as it is.
-        settled = stamp and time.time_ns() - stamp[1] > COARSEST_TICK_NS
-        found: dict[str, list[Path]] = {}
-        for path in folder.glob("[!.]*"):
-            stem, extension = split_name(path.name)
-            if extension:
-                found.setdefault(folded(stem), []).append(path)
-        if settled:
-            self._listed[tag] = stamp, found
-        return found
+        folder = self._listed.get(tag) or LabelFolder(self._folder / tag)
+        if files := folder.files():
+            self._listed[tag] = folder
+        return files
 
     def find(self, cases: Iterable[Case], tag: str) -> dict[str, list[Path]]:
         """Each labelled case's files. More than one is an ambiguity, which reading refuses."""
         files = self.files(tag)
         found = {}
         for case in cases:
-            names = (folded(case.id), f"{folded(case.id)}_seg", *case.aliases)
-            paths = files.get(names[0]) or [path for name in names[1:] for path in files.get(name, ())]
+            own = folded(case.id)
+            paths = files.get(own) or [path for name in (f"{own}_seg", *case.aliases) for path in files.get(name, ())]
             if not paths and tag == FINAL:
                 seg = self._seg_of(case)
                 paths = [seg.file.path] if seg else [case.label_file] if case.label_file else []
             if paths:
-                found[case.id] = paths
+                found[case.id] = stock.current_among(paths)
         return found
 
     def _seg_of(self, case: Case) -> Seg | None:
@@ -127,7 +118,8 @@ class LabelStore:
                     rows = [(None,)]
                 except Refusal as refusal:
                     rows = [(str(refusal),)]
-                self._database.write("REPLACE INTO segs VALUES (?, ?)", key, rows[0][0])
+                with unless_disk_is_full():
+                    self._database.write("REPLACE INTO segs VALUES (?, ?)", key, rows[0][0])
             self._seg_refusals[key] = rows[0][0]
         return self._seg_refusals[key]
 
@@ -144,7 +136,7 @@ class LabelStore:
             try:
                 header = read_header(path)
                 sequence_under(header, case.grids)
-                self._fits[path] = state, not header.notes.get("model_version") and "checked" not in header.notes
+                self._fits[path] = state, not _is_prediction(path, header.notes) and "checked" not in header.notes
             except Refusal:
                 self._fits[path] = state, False
         return self._fits[path][1]
@@ -156,17 +148,36 @@ class LabelStore:
             raise NotFound(f"{case.id} has no label with the tag {tag!r}.")
         if len(paths) > 1:
             raise Refusal(f"{case.id} has several labels: {', '.join(path.name for path in paths)}. Keep one.")
-        path = paths[0]
+        while True:
+            # A save between reading the header and the voxels would pair one label's slices with another's mask.
+            stamp = stamp_of(paths[0])
+            try:
+                label = self._read(case, tag, paths[0], volumes)
+            except Refusal:
+                if stamp_of(paths[0]) == stamp:
+                    raise
+            else:
+                if stamp_of(paths[0]) == stamp:
+                    return label
+
+    def _read(self, case: Case, tag: str, path: Path, volumes: Mapping[str, Volume] | None) -> Label:
         if _is_seg(case, path) and (seg := self._seg_of(case)):
             return label_of_seg(case, seg)
         notes = read_header(path).notes
-        if tag == FINAL and notes.get("model_version"):
+        if tag == FINAL and _is_prediction(path, notes):
             raise Refusal(f"{path.name} is a model's prediction, not a person's label. Review it and submit it.")
         recorded = None if notes else self._recorded_legend(case, tag, path)
         fallback = recorded or (case.legend if case.legend_is_certain else None)
         named = case.aliases.get(folded(labelled_name(split_name(path.name)[0])))
+        corrected = stock.values_corrected(path) if tag.startswith(CORRECTION) and not notes else None
         label = read_label(
-            path, possible_tasks(case), case.grids, drawn_on=named, fallback=fallback, possible=case.legend
+            path,
+            possible_tasks(case),
+            case.grids,
+            drawn_on=named,
+            fallback=fallback,
+            possible=case.legend,
+            corrected=corrected,
         )
         if label.checked is None and tag != FINAL and "checked_slices" in self.info(case, tag):
             raise Refusal(f"{tag}/{path.name} no longer says which slices were checked. Submit it again.")
@@ -196,30 +207,31 @@ class LabelStore:
             raise Conflict("A prediction cannot be stored as `final`, which is for labels that a person has checked.")
         if label.checked is not None and tag == FINAL:
             raise Conflict("A partly checked label cannot be stored as `final`.")
-        if tag in (FINAL, PARTIAL) and not model_version:
-            self._set_aside(case, tag, author_of(info))
-        target, series = self._folder / tag / f"{case.id}.nii.gz", case.sequences[label.sequence].series
-        with self._written(case, label, info, model_version) as (file, text), self._database.writing() as connection:
+        series = case.sequences[label.sequence].series
+        changing = self.placements.changing() if model_version else self._making_way(case, tag, author_of(info))
+        with self._written(case, label, info, model_version) as (file, text), changing as change:
+            require_not_deleted(change.connection, case.id)
             replaced = self._filed_under_id(case, tag)
             if model_version and any(self._is_by_a_person(path, tag) for path in replaced):
                 raise Conflict(f"{case.id} has a person's label under {tag!r}; a prediction cannot replace it.")
             for path in replaced:
                 if not self._is_draft(path):
-                    self._keep(connection, case, tag, path, "{}")
+                    self._history.keep(change, case, tag, path)
             if not model_version:
-                self._keep(connection, case, tag, file, text, always=True)
-            copy_durably(file, target)
-            for path in replaced:
-                if not (path.exists() and path.samefile(target)):
-                    path.unlink()
-            connection.execute("REPLACE INTO label_info VALUES (?, ?, ?)", (case.id, tag, text))
+                self._history.keep(change, case, tag, file, text, always=True)
+            self._file(change, case, tag, file, text)
             if tag in (FINAL, PARTIAL) and series:
                 # A series that arrives later must not take the place of the one that was labelled.
-                record_choice(connection, series.study_uid, label.sequence, series.uid)
+                record_choice(change.connection, series.study_uid, label.sequence, series.uid)
+
+    def _file(self, change: Change, case: Case, tag: str, file: Path, info: str) -> None:
+        change.put(file, self._folder / tag / f"{case.id}.nii.gz", self._filed_under_id(case, tag))
+        change.connection.execute("REPLACE INTO label_info VALUES (?, ?, ?)", (case.id, tag, info))
 
     def keep_in_history(self, case: Case, tag: str, label: Label, info: Info) -> None:
-        with self._written(case, label, info, None) as (file, text), self._database.writing() as connection:
-            self._keep(connection, case, tag, file, text)
+        with self._written(case, label, info, None) as (file, text), self.placements.changing() as change:
+            require_not_deleted(change.connection, case.id)
+            self._history.keep(change, case, tag, file, text)
 
     @contextmanager
     def _written(self, case: Case, label: Label, info: Info, model_version: str | None) -> Iterator[tuple[Path, str]]:
@@ -240,42 +252,49 @@ class LabelStore:
             "saved_at": now("milliseconds"),
             "model_version": model_version,
         }
-        self._history.mkdir(exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=self._history, prefix=".") as scratch:
-            file = Path(scratch) / "label.nii.gz"
+        with self._history.passing_file() as file:
             write_volume(file, label.volume, notes)
             yield file, json.dumps(info)
 
-    def _set_aside(self, case: Case, tag: str, next_author: str) -> None:
-        """Keep a label that is about to be replaced, if it is another person's or approved."""
-        before = self.info(case, tag)
-        if author_of(before) == next_author and status_of(before) != APPROVED:
-            return
-        # One that cannot be read stays in the history.
-        with suppress(Refusal), self._written(case, self.read(case, tag), {}, None) as (file, text):
-            written = json.loads(text)
-            info = json.dumps(written | {"saved_at": ""} | before | {"label_info": written["label_info"]})
-            with self._database.writing() as connection:
-                tags = (f"{SET_ASIDE}{number}" for number in itertools.count(1))
-                free = next(tag for tag in tags if not self._filed_under_id(case, tag))
-                copy_durably(file, self._folder / free / f"{case.id}.nii.gz")
-                connection.execute("REPLACE INTO label_info VALUES (?, ?, ?)", (case.id, free, info))
+    @contextmanager
+    def _making_way(self, case: Case, tag: str, next_author: str) -> Iterator[Change]:
+        """A change that sets the present label aside, if it is another person's or approved."""
+        while True:
+            before, copy = self.info(case, tag), None
+            with ExitStack() as stack:
+                if tag in (FINAL, PARTIAL) and (author_of(before) != next_author or status_of(before) == APPROVED):
+                    # One that cannot be read stays in the history.
+                    with suppress(Refusal):
+                        copy = stack.enter_context(self._written(case, self.read(case, tag), {}, None))
+                change = stack.enter_context(self.placements.changing())
+                # Copying takes too long to hold the lock for, so a verdict or a label may have come meanwhile.
+                if self.info(case, tag) == before:
+                    if copy:
+                        self._set_aside(change, case, *copy, before)
+                    yield change
+                    return
+
+    def _set_aside(self, change: Change, case: Case, file: Path, text: str, before: Info) -> None:
+        written = json.loads(text)
+        info = written | {"saved_at": ""} | before | {"label_info": written["label_info"]}
+        tags = (f"{SET_ASIDE}{number}" for number in itertools.count(1))
+        self._file(
+            change, case, next(tag for tag in tags if not self._filed_under_id(case, tag)), file, json.dumps(info)
+        )
 
     def remove(self, case: Case, tag: str) -> bool:
         """Withdraw a label; its history stays. False if nothing is filed under the case's id."""
-        with self._database.writing() as connection:
+        with self.placements.changing() as change:
             paths = self._filed_under_id(case, tag)
             for path in paths:
-                self._keep(connection, case, tag, path, "{}")
-                path.unlink()
-            connection.execute("DELETE FROM label_info WHERE case_id = ? AND tag = ?", (case.id, tag))
+                self._history.keep(change, case, tag, path)
+                change.delete(path)
+            change.connection.execute("DELETE FROM label_info WHERE case_id = ? AND tag = ?", (case.id, tag))
         return bool(paths)
 
     def history(self, case: Case, tag: str) -> list[Info]:
         """Every version, oldest first, each with its `file`."""
-        query = "SELECT file, saved_at, info FROM label_history WHERE case_id = ? AND tag = ? ORDER BY id"
-        rows = self._database.read(query, case.id, tag)
-        return [json.loads(info) | {"file": str(self._history / file), "saved_at": at} for file, at, info in rows]
+        return self._history.of(case, tag)
 
     def submissions(self) -> list[tuple[str, Info]]:
         """Every save that began from a draft, oldest first, with its case id."""
@@ -313,37 +332,20 @@ class LabelStore:
         # Other MONAI Label tools file their predictions under the draft tag, unmarked.
         return not self._is_draft(path) and (tag != DRAFT or bool(_notes(path)))
 
-    def _keep(
-        self, connection: sqlite3.Connection, case: Case, tag: str, path: Path, info: str, *, always: bool = False
-    ) -> None:
-        if not path.exists():
-            return
-        name = f"{sha256(path)}{split_name(path.name)[1]}"
-        if not (self._history / name).exists():
-            copy_durably(path, self._history / name)
-        query = "SELECT 1 FROM label_history WHERE case_id = ? AND tag = ? AND file = ?"
-        if always or not connection.execute(query, (case.id, tag, name)).fetchone():
-            connection.execute(
-                "INSERT INTO label_history VALUES (NULL, ?, ?, ?, ?, ?)", (case.id, tag, name, now(), info)
-            )
-
     def _recorded_legend(self, case: Case, tag: str, path: Path) -> Legend | None:
         """The names that a server kept for a file which has none of its own."""
         # Editing one of this store's files in another program drops the names in its header.
         if path.parent == self._folder / tag and (names := self.info(case, tag).get("label_info")):
             return slicer_legend(names)
-        # A stock server stores Slicer's voxel values as they come, and their names only in its index.
-        if path.parent.parent.name != "labels" or not (index := path.parents[2] / STOCK_INDEX).exists():
-            return None
-        try:
-            entry = json.loads(index.read_bytes())["objects"].get(split_name(path.name)[0], {})
-            return slicer_legend(entry.get("labels", {}).get(tag, {}).get("info", {}).get("label_info"))
-        except (ValueError, KeyError, TypeError, AttributeError):
-            raise Refusal(f"{STOCK_INDEX} is damaged, and may hold the names of {path.name}'s values.") from None
+        return record.legend if (record := stock.record_of(path)) else None
 
 
 def _is_seg(case: Case, path: Path) -> bool:
     return any(path == seg.file.path for seg in case.segs)
+
+
+def _is_prediction(path: Path, notes: Notes) -> bool:
+    return bool(notes.get("model_version")) if notes else stock.is_prediction(path)
 
 
 def _notes(path: Path) -> Notes:

@@ -13,6 +13,7 @@ from vessel_tumor.errors import Busy
 from vessel_tumor.tasks import Task
 from vessel_tumor.workspace.cards import Scores
 from vessel_tumor.workspace.database import Database
+from vessel_tumor.workspace.files import unless_disk_is_full
 
 DISPLACING_SECONDS = 30
 
@@ -41,6 +42,8 @@ class RunStore:
         self._database, self._lock_file = database, lock_file
         # Exists while a run that nobody asked for may go on.
         self.automatic = lock_file.with_suffix(".automatic")
+        # By task: a dead trainer's last state, and how it ended. A full disk keeps that from being stored.
+        self._ended: dict[str, tuple[Run, Run]] = {}
 
     @contextmanager
     def exclusive(self, wait_seconds: float = 1) -> Iterator[None]:
@@ -81,20 +84,25 @@ class RunStore:
         self._database.write("REPLACE INTO learned VALUES (?, ?)", task.name, labels)
 
     def record(self, task: Task, run: Run) -> None:
+        self._ended.pop(task.name, None)
         self._database.write("REPLACE INTO runs VALUES (?, ?, ?)", task.name, time.time(), run.model_dump_json())
 
     def latest(self) -> dict[str, Run]:
         """By task, the most recently active first."""
         rows = self._database.read("SELECT task, state FROM runs ORDER BY updated DESC")
-        return {task: Run.model_validate_json(state) for task, state in rows}
+        runs = {task: Run.model_validate_json(state) for task, state in rows}
+        return runs | {task: end for task, (last, end) in list(self._ended.items()) if runs.get(task) == last}
 
-    def close_unfinished(self, status: Literal["ERROR", "STOPPED"], message: str) -> None:
+    def close_unfinished(self, status: Literal["DONE", "ERROR", "STOPPED"], message: str) -> None:
         """Account for a trainer that died without a word. A live one is left alone."""
         try:
             with self.exclusive(wait_seconds=0):
                 for task, run in self.latest().items():
                     if run.status == "RUNNING":
                         closed = run.model_copy(update={"status": status, "message": message})
-                        self._database.write("UPDATE runs SET state = ? WHERE task = ?", closed.model_dump_json(), task)
+                        self._ended[task] = run, closed
+                        with unless_disk_is_full():
+                            statement = "UPDATE runs SET state = ? WHERE task = ?"
+                            self._database.write(statement, closed.model_dump_json(), task)
         except Busy:
             return

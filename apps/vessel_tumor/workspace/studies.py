@@ -4,22 +4,24 @@ import json
 import os
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vessel_tumor.errors import ArchiveFault, Conflict, NotFound, Refusal
-from vessel_tumor.imaging.formats import read_channels, split_name
+from vessel_tumor.imaging.formats import read_scan, split_name
 from vessel_tumor.imaging.geometry import Volume, same_voxels
 from vessel_tumor.imaging.names import parse_name
 from vessel_tumor.workspace.cases import Case, Study, View, task_of
 from vessel_tumor.workspace.catalog import Catalog
 from vessel_tumor.workspace.choices import ChoiceStore
 from vessel_tumor.workspace.database import Database
+from vessel_tumor.workspace.deleted import Deletions
 from vessel_tumor.workspace.dicom_cases import requested_choices
 from vessel_tumor.workspace.dicom_index import DicomIndex
 from vessel_tumor.workspace.discovery import Discovery
-from vessel_tumor.workspace.files import copy_durably, safe_name, sha256
+from vessel_tumor.workspace.files import copy_durably, safe_name, sha256, unless_disk_is_full
 from vessel_tumor.workspace.listing import HeaderCache, Listing, Stamp, list_files, stamp_of
 
 if TYPE_CHECKING:
@@ -44,7 +46,7 @@ class Studies:
         """Scans may also lie `elsewhere`: in a zip, or in an archive."""
         self.root = root
         self._database, self._choices = database, ChoiceStore(database)
-        self._workspace, self._index = workspace, index
+        self._workspace, self._index, self._deletions = workspace, index, Deletions(database)
         self._zip = elsewhere if isinstance(elsewhere, Path) else None
         self._archive = None if isinstance(elsewhere, Path) else elsewhere
         self._state: object = None
@@ -53,7 +55,7 @@ class Studies:
         self._listing: Listing | None = None
         self._fresh_until, self._is_large = 0.0, False
         self._polled: Listing | None = None
-        self._next_poll = 0.0
+        self._next_poll = self._walked_at = 0.0
         self._catalog = self.refresh()
 
     @property
@@ -83,27 +85,41 @@ class Studies:
         return list_files(self.root, self._workspace) | ({self._zip: stamp_of(self._zip)} if self._zip else {})
 
     def refresh(self) -> Catalog:
+        asked = time.monotonic()
         with self._lock:
+            # Those who waited for one walk share the next.
+            if self._walked_at > asked:
+                return self._catalog
             started = time.monotonic()
-            listing, choices = self._walk(), self._choices.all()
+            listing, choices, deleted = self._walk(), self._choices.all(), self._deletions.marks()
             listed, copies = self._archive.state() if self._archive else (None, dict[Path, Stamp]())
             took = time.monotonic() - started
-            if (state := (listing, choices, listed, copies)) != self._state:
-                discovery = Discovery(self.root, listing, self._headers, index=self._index, choices=choices)
+            if (state := (listing, choices, listed, copies, deleted)) != self._state:
+                discovery = Discovery(
+                    self.root, listing, self._headers, index=self._index, choices=choices, deleted=deleted
+                )
                 archived = self._archive.studies_and_cases(copies, choices) if self._archive else ((), ())
-                with self._database.writing() as connection:
-                    remembered = dict(connection.execute("SELECT key, id FROM case_ids"))
-                    self._catalog = Catalog(self.root, discovery, remembered, archived)
-                    # An id passes to another folder only when its own files are gone, as after a move.
-                    new = [entry for entry in self._catalog.ids.items() if entry[0] not in remembered]
-                    passed = {case_id.casefold() for _, case_id in new}
-                    stale = [(key,) for key, case_id in remembered.items() if case_id.casefold() in passed]
-                    connection.executemany("DELETE FROM case_ids WHERE key = ?", stale)
-                    connection.executemany("INSERT INTO case_ids VALUES (?, ?)", new)
-                self._listing, self._state = listing, state
-            self._is_large = len(listing) + len(copies) > FEW_FILES
+                self._state = None
+                with unless_disk_is_full():
+                    self._take_in(discovery, archived)
+                    self._state = state
+                self._listing = listing
+            # Until the ids are stored, every request tries again: no label may be filed under one that can change.
+            self._is_large = self._state is not None and len(listing) + len(copies) > FEW_FILES
+            self._walked_at = started
             self._fresh_until = time.monotonic() + (took * REST_FACTOR if self._is_large else 0)
             return self._catalog
+
+    def _take_in(self, discovery: Discovery, archived: tuple[Sequence[Study], Sequence[Case]]) -> None:
+        with self._database.writing() as connection:
+            remembered = dict(connection.execute("SELECT key, id FROM case_ids"))
+            self._catalog = Catalog(self.root, discovery, remembered, archived)
+            # An id passes to another folder only when its own files are gone, as after a move.
+            new = [entry for entry in self._catalog.ids.items() if entry[0] not in remembered]
+            passed = {case_id.casefold() for _, case_id in new}
+            stale = [(key,) for key, case_id in remembered.items() if case_id.casefold() in passed]
+            connection.executemany("DELETE FROM case_ids WHERE key = ?", stale)
+            connection.executemany("INSERT INTO case_ids VALUES (?, ?)", new)
 
     def view(self, name: str) -> View:
         """An archive's case is fetched first, with the corrections that it has by now."""
@@ -118,6 +134,8 @@ class Studies:
             raise
         with suppress(Refusal):
             view = self._catalog.view(name)
+            if self._deletions.has("case", view.case.id):
+                return self.refresh().view(name)
             # A draft is kept by its scans' stamps, so those must be the present ones.
             sources = view.case.sequences.values()
             if self._is_large and not view.case.study and all(stamp_of(one.path) == one.stamp for one in sources):
@@ -142,7 +160,7 @@ class Studies:
     def add(self, name: str, file: Path, *, id_has_label: bool) -> View:
         """Store an uploaded scan. Sending a stored scan again changes nothing; any other clash is refused."""
         name = safe_name(name)
-        header, channels = read_channels(file)
+        header, channels = read_scan(file)
         with self._lock:
             before = self.refresh()
             try:
@@ -177,7 +195,9 @@ class Studies:
         """Try the upload out: it must become part of a case, and change no other case."""
         assert self._listing is not None
         headers = self._headers.with_stand_in(target, file)
-        discovery = Discovery(self.root, {**self._listing, target: ()}, headers, index=self._index)
+        discovery = Discovery(
+            self.root, {**self._listing, target: ()}, headers, index=self._index, deleted=self._deletions.marks()
+        )
         after = Catalog(self.root, discovery, before.ids)
         if skipped := next((skipped for skipped in after.skipped if skipped.path == target), None):
             raise Refusal(f"{name!r} cannot be stored. {skipped.reason}")

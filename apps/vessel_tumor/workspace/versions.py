@@ -1,7 +1,7 @@
 """Model versions: immutable folders, and a log of which one is served."""
 
 import re
-import secrets
+import shutil
 import sqlite3
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +12,7 @@ from vessel_tumor.errors import Conflict, NotFound, Refusal
 from vessel_tumor.tasks import Task
 from vessel_tumor.workspace.cards import Card
 from vessel_tumor.workspace.database import Database, now
-from vessel_tumor.workspace.files import replacing, sync_folder
+from vessel_tumor.workspace.files import replacing, sync_folder, unfinished
 
 SHIPPED_STARTERS = Path(__file__).parents[1] / "weights"
 CARD, WEIGHTS, INT8 = "card.json", "weights.safetensors", "int8.onnx"
@@ -89,7 +89,13 @@ class VersionStore:
 
     def add(self, task: Task, card: Card, weights: bytes, int8: bytes | None = None) -> Version:
         """Store a version under the next free id. It appears whole or not at all."""
-        partial = self._folder / task.name / f".{secrets.token_hex(4)}"
+        partial = unfinished(self._folder / task.name / "version")
+        try:
+            return self.get(task, self._store(partial, task, card, weights, int8))
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
+    def _store(self, partial: Path, task: Task, card: Card, weights: bytes, int8: bytes | None) -> str:
         for file, content in ((WEIGHTS, weights), (INT8, int8)):
             if content:
                 with replacing(partial / file) as path:
@@ -102,7 +108,7 @@ class VersionStore:
                 path.chmod(0o444)
             partial.rename(partial.with_name(name))
             sync_folder(partial.parent)
-        return self.get(task, name)
+        return name
 
     def promote(self, task: Task, version: Version, rival: Version | None) -> bool:
         """Serve a version in place of the one it beat, unless an admin has since chosen another."""

@@ -11,6 +11,7 @@ from vessel_tumor.errors import NotFound
 from vessel_tumor.workspace.assessments import AssessmentStore
 from vessel_tumor.workspace.audit import AuditTrail
 from vessel_tumor.workspace.database import Database
+from vessel_tumor.workspace.debris import Presence, debris, remove
 from vessel_tumor.workspace.dicom_index import DicomIndex
 from vessel_tumor.workspace.holdouts import HoldoutStore
 from vessel_tumor.workspace.labels import LabelStore
@@ -45,6 +46,7 @@ class Workspace:
         self.starters = starters.resolve() if starters else None
         self.scratch = self.folder / "scratch"
         self.scratch.mkdir(parents=True, exist_ok=True)
+        self._presence = Presence(self.folder / "open.lock")
         self.database = Database(self.folder / INDEX)
         self.labels = LabelStore(self.root, self.database, self.folder / "history")
         self.reviews = Reviews(self.database, self.labels, self.folder / "refused")
@@ -80,6 +82,13 @@ class Workspace:
         """Take in the studies and corrections that an archive has gained."""
         if self.archive:
             self.archive.sync(patience)
+
+    def clear_debris(self) -> None:
+        """Delete what killed processes left half-written, unless it may be a live one's."""
+        with self._presence.alone() as alone:
+            if alone:
+                for path in debris(self.folder, self.scratch, self.root) - self.labels.placements.staged():
+                    remove(path)
 
     @contextmanager
     def temporary_folder(self) -> Iterator[Path]:

@@ -33,8 +33,8 @@ async def health() -> dict[str, str]:
 @router.get("/info/")
 @router.get("/info", include_in_schema=False)
 @needs(CLINICIAN)
-def app_info(request: Request) -> dict[str, Any]:
-    info: dict[str, Any] = request.app.state.info()
+async def app_info(request: Request) -> dict[str, Any]:
+    info: dict[str, Any] = await request.app.state.summary.get()
     return info
 
 
