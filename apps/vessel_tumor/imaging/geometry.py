@@ -14,6 +14,11 @@ from vessel_tumor.errors import Refusal
 # Headers rounded to three decimals drift this far, in voxels, across a 512-voxel scan.
 ROUNDING_VOXELS = 0.35
 CROP_VOXELS = 0.02
+FINEST_MM, COARSEST_MM = 1e-6, 1e4
+# Further from the world's origin, the 32-bit numbers of a NIfTI mask no longer tell one voxel from the next.
+FURTHEST_VOXELS = 4e6
+# A voxel's volume, as a share of what it would be with right angles.
+FLATTEST = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +43,16 @@ class Grid:
     @property
     def voxel_ml(self) -> float:
         return abs(float(np.linalg.det(self.affine[:3, :3]))) / 1000
+
+    def require_plausible(self) -> None:
+        """For a grid that a file states."""
+        if self.spacing.min() < FINEST_MM or self.spacing.max() > COARSEST_MM:
+            sizes = "x".join(f"{size:.3g}" for size in self.spacing)
+            raise Refusal(f"its header states an impossible voxel size ({sizes} mm)")
+        if abs(np.linalg.det(self.affine[:3, :3] / self.spacing)) < FLATTEST:
+            raise Refusal("its header states an impossible orientation, with axes that nearly coincide")
+        if (distance := np.abs(self.affine[:3, 3]).max()) > FURTHEST_VOXELS * self.spacing.min():
+            raise Refusal(f"its header states an impossible position, {distance:.3g} mm from the origin")
 
     def canonical(self) -> "Grid":
         """The same voxels with axes swapped and flipped to run nearest to right, anterior, superior."""

@@ -1,5 +1,6 @@
 """The one preparation that serves training and inference, and its way back to the scan's grid."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +9,7 @@ from scipy import ndimage
 from skimage import exposure
 from torch.nn import functional
 
+from vessel_tumor.errors import TooLarge
 from vessel_tumor.imaging.scan import Scan, air_level, is_absent, thinned
 from vessel_tumor.recipes import MICROSCOPY_MM, Preparation
 
@@ -15,6 +17,8 @@ Box = tuple[slice, ...]
 CROP_MARGIN = 4
 INFLOW_RATIO = 3
 BRIGHTEST_INFLOW = 40
+# Over all channels. A whole head takes a fifth of this with either starter.
+MOST_ENLARGED_VOXELS = 1 << 28
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,11 @@ def prepare(scan: Scan, settings: Preparation) -> Prepared:
             scale = (scan.grid.spacing / settings.spacing)[::-1]
             scale[np.abs(scale - 1) < settings.near_enough] = 1
         shape = tuple(max(1, round(size)) for size in tissue[box].shape * scale)
+    if math.prod(shape) > max(tissue.size, MOST_ENLARGED_VOXELS // len(scan.channels)):
+        raise TooLarge(
+            f"The scan has {scan.grid}, which makes {math.prod(shape):,} voxels at the model's resolution; "
+            f"the limit is {MOST_ENLARGED_VOXELS // len(scan.channels):,}. Check the file's voxel size."
+        )
     inside = np.ascontiguousarray(tissue[box])
     image = torch.zeros((len(scan.channels), *shape), dtype=torch.float16)
     for index, channel in enumerate(scan.channels):

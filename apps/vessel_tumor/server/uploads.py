@@ -15,6 +15,7 @@ from vessel_tumor.workspace import datasets
 from vessel_tumor.workspace.files import remove_idle, safe_name
 
 MOST_FILES = 16
+DEEPEST_JSON = 32
 DICOM_EXTENSIONS = (".dcm", ".zip")
 SESSION_IDLE_SECONDS = 3600
 
@@ -28,7 +29,19 @@ def json_object(text: str) -> dict[str, Any]:
         raise Refusal(f"The parameters are not valid JSON: {error}") from None
     if not isinstance(value, dict | None):
         raise Refusal("The parameters must be a JSON object.")
+    _require_shallow(value)
     return value or {}
+
+
+def _require_shallow(value: Any) -> None:
+    """An answer cannot be nested as deeply as a request can, and stored parameters become part of later answers."""
+    level = [value]
+    for _ in range(DEEPEST_JSON + 1):
+        holders = [one.values() if isinstance(one, dict) else one for one in level if isinstance(one, dict | list)]
+        if not holders:
+            return
+        level = [inner for holder in holders for inner in holder]
+    raise Refusal(f"The parameters are nested more than {DEEPEST_JSON} deep.")
 
 
 def file_name(upload: UploadFile) -> str:

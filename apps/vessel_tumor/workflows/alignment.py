@@ -37,6 +37,8 @@ logger = logging.getLogger(__name__)
 METHOD_VERSION = 8
 CACHE_SECONDS = 30 * 24 * 3600
 SMALLEST_HEAD_MM = 70
+# From corner to corner. Registration takes memory by the field of view, however few voxels it has.
+WIDEST_VIEW_MM = 900
 # In mm and degrees. Less is within the registration's own error, and not worth the blur of interpolating.
 STILL = 0.3
 NOTED_GAP = 0.01
@@ -133,6 +135,12 @@ def align(task: Task, volumes: Mapping[str, Volume], cache: Path | None, *, stri
     """Register the sequences and, with `strip`, remove the skull. `cache` is a folder that may be deleted at will."""
     if task.largest_brain_ml is None or not all(_could_be_a_head(volume.grid) for volume in volumes.values()):
         return Aligned(task, volumes)
+    for name, volume in volumes.items():
+        if (span := np.linalg.norm(volume.grid.shape * volume.grid.spacing)) > WIDEST_VIEW_MM:
+            raise Refusal(
+                f"The {titles([name])} spans {span:,.0f} mm from corner to corner, and the limit for a head is "
+                f"{WIDEST_VIEW_MM} mm. Check the file's voxel size: it has {volume.grid}."
+            )
     surveys = {name: Survey(volume) for name, volume in volumes.items()}
     heads = [name for name, survey in surveys.items() if survey.has_skull(task.largest_brain_ml)]
     first, *others = surveys.values()

@@ -15,7 +15,7 @@ from scipy import ndimage
 
 from vessel_tumor.errors import Refusal, TooLarge
 from vessel_tumor.imaging.checked import MARKS, TO_CHECK, marked_names, whole_slices
-from vessel_tumor.imaging.formats import read_channels
+from vessel_tumor.imaging.formats import read_header, read_voxels
 from vessel_tumor.imaging.geometry import Grid, Volume, resampled, same_voxels
 from vessel_tumor.imaging.labels import (
     Label,
@@ -194,14 +194,14 @@ def scribbled(desk: Desk, params: Mapping[str, Any], file: Path | None) -> np.nd
 
 def _read_scribbles(desk: Desk, file: Path, label_info: Any) -> Sequence[np.ndarray]:
     """The classes, the two kinds of scribble, and the frames."""
-    header, voxels = read_channels(file)
+    header = read_header(file)
     if header.channels > 1 or not same_voxels(header.grid, desk.grid):
         raise Refusal(f"The scribbles belong to another scan: they have {header.grid}, and the scan has {desk.grid}.")
     try:
         legend = [(str(entry["name"]), [int(entry["id"])]) for entry in label_info]
-    except (TypeError, KeyError, ValueError):
+    except (TypeError, KeyError, ValueError, OverflowError):
         raise Refusal('label_info must give each value a name, such as [{"name": "edema", "id": 1}].') from None
-    placed = resampled(Volume(voxels[..., 0], header.grid), desk.grid, labels=True).voxels
+    placed = resampled(Volume(read_voxels(file)[..., 0], header.grid), desk.grid, labels=True).voxels
     masks = named_masks(placed, legend)
     own = [(name, mask) for name, mask in masks if meaning_of(desk.task, name)]
     strokes = ([value for name, (value,) in legend if name == kind] for kind in (ADDING, ERASING, TO_CHECK))

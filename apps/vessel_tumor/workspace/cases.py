@@ -12,7 +12,7 @@ from nibabel.affines import from_matvec
 
 from vessel_tumor.errors import NotFound, Refusal
 from vessel_tumor.imaging.dicom.records import Seg, Series
-from vessel_tumor.imaging.formats import read_channels
+from vessel_tumor.imaging.formats import read_scan
 from vessel_tumor.imaging.formats.header import Header
 from vessel_tumor.imaging.geometry import Grid, Volume, resampled
 from vessel_tumor.imaging.labels import Legend
@@ -157,7 +157,7 @@ def _channels(source: Source) -> tuple[np.ndarray, Grid]:
 
         volume = read_series(source.series)
         return volume.voxels[..., None], volume.grid
-    header, voxels = read_channels(source.path)
+    header, voxels = read_scan(source.path)
     return voxels, header.grid
 
 

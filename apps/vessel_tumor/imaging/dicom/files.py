@@ -5,21 +5,23 @@ import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from io import BytesIO
+from io import BufferedReader, BytesIO, FileIO
 from pathlib import Path
 from typing import BinaryIO
 
 import pydicom
 from pydicom import Dataset
-from pydicom.filereader import read_dataset, read_preamble
+from pydicom.filereader import read_dataset, read_partial, read_preamble
 from pydicom.uid import DeflatedExplicitVRLittleEndian, ExplicitVRLittleEndian, ImplicitVRLittleEndian
 
 from vessel_tumor.errors import Refusal, TooLarge
 from vessel_tumor.imaging.dicom.records import DicomFile
 from vessel_tumor.imaging.formats import MOST_VOXELS
+from vessel_tumor.imaging.formats.unpacking import require_credible
 
 # Holds the largest volume at 16 bits, and its header.
 MOST_FILE_BYTES = 2 * MOST_VOXELS + (1 << 28)
+PIXEL_TAGS = (0x7FE00010, 0x7FE00008, 0x7FE00009)
 
 # pydicom's warnings and log lines quote the value that they dislike, which may be a patient's name.
 warnings.filterwarnings("ignore", module=r"pydicom\.")
@@ -45,8 +47,28 @@ def reading(file: DicomFile) -> Iterator[None]:
         raise Refusal(f"Cannot read {name_of(file)}: {cause or 'it is damaged or cut short'}.") from None
 
 
-def _require_inflated_size(stream: BinaryIO) -> None:
-    """pydicom inflates a deflated file whole, however large that makes it."""
+class LooseFile(BufferedReader):
+    """Python makes room for all that a read asks for, and one damaged length may ask for 4 GiB."""
+
+    def __init__(self, path: Path) -> None:
+        self.size = path.stat().st_size
+        require_size(self.size)
+        super().__init__(FileIO(str(path)))
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        return super().read(size and min(size, self.size))
+
+
+def member_of(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> BytesIO:
+    require_size(entry.file_size)
+    require_credible(entry.file_size, entry.compress_size)
+    with archive.open(entry) as stream:
+        # Asked for everything, zipfile would unpack past the size that the entry states.
+        return BytesIO(stream.read(entry.file_size))
+
+
+def _require_content(stream: BinaryIO, packed: int) -> None:
+    """pydicom inflates a deflated file whole, however large that makes it, and takes zeros for endless empty tags."""
     read_preamble(stream, force=True)
     meta = read_dataset(stream, False, True, stop_when=lambda tag, *_: tag.group != 2)
     if meta.get("TransferSyntaxUID") == DeflatedExplicitVRLittleEndian:
@@ -55,13 +77,20 @@ def _require_inflated_size(stream: BinaryIO) -> None:
             size += len(inflater.decompress(chunk))
             if size > MOST_FILE_BYTES:
                 raise TooLarge(f"it inflates past the limit of {MOST_FILE_BYTES:,} bytes")
+            require_credible(size, packed)
+    elif stream.read(8) == bytes(8):
+        raise Refusal("it is damaged: zeros stand in the place of its tags")
     stream.seek(0)
 
 
-def parsed(stream: BinaryIO, *, pixels: bool, lazily: bool = False) -> Dataset:
-    """Also reads the bare data sets that old archives write. `lazily` leaves long values unread until they are used."""
-    _require_inflated_size(stream)
-    dataset = pydicom.dcmread(stream, defer_size=4096 if lazily else None, stop_before_pixels=not pixels, force=True)
+def parsed(stream: BinaryIO, packed: int, *, pixels: bool, lazily: bool = False) -> Dataset:
+    """Also reads the bare data sets that old archives write.
+
+    `packed` is the room that it takes on disk. `lazily` leaves long values unread until they are used.
+    """
+    _require_content(stream, packed)
+    ends = {0, *(() if pixels else PIXEL_TAGS)}
+    dataset = read_partial(stream, lambda tag, *_: tag in ends, defer_size=4096 if lazily else None, force=True)
     if "TransferSyntaxUID" not in dataset.file_meta:
         dataset.file_meta.TransferSyntaxUID = (
             ImplicitVRLittleEndian if dataset.is_implicit_VR else ExplicitVRLittleEndian
@@ -83,10 +112,9 @@ def datasets(files: Iterable[DicomFile], *, pixels: bool) -> Iterator[Dataset]:
                 if file.member:
                     if file.path not in archives:
                         archives[file.path] = stack.enter_context(zipfile.ZipFile(file.path))
-                    require_size(archives[file.path].getinfo(file.member).file_size)
-                    dataset = parsed(BytesIO(archives[file.path].read(file.member)), pixels=pixels)
+                    entry = archives[file.path].getinfo(file.member)
+                    dataset = parsed(member_of(archives[file.path], entry), entry.compress_size, pixels=pixels)
                 else:
-                    require_size(file.path.stat().st_size)
-                    with file.path.open("rb") as stream:
-                        dataset = parsed(stream, pixels=pixels)
+                    with LooseFile(file.path) as stream:
+                        dataset = parsed(stream, stream.size, pixels=pixels)
             yield dataset

@@ -3,10 +3,9 @@
 import re
 import zipfile
 from collections.abc import Iterator
-from datetime import datetime
-from io import BytesIO
+from datetime import MAXYEAR, MINYEAR, datetime
 from pathlib import Path, PurePosixPath
-from typing import BinaryIO, Literal
+from typing import Any, BinaryIO, Literal
 
 from pydantic import BaseModel, ConfigDict
 from pydicom import Dataset, uid
@@ -14,20 +13,21 @@ from pydicom.dataelem import RawDataElement
 
 from vessel_tumor.errors import Refusal, TooLarge
 from vessel_tumor.imaging.dicom import sequences, tags
-from vessel_tumor.imaging.dicom.files import parsed, reading, require_size
+from vessel_tumor.imaging.dicom.files import PIXEL_TAGS, LooseFile, member_of, parsed, reading
 from vessel_tumor.imaging.dicom.records import DicomFile
 from vessel_tumor.imaging.dicom.tags import FrameTags
 from vessel_tumor.imaging.formats import MOST_VOXELS
+from vessel_tumor.imaging.formats.unpacking import require_credible
 from vessel_tumor.imaging.names import UNKNOWN
 
 # Raise it when a file would give another record than before, so that cached records are dropped.
-RECORD_VERSION = 1
+RECORD_VERSION = 2
 MOST_MEMBERS = 200_000
 MOST_ZIP_BYTES = 1 << 36
+MOST_DIRECTORY_BYTES = 1 << 26
 MOST_FRAMES = 20_000
 
 _PREAMBLE = 128
-_PIXEL_TAGS = (0x7FE00010, 0x7FE00008, 0x7FE00009)
 _UNDEFINED_LENGTH = 0xFFFFFFFF
 _CUT_SHORT = "it is cut short"
 # A data set with no preamble starts with one of the first tags of group 2 or 8, then a type or a small length.
@@ -133,9 +133,12 @@ def _made_at(dataset: Dataset) -> datetime | None:
         seconds, _, fraction = time.partition(".")
         stamp = f"{day.replace('.', '')}T{seconds:0<6}.{fraction:0<6}"
         try:
-            return datetime.fromisoformat(stamp + (zone.rjust(5, "+") if re.fullmatch(r"[+-]?\d{4}", zone) else ""))
+            made = datetime.fromisoformat(stamp + (zone.rjust(5, "+") if re.fullmatch(r"[+-]?\d{4}", zone) else ""))
         except ValueError:
             continue
+        # Anonymisers write the first or the last day that there is, to which no time zone can be applied.
+        if MINYEAR < made.year < MAXYEAR:
+            return made
     return None
 
 
@@ -173,8 +176,8 @@ def _require_pixels(dataset: Dataset, stored: RawDataElement | None) -> None:
         raise Refusal("its pixels do not fill its rows and columns")
 
 
-def _instance(stream: BinaryIO, size: int, member: str) -> Instance | None:
-    dataset = parsed(stream, pixels=True, lazily=True)
+def _instance(stream: BinaryIO, size: int, packed: int, member: str) -> Instance | None:
+    dataset = parsed(stream, packed, pixels=True, lazily=True)
     sop_class = tags.text(dataset.file_meta, "MediaStorageSOPClassUID")
     if sop_class == uid.MediaStorageDirectoryStorage:
         return None
@@ -185,7 +188,7 @@ def _instance(stream: BinaryIO, size: int, member: str) -> Instance | None:
     cut = last is not None and last.length != _UNDEFINED_LENGTH and last.value_tell + last.length > size
     if last is not None and cut:
         del dataset[last.tag]
-    pixels = next((element for element in raw if element.tag in _PIXEL_TAGS), None)
+    pixels = next((element for element in raw if element.tag in PIXEL_TAGS), None)
     sop_class = tags.text(dataset, "SOPClassUID") or sop_class
     kind = "seg" if sop_class == uid.SegmentationStorage else "image" if sequences.is_image(dataset) else "other"
     fields: dict[str, object] = {
@@ -241,8 +244,7 @@ def _in_member(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> list[Instanc
                 if start.startswith(b"PK") and entry.filename.lower().endswith(".zip"):
                     return [Instance(member=entry.filename, kind="other", fault="it is a zip in a zip; unpack it")]
                 return _remains(entry.filename, start, entry.filename)
-            require_size(entry.file_size)
-            found = _instance(BytesIO(start + stream.read()), entry.file_size, entry.filename)
+        found = _instance(member_of(archive, entry), entry.file_size, entry.compress_size, entry.filename)
     except MemoryError:
         raise
     # Each library has its own errors for a damaged file.
@@ -251,13 +253,33 @@ def _in_member(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> list[Instanc
     return [found] if found else []
 
 
-def _in_zip(stream: BinaryIO) -> list[Instance]:
+def _require_few(members: int) -> None:
+    if members > MOST_MEMBERS:
+        raise TooLarge(f"it holds {members:,} files; the limit is {MOST_MEMBERS:,}")
+
+
+def _require_short_directory(stream: BinaryIO) -> None:
+    """zipfile lists every member on opening, and has no public way to ask first how many there are."""
+    internals: Any = zipfile
+    if not (end := internals._EndRecData(stream)):
+        raise Refusal("it is damaged or cut short, or no zip")
+    # Folders count here, and an export may have one for each file.
+    if end[internals._ECD_ENTRIES_TOTAL] > 2 * MOST_MEMBERS:
+        _require_few(end[internals._ECD_ENTRIES_TOTAL])
+    if end[internals._ECD_SIZE] > MOST_DIRECTORY_BYTES:
+        raise TooLarge(f"its list of files is longer than the limit of {MOST_DIRECTORY_BYTES:,} bytes")
+
+
+def _in_zip(stream: BinaryIO, packed: int) -> list[Instance]:
+    _require_short_directory(stream)
     with zipfile.ZipFile(stream) as archive:
+        if any(".." in re.split(r"[/\\]", name) for name in archive.namelist()):
+            raise Refusal("it holds paths that lead out of it (../); pack the folder itself")
         entries = [entry for entry in archive.infolist() if not entry.is_dir()]
-        if len(entries) > MOST_MEMBERS:
-            raise TooLarge(f"it holds {len(entries):,} files; the limit is {MOST_MEMBERS:,}")
+        _require_few(len(entries))
         if (size := sum(entry.file_size for entry in entries)) > MOST_ZIP_BYTES:
             raise TooLarge(f"it unpacks to {size:,} bytes; the limit is {MOST_ZIP_BYTES:,}")
+        require_credible(size, packed)
         if any(entry.flag_bits & 1 for entry in entries):
             raise Refusal("it needs a password; unpack it first")
         if any(entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for entry in entries):
@@ -274,10 +296,12 @@ def instances_in(path: Path) -> list[Instance]:
         stream.seek(0)
         if not _is_dicom(start):
             is_zip = path.suffix.lower() == ".zip" or (start.startswith(b"PK\x03\x04") and not path.suffix)
-            return _in_zip(stream) if is_zip and not path.name.startswith("._") else _remains(path.name, start, "")
+            if is_zip and not path.name.startswith("._"):
+                return _in_zip(stream, path.stat().st_size)
+            return _remains(path.name, start, "")
         try:
-            require_size(size := path.stat().st_size)
-            found = _instance(stream, size, "")
+            with LooseFile(path) as loose:
+                found = _instance(loose, loose.size, loose.size, "")
         except MemoryError:
             raise
         except Exception as error:

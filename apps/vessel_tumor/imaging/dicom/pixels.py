@@ -49,6 +49,8 @@ def stored_planes(dataset: Dataset) -> Iterator[np.ndarray]:
     """Each frame as (row, column), without the unused high bits, which may hold an overlay or lack the sign."""
     if (tags.whole(dataset, "SamplesPerPixel") or 1) != 1:
         raise Refusal("its pixels are colours")
+    if dataset.BitsAllocated not in (8, 16, 32, 64):
+        raise Refusal("its pixels do not have 8, 16, 32 or 64 bits")
     for plane in _decoded(dataset):
         if plane.dtype.kind == "f":
             yield np.nan_to_num(plane, posinf=0, neginf=0)

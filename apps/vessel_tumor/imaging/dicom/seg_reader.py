@@ -23,6 +23,7 @@ from vessel_tumor.imaging.geometry import ROUNDING_VOXELS, Grid
 from vessel_tumor.imaging.labels import MOST_SEGMENTS
 
 MOST_FRAMES = 20_000
+MOST_FRAME_PIXELS = 4096 * 4096
 BITS = {"BINARY": (1, 8), "FRACTIONAL": (8,), "LABELMAP": (8, 16)}
 BACKGROUND = ("125040", "DCM")
 DEFLATED_FRAMES = "1.2.840.10008.1.2.8.1"
@@ -111,6 +112,7 @@ def _require_sound_header(seg: Dataset) -> None:
     frames = int(seg.NumberOfFrames)
     _require_within(frames, MOST_FRAMES, "frames")
     _require_within(frames * seg.Rows * seg.Columns, MOST_VOXELS, "pixels")
+    _require_within(seg.Rows * seg.Columns, MOST_FRAME_PIXELS, "pixels in a frame")
     _require_within(len(seg.SegmentSequence), MOST_SEGMENTS, "segments")
     if not frames or len(seg.PerFrameFunctionalGroupsSequence) != frames:
         raise Refusal(f"it has {frames} frames and describes {len(seg.PerFrameFunctionalGroupsSequence)}")

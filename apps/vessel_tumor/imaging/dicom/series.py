@@ -1,5 +1,6 @@
 """Sorting DICOM files into series and segmentations, and reading a series as a volume."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -7,12 +8,13 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from vessel_tumor.errors import Refusal
+from vessel_tumor.errors import Refusal, TooLarge
 from vessel_tumor.imaging.dicom import pixels, tags
 from vessel_tumor.imaging.dicom.files import datasets, name_of, reading
 from vessel_tumor.imaging.dicom.instances import Instance, position_of
 from vessel_tumor.imaging.dicom.records import DicomFile, Frame, Seg, Series
 from vessel_tumor.imaging.dicom.stacking import LPS_TO_RAS, SLICE_TOLERANCE, Image, Stack, stacked
+from vessel_tumor.imaging.formats.unpacking import require_credible
 from vessel_tumor.imaging.geometry import Grid, Volume
 from vessel_tumor.imaging.names import TITLES, UNKNOWN, titles
 
@@ -199,11 +201,24 @@ def _compact(slices: np.ndarray) -> np.ndarray:
     return slices
 
 
+def _require_credible(series: Series, grid: Grid) -> None:
+    packed = 0
+    for file in {DicomFile(frame.file.path) for frame in series.frames if frame}:
+        with reading(file):
+            packed += file.path.stat().st_size
+    try:
+        require_credible(2 * math.prod(grid.shape), packed)
+    except TooLarge as refusal:
+        raise TooLarge(f"Cannot use {series}: {refusal}.") from None
+
+
 def read_series(series: Series) -> Volume:
     """Reads an incomplete series too, so the caller decides whether `series.incomplete` is acceptable."""
     if series.grid is None:
         raise Refusal(f"Cannot use {series}. {series.unused}")
-    slices, heights = _read_slices(series.grid, series.frames)
+    _require_credible(series, series.grid)
+    with np.errstate(over="ignore", invalid="ignore"):
+        slices, heights = _read_slices(series.grid, series.frames)
     if not np.isfinite([slices.min(), slices.max()]).all():
         raise Refusal(f"Cannot use {series}: its rescale slope or intercept is out of range.")
     _interpolate(slices, heights)

@@ -11,13 +11,14 @@ from vessel_tumor.errors import Refusal, TooLarge
 from vessel_tumor.imaging.dicom.instances import Instance, Plane
 from vessel_tumor.imaging.dicom.records import Frame
 from vessel_tumor.imaging.formats import MOST_VOXELS
-from vessel_tumor.imaging.geometry import Grid
+from vessel_tumor.imaging.geometry import COARSEST_MM, FINEST_MM, Grid
 from vessel_tumor.imaging.names import UNKNOWN
 
 LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
 # How far rounded headers may put a slice from its place, in slices.
 SLICE_TOLERANCE = 0.12
 _SAME_PLACE_MM = 0.05
+_FURTHEST_MM = 1e5
 _MOST_REFERENCE_IMAGES = 3
 _LEAST_SHARE_PRESENT = 1 / 3
 
@@ -41,7 +42,9 @@ class Stack:
 
 
 def _located(plane: Plane) -> bool:
-    if (len(plane.position), len(plane.orientation), len(plane.spacing)) != (3, 6, 2) or min(plane.spacing) <= 0:
+    if (len(plane.position), len(plane.orientation), len(plane.spacing)) != (3, 6, 2):
+        return False
+    if min(plane.spacing) < FINEST_MM or max(plane.spacing) > COARSEST_MM or math.hypot(*plane.position) > _FURTHEST_MM:
         return False
     across, down = plane.orientation[:3], plane.orientation[3:]
     skew = sum(first * second for first, second in zip(across, down, strict=True))
@@ -82,7 +85,7 @@ def _main_stack(images: list[Image]) -> tuple[list[Image], int]:
         elif len(stacks) <= _MOST_REFERENCE_IMAGES + 1:
             stacks.append([image])
     if not stacks:
-        raise Refusal("its images state no position, orientation or pixel size")
+        raise Refusal("its images state no position, orientation or pixel size, or an impossible one")
     main = max(stacks, key=len)
     strays = [image for image in images if not (_located(image.plane) and _alike(main[0], image))]
     if len(strays) > min(_MOST_REFERENCE_IMAGES, len(main) / 3):

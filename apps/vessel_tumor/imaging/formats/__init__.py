@@ -1,7 +1,7 @@
 """Reading and writing volume files, with limits and errors that name the file."""
 
 import importlib
-import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +11,7 @@ import numpy as np
 
 from vessel_tumor.errors import Refusal, TooLarge
 from vessel_tumor.imaging.formats.header import Header, Notes
+from vessel_tumor.imaging.formats.unpacking import require_credible
 from vessel_tumor.imaging.geometry import Volume
 
 # Imported on use: a bare training host has NIfTI's library only.
@@ -27,6 +28,16 @@ MODULES = {
 }
 SUPPORTED = "NIfTI (.nii, .nii.gz), NRRD (.nrrd), MetaImage (.mha) or a TIFF stack (.tif)"
 MOST_VOXELS = 1 << 30
+# How a file of each kind starts.
+SIGNATURES = {
+    ".nii.gz": rb"\x1f\x8b",
+    ".nii": rb".{344}n\+1\0|.{4}n\+2\0",
+    ".nrrd": rb"NRRD0",
+    ".mha": rb"ObjectType\s*=",
+    ".tif": rb"II[*+]\0|MM\0[*+]",
+    ".dcm": rb".{128}DICM",
+    ".zip": rb"PK\x03\x04",
+}
 
 
 def split_name(name: str) -> tuple[str, str]:
@@ -45,11 +56,25 @@ def _module(path: Path) -> ModuleType:
     return importlib.import_module(f"{__name__}.{MODULES[require_extension(path.name)]}")
 
 
+def _require_own_kind(path: Path) -> None:
+    """Viewers go by the name, so a wrongly named file would not open there."""
+    if path.exists() and not path.is_file():
+        raise Refusal("it is not a regular file")
+    with path.open("rb") as file:
+        start = file.read(512)
+    if not start:
+        raise Refusal("it is empty")
+    kinds = [kind for kind, signature in SIGNATURES.items() if re.match(signature, start, re.DOTALL)]
+    if kinds and not path.name.lower().replace(".tiff", ".tif").endswith(tuple(kinds)):
+        raise Refusal(f"it is wrongly named: its content is that of a {kinds[0]} file")
+
+
 @contextmanager
 def _reading(path: Path) -> Iterator[ModuleType]:
     module = _module(path)
     try:
-        yield module
+        with np.errstate(all="ignore"):
+            yield module
     except MemoryError:
         raise
     except Refusal as refusal:
@@ -62,16 +87,33 @@ def _reading(path: Path) -> Iterator[ModuleType]:
 
 def read_header(path: Path) -> Header:
     with _reading(path) as module:
+        _require_own_kind(path)
         header: Header = module.read_header(path)
-        voxels = math.prod(header.grid.shape) * header.channels
-        if voxels > MOST_VOXELS:
-            raise TooLarge(f"it has {voxels:,} voxels; the limit is {MOST_VOXELS:,}")
+        if min(*header.grid.shape, header.channels) < 1:
+            raise Refusal("its header states no voxels")
+        if header.voxel_count > MOST_VOXELS:
+            raise TooLarge(f"it has {header.voxel_count:,} voxels; the limit is {MOST_VOXELS:,}")
+        header.grid.require_plausible()
         return header
 
 
-def read_channels(path: Path) -> tuple[Header, np.ndarray]:
-    """The voxels as (x, y, z, channel). NaN, which some tools write for background, reads as 0."""
+def read_scan(path: Path) -> tuple[Header, np.ndarray]:
+    """As `read_channels`, with a limit on how far it expands. A label packs far tighter: its scan's grid limits it."""
     header = read_header(path)
+    with _reading(path):
+        require_credible(header.byte_count, path.stat().st_size)
+    voxels = read_voxels(path)
+    if voxels.min() == voxels.max():
+        raise Refusal(f"Cannot use {path.name}: it is blank.")
+    return header, voxels
+
+
+def read_channels(path: Path) -> tuple[Header, np.ndarray]:
+    return read_header(path), read_voxels(path)
+
+
+def read_voxels(path: Path) -> np.ndarray:
+    """As (x, y, z, channel), once its header is accepted. NaN, which some tools write for background, reads as 0."""
     with _reading(path) as module:
         voxels: np.ndarray = module.read_voxels(path)
         if voxels.dtype.kind not in "biuf":
@@ -79,11 +121,13 @@ def read_channels(path: Path) -> tuple[Header, np.ndarray]:
         if voxels.dtype.kind == "f":
             finite = np.isfinite(voxels)
             if not finite.any():
-                raise Refusal("it holds only NaN")
+                raise Refusal("it holds only NaN or infinity")
             if not finite.all():
                 voxels = np.where(finite, voxels, 0)
             voxels = voxels.astype(np.float32, copy=False)
-        return header, voxels.astype(np.uint8 if voxels.dtype == bool else voxels.dtype.newbyteorder("="), copy=False)
+            if not np.isfinite(voxels.max() - voxels.min()):
+                raise Refusal("its values are too large to be brightnesses, so its header or its data is damaged")
+        return voxels.astype(np.uint8 if voxels.dtype == bool else voxels.dtype.newbyteorder("="), copy=False)
 
 
 def write_volume(path: Path, volume: Volume, notes: Notes | None = None, *, compress: bool = True) -> None:

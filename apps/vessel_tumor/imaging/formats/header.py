@@ -1,13 +1,17 @@
 """What any volume file says about itself."""
 
 import json
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Annotated, BinaryIO
 
 import numpy as np
-from pydantic import TypeAdapter
+from pydantic import Field, TypeAdapter
 from typing_extensions import TypedDict
 
 from vessel_tumor.errors import Refusal
+from vessel_tumor.imaging.formats.unpacking import LONGEST_HEADER, require_short_header
 from vessel_tumor.imaging.geometry import Grid
 
 # NRRD and MetaImage files, like all of ITK, count towards left and posterior. The flip is its own inverse.
@@ -26,7 +30,7 @@ class Notes(TypedDict, total=False):
     # The digest of the mask as it was written, which tells whether someone has edited it since.
     mask: str
     # Set if a person checked only some slices: their indices along each axis of the canonical grid.
-    checked: list[list[int]]
+    checked: Annotated[list[list[int]], Field(max_length=3)]
 
 
 _NOTES = TypeAdapter(dict[str, Notes])
@@ -47,6 +51,21 @@ class Header:
     channels: int
     notes: Notes = field(default_factory=Notes)
     segments: tuple[Segment, ...] = ()
+    bytes_per_voxel: int = 2
+
+    @property
+    def voxel_count(self) -> int:
+        return math.prod(self.grid.shape) * self.channels
+
+    @property
+    def byte_count(self) -> int:
+        return self.voxel_count * self.bytes_per_voxel
+
+
+def header_lines(file: BinaryIO) -> Iterator[bytes]:
+    while line := file.readline(LONGEST_HEADER + 1):
+        require_short_header(file.tell())
+        yield line
 
 
 def notes_text(notes: Notes) -> str:

@@ -1,7 +1,12 @@
-"""MetaImage (.mha), through SimpleITK."""
+"""MetaImage (.mha). ITK writes it but does not read it here: its reader opens whatever file a header names, and
+passes damaged compressed data off as voxels.
+"""
 
+import math
 import re
+import zlib
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import SimpleITK as sitk
@@ -13,45 +18,95 @@ from vessel_tumor.imaging.formats.header import (
     Header,
     Notes,
     affine_of,
+    header_lines,
     notes_in,
     notes_text,
     require_volume,
 )
+from vessel_tumor.imaging.formats.unpacking import exactly
 from vessel_tumor.imaging.geometry import Grid, Volume
 
-LONGEST_HEADER = 1 << 16
+Fields = dict[str, str]
+TYPES = {
+    **{"CHAR": "i1", "SHORT": "i2", "INT": "i4", "LONG": "i4", "LONG_LONG": "i8", "FLOAT": "f4"},
+    **{"UCHAR": "u1", "USHORT": "u2", "UINT": "u4", "ULONG": "u4", "ULONG_LONG": "u8", "DOUBLE": "f8"},
+}
+MOST_DIMENSIONS = 5
+LINE_END = len(b"\r\n")
+ZLIB_OR_GZIP = zlib.MAX_WBITS | 32
 
 
-def _reader(path: Path) -> sitk.ImageFileReader:
-    with path.open("rb") as file:
-        source = re.search(rb"ElementDataFile([^\n]*)", file.read(LONGEST_HEADER))
-    if not source:
-        raise Refusal("it is not a MetaImage volume")
-    if source[1].strip(b" =\t\r").upper() != b"LOCAL":
-        raise Refusal("its voxels are in another file; save it as one .mha")
-    reader = sitk.ImageFileReader()
-    reader.SetImageIO("MetaImageIO")
-    reader.SetFileName(str(path))
-    return reader
+def _fields(file: BinaryIO) -> Fields:
+    """Reads up to the voxels."""
+    fields = {}
+    for line in header_lines(file):
+        key, *value = re.split("[=:]", line.decode(errors="replace"), maxsplit=1)
+        fields[key.strip()] = "".join(value).strip()
+        if "ElementDataFile" in fields:
+            if fields["ElementDataFile"].upper() != "LOCAL":
+                raise Refusal("its voxels are in another file; save it as one .mha")
+            return fields
+    raise Refusal("it is not a MetaImage volume, or it is cut short")
+
+
+def _first(fields: Fields, *names: str) -> str:
+    return next((fields[name] for name in names if name in fields), "")
+
+
+def _numbers(text: str, default: np.ndarray) -> np.ndarray:
+    return np.array(text.split(), float).reshape(default.shape) if text else default
+
+
+def _is_true(text: str) -> bool:
+    return text.startswith(("T", "t", "1"))
+
+
+def _layout(fields: Fields) -> tuple[int, tuple[int, ...], np.dtype]:
+    """The values in a voxel, the shape, and their type."""
+    shape = tuple(map(int, fields["DimSize"].split()))
+    if not len(shape) == int(fields["NDims"]) <= MOST_DIMENSIONS:
+        raise Refusal(f"its NDims does not fit its DimSize, or is over {MOST_DIMENSIONS}")
+    order = ">" if _is_true(_first(fields, "BinaryDataByteOrderMSB", "ElementByteOrderMSB")) else "<"
+    kind = TYPES[fields["ElementType"].removeprefix("MET_").removesuffix("_ARRAY")]
+    return int(fields.get("ElementNumberOfChannels", 1)), shape, np.dtype(order + kind)
 
 
 def read_header(path: Path) -> Header:
-    reader = _reader(path)
-    reader.ReadImageInformation()
-    size = reader.GetSize()
-    require_volume(size)
-    axes = np.reshape(reader.GetDirection(), (len(size), len(size))) * reader.GetSpacing()
-    grid = Grid(size[:3], LPS @ affine_of(axes[:3, :3], np.array(reader.GetOrigin()[:3])))
-    notes = notes_in(reader.GetMetaData(NOTES_KEY)) if reader.HasMetaDataKey(NOTES_KEY) else {}
-    return Header(grid, int(np.prod(size[3:])) * reader.GetNumberOfComponents(), notes)
+    with path.open("rb") as file:
+        fields = _fields(file)
+    values, shape, kind = _layout(fields)
+    require_volume(shape)
+    spacing = _first(fields, "ElementSpacing", "ElementSize")
+    directions = _numbers(_first(fields, "TransformMatrix", "Rotation", "Orientation"), np.eye(len(shape)))
+    axes = directions.T * _numbers(spacing, np.ones(len(shape)))
+    origin = _numbers(_first(fields, "Origin", "Offset", "Position"), np.zeros(len(shape)))
+    grid = Grid(shape[:3], LPS @ affine_of(axes[:3, :3], origin[:3]), measured=bool(spacing))
+    notes = notes_in(fields.get(NOTES_KEY, ""))
+    return Header(grid, math.prod(shape[3:]) * values, notes, bytes_per_voxel=kind.itemsize)
+
+
+def _inflated(file: BinaryIO, size: int) -> bytearray:
+    inflater, content = zlib.decompressobj(ZLIB_OR_GZIP), bytearray()
+    while not inflater.eof and len(content) <= size and (chunk := file.read(1 << 14)):
+        content += inflater.decompress(chunk)
+    if len(content) != size or not inflater.eof:
+        raise Refusal(f"it is cut short or damaged: it does not unpack to the {size:,} bytes that its header states")
+    return content
 
 
 def read_voxels(path: Path) -> np.ndarray:
-    image = _reader(path).Execute()
-    voxels = sitk.GetArrayFromImage(image).T
-    if image.GetNumberOfComponentsPerPixel() > 1:
-        voxels = np.moveaxis(voxels, 0, -1)
-    return voxels.reshape((*voxels.shape[:3], -1), order="F")
+    with path.open("rb") as file:
+        fields = _fields(file)
+        values, shape, kind = _layout(fields)
+        size = values * math.prod(shape) * kind.itemsize
+        if _is_true(fields.get("CompressedData", "")):
+            voxels = np.frombuffer(_inflated(file, size), kind)
+        elif _is_true(fields.get("BinaryData", "True")):
+            voxels = np.frombuffer(exactly(file, size, padding=LINE_END), kind)
+        else:
+            voxels = np.fromfile(file, kind.newbyteorder("="), sep=" ")
+    voxels = np.moveaxis(voxels.reshape((values, *shape), order="F"), 0, -1)
+    return voxels.reshape((*shape[:3], -1), order="F")
 
 
 def write(path: Path, volume: Volume, notes: Notes, *, compress: bool) -> None:

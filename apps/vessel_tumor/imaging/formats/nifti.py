@@ -2,28 +2,46 @@
 
 import gzip
 import math
+from io import BufferedIOBase
 from pathlib import Path
+from typing import Any
 
 import nibabel as nib
 import numpy as np
+from nibabel.volumeutils import apply_read_scaling
 
 from vessel_tumor.errors import Refusal
 from vessel_tumor.imaging.formats.header import LPS, Header, Notes, notes_in, notes_text, require_volume
+from vessel_tumor.imaging.formats.unpacking import exactly, require_short_header
 from vessel_tumor.imaging.geometry import Grid, Volume
 
 MILLIMETRES = {"meter": 1000.0, "micron": 0.001}
 SCANNER_SPACE = 1
+MOST_PADDING = 1 << 20
 PLACEMENT_FIELDS = (
     *("qform_code", "quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
     *("sform_code", "srow_x", "srow_y", "srow_z", "pixdim", "xyzt_units"),
 )
 
 
-def _load(path: Path) -> nib.Nifti1Image:
-    image = nib.load(path)
-    if not isinstance(image, nib.Nifti1Image):
-        raise Refusal("it is not a NIfTI volume")
-    return image
+def _open(path: Path) -> BufferedIOBase:
+    return gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")
+
+
+def _parsed(stream: BufferedIOBase) -> tuple[nib.Nifti1Image, nib.Nifti1Header]:
+    """Reads up to the voxels. Gives the image without them, and the header as it was before nibabel mended it."""
+    start = stream.read(nib.Nifti2Header.sizeof_hdr)
+    kinds = (kind for kind in (nib.Nifti1Image, nib.Nifti2Image) if kind.header_class.may_contain_header(start))
+    if not (kind := next(kinds, None)):
+        raise Refusal("it is not a NIfTI volume, or it is cut short")
+    stated = kind.header_class(start[: kind.header_class.sizeof_hdr], check=False)
+    if not stated["vox_offset"] and stated["magic"] == stated.pair_magic:
+        raise Refusal("its voxels are in another file; save it as one .nii")
+    # The standard says so. nibabel takes an offset of 0 at its word, and reads the header as voxels.
+    stated["vox_offset"] = offset = max(stated.get_data_offset(), stated.single_vox_offset)
+    require_short_header(offset)
+    stream.seek(stated.sizeof_hdr)
+    return kind.from_bytes(stated.binaryblock + stream.read(offset - stated.sizeof_hdr)), stated
 
 
 def _is_sheared(affine: np.ndarray) -> bool:
@@ -31,34 +49,37 @@ def _is_sheared(affine: np.ndarray) -> bool:
     return not np.allclose(axes.T @ axes, np.eye(3), atol=1e-4)
 
 
-def _affine(header: nib.Nifti1Header) -> np.ndarray:
+def _affine(header: nib.Nifti1Header, stated: nib.Nifti1Header) -> np.ndarray:
     sform, sform_code = header.get_sform(coded=True)
     qform, qform_code = header.get_qform(coded=True)
     preferred = sform_code == SCANNER_SPACE and not _is_sheared(sform)
     if sform_code and (preferred or not qform_code or np.allclose(sform, qform, atol=1e-3)):
         affine = sform
+    elif not stated["pixdim"][1:4].all():
+        # nibabel and ITK make up 1 mm.
+        raise Refusal("its header states a voxel size of 0")
     else:
         affine = qform if qform_code else LPS @ np.diag([*header.get_zooms()[:3], 1])
     return np.diag([MILLIMETRES.get(header.get_xyzt_units()[0], 1.0)] * 3 + [1.0]) @ affine
 
 
 def read_header(path: Path) -> Header:
-    image = _load(path)
+    with _open(path) as stream:
+        image, stated = _parsed(stream)
     header = image.header
     require_volume(image.shape)
     comments = (part.content.decode(errors="replace") for part in header.extensions if part.get_code() == 6)
     notes = next(filter(None, map(notes_in, comments)), Notes())
-    grid = Grid(image.shape[:3], _affine(header), nifti_header=header)
-    return Header(grid, math.prod(image.shape[3:]), notes)
+    grid = Grid(image.shape[:3], _affine(header, stated), nifti_header=header)
+    return Header(grid, math.prod(image.shape[3:]), notes, bytes_per_voxel=header.get_data_dtype().itemsize)
 
 
 def read_voxels(path: Path) -> np.ndarray:
-    kind = type(_load(path))
-    with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as stream:
-        image = kind.from_file_map(kind.make_file_map({"image": stream}), mmap=False)
-        voxels = np.asanyarray(image.dataobj)
-        # gzip compares its checksum only on reaching the end.
-        stream.read(1 << 20)
+    with _open(path) as stream:
+        stored: Any = _parsed(stream)[0].dataobj
+        content = exactly(stream, math.prod(stored.shape) * stored.dtype.itemsize, padding=MOST_PADDING)
+    voxels = np.frombuffer(content, stored.dtype).reshape(stored.shape, order="F")
+    voxels = apply_read_scaling(voxels, stored.slope, stored.inter)
     return voxels.reshape((*voxels.shape[:3], -1), order="F")
 
 

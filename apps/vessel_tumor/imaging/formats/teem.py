@@ -1,6 +1,10 @@
 """NRRD, with Slicer's segmentation fields."""
 
+import bz2
+import gzip
 import itertools
+import math
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +19,20 @@ from vessel_tumor.imaging.formats.header import (
     Notes,
     Segment,
     affine_of,
+    header_lines,
     notes_in,
     notes_text,
     require_volume,
 )
+from vessel_tumor.imaging.formats.unpacking import exactly
 from vessel_tumor.imaging.geometry import Grid, Volume
 
 TO_RAS = {
     **dict.fromkeys(("right-anterior-superior", "ras"), np.eye(4)),
     **dict.fromkeys(("left-anterior-superior", "las"), np.diag([-1.0, 1.0, 1.0, 1.0])),
 }
+# pynrrd would unpack all that there is, however little the header states.
+UNPACKERS: dict[str, Any] = {"gzip": gzip.open, "gz": gzip.open, "bzip2": bz2.open, "bz2": bz2.open}
 
 
 def _spatial_axes(fields: dict[str, Any]) -> list[int]:
@@ -47,10 +55,22 @@ def _segments(fields: dict[str, Any]) -> tuple[Segment, ...]:
     )
 
 
+def _voxel_type(fields: dict[str, Any]) -> np.dtype:
+    """pynrrd tells it only by reading, so it is given no voxels to read."""
+    wanted = {key: fields[key] for key in ("type", "endian", "encoding") if key in fields}
+    if wanted["encoding"] in UNPACKERS:
+        wanted["encoding"] = "raw"
+    return nrrd.read_data(wanted | {"dimension": 1, "sizes": np.zeros(1, int)}, BytesIO()).dtype
+
+
 def read_header(path: Path) -> Header:
-    fields = nrrd.read_header(str(path))
+    with path.open("rb") as file:
+        fields = nrrd.read_header(header_lines(file))
     if "data file" in fields or "datafile" in fields:
         raise Refusal("its voxels are in another file; save it as one .nrrd")
+    skips = ("line skip", "lineskip", *(("byte skip", "byteskip") if fields["encoding"] in UNPACKERS else ()))
+    if any(map(fields.get, skips)):
+        raise Refusal("its header says to skip part of its data; save it again without that")
     axes = _spatial_axes(fields)
     shape = tuple(int(fields["sizes"][axis]) for axis in axes)
     segments = _segments(fields)
@@ -67,12 +87,19 @@ def read_header(path: Path) -> Header:
         TO_RAS.get(fields.get("space", "").lower(), LPS) @ affine,
         measured="space directions" in fields or "spacings" in fields,
     )
-    channels = int(np.prod(np.delete(fields["sizes"], axes)))
-    return Header(grid, channels, notes_in(fields.get(NOTES_KEY, "")), segments)
+    channels = math.prod(np.delete(fields["sizes"], axes).tolist())
+    return Header(grid, channels, notes_in(fields.get(NOTES_KEY, "")), segments, _voxel_type(fields).itemsize)
 
 
 def read_voxels(path: Path) -> np.ndarray:
-    voxels, fields = nrrd.read(str(path))
+    with path.open("rb") as file:
+        fields = nrrd.read_header(header_lines(file))
+        if unpacker := UNPACKERS.get(fields["encoding"]):
+            kind, shape = _voxel_type(fields), fields["sizes"].tolist()
+            voxels = np.frombuffer(exactly(unpacker(file), math.prod(shape) * kind.itemsize), kind)
+            voxels = voxels.reshape(shape, order="F")
+        else:
+            voxels = nrrd.read_data(fields, file)
     voxels = np.moveaxis(voxels, _spatial_axes(fields), [0, 1, 2])
     return voxels.reshape((*voxels.shape[:3], -1), order="F")
 

@@ -1,24 +1,78 @@
 """TIFF stacks. They have no place in the world, and a voxel size only from ImageJ or OME metadata."""
 
+import logging
 import math
+import re
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import tifffile
 
-from vessel_tumor.errors import Refusal
+from vessel_tumor.errors import Refusal, TooLarge
 from vessel_tumor.imaging.formats.header import LPS, Header, Notes, notes_in, notes_text, require_volume
+from vessel_tumor.imaging.formats.unpacking import ALWAYS_ALLOWED_BYTES
 from vessel_tumor.imaging.geometry import Grid, Volume
 
 MILLIMETRES = {
     **dict.fromkeys(("micron", "microns", "um", "µm", "μm", "\\u00B5m"), 1e-3),
     **{"nm": 1e-6, "mm": 1.0, "cm": 10.0},
 }
+MOST_PAGES = 50_000
+MOST_OME_PLANES = 1_000_000
+CUT_SHORT = "it is cut short, or some of its slices are missing"
+
+# Its log lines name the file, which may be named after a patient.
+logging.getLogger("tifffile").addFilter(lambda _: False)
 
 
-def _open(path: Path) -> tifffile.TiffFile:
+@contextmanager
+def _open(path: Path) -> Iterator[tifffile.TiffFile]:
     # OME metadata may name other files, which are not the sender's to read.
-    return tifffile.TiffFile(path, _multifile=False)
+    with tifffile.TiffFile(path, _multifile=False) as file:
+        _require_every_page(file)
+        _require_few_planes(file.ome_metadata or "")
+        yield file
+
+
+def _require_every_page(file: tifffile.TiffFile) -> None:
+    """Each page leads to the next. Where that chain breaks, tifffile gives a shorter stack; a ring it follows on."""
+    stream, layout = file.filehandle, file.tiff
+    offset = file.pages.first.offset if file.pages else stream.size
+    for _ in range(MOST_PAGES + 1):
+        # ScanImage may leave the last link open.
+        if not offset or (offset >= stream.size and file.is_scanimage):
+            return
+        try:
+            stream.seek(offset)
+            (tags,) = struct.unpack(layout.tagnoformat, stream.read(layout.tagnosize))
+            stream.seek(offset + layout.tagnosize + tags * layout.tagsize)
+            (offset,) = struct.unpack(layout.offsetformat, stream.read(layout.offsetsize))
+        except struct.error:
+            raise Refusal(CUT_SHORT) from None
+    raise TooLarge(f"it has more pages than the limit of {MOST_PAGES:,}")
+
+
+def _require_few_planes(ome: str) -> None:
+    """tifffile makes a list as long as the metadata says."""
+    counts = re.findall(r"""\b(Size[ZCT]|PlaneCount|NumPlanes)\s*=\s*["']\s*(\d+)""", ome)
+    largest = dict(sorted((name, int(count)) for name, count in counts))
+    stack = math.prod(largest.get(f"Size{axis}", 1) for axis in "ZCT")
+    if (planes := max([stack, *largest.values()])) > MOST_OME_PLANES:
+        raise TooLarge(f"its OME metadata states {planes:,} planes; the limit is {MOST_OME_PLANES:,}")
+
+
+def _stored(series: tifffile.TiffPageSeries) -> np.ndarray:
+    """tifffile puts zeros in the place of a missing page, and makes room for a tile as large as a page says."""
+    size = series.parent.filehandle.size if series.parent else 0
+    for page in series.pages if series.dataoffset is None else ():
+        if page is None or any(map(lambda start, count: start + count > size, page.dataoffsets, page.databytecounts)):
+            raise Refusal(CUT_SHORT)
+    if math.prod(series.keyframe.chunks) * series.dtype.itemsize > max(series.nbytes, ALWAYS_ALLOWED_BYTES):
+        raise Refusal("its header states tiles far larger than its slices")
+    return series.asarray()
 
 
 def _spacing(file: tifffile.TiffFile) -> list[float] | None:
@@ -62,13 +116,13 @@ def read_header(path: Path) -> Header:
         spacing = _spacing(file)
         grid = Grid(shape[:3], LPS @ np.diag([*(spacing or [1, 1, 1]), 1.0]), measured=bool(spacing), located=False)
         notes = notes_in(str((file.imagej_metadata or {}).get("Info", "")))
-        return Header(grid, math.prod(shape[3:]), notes)
+        return Header(grid, math.prod(shape[3:]), notes, bytes_per_voxel=file.series[0].dtype.itemsize)
 
 
 def read_voxels(path: Path) -> np.ndarray:
     with _open(path) as file:
         stored, order = _layout(file)
-        voxels = np.stack([series.asarray() for series in file.series]).reshape(stored).transpose(order)
+        voxels = np.stack([_stored(series) for series in file.series]).reshape(stored).transpose(order)
     return voxels.reshape((*voxels.shape[:3], -1), order="F")
 
 
