@@ -73,6 +73,11 @@ class Aligned:
         grid = self.volumes[target].grid.canonical()
         return resampled(self._placed(label, source, target), grid, labels=True)
 
+    def shown(self, name: str, reference: str) -> Volume:
+        """A sequence for a person to look at, skull and all, on another's canonical grid."""
+        grid = self.volumes[reference].grid.canonical()
+        return resampled(self._placed(self.volumes[name], name, reference), grid, labels=False)
+
     def _require(self, *names: str) -> None:
         if not self.volumes.keys() >= {*names}:
             raise Refusal(self.odd_one)

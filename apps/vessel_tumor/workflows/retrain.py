@@ -13,6 +13,7 @@ import torch
 
 from vessel_tumor.errors import Conflict, Refusal
 from vessel_tumor.imaging.geometry import Grid
+from vessel_tumor.learning.appearance import Traits, appearance_of, traits_of
 from vessel_tumor.learning.model import SLAB_CONTEXT, Learned, Model
 from vessel_tumor.learning.patches import PatchBank
 from vessel_tumor.learning.prepare import prepare
@@ -116,6 +117,7 @@ class _Training:
         self._notes: list[str] = []
         self._trained_on: list[CaseUse] = []
         self._grids: list[Grid] = []
+        self._traits: list[Traits] = []
         self._seen: dict[str, Slab | None] = {}
         self._sequences: set[str] = set()
         self._saw_parts = False
@@ -233,6 +235,7 @@ class _Training:
             self._bank.add(prepared, example.regions(task), holdout.hidden, example.checked)
             self._trained_on.append(use)
             self._grids.append(example.scan.grid)
+            self._traits.append(traits_of(task, example.scan))
             self._seen |= dict.fromkeys(digests) | {use.scan: use.slab}
             self._sequences |= {*task.sequences} - {*example.scan.missing}
             self._saw_parts |= example.has_parts(task)
@@ -304,6 +307,7 @@ class _Training:
             outline_only=model.learned.outline_only,
             labels=dict(task.labels),
             voxel_range=voxel_range(model.recipe, self._grids),
+            appearance=appearance_of(self._traits, parent.card.appearance if parent else None),
             skull_stripped_only=bool(task.largest_brain_ml),
             started_from=parent.id if parent else "scratch",
             options=self._options.model_dump() | {"device": str(model.device)},

@@ -8,7 +8,7 @@ import numpy as np
 from vessel_tumor.errors import Refusal
 from vessel_tumor.imaging.geometry import Grid
 from vessel_tumor.imaging.names import titles
-from vessel_tumor.recipes import Recipe, Settings, Triple
+from vessel_tumor.recipes import Appearance, Recipe, Settings, Triple
 from vessel_tumor.tasks import Task
 
 # A range of canonical axial slices.
@@ -68,6 +68,8 @@ class Card(Settings):
     int8_dice_lost: float | None = None
     # Whether none of its labels gave the outermost region's parts.
     outline_only: bool = False
+    # How the scans that it or its ancestors trained on looked. None on the cards of earlier releases.
+    appearance: Appearance | None = None
     # If it was imported, its id where it was trained. Its case ids are then that server's.
     imported_as: str | None = None
 

@@ -125,9 +125,19 @@ class VersionStore:
                 self._log(connection, task, version)
         return version
 
-    def roll_back(self, task: Task) -> Version:
-        """Serve what was served before the current version."""
+    def previous_id(self, task: Task) -> str | None:
+        """The version that a rollback would serve."""
+        query = "SELECT version FROM served WHERE task = ? AND NOT undone ORDER BY id DESC LIMIT 2"
+        names = [*(str(name) for (name,) in self._database.read(query, task.name)), STARTER]
+        if len(names) < 2:
+            return None
+        return names[1] if names[1] != STARTER else starter.id if (starter := self.starter(task)) else None
+
+    def roll_back(self, task: Task, expected: tuple[str, str] | None = None) -> Version:
+        """Serve what was served before the current version. `expected` are those two ids, the current one first."""
         with self._database.writing() as connection:
+            if expected and expected != (self.served_id(task), self.previous_id(task)):
+                raise Conflict(f"The served {task.name} version has changed meanwhile, so nothing was rolled back.")
             entries = connection.execute(
                 "SELECT id FROM served WHERE task = ? AND NOT undone ORDER BY id", (task.name,)
             )
