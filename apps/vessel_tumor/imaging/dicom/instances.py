@@ -5,7 +5,7 @@ import zipfile
 from collections.abc import Iterator
 from datetime import MAXYEAR, MINYEAR, datetime
 from pathlib import Path, PurePosixPath
-from typing import Any, BinaryIO, Literal
+from typing import BinaryIO, Literal
 
 from pydantic import BaseModel, ConfigDict
 from pydicom import Dataset, uid
@@ -17,14 +17,13 @@ from vessel_tumor.imaging.dicom.files import PIXEL_TAGS, LooseFile, member_of, p
 from vessel_tumor.imaging.dicom.records import DicomFile
 from vessel_tumor.imaging.dicom.tags import FrameTags
 from vessel_tumor.imaging.formats import MOST_VOXELS
-from vessel_tumor.imaging.formats.unpacking import require_credible
+from vessel_tumor.imaging.formats.unpacking import require_credible, require_short_directory
 from vessel_tumor.imaging.names import UNKNOWN
 
 # Raise it when a file would give another record than before, so that cached records are dropped.
 RECORD_VERSION = 2
 MOST_MEMBERS = 200_000
 MOST_ZIP_BYTES = 1 << 36
-MOST_DIRECTORY_BYTES = 1 << 26
 MOST_FRAMES = 20_000
 
 _PREAMBLE = 128
@@ -253,30 +252,14 @@ def _in_member(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> list[Instanc
     return [found] if found else []
 
 
-def _require_few(members: int) -> None:
-    if members > MOST_MEMBERS:
-        raise TooLarge(f"it holds {members:,} files; the limit is {MOST_MEMBERS:,}")
-
-
-def _require_short_directory(stream: BinaryIO) -> None:
-    """zipfile lists every member on opening, and has no public way to ask first how many there are."""
-    internals: Any = zipfile
-    if not (end := internals._EndRecData(stream)):
-        raise Refusal("it is damaged or cut short, or no zip")
-    # Folders count here, and an export may have one for each file.
-    if end[internals._ECD_ENTRIES_TOTAL] > 2 * MOST_MEMBERS:
-        _require_few(end[internals._ECD_ENTRIES_TOTAL])
-    if end[internals._ECD_SIZE] > MOST_DIRECTORY_BYTES:
-        raise TooLarge(f"its list of files is longer than the limit of {MOST_DIRECTORY_BYTES:,} bytes")
-
-
 def _in_zip(stream: BinaryIO, packed: int) -> list[Instance]:
-    _require_short_directory(stream)
+    require_short_directory(stream)
     with zipfile.ZipFile(stream) as archive:
         if any(".." in re.split(r"[/\\]", name) for name in archive.namelist()):
             raise Refusal("it holds paths that lead out of it (../); pack the folder itself")
         entries = [entry for entry in archive.infolist() if not entry.is_dir()]
-        _require_few(len(entries))
+        if len(entries) > MOST_MEMBERS:
+            raise TooLarge(f"it holds {len(entries):,} files; the limit is {MOST_MEMBERS:,}")
         if (size := sum(entry.file_size for entry in entries)) > MOST_ZIP_BYTES:
             raise TooLarge(f"it unpacks to {size:,} bytes; the limit is {MOST_ZIP_BYTES:,}")
         require_credible(size, packed)

@@ -1,6 +1,8 @@
 """Unpacking data so that memory follows what a file holds, not what it claims."""
 
+import zipfile
 from io import BufferedIOBase
+from typing import IO, Any
 
 from vessel_tumor.errors import Refusal, TooLarge
 
@@ -8,6 +10,9 @@ from vessel_tumor.errors import Refusal, TooLarge
 MOST_EXPANSION = 200
 ALWAYS_ALLOWED_BYTES = 1 << 27
 LONGEST_HEADER = 1 << 24
+# Room for 200,000 files with long paths.
+LONGEST_DIRECTORY = 48_000_000
+_SHORT_ENTRY = 100
 _CHUNK = 1 << 20
 
 
@@ -22,6 +27,15 @@ def require_credible(unpacked: int, packed: int) -> None:
 def require_short_header(size: int) -> None:
     if size > LONGEST_HEADER:
         raise TooLarge(f"its header is longer than the limit of {LONGEST_HEADER:,} bytes")
+
+
+def require_short_directory(stream: IO[bytes], most: int = LONGEST_DIRECTORY) -> None:
+    """zipfile lists every member on opening, and has no public way to ask first how long that list is."""
+    internals: Any = zipfile
+    if not (end := internals._EndRecData(stream)):
+        raise Refusal("it is damaged or cut short, or no zip")
+    if max(end[internals._ECD_SIZE], end[internals._ECD_ENTRIES_TOTAL] * _SHORT_ENTRY) > most:
+        raise TooLarge(f"it holds too many files; the limit for their list is {most:,} bytes")
 
 
 def exactly(stream: BufferedIOBase, size: int, *, padding: int = 0) -> bytearray:
