@@ -9,6 +9,7 @@ from support import noise, save, save_tumor
 from vessel_tumor.errors import Refusal
 from vessel_tumor.learning.model import Model
 from vessel_tumor.learning.ranking import coverage_gain
+from vessel_tumor.server.selection import UncertaintyScoring
 from vessel_tumor.tasks import TUMOR
 from vessel_tumor.workflows import segment
 from vessel_tumor.workflows.assess import Assessor
@@ -228,3 +229,14 @@ def test_a_full_gpu_leaves_the_request_to_the_cpu(served, monkeypatch, error):
     error = Refusal("another fault")
     with pytest.raises(Refusal):
         segment.segment(TUMOR, view, version, "cuda")
+
+
+def test_scoring_on_request_ends_in_error_if_a_case_fails_and_scores_the_others(served, monkeypatch):
+    real = Drafter.ahead
+    monkeypatch.setattr(
+        Drafter, "ahead", lambda self, view, *rest: 1 / 0 if view.case.id == "p2" else real(self, view, *rest)
+    )
+    picker = Picker(served)
+    record = UncertaintyScoring(picker, Assessor(served, picker, Drafter(served)))({}, None)
+    assert (record["status"], set(picker.scores())) == ("ERROR", {"p1", "p3"})
+    assert "p2: ZeroDivisionError" in record["error"]

@@ -7,6 +7,7 @@ from typing import Any
 from monailabel.interfaces.tasks.scoring import ScoringMethod
 from monailabel.interfaces.tasks.strategy import Strategy
 
+from vessel_tumor.errors import Refusal
 from vessel_tumor.server.datastore import StudiesDatastore
 from vessel_tumor.server.groundwork import Groundwork
 from vessel_tumor.server.jobs import Job, JobQueue
@@ -36,12 +37,15 @@ class UncertaintyScoring(ScoringMethod):
 
     def start(self) -> Job:
         def work(job: Job) -> dict[str, Any]:
-            steps = self._assessor.all_due()
+            steps, failures = self._assessor.all_due(), list[str]()
             for count, step in enumerate(steps, 1):
                 if job.stopping.is_set():
                     break
-                step()
+                if (failure := step()) and failure not in failures:
+                    failures.append(failure)
                 job.say(f"Step {count} of {len(steps)}")
+            if failures:
+                raise Refusal(f"{len(failures)} cases could not be scored. The first is {failures[0]}")
             return {"scores": self._picker.scores()}
 
         return self.queue.current_or(Job({"method": "uncertainty"}, work))

@@ -19,7 +19,8 @@ from vessel_tumor.workspace.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 RETRY_SECONDS = 600
-Step = Callable[[], None]
+# Gives what went wrong, if anything did.
+Step = Callable[[], str | None]
 # The cases that are next in line are drafted before all else.
 NEXT_IN_LINE = 2
 # Features cost a tenth of a draft, so this many come before the other drafts.
@@ -88,7 +89,7 @@ class Assessor:
         if version := self._workspace.versions.served(view.case.task):
             self._drafter.ahead(view, version, evidence=True)
 
-    def _attempt(self, work: Callable[[Case], None], case: Case) -> None:
+    def _attempt(self, work: Callable[[Case], None], case: Case) -> str | None:
         self._drafter.give_way()
         try:
             work(self._workspace.studies.fetched(case))
@@ -96,6 +97,8 @@ class Assessor:
         except Exception as error:
             self._resting[case.id] = time.monotonic() + RETRY_SECONDS
             logger.warning("Assessing the case %r failed with %s.", case.id, type(error).__name__)
+            return f"{case.id}: {error if isinstance(error, Refusal) else type(error).__name__}"
+        return None
 
     def _describe(self, case: Case) -> None:
         if self._workspace.assessments.of(case).features is None:
