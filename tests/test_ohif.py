@@ -2,6 +2,7 @@
 
 import gzip
 import json
+from functools import partial
 from urllib.parse import urlsplit
 
 import nibabel as nib
@@ -15,7 +16,7 @@ from scipy.ndimage import distance_transform_edt, map_coordinates
 
 import browser
 from dicom_writer import SEQUENCES, write_series, write_study
-from harness import Server, dice
+from harness import PASSWORD, Server, dice
 from loop import angiogram, glioma
 from orthanc import Orthanc
 from support import tilted, wait_for
@@ -560,3 +561,37 @@ def test_each_mend_matches_one_place_in_the_bundled_script(script):
 @pytest.mark.parametrize("address", ["..%2F..%2Fohif.py", "%2Fetc%2Fos-release.", "absent.js"])
 def test_only_the_viewers_files_are_served(server, address):
     assert server.request("GET", f"/ohif/{address}").status_code == 404
+
+
+def test_an_annotator_signs_in_and_loses_no_work_when_the_login_ends(running, scans, add_study):
+    """It comes last, since the server stays shut from here on."""
+    _, server, viewer = running
+    scan = acquired(scans, ["tof"], "LPS")["tof"].slicer[:, :, 16:40]
+    study, series = add_study({"tof": scan})
+    server.add_account("annotator1", "annotator")
+    server.request = partial(server.request, token=server.add_account("admin1", "admin"))
+
+    def sign_in(page, address):
+        page.goto(server.url + address)
+        page.get_by_label("Name").fill("annotator1")
+        page.get_by_label("Password").fill(PASSWORD)
+        page.keyboard.press("Enter")
+        page.wait_for_url(server.url + address)
+
+    sign_in(viewer.page, f"/ohif/label?StudyInstanceUIDs={study}")
+    assert viewer.message() == DRAFTED
+    expect(viewer.part("name")).to_have_value("annotator1")
+    expect(viewer.part("name")).not_to_be_editable()
+    draft = draft_of(server, "vessel", series["tof"], scan)
+    viewer.choose_tool("Brush")
+    distance = stroke_beside(viewer, scan, draft)
+
+    viewer.page.context.clear_cookies()
+    assert "not signed in" in viewer.do("Save label")
+    with viewer.page.context.new_page() as other:
+        sign_in(other, "/auth/account")
+    assert viewer.do("Save label") == SAVED
+    assert_painted(label_of(server, series["tof"], scan), draft, distance, 1)
+    assert label_info(server, series["tof"], "final")["annotator"] == "annotator1"
+    trail = server.request("GET", "/audit/", params={"user": "annotator1", "subject": f"{study}_tof"}).json()
+    assert {"saw archive", "segmented", "saved label"} <= {entry["action"] for entry in trail}

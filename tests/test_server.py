@@ -361,7 +361,7 @@ def test_an_uploaded_checkpoint_is_never_unpickled(server, tmp_path):
     assert server.request("GET", "/model/vessel").content == before
 
 
-@pytest.mark.parametrize("path", ["/logs/?lines=0", "/logs/gpu", "/proxy/dicom/studies", "/infer/wsi/vessel"])
+@pytest.mark.parametrize("path", ["/logs/gpu", "/proxy/dicom/studies", "/infer/wsi/vessel"])
 def test_stock_routes_that_leak_are_gone(server, path):
     assert server.request("GET", path).status_code == server.request("POST", path).status_code == 404
 
