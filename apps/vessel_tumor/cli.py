@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from vessel_tumor import __version__
-from vessel_tumor.commands import models, segmenting, serving, studies, training, users
+from vessel_tumor.commands import data, models, segmenting, serving, studies, training, users
 from vessel_tumor.errors import Refusal
 from vessel_tumor.terminal import printable
 
@@ -16,7 +16,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (serving, studies, segmenting, training, models, users):
+    for module in (serving, studies, segmenting, training, models, data, users):
         module.register(commands)
     return parser
 

@@ -10,6 +10,7 @@ from contextlib import suppress
 from vessel_tumor.errors import Refusal
 from vessel_tumor.server.datastore import StudiesDatastore
 from vessel_tumor.workflows.assess import NEXT_IN_LINE, Assessor
+from vessel_tumor.workflows.deletion import follow_up
 from vessel_tumor.workflows.pick import Picker
 from vessel_tumor.workspace.cases import View
 
@@ -64,6 +65,7 @@ class Groundwork:
             with suppress(Refusal):
                 self._assessor.make_ready(self._handed_out.popleft())
         self._assessor.look_for_cases()
+        follow_up(self._datastore.workspace)
         if self._handed_out:
             return False
         # A run's budget is the clock, and what it serves will need new scores anyway.

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from vessel_tumor.workspace.cases import Case
 from vessel_tumor.workspace.database import Database
+from vessel_tumor.workspace.deleted import is_deleted
 
 
 class Assessment(NamedTuple):
@@ -37,5 +38,7 @@ class AssessmentStore:
 
     def update(self, case: Case, **found: Any) -> None:
         with self._database.writing() as connection:
+            if is_deleted(connection, case.id):
+                return
             row = case.id, case.stamp, *self.of(case)._replace(**found)
             connection.execute(f"REPLACE INTO assessments VALUES ({', '.join('?' * len(row))})", row)

@@ -38,9 +38,13 @@ class Marks:
 NOBODY = Marks()
 
 
+def is_deleted(connection: sqlite3.Connection, case_id: str) -> bool:
+    return bool(connection.execute("SELECT 1 FROM deleted WHERE digest = ?", (mark("case", case_id),)).fetchone())
+
+
 def require_not_deleted(connection: sqlite3.Connection, case_id: str) -> None:
     """Within the transaction that stores something, for a request may have begun before the deletion."""
-    if connection.execute("SELECT 1 FROM deleted WHERE digest = ?", (mark("case", case_id),)).fetchone():
+    if is_deleted(connection, case_id):
         raise Conflict(f"The patient of {case_id} was deleted. {HOW_TO_READMIT}")
 
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from vessel_tumor.imaging.geometry import Volume
 from vessel_tumor.workspace.cases import Case
+from vessel_tumor.workspace.deleted import Deletions
 from vessel_tumor.workspace.files import replacing
 
 # By sequence, a draft that is `waiting`. By annotator, the draft that was `sent`, and what has been `shown` since.
@@ -32,12 +33,16 @@ def _name(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
+def folder_name(case_id: str) -> str:
+    return _name(case_id)
+
+
 class Shelf:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, deletions: Deletions | None = None) -> None:
+        self._folder, self._deletions = folder, deletions
 
     def _path(self, case: Case, slot: Slot, key: str) -> Path:
-        return self._folder / _name(case.id) / f"{slot}-{_name(key)}.npz"
+        return self._folder / folder_name(case.id) / f"{slot}-{_name(key)}.npz"
 
     def put(self, case: Case, slots: tuple[Slot, ...], key: str, mask: Shelved) -> None:
         # A mask is nearly empty, and packing only its marked voxels is many times faster than packing all.
@@ -48,6 +53,9 @@ class Shelf:
         for slot in slots:
             with replacing(self._path(case, slot, key)) as path:
                 path.write_bytes(packed.getvalue())
+        # Afterwards, so that no deletion can slip in between.
+        if self._deletions and self._deletions.has("case", case.id):
+            self.clear(case)
 
     def get(self, case: Case, slot: Slot, key: str) -> Shelved | None:
         """None if there is none, or it is damaged or belongs to other files."""
@@ -67,4 +75,4 @@ class Shelf:
         self._path(case, slot, key).unlink(missing_ok=True)
 
     def clear(self, case: Case) -> None:
-        shutil.rmtree(self._folder / _name(case.id), ignore_errors=True)
+        shutil.rmtree(self._folder / folder_name(case.id), ignore_errors=True)

@@ -17,7 +17,7 @@ from vessel_tumor.workspace.cases import Case, Study, View, task_of
 from vessel_tumor.workspace.catalog import Catalog
 from vessel_tumor.workspace.choices import ChoiceStore
 from vessel_tumor.workspace.database import Database
-from vessel_tumor.workspace.deleted import Deletions
+from vessel_tumor.workspace.deleted import NOBODY, Deletions
 from vessel_tumor.workspace.dicom_cases import requested_choices
 from vessel_tumor.workspace.dicom_index import DicomIndex
 from vessel_tumor.workspace.discovery import Discovery
@@ -50,6 +50,7 @@ class Studies:
         self._zip = elsewhere if isinstance(elsewhere, Path) else None
         self._archive = None if isinstance(elsewhere, Path) else elsewhere
         self._state: object = None
+        self._deleted = NOBODY
         self._headers = HeaderCache()
         self._lock = threading.RLock()
         self._listing: Listing | None = None
@@ -74,6 +75,8 @@ class Studies:
 
     def poll(self) -> None:
         """Take in new files once they have stopped coming: a case's id depends on its neighbours, and is kept."""
+        if self._deletions.marks() != self._deleted:
+            self.refresh()
         if (started := time.monotonic()) < self._next_poll:
             return
         listing, before = self._walk(), self._polled
@@ -103,7 +106,7 @@ class Studies:
                 with unless_disk_is_full():
                     self._take_in(discovery, archived)
                     self._state = state
-                self._listing = listing
+                self._listing, self._deleted = listing, deleted
             # Until the ids are stored, every request tries again: no label may be filed under one that can change.
             self._is_large = self._state is not None and len(listing) + len(copies) > FEW_FILES
             self._walked_at = started

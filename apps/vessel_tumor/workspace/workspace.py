@@ -7,16 +7,22 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from vessel_tumor.errors import NotFound
+from filelock import FileLock
+
+from vessel_tumor.errors import NotFound, Refusal
+from vessel_tumor.workspace.adoption import adopt_stock_metadata
 from vessel_tumor.workspace.assessments import AssessmentStore
 from vessel_tumor.workspace.audit import AuditTrail
 from vessel_tumor.workspace.database import Database
 from vessel_tumor.workspace.debris import Presence, debris, remove
+from vessel_tumor.workspace.deleted import Deletions
 from vessel_tumor.workspace.dicom_index import DicomIndex
+from vessel_tumor.workspace.files import unless_disk_is_full
 from vessel_tumor.workspace.holdouts import HoldoutStore
 from vessel_tumor.workspace.labels import LabelStore
 from vessel_tumor.workspace.locations import Location, default_workspace, require_usable
 from vessel_tumor.workspace.reservations import ReservationStore
+from vessel_tumor.workspace.results import OwnedFolders
 from vessel_tumor.workspace.reviews import Reviews
 from vessel_tumor.workspace.runs import RunStore
 from vessel_tumor.workspace.shelf import Shelf
@@ -52,7 +58,10 @@ class Workspace:
         self.reviews = Reviews(self.database, self.labels, self.folder / "refused")
         self.reservations = ReservationStore(self.database)
         self.assessments = AssessmentStore(self.database)
-        self.shelf = Shelf(self.folder / "drafts")
+        self.deletions = Deletions(self.database)
+        self.shelf = Shelf(self.folder / "drafts", self.deletions)
+        self.results = OwnedFolders(self.folder / "page" / "results", "result", most_each=12)
+        self.dropped = OwnedFolders(self.folder / "page" / "uploads", "upload", most_each=3)
         self.versions = VersionStore(self.folder / "models", self.database, self.starters)
         self.holdouts = HoldoutStore(self.database)
         self.runs = RunStore(self.database, self.folder / "training.lock")
@@ -76,7 +85,10 @@ class Workspace:
     @cached_property
     def studies(self) -> Studies:
         zipped = self.location if isinstance(self.location, Path) and self.location != self.root else None
-        return Studies(self.root, self.database, self.folder, self.dicom_index, zipped or self.archive)
+        studies = Studies(self.root, self.database, self.folder, self.dicom_index, zipped or self.archive)
+        with unless_disk_is_full():
+            adopt_stock_metadata(self.database, self.labels, studies.at_hand.cases.values())
+        return studies
 
     def catch_up(self, patience: float | None = None) -> None:
         """Take in the studies and corrections that an archive has gained."""
@@ -89,6 +101,14 @@ class Workspace:
             if alone:
                 for path in debris(self.folder, self.scratch, self.root) - self.labels.placements.staged():
                     remove(path)
+
+    def no_deletion(self) -> FileLock:
+        """Held during a deletion, and during a backup, which must not hold half a patient."""
+        return FileLock(self.folder / "deletion.lock")
+
+    def require_outside(self, output: Path) -> None:
+        if any(output.resolve().is_relative_to(place) for place in (self.root, self.folder)):
+            raise Refusal(f"{output} lies in the studies, where it would be read as more scans. Put it elsewhere.")
 
     @contextmanager
     def temporary_folder(self) -> Iterator[Path]:

@@ -1,13 +1,14 @@
-"""Reading model versions. Nothing here changes one."""
+"""Model versions in and out. Nothing here changes one, or which is served."""
 
 from typing import Any
 
-from fastapi import HTTPException
+from fastapi import HTTPException, Response, UploadFile
 from fastapi.responses import FileResponse
 
-from vessel_tumor.server.access import ADMIN, REVIEWER, guarded_router, needs
+from vessel_tumor.server.access import ADMIN, REVIEWER, Who, guarded_router, needs
 from vessel_tumor.server.routes import Served
 from vessel_tumor.tasks import task_named
+from vessel_tumor.workflows.model_file import export_model, import_model
 
 router = guarded_router()
 
@@ -25,9 +26,27 @@ def weights(service: Served, model: str, version: str = "served") -> FileRespons
     return FileResponse(found.weights, filename=f"{model}-{found.id}.safetensors")
 
 
+@router.get("/model/file/{model}")
+@needs(ADMIN, did="exported model")
+def model_file(service: Served, who: Who, model: str, version: str = "served") -> Response:
+    found = service.workspace.versions.get(task_named(model), version)
+    who.detail = found.id
+    with service.workspace.temporary_folder() as folder:
+        export_model(found, folder / "model.zip")
+        headers = {"Content-Disposition": f'attachment; filename="{model}-{found.id}.zip"'}
+        return Response((folder / "model.zip").read_bytes(), headers=headers, media_type="application/zip")
+
+
 @router.put("/model/{model}")
+@needs(ADMIN, did="imported model")
+def take_in(service: Served, who: Who, model: str, file: UploadFile) -> dict[str, Any]:
+    version, is_new, notes = import_model(service.workspace, file.file, task := task_named(model))
+    who.detail = version.id
+    served = service.workspace.versions.served_id(task) == version.id
+    return {"version": version.id, "new": is_new, "served": served, "notes": notes}
+
+
 @router.delete("/model/{model}")
 @needs(ADMIN, did="changed weights")
-async def refuse_change(model: str) -> None:
-    reason = "Model versions are immutable, and a checkpoint from elsewhere is never opened: it could run code."
-    raise HTTPException(403, f"{reason} Train a version, or choose one with `vessel-tumor models`.")
+async def refuse_deletion(model: str) -> None:
+    raise HTTPException(403, "Model versions are immutable. Choose the served one with `vessel-tumor models`.")

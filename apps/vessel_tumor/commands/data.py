@@ -1,0 +1,195 @@
+"""Data in and out: a dataset for nnU-Net, backups, and deleting a patient."""
+
+import argparse
+import re
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from vessel_tumor.commands.shared import Commands, operator, studies
+from vessel_tumor.errors import NotFound, Refusal
+from vessel_tumor.tasks import TASKS
+from vessel_tumor.terminal import print_table, printable, tracked
+from vessel_tumor.workspace.locations import default_workspace
+from vessel_tumor.workspace.versions import starters_named
+from vessel_tumor.workspace.workspace import INDEX, Workspace, visiting
+
+if TYPE_CHECKING:
+    from vessel_tumor.workflows.patients import Patient
+    from vessel_tumor.workspace.bundles import Manifest
+
+MOST_LISTED = 12
+CONFIRMATION = "delete"
+
+
+def _say(*lines: str) -> None:
+    print("\n".join(map(printable, lines)))
+
+
+def export(args: argparse.Namespace) -> int:
+    from vessel_tumor.workflows.inputs import stated_order
+    from vessel_tumor.workflows.nnunet import RECORD, export_dataset
+
+    with visiting(args.studies, args.workspace) as workspace:
+        workspace.catch_up()
+        done = export_dataset(
+            workspace,
+            TASKS[args.model],
+            args.output,
+            only=args.cases,
+            sequences=stated_order(args.sequences),
+            outline_only=args.outline,
+            progress=lambda cases: tracked(cases, max(1, len(cases)), "Writing"),
+        )
+        workspace.audit.record(operator(), "exported dataset", args.model, f"{len(done.names)} cases to {args.output}")
+    _say(
+        *(f"Left out {case_id}: {reason}" for case_id, reason in sorted(done.left_out.items())),
+        f"{len(done.names)} cases are in {args.output}, {len(done.partial)} of them partly labelled; "
+        f"{len(done.left_out)} were left out. {RECORD} lists them all.",
+        f"Channels: {', '.join(done.sequences)}.{' The labels are outlines.' * done.outline_only}",
+    )
+    if not re.fullmatch(r"Dataset\d{3}_.+", args.output.absolute().name):
+        print("nnU-Net finds it under a name such as $nnUNet_raw/Dataset001_Brain.")
+    return 0
+
+
+def _scans_in(manifest: "Manifest") -> str:
+    if manifest.about.get("studies") == "archive":
+        return "Of the archive's scans, it holds those of labelled studies."
+    if manifest.about.get("scans") == "included":
+        return "It holds your own scans too."
+    return "Your own scans are NOT in it, only uploaded ones. `backup --scans` includes them."
+
+
+def backup(args: argparse.Namespace) -> int:
+    from vessel_tumor.workspace.backup import back_up
+
+    if not ((folder := args.workspace or default_workspace(args.studies)) / INDEX).exists():
+        raise NotFound(f"There is no workspace at {folder}. If the server's lies elsewhere, give --workspace.")
+    workspace = Workspace(args.studies, args.workspace)
+    manifest = back_up(workspace, args.output, scans=args.scans)
+    workspace.audit.record(operator(), "backed up", "", str(args.output))
+    size = args.output.stat().st_size / 1e6
+    _say(f"{args.output} holds {len(manifest.files)} files, {size:,.1f} MB, and is not encrypted.", _scans_in(manifest))
+    return 0
+
+
+def restore(args: argparse.Namespace) -> int:
+    from vessel_tumor.workspace import restore as restoring
+
+    manifest, kept = restoring.restore(args.backup, args.studies, args.workspace)
+    workspace = Workspace(args.studies, args.workspace)
+    workspace.audit.record(operator(), "restored", "", f"the backup of {manifest.created}")
+    _say(
+        *(f"Kept {file}, which differs from the backup's." for file in kept),
+        f"The backup of {manifest.created} is restored. {_scans_in(manifest)}",
+        "Patients who were deleted since then are back: delete them again.",
+    )
+    if accounts := workspace.accounts.all():
+        _say(
+            "Every login and personal address is revoked. These accounts have their passwords and roles of that time: "
+            + ", ".join(f"{account.name} ({account.role.name.lower()})" for account in accounts)
+        )
+    return 0
+
+
+def _listed(heading: str, files: list[Path]) -> None:
+    if files:
+        more = [f"  and {len(files) - MOST_LISTED} more"] * (len(files) > MOST_LISTED)
+        _say(heading, *(f"  {file}" for file in files[:MOST_LISTED]), *more)
+
+
+def _preview(workspace: Workspace, patient: "Patient", scans: bool) -> None:
+    from vessel_tumor.workflows.deletion import traces_of, trained_on
+    from vessel_tumor.workspace.stock import STOCK_INDEX
+
+    traces = traces_of(workspace, patient.marks)
+    _say(f"Cases: {', '.join(patient.ids)}")
+    inside = [file for file in traces.files if not file.is_relative_to(workspace.folder)]
+    _listed("To be deleted from the studies:", [*inside, *(traces.own_files if scans else ())])
+    counts = Counter(file.relative_to(workspace.folder).parts[0] for file in traces.files if file not in inside)
+    counts["rows of the index"] = sum(map(len, traces.rows.values()))
+    print(f"To be deleted from the workspace: {', '.join(f'{name}: {count}' for name, count in counts.items())}")
+    print("To be emptied, for all patients: caches, sessions and training checkpoints")
+    if not scans:
+        _listed("Your own files STAY, and are no longer read. --scans deletes them too:", traces.own_files)
+    _listed("These STAY, and may be the patient's too:", [*traces.strays, *sorted(patient.shared_files)])
+    if not scans and (workspace.root / STOCK_INDEX).exists():
+        print(f"The stock server's {STOCK_INDEX} keeps its entries. --scans removes them.")
+    if workspace.archive:
+        print("The archive keeps the scans and their segmentations, and OHIF still shows them. Delete them there.")
+    print("The audit trail and the models' cards keep case ids. Backups and exports are not changed.")
+    if versions := trained_on(workspace, patient.marks):
+        print("These model versions have learned from the patient, and stay:")
+        rows = [[*row, "yes" * (workspace.versions.served_id(TASKS[row[0]]) == row[1])] for row in versions]
+        print_table([["model", "version", "how", "served"], *rows])
+    else:
+        print("No model version has learned from the patient.")
+
+
+def _confirmed() -> bool:
+    try:
+        return input(f"This cannot be undone. Type {CONFIRMATION} to go on: ").strip() == CONFIRMATION
+    except EOFError:
+        return False
+
+
+def _readmit(workspace: Workspace, names: list[str]) -> int:
+    for name in names:
+        if not (marks := workspace.deletions.of_case(name)).digests:
+            raise NotFound(f"No case {name!r} was deleted.")
+        workspace.deletions.lift(marks)
+        workspace.audit.record(operator(), "readmitted", name)
+    print("Their scans are read again. Their labels stay deleted.")
+    return 0
+
+
+def delete(args: argparse.Namespace) -> int:
+    from vessel_tumor.workflows import deletion
+    from vessel_tumor.workflows.patients import patient_of
+
+    workspace = Workspace(args.studies, args.workspace, starters_named(args.starters))
+    if args.readmit:
+        return _readmit(workspace, args.cases)
+    workspace.catch_up()
+    patient = patient_of(workspace, args.cases, lookalikes=args.related)
+    _preview(workspace, patient, args.scans)
+    if patient.lookalikes and not args.only:
+        _say(*(f"{name} may be the same patient: {why}." for name, why in patient.lookalikes.items()))
+        raise Refusal("Nothing was deleted. Add --related to delete those cases too, or --only to keep them.")
+    if not (args.yes or _confirmed()):
+        raise Refusal("Nothing was deleted. Confirm it, or add --yes.")
+    deletion.delete(workspace, patient, own_files=args.scans)
+    for case_id in patient.ids:
+        workspace.audit.record(operator(), "deleted patient", case_id, "with scans" * args.scans)
+    print("Deleted.")
+    return 0
+
+
+def register(commands: Commands) -> None:
+    command = commands.add_parser("export", parents=[studies], help="write the labelled cases as an nnU-Net dataset")
+    command.add_argument("--model", required=True, choices=TASKS)
+    command.add_argument("--output", required=True, type=Path, metavar="DIR", help="such as Dataset001_Brain")
+    command.add_argument("--sequences", help="the channels, such as flair,t1c (default: all that some case has)")
+    command.add_argument("--outline", action="store_true", help="the whole tumour only, without its classes")
+    command.add_argument("--cases", nargs="+", default=[], metavar="CASE", help="only these")
+    command.set_defaults(run=export)
+
+    command = commands.add_parser("backup", parents=[studies], help="save labels, history, models and accounts")
+    command.add_argument("--output", required=True, type=Path, metavar="FILE")
+    command.add_argument("--scans", action="store_true", help="include your own scans")
+    command.set_defaults(run=backup)
+
+    command = commands.add_parser("restore", parents=[studies], help="make a workspace from a backup")
+    command.add_argument("backup", type=Path, metavar="FILE")
+    command.set_defaults(run=restore)
+
+    command = commands.add_parser("delete", parents=[studies], help="delete a patient, with all labels and caches")
+    command.add_argument("cases", nargs="+", metavar="CASE")
+    command.add_argument("--scans", action="store_true", help="delete your own files of the patient too")
+    command.add_argument("--yes", action="store_true", help="do not ask for confirmation")
+    choice = command.add_mutually_exclusive_group()
+    choice.add_argument("--related", action="store_true", help="include the cases that may be the same patient's")
+    choice.add_argument("--only", action="store_true", help="keep those cases")
+    choice.add_argument("--readmit", action="store_true", help="read a deleted patient's scans again")
+    command.set_defaults(run=delete)

@@ -1,0 +1,109 @@
+"""All that cannot be made again, as one file, taken while the server runs."""
+
+import shutil
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from pathlib import Path
+
+from vessel_tumor.errors import Refusal
+from vessel_tumor.workspace.bundles import Manifest, packing
+from vessel_tumor.workspace.database import LOCK_WAIT_SECONDS
+from vessel_tumor.workspace.listing import list_files
+from vessel_tumor.workspace.locations import Location
+from vessel_tumor.workspace.stock import STOCK_INDEX
+from vessel_tumor.workspace.workspace import ACCOUNTS, AUDIT, INDEX, Workspace
+
+# The folders of a backup, and the name of studies that are one zip.
+WORKSPACE, STUDIES, ZIP = "workspace", "studies", "studies.zip"
+# The rest of the workspace is either caches, or taken apart from these.
+KEPT = ("history/*", "models/*/*/*", "refused/*", "trash/*/*", "drafts/*/sent-*", "drafts/*/shown-*")
+
+
+def kind_of(studies: Location) -> str:
+    if isinstance(studies, str):
+        return "archive"
+    return "zip" if studies.suffix.lower() == ".zip" and not studies.is_dir() else "folder"
+
+
+def back_up(workspace: Workspace, path: Path, *, scans: bool) -> Manifest:
+    """With `scans`, it also holds every other file of the studies."""
+    kind = kind_of(workspace.location)
+    if scans and kind == "archive":
+        raise Refusal("An archive has backups of its own. Its labelled studies are always included: leave out --scans.")
+    workspace.require_outside(path)
+    about = {"studies": kind, "scans": "included" if scans else "not included"}
+    with workspace.no_deletion(), workspace.temporary_folder() as staging, packing(path, "backup", about) as packer:
+        _snapshot(workspace, staging)
+        for file in sorted(file for file in staging.rglob("*") if file.is_file()):
+            packer.add(file.relative_to(staging).as_posix(), file)
+        # These never change, and are listed after the index was copied, so that it names none that is missing.
+        for name, file in _lasting_files(workspace, scans):
+            if name.encode(errors="replace").decode() != name:
+                raise Refusal(f"The name of {name!r} is not in UTF-8. Rename it.")
+            # It may have been withdrawn meanwhile.
+            with suppress(FileNotFoundError):
+                packer.add(name, file)
+    return packer.manifest
+
+
+def _snapshot(workspace: Workspace, staging: Path) -> None:
+    """Labels are copied while saves go on. Saves wait only for those that changed meanwhile, and the index."""
+    labels, copies = workspace.root / "labels", staging / STUDIES / "labels"
+    copied = _mirror(labels, copies, {})
+    with workspace.labels.placements.changing():
+        _mirror(labels, copies, copied)
+        _copy_database(workspace.folder / INDEX, staging / WORKSPACE / INDEX)
+    for name in (ACCOUNTS, AUDIT):
+        if (workspace.folder / name).exists():
+            _copy_database(workspace.folder / name, staging / WORKSPACE / name)
+
+
+def _mirror(source: Path, target: Path, copied: dict[Path, object]) -> dict[Path, object]:
+    """Gives the state that each file had before it was copied."""
+    states: dict[Path, object] = {}
+    for file in _visible_files(source):
+        with suppress(FileNotFoundError):
+            status = file.stat()
+            if copied.get(file) != (state := (status.st_ino, status.st_size, status.st_mtime_ns)):
+                (copy := target / file.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
+                copy.unlink(missing_ok=True)
+                shutil.copy2(file, copy)
+            states[file] = state
+    for file in copied.keys() - states.keys():
+        (target / file.relative_to(source)).unlink()
+    return states
+
+
+def _visible_files(folder: Path) -> list[Path]:
+    return [file for file in list_files(folder) if file.is_relative_to(folder)]
+
+
+def _copy_database(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with closing(sqlite3.connect(source, LOCK_WAIT_SECONDS)) as live, closing(sqlite3.connect(target)) as copy:
+        copy.execute("PRAGMA synchronous = OFF")
+        live.backup(copy)
+
+
+def _lasting_files(workspace: Workspace, scans: bool) -> Iterator[tuple[str, Path]]:
+    root, folder = workspace.root, workspace.folder
+    among_scans = {root / name for (name,) in workspace.database.read("SELECT path FROM uploads")}
+    # Labels that came with the scans, and the files that say what their values mean.
+    for case in workspace.studies.refresh().cases.values():
+        among_scans |= {*filter(None, [case.label_file]), *(seg.file.path for seg in case.segs if not seg.file.member)}
+    listing = list_files(root, folder)
+    deleted = workspace.deletions.marks().files_among(listing, root)
+    for file in sorted(listing.keys() - deleted):
+        wanted = scans or file in among_scans or file.name in (STOCK_INDEX, "dataset.json")
+        if wanted and file.is_relative_to(root) and file.is_file():
+            yield f"{STUDIES}/{file.relative_to(root).as_posix()}", file
+    if scans and isinstance(workspace.location, Path) and workspace.location != root:
+        yield ZIP, workspace.location
+    # The archive may have purged a labelled study since.
+    labelled = {stem.partition("_")[0] for tag in workspace.labels.tags() for stem in workspace.labels.files(tag)}
+    copies = [file for file in folder.glob("archive/*/*.zip") if file.parent.name in labelled]
+    for file in (*(file for pattern in KEPT for file in sorted(folder.glob(pattern))), *copies):
+        name = file.relative_to(folder).as_posix()
+        if file.is_file() and "/." not in name:
+            yield f"{WORKSPACE}/{name}", file

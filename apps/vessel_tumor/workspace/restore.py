@@ -1,0 +1,142 @@
+"""A backup as a workspace again. It replaces no file, and the index comes last, so it can be repeated if cut off."""
+
+import filecmp
+import json
+import os
+import shutil
+import sqlite3
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from vessel_tumor.errors import Conflict, Refusal
+from vessel_tumor.imaging.formats import read_header, split_name
+from vessel_tumor.imaging.names import folded
+from vessel_tumor.workspace import accounts
+from vessel_tumor.workspace.backup import STUDIES, WORKSPACE, ZIP, kind_of
+from vessel_tumor.workspace.bundles import PRIVATE, Manifest, opened
+from vessel_tumor.workspace.database import Database, now
+from vessel_tumor.workspace.files import UNFINISHED, replacing
+from vessel_tumor.workspace.label_folder import LabelFolder
+from vessel_tumor.workspace.locations import Location, default_workspace, require_usable
+from vessel_tumor.workspace.workspace import ACCOUNTS, INDEX
+
+
+class Restored(NamedTuple):
+    manifest: Manifest
+    # Files of the studies that differ from the backup's, and were left as they are.
+    kept: list[Path]
+
+
+def restore(file: Path, studies: Location, folder: Path | None = None) -> Restored:
+    kind = kind_of(studies)
+    if isinstance(studies, str):
+        require_usable(studies)
+    elif kind == "folder" and studies.is_file():
+        raise Refusal(f"{studies} is a file, and no zip.")
+    folder = folder or default_workspace(studies)
+    root = studies if isinstance(studies, Path) and kind == "folder" else folder / STUDIES
+    if folder.exists() and any(folder.iterdir()):
+        raise Conflict(
+            f"{folder} exists, and may hold newer work or be a running server's. "
+            "Restore to another place, or stop the server and move that folder away."
+        )
+    nearest = next(place for place in folder.absolute().parents if place.exists())
+    with (
+        opened(file, "backup", shutil.disk_usage(nearest).free) as bundle,
+        tempfile.TemporaryDirectory(dir=nearest, prefix=UNFINISHED) as passing,
+    ):
+        manifest, staging = bundle.manifest, Path(passing)
+        _require_fitting(manifest, studies)
+        for name in manifest.files:
+            bundle.unpack(name, staging / name)
+        try:
+            index = Database(staging / WORKSPACE / INDEX)
+            _revoke_tokens(staging / WORKSPACE / ACCOUNTS)
+        except sqlite3.DatabaseError as error:
+            raise Refusal(f"The backup's index or accounts cannot be opened: {error}.") from None
+        kept = []
+        if kind == "folder":
+            kept = _place_studies(staging / STUDIES, root, index)
+        elif (staging / STUDIES).exists():
+            (staging / STUDIES).rename(staging / WORKSPACE / STUDIES)
+        if isinstance(studies, Path) and ZIP in manifest.files and not _place(staging / ZIP, studies):
+            kept.append(studies)
+        if kind != "folder":
+            (staging / WORKSPACE).chmod(0o700)
+        _place_workspace(staging / WORKSPACE, folder)
+    return Restored(manifest, kept)
+
+
+def _require_fitting(manifest: Manifest, studies: Location) -> None:
+    if (was := manifest.about.get("studies")) != (kind := kind_of(studies)):
+        raise Refusal(f"The backup is of studies in a {was}, and {studies} names a {kind}.")
+    if kind == "zip" and ZIP not in manifest.files:
+        require_usable(studies)
+    if f"{WORKSPACE}/{INDEX}" not in manifest.files:
+        raise Refusal("The backup has no index.")
+    for name in manifest.files:
+        if "/." in name or not (name == ZIP or name.startswith((f"{WORKSPACE}/", f"{STUDIES}/"))):
+            raise Refusal(f"The backup holds {name!r}, which is no part of a workspace.")
+
+
+def _revoke_tokens(file: Path) -> None:
+    """Any of them may have been revoked since."""
+    if file.exists():
+        file.chmod(PRIVATE)
+        Database(file, accounts.FORMATS).write("DELETE FROM tokens")
+
+
+def _place(file: Path, target: Path) -> bool:
+    """False if another file is there."""
+    if os.path.lexists(target):
+        return target.is_file() and filecmp.cmp(file, target, shallow=False)
+    with replacing(target) as partial:
+        shutil.move(file, partial)
+    return True
+
+
+def _place_studies(staged: Path, root: Path, index: Database) -> list[Path]:
+    present = {tag.name: LabelFolder(tag).files() for tag in root.glob("labels/*")}
+    kept = []
+    for file in sorted(file for file in staged.rglob("*") if file.is_file()):
+        name, stem = file.relative_to(staged), folded(split_name(file.name)[0])
+        rivals = present.get(name.parent.name, {}).get(stem) if name.parent.parent == Path("labels") else None
+        if rivals and root / name not in rivals:
+            kept += rivals
+        elif not _place(file, root / name):
+            kept.append(root / name)
+    root.mkdir(parents=True, exist_ok=True)
+    _disown(index, [file for file in kept if file.parent.parent == root / "labels"])
+    return kept
+
+
+def _disown(index: Database, labels: list[Path]) -> None:
+    """The backup's author and verdict are those of an earlier label."""
+    with index.writing() as connection:
+        recorded = {
+            (folded(case_id), tag): case_id
+            for case_id, tag in connection.execute("SELECT case_id, tag FROM label_info")
+        }
+        for label in labels:
+            stem, tag, info = split_name(label.name)[0], label.parent.name, {"saved_at": now("milliseconds")}
+            with suppress(Refusal):
+                notes = read_header(label).notes
+                counts = {"checked_slices": sum(map(len, notes["checked"]))} if "checked" in notes else {}
+                row = json.dumps(info | counts | {"model_version": notes.get("model_version")})
+                connection.execute(
+                    "REPLACE INTO label_info VALUES (?, ?, ?)", (recorded.get((folded(stem), tag), stem), tag, row)
+                )
+
+
+def _place_workspace(staged: Path, folder: Path) -> None:
+    for version in staged.glob("models/*/*/*"):
+        version.chmod(0o444)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    os.sync()
+    try:
+        # Fails if a server has begun to use the place meanwhile.
+        staged.rename(folder)
+    except OSError as error:
+        raise Conflict(f"The workspace could not be put at {folder}: {error.strerror}.") from None
