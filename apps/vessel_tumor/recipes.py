@@ -2,11 +2,11 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, PositiveInt
 
 Triple = tuple[float, float, float]
 # By trait of a scan: its lowest and highest value among the training scans, and how many of them had it.
-Appearance = dict[str, tuple[float, float, int]]
+Appearance = dict[str, tuple[float, float, PositiveInt]]
 # Voxels finer than this come from a microscope.
 MICROSCOPY_MM = 0.05
 

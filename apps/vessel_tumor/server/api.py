@@ -10,7 +10,20 @@ from fastapi.responses import JSONResponse
 from vessel_tumor import __version__
 from vessel_tumor.errors import ArchiveFault, Busy, Conflict, Forbidden, NotFound, NotSignedIn, Refusal, TooLarge
 from vessel_tumor.server.guards import Guard
-from vessel_tumor.server.routes import auth, datastore, general, infer, jobs, models, proxy, team, viewer
+from vessel_tumor.server.routes import (
+    auth,
+    datastore,
+    general,
+    infer,
+    jobs,
+    lead,
+    models,
+    page,
+    patients,
+    proxy,
+    team,
+    viewer,
+)
 from vessel_tumor.server.service import Service
 from vessel_tumor.server.summary import Summary
 from vessel_tumor.workflows.retrain import failure_reason
@@ -26,7 +39,7 @@ STATUS = {
     Busy: 429,
     ArchiveFault: 502,
 }
-ROUTES = (general, auth, infer, datastore, team, jobs, models, proxy, viewer)
+ROUTES = (general, auth, infer, datastore, team, jobs, models, proxy, viewer, page, lead, patients)
 
 
 async def _refused(request: Request, error: Exception) -> Response:

@@ -15,6 +15,7 @@ from vessel_tumor.server.archive_watch import PATIENCE_SECONDS, watch_archive
 from vessel_tumor.server.auto_training import AutoTraining
 from vessel_tumor.server.callers import Callers
 from vessel_tumor.server.datastore import StudiesDatastore
+from vessel_tumor.server.dropped import expire_regularly
 from vessel_tumor.server.groundwork import Groundwork
 from vessel_tumor.server.inference import DraftingTask, Segmenter
 from vessel_tumor.server.interaction import Clicker, Scribbler, SliceSuggester
@@ -74,6 +75,7 @@ class Service:
     def start_background_work(self) -> None:
         self._groundwork.start(drafting=self._options.draft_ahead)
         self.auto_training.start()
+        expire_regularly(self.workspace)
 
     def info(self) -> dict[str, Any]:
         """As a stock server answers /info."""

@@ -1,55 +1,66 @@
 """Segmenting files on disk into files on disk."""
 
-import hashlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from vessel_tumor.errors import Conflict, Refusal
-from vessel_tumor.imaging.formats import SUPPORTED, read_channels, split_name, write_volume
+from vessel_tumor.imaging.formats import SUPPORTED, split_name
 from vessel_tumor.learning.team import Team
 from vessel_tumor.tasks import Task
 from vessel_tumor.workflows import inputs
+from vessel_tumor.workflows.findings import Findings
+from vessel_tumor.workflows.outputs import Output, is_mask, is_seg, is_unedited_prediction, outputs_of, write_mask
 from vessel_tumor.workflows.segment import segment
 from vessel_tumor.workspace.cases import View
 from vessel_tumor.workspace.catalog import chosen_sequence
 from vessel_tumor.workspace.files import replacing, sha256
 from vessel_tumor.workspace.groups import Skipped
-from vessel_tumor.workspace.seg_labels import SEG_EXTENSION, is_own_draft, require_dicom, write_label_as_seg
+from vessel_tumor.workspace.seg_labels import SEG_EXTENSION, require_dicom
 from vessel_tumor.workspace.versions import Version
 from vessel_tumor.workspace.workspace import Workspace
+from vessel_tumor.workspace.written import is_as_written, recorded
 
 Target = tuple[View, Path]
+STAYS = "It exists, and was edited or is not from this command, so it stays."
 
 
 @dataclass(frozen=True)
 class MaskPlan:
     targets: list[Target]
     skipped: list[Skipped]
+    # What goes beside each mask.
+    extras: list[Output]
 
 
 @dataclass(frozen=True)
 class Outcomes:
     reports: list[dict[str, Any]]
-    failures: list[str]
+    # By case id, the reason.
+    failures: dict[str, str]
 
 
 def plan_masks(
-    task: Task, source: Path, output: Path, workspace: Workspace, sequences: str | None, sequence: str, series: str
+    task: Task,
+    source: Path,
+    output: Path,
+    workspace: Workspace,
+    sequences: str | None,
+    sequence: str,
+    series: str,
+    also: str | None = None,
 ) -> MaskPlan:
     """`output` is one mask if it is named like a volume or a DICOM file, and otherwise a folder of them."""
-    order, is_file = inputs.stated_order(sequences), bool(split_name(output.name)[1]) or _is_seg(output)
+    order, is_file = inputs.stated_order(sequences), is_mask(output)
     if not is_file and not output.is_dir() and output.suffix[1:].isalpha():
         raise Refusal(f"The output must be a folder, a DICOM SEG ({SEG_EXTENSION}), {SUPPORTED}.")
-    skipped = []
+    extras, skipped = _extras(task, also or ("none" if is_file else "all")), []
     if source.is_dir() or source.suffix.lower() == ".zip":
         catalog = inputs.catalog_of(source.resolve(), order, series, workspace)
         cases = [case for case in catalog.cases.values() if case.task is task]
         if is_file:
-            as_dicom = [case for case in cases if case.study and (series or _is_seg(output))]
+            as_dicom = [case for case in cases if case.study and (series or is_seg(output))]
             if len(cases := as_dicom or inputs.likeliest(cases)) > 1:
                 raise Refusal(f"{source} holds {len(cases)} {task.name} cases, so the output must be a folder.")
         views = [View(case) for case in cases or [inputs.only_case(catalog, task)]]
@@ -63,7 +74,22 @@ def plan_masks(
         views = [inputs.view_of_dicom_file(folder / source.name, inputs.catalog_of(folder, order, series, workspace))]
     if chosen := chosen_sequence(sequence):
         views = [View(view.case, chosen) for view in views]
-    return MaskPlan([(view, output if is_file else output / f"{view.case.id}.nii.gz") for view in views], skipped)
+    targets = [(view, output if is_file else output / f"{view.case.id}.nii.gz") for view in views]
+    # An output folder within the input holds the last run's files.
+    own = {_beside(path.resolve(), one) for _, path in targets for one in outputs_of(task)}
+    return MaskPlan(targets, [entry for entry in skipped if entry.path not in own], extras)
+
+
+def _extras(task: Task, also: str) -> list[Output]:
+    outputs, asked = outputs_of(task), {name.strip().lower() for name in also.split(",")}
+    known = [*dict.fromkeys(one.format for one in outputs), "all", "none"]
+    if not asked <= {*known}:
+        raise Refusal(f"There is no output {min(asked - {*known})!r}. Choose from: {', '.join(known)}.")
+    return [one for one in outputs if asked & {one.format, "all"}]
+
+
+def _beside(mask: Path, output: Output) -> Path:
+    return mask.with_name((mask.stem if is_seg(mask) else split_name(mask.name)[0]) + output.ending)
 
 
 def write_masks(
@@ -82,47 +108,45 @@ def write_masks(
     outcomes: dict[str, dict[str, Any] | str] = {}
     for view, path in track(share) if team.leads else share:
         try:
-            summary = _write_mask(task, view, version, path, own_device, workspace)
+            summary = _write_case(task, view, version, path, plan.extras, own_device, workspace)
             outcomes[view.id] = {"case": view.case.id, "output": str(path)} | summary
         except Refusal as refusal:
-            outcomes[view.id] = f"{view.case.id}: {refusal}"
+            outcomes[view.id] = str(refusal)
     for others in team.collect(outcomes):
         outcomes |= others
-    ordered = [outcomes[view.id] for view, _ in plan.targets]
-    return Outcomes([one for one in ordered if isinstance(one, dict)], [one for one in ordered if isinstance(one, str)])
+    ordered = {view.case.id: outcomes[view.id] for view, _ in plan.targets}
+    failures = {case_id: one for case_id, one in ordered.items() if isinstance(one, str)}
+    return Outcomes([one for one in ordered.values() if isinstance(one, dict)], failures)
 
 
-def _write_mask(
-    task: Task, view: View, version: Version, path: Path, device: str, workspace: Workspace
+def _write_case(
+    task: Task, view: View, version: Version, path: Path, extras: Collection[Output], device: str, workspace: Workspace
 ) -> dict[str, Any]:
-    if path.exists() and not _is_prediction(path):
+    if path.exists() and not is_unedited_prediction(path):
         raise Conflict(f"{path} exists and is not an unedited prediction, so it stays. Choose another output.")
-    if _is_seg(path):
+    if is_seg(path):
         require_dicom(view)
     result = segment(task, view, version, device, alignments=workspace.alignments)
-    label = result.label
-    workspace.labels.note_draft(view.case, label)
+    workspace.labels.note_draft(view.case, result.label)
+    findings = Findings.of(view, version, result, workspace.alignments)
     with replacing(path) as partial:
-        if _is_seg(path):
-            write_label_as_seg(partial, view, label)
-        else:
-            write_volume(partial, label.volume, label.notes | {"mask": _digest(label.volume.voxels)})
-    return result.summary()
+        write_mask(partial, findings)
+    files, not_written = [str(path)], {}
+    for output in extras:
+        if (target := _beside(path, output)) != path:
+            try:
+                _write_extra(target, output, findings)
+                files.append(str(target))
+            except Refusal as refusal:
+                not_written[target.name] = str(refusal)
+    return findings.summary | {"files": files, "not_written": not_written}
 
 
-def _is_seg(path: Path) -> bool:
-    return path.suffix.lower() == SEG_EXTENSION
-
-
-def _digest(voxels: np.ndarray) -> str:
-    return hashlib.sha256(voxels.astype(np.uint8).tobytes("F")).hexdigest()
-
-
-def _is_prediction(path: Path) -> bool:
-    try:
-        if _is_seg(path):
-            return is_own_draft(path)
-        header, voxels = read_channels(path)
-        return header.notes.get("mask") == _digest(voxels)
-    except Refusal:
-        return not path.stat().st_size
+def _write_extra(path: Path, output: Output, findings: Findings) -> None:
+    is_own, writing = (is_unedited_prediction, replacing) if is_mask(path) else (is_as_written, recorded)
+    if path.exists() and not is_own(path):
+        raise Conflict(STAYS)
+    # If this result has no such file, the last one's must not pass for it.
+    path.unlink(missing_ok=True)
+    with writing(path) as partial:
+        output.write(partial, findings)

@@ -1,0 +1,74 @@
+"""A mask's separate lesions, and their diameters."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import ndimage, spatial
+
+from vessel_tumor.imaging.geometry import Volume
+from vessel_tumor.imaging.masks import cropped
+
+SAMPLES_PER_PIXEL = 4
+
+
+@dataclass(frozen=True)
+class Lesion:
+    ml: float
+    longest_mm: float
+    # Within one of the scan's own planes, those that lie nearest to axial.
+    axial_mm: float
+    perpendicular_mm: float
+
+
+def largest_lesions(mask: Volume, most: int) -> tuple[int, list[Lesion]]:
+    """How many there are, and the largest by volume. Voxels that touch, if only by a corner, are one lesion."""
+    if not mask.voxels.any():
+        return 0, []
+    part = cropped(mask.canonical())
+    pieces, count = ndimage.label(part.voxels, np.ones((3, 3, 3)))
+    sizes, boxes, axes = np.bincount(pieces.ravel())[1:], ndimage.find_objects(pieces), part.grid.affine[:3, :3]
+    lesions = []
+    for index in np.argsort(-sizes, kind="stable")[:most]:
+        lesion = pieces[boxes[index]] == index + 1
+        longest = float(np.linalg.norm(_longest_span(lesion, axes)))
+        lesions.append(Lesion(float(sizes[index] * part.grid.voxel_ml), longest, *_axial(lesion, axes)))
+    return count, lesions
+
+
+def _longest_span(mask: np.ndarray, axes: np.ndarray) -> np.ndarray:
+    """In 2D or 3D, between the middles of two outer faces of voxels: corners would overstate every round shape."""
+    centres, half = np.argwhere(mask & ~ndimage.binary_erosion(mask)), np.eye(mask.ndim) / 2
+    faces = (centres[:, None] + [*half, *-half]).reshape(-1, mask.ndim)
+    hull = faces[spatial.ConvexHull(faces).vertices] @ axes.T
+    distances = spatial.distance.cdist(hull, hull)
+    first, second = np.unravel_index(distances.argmax(), distances.shape)
+    return hull[second] - hull[first]
+
+
+def _axial(lesion: np.ndarray, axes: np.ndarray) -> tuple[float, float]:
+    # The same pixels, in a plane's own two coordinates.
+    in_plane = np.linalg.qr(axes[:, :2])[1]
+    best, best_piece = np.zeros(2), lesion[..., 0]
+    for plane in np.moveaxis(lesion, 2, 0):
+        # Two arms of a lesion are not measured across the tissue between them.
+        pieces = ndimage.label(plane, np.ones((3, 3)))[0]
+        for number, box in enumerate(ndimage.find_objects(pieces), 1):
+            if np.linalg.norm(np.abs(in_plane) @ pieces[box].shape) > np.linalg.norm(best):
+                span = _longest_span(piece := pieces[box] == number, in_plane)
+                if np.linalg.norm(span) > np.linalg.norm(best):
+                    best, best_piece = span, piece
+    longest = float(np.linalg.norm(best))
+    return longest, min(longest, _widest_across(best_piece, in_plane, best / longest))
+
+
+def _widest_across(piece: np.ndarray, axes: np.ndarray, along: np.ndarray) -> float:
+    """The longest line at a right angle to `along` that begins and ends in the piece."""
+    turned = np.array([along, [-along[1], along[0]]]) @ axes
+    sizes, centres = np.linalg.norm(axes, axis=0), np.argwhere(piece) @ turned.T
+    step, low, high = sizes.min() / SAMPLES_PER_PIXEL, centres.min(0) - sizes.max(), centres.max(0) + sizes.max()
+    back, shape = np.linalg.inv(turned), tuple(np.ceil((high - low) / step).astype(int))
+    levels = ndimage.affine_transform(
+        piece.astype(float), back * step, back @ low, shape, order=1, mode="grid-constant"
+    )
+    lines = levels[(levels >= 0.5).any(axis=1)] >= 0.5
+    return float((shape[1] - lines.argmax(axis=1) - lines[:, ::-1].argmax(axis=1)).max() * step)

@@ -1,0 +1,81 @@
+"""Slices and projections with a mask laid over them, as a radiologist expects them: the patient's right on the left."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from vessel_tumor.imaging.geometry import Grid
+from vessel_tumor.imaging.scan import thinned
+from vessel_tumor.recipes import MICROSCOPY_MM
+
+# By voxel value, as in a DICOM SEG: red, green, yellow and blue.
+COLOURS = np.array([(0, 0, 0), (235, 60, 50), (40, 200, 150), (240, 225, 50), (70, 130, 255)], np.uint8)
+# Of the colour, on a label's rim and inside it.
+RIM_SHARE, FILL_SHARE = 0.85, 0.25
+
+
+@dataclass(frozen=True)
+class Plane:
+    # The canonical axis that it cuts.
+    axis: int
+    # The directions at the picture's left, right, top and bottom.
+    marks: str
+
+    def laid_out(self, section: np.ndarray) -> np.ndarray:
+        """Two canonical axes as rows and columns."""
+        return section.T[::-1, ::-1]
+
+    def extent(self, grid: Grid) -> tuple[float, float]:
+        """The picture's true width and height."""
+        width, height = np.delete(grid.shape * grid.spacing, self.axis).tolist()
+        return width, height
+
+
+PLANES: Mapping[str, Plane] = {"axial": Plane(2, "RLAP"), "coronal": Plane(1, "RLSI"), "sagittal": Plane(0, "APSI")}
+
+
+def states_directions(grid: Grid) -> bool:
+    header = grid.nifti_header
+    placed = grid.located and (header is None or bool(header["qform_code"] or header["sform_code"]))
+    return placed and grid.measured and bool(grid.spacing.min() > MICROSCOPY_MM)
+
+
+def grey_levels(voxels: np.ndarray) -> np.ndarray:
+    """From the air to all but the brightest thousandth of what is not air."""
+    sample = thinned(voxels).astype(np.float32)
+    black = float(np.percentile(sample, 0.5))
+    white = float(np.percentile(sample[sample > black], 99.9)) if (sample > black).any() else black + 1
+    levels = np.empty(voxels.shape, np.uint8, order="F")
+    for index in range(voxels.shape[2]):
+        levels[..., index] = ((voxels[..., index].astype(np.float32) - black) * (255 / (white - black))).clip(0, 255)
+    return levels
+
+
+def fullest_slices(mask: np.ndarray) -> list[int]:
+    """Along each axis, the slice with most marked voxels, or else the middle one."""
+    marked = np.nonzero(mask)
+    return [
+        int(np.bincount(at).argmax()) if at.size else size // 2 for at, size in zip(marked, mask.shape, strict=True)
+    ]
+
+
+def slice_picture(levels: np.ndarray, mask: np.ndarray | None, plane: Plane, index: int) -> np.ndarray:
+    """Rows of RGB, a pixel for each voxel. Both volumes have canonical axes."""
+    cut = (*[slice(None)] * plane.axis, index)
+    grey = plane.laid_out(levels[cut])
+    labels = np.zeros_like(grey) if mask is None else plane.laid_out(mask[cut])
+    near = np.pad(labels, 1)
+    sides = near[:-2, 1:-1], near[2:, 1:-1], near[1:-1, :-2], near[1:-1, 2:]
+    share = (np.where((labels != sides).any(axis=0), RIM_SHARE, FILL_SHARE) * (labels > 0))[..., None]
+    return (grey[..., None] * (1 - share) + COLOURS[labels] * share).astype(np.uint8)
+
+
+def projection_picture(levels: np.ndarray, mask: np.ndarray | None, plane: Plane) -> np.ndarray:
+    """The brightest voxel along each ray. With a mask, the brightest marked one, in colour, over the dimmed scan."""
+    picture = np.repeat(plane.laid_out(levels.max(plane.axis))[..., None], 3, axis=2)
+    if mask is None:
+        return picture
+    labels, marked = (plane.laid_out(voxels.max(plane.axis)) for voxels in (mask, levels * (mask > 0)))
+    coloured = COLOURS[labels] * (0.4 + 0.6 / 255 * marked[..., None])
+    return np.where(labels[..., None] > 0, coloured, 0.6 * picture).astype(np.uint8)

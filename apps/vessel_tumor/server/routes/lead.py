@@ -1,0 +1,48 @@
+"""What the web page's team view asks for."""
+
+from typing import Any
+
+import torch
+
+from vessel_tumor.errors import Conflict
+from vessel_tumor.server.access import ADMIN, REVIEWER, Who, guarded_router, needs
+from vessel_tumor.server.routes import Served
+from vessel_tumor.tasks import task_named
+from vessel_tumor.workflows import standing
+from vessel_tumor.workflows.segment import model_of
+
+router = guarded_router(prefix="/app")
+
+
+@router.get("/team")
+@needs(REVIEWER, saw="team")
+def team(service: Served) -> dict[str, Any]:
+    return standing.standing(service.workspace)
+
+
+@router.get("/training")
+@needs(REVIEWER)
+def training(service: Served) -> list[dict[str, Any]]:
+    return standing.training(service.workspace)
+
+
+@router.post("/models/{model}/promote")
+@needs(ADMIN, did="promoted")
+def promote(service: Served, who: Who, model: str, version: str, served: str = "") -> dict[str, str]:
+    """`served` is the version that the caller takes to be served now."""
+    versions, task = service.workspace.versions, task_named(model)
+    chosen, rival = versions.get(task, version), versions.get(task, served) if served else None
+    who.detail = chosen.id
+    # Refuses weights that are damaged.
+    model_of(chosen, torch.device("cpu"))
+    if chosen == rival or not versions.promote(task, chosen, rival):
+        raise Conflict(f"The served {task.name} version is {versions.served_id(task)} by now, so nothing was changed.")
+    return {"served": chosen.id}
+
+
+@router.post("/models/{model}/roll-back")
+@needs(ADMIN, did="rolled back")
+def roll_back(service: Served, who: Who, model: str, version: str, served: str) -> dict[str, str]:
+    """From `served` to `version`, so that the same request twice rolls back once."""
+    who.detail = service.workspace.versions.roll_back(task_named(model), (served, version)).id
+    return {"served": who.detail}

@@ -1,0 +1,148 @@
+"""The web page's own files, and what its clinician's view asks for."""
+
+from pathlib import Path
+from typing import Any
+
+from fastapi import Response, UploadFile
+from fastapi.responses import FileResponse
+
+from vessel_tumor.errors import NotFound
+from vessel_tumor.imaging.names import UNKNOWN, folded, titles
+from vessel_tumor.server.access import CLINICIAN, Who, guarded_router, needs
+from vessel_tumor.server.callers import Caller
+from vessel_tumor.server.dropped import SCANS, receive_batch
+from vessel_tumor.server.routes import Served
+from vessel_tumor.server.routes.viewer import MEDIA_TYPES
+from vessel_tumor.server.service import Service
+from vessel_tumor.tasks import VESSEL
+from vessel_tumor.workflows import inputs
+from vessel_tumor.workflows.findings import Findings
+from vessel_tumor.workflows.segment import segment, turn
+from vessel_tumor.workflows.showing import Shown, write_shown
+from vessel_tumor.workspace.cases import Case, View
+
+router = guarded_router(prefix="/app")
+FILES = {path.name: path for path in (Path(__file__).parents[1] / "page").iterdir() if path.suffix in MEDIA_TYPES}
+HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
+    "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    "Cache-Control": "no-cache",
+}
+MOST_LISTED = 50
+
+
+@router.get("/", include_in_schema=False)
+@router.get("/files/{name}", include_in_schema=False)
+@needs(CLINICIAN)
+def page_file(name: str = "index.html") -> FileResponse:
+    if name not in FILES:
+        raise NotFound("The page has no such file.")
+    return FileResponse(FILES[name], headers=HEADERS, media_type=MEDIA_TYPES[FILES[name].suffix])
+
+
+@router.get("/setting")
+@needs(CLINICIAN)
+def setting(service: Served, who: Who) -> dict[str, Any]:
+    return {"name": who.name, "role": str(who.role), "archive": bool(service.workspace.archive)}
+
+
+def _listed(case: Case, root: Path) -> dict[str, str]:
+    """A DICOM case's id is a UID, so people know it by its folder."""
+    path = case.sequences[case.reference].path
+    folder = path.parent.relative_to(root).as_posix() if case.study and path.is_relative_to(root) else "."
+    return {
+        "id": case.id,
+        "sequences": titles(list(case.sequences)) if case.reference != UNKNOWN else titles(VESSEL.sequences),
+        "folder": "" if folder == "." or folder.startswith(".") else folder.encode(errors="replace").decode(),
+    }
+
+
+@router.get("/cases")
+@needs(CLINICIAN, saw="case list")
+def cases(service: Served, search: str = "") -> dict[str, Any]:
+    """The first of those whose id, sequences or folder hold every word."""
+    studies, words = service.workspace.studies, folded(search).split()
+    rows = (_listed(case, studies.root) for case in studies.last_catalog.cases.values())
+    found = [row for row in rows if all(word in folded(" ".join(row.values())) for word in words)]
+    found.sort(key=lambda row: folded(row["id"]) != folded(search.strip()))
+    return {"total": len(found), "cases": found[:MOST_LISTED]}
+
+
+@router.post("/uploads")
+@needs(CLINICIAN, did="uploaded scans to the page")
+def begin_upload(service: Served, who: Who) -> dict[str, str]:
+    with service.workspace.dropped.new(who.name) as folder:
+        (folder / SCANS).mkdir()
+    return {"id": folder.name}
+
+
+@router.post("/uploads/{upload}")
+@needs(CLINICIAN)
+def add_to_upload(service: Served, who: Who, upload: str, files: list[UploadFile]) -> dict[str, str]:
+    receive_batch(files, service.workspace.dropped.open(who.name, upload))
+    return {"id": upload}
+
+
+@router.post("/results")
+@needs(CLINICIAN, did="segmented")
+def new_result(
+    service: Served, who: Who, case: str = "", upload: str = "", sequences: str = "", series: str = ""
+) -> dict[str, Any]:
+    """Of a stored case or an upload. An upload of several cases, with none named, gives them as `cases`."""
+    with service.drafter.interactive():
+        if not upload:
+            return _result(service, who, service.workspace.studies.view(case), None)
+        folder = service.workspace.dropped.open(who.name, upload)
+        catalog = inputs.catalog_of(folder / SCANS, inputs.stated_order(sequences), series)
+        if not case and len(catalog.cases) > 1:
+            return {"cases": [_listed(one, folder / SCANS) for one in catalog.cases.values()]}
+        view = catalog.view(case) if case else View(inputs.only_case(catalog, VESSEL))
+        # A sequence that is damaged or oddly named would otherwise just be missing.
+        unused = [f"{one.name_under(folder / SCANS)}: {one.reason}" for one in catalog.skipped]
+        return _result(service, who, view, folder) | {"unused": unused[: inputs.MOST_REASONS]}
+
+
+def _result(service: Service, who: Caller, view: View, upload: Path | None) -> dict[str, Any]:
+    workspace, task, who.subject = service.workspace, view.case.task, view.case.id
+    version = workspace.versions.get(task)
+    who.detail = f"{task.name} {version.id}{', uploaded' * bool(upload)}"
+    # What is cached of an upload goes when it does.
+    alignments = upload / "alignments" if upload else workspace.alignments
+    with workspace.results.new(who.name, view.case.id) as folder:
+        if upload:
+            result = segment(task, view, version, "auto", alignments)
+        else:
+            result = service.drafter.draft(task, view, version, "auto")
+        workspace.labels.note_draft(view.case, result.label)
+        with turn():
+            write_shown(folder, Findings.of(view, version, result, alignments), uploaded=bool(upload))
+        return Shown(folder).facts
+
+
+def _opened(service: Service, who: Caller, result: str) -> Shown:
+    shown = Shown(service.workspace.results.open(who.name, result))
+    who.subject, who.detail = shown.facts["case"], shown.facts["model_version"]
+    return shown
+
+
+@router.get("/results/{result}")
+@needs(CLINICIAN, saw="result")
+def facts(service: Served, who: Who, result: str) -> dict[str, Any]:
+    return _opened(service, who, result).facts
+
+
+@router.get("/results/{result}/picture")
+@needs(CLINICIAN, saw="result")
+def picture(
+    service: Served, who: Who, result: str, sequence: str, plane: str, index: int | None = None, overlay: bool = True
+) -> Response:
+    """A slice or, without an index, a projection."""
+    return Response(_opened(service, who, result).png(sequence, plane, index, overlay=overlay), media_type="image/png")
+
+
+@router.get("/results/{result}/files/{name}")
+@needs(CLINICIAN, did="downloaded result")
+def download(service: Served, who: Who, result: str, name: str) -> FileResponse:
+    path, saved_as = _opened(service, who, result).download(name)
+    who.detail += f" {name}"
+    return FileResponse(path, filename=saved_as, headers={"Cache-Control": "no-store"})

@@ -1,0 +1,102 @@
+"""How often the two notices are given: on ordinary scans that the starters have not seen, and on wrong ones."""
+
+import argparse
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import combinations
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import shifts
+from harness import SCANS, unpack
+from vessel_tumor.imaging.scan import Scan
+from vessel_tumor.learning.appearance import appearance_of, oddities, traits_of
+from vessel_tumor.learning.metrics import compared, mean_over_regions
+from vessel_tumor.tasks import TUMOR, VESSEL, Task
+from vessel_tumor.workflows import inputs
+from vessel_tumor.workflows.examples import Example, labelled_cases, read_example
+from vessel_tumor.workflows.notices import notices_of
+from vessel_tumor.workflows.segment import model_of
+from vessel_tumor.workspace.workspace import Workspace, visiting
+
+DRAWS = 500
+# Of the test patients, this many are also spoilt in each way.
+MADE_WRONG = 4
+Trial = tuple[Task, str, Scan, Example | None]
+
+
+def examples(task: Task, folder: Path) -> Iterator[Example]:
+    with visiting(folder) as workspace:
+        yield from (read_example(workspace, task, case) for case in labelled_cases(workspace, task))
+
+
+def noise_in(scan: Scan) -> Scan:
+    random = np.random.default_rng(0)
+    channels = (random.integers(20, 255, scan.grid.shape, np.uint8) * scan.tissue for _ in scan.channels)
+    return Scan(tuple(channels), scan.grid)
+
+
+def trials(data: Path) -> Iterator[Trial]:
+    for index, example in enumerate(examples(TUMOR, data / "glioma/test")):
+        scan = example.scan
+        yield TUMOR, "Test patients", scan, example
+        if index >= MADE_WRONG:
+            continue
+        for one, other in combinations(range(4), 2):
+            channels = list(scan.channels)
+            channels[one], channels[other] = channels[other], channels[one]
+            swap = f"{TUMOR.sequences[one]} and {TUMOR.sequences[other]} swapped"
+            yield TUMOR, swap, Scan(tuple(channels), scan.grid), example
+        yield TUMOR, "Noise in a brain's shape", noise_in(scan), None
+        yield VESSEL, "Skull-stripped T1", Scan(scan.channels[3:], scan.grid), None
+    (angiogram,) = examples(VESSEL, data / "mra/frangi")
+    yield VESSEL, "The third angiogram", angiogram.scan, None
+    for shift in shifts.VESSEL_SHIFTS["unclipped, 12-bit"], shifts.bias_field, shifts.noise:
+        yield VESSEL, "The same, as other scanners might give it", shift(angiogram).scan, None
+    yield VESSEL, "Noise in a head's shape", noise_in(angiogram.scan), None
+    for case in inputs.catalog_of(SCANS / "dicom.zip").cases.values():
+        if (scan := Scan.of({"tof": case.read()[case.reference]})).grid.spacing.max() < 3:
+            yield VESSEL, "Whole-head T1", scan, None
+
+
+def judge_starters(data: Path, workspace: Workspace) -> None:
+    outcomes = defaultdict(list)
+    for task, name, scan, example in trials(data):
+        version = workspace.versions.get(task, "starter")
+        prediction = model_of(version, torch.device("cpu")).segment(scan)
+        mask = prediction.labels.voxels
+        notices = notices_of(version.card, traits_of(task, scan), prediction.uncertainty, empty=not mask.any())
+        dice = mean_over_regions(task, compared(task, mask, example.label.voxels).dice()) if example else np.nan
+        outcomes[task.name, name].append(({notice["kind"] for notice in notices}, dice))
+        print(f"{task.name}, {name}: {outcomes[task.name, name][-1]}, {prediction.uncertainty:.2f}", flush=True)
+    print("| Model | Scans | Count | Unlike | Unsure | Either | Mean Dice |")
+    for (model, name), found in outcomes.items():
+        unlike, unsure = (sum(kind in kinds for kinds, _ in found) for kind in ("unlike", "unsure"))
+        either, dice = sum(bool(kinds) for kinds, _ in found), np.mean([dice for _, dice in found])
+        print(f"| {model} | {name} | {len(found)} | {unlike} | {unsure} | {either} | {dice:.2f} |")
+
+
+def judge_small_training_sets(data: Path) -> None:
+    pool = [traits_of(TUMOR, example.scan) for example in examples(TUMOR, data / "glioma/pool")]
+    random = np.random.default_rng(0)
+    for count in (1, 4, 10, len(pool) - 1):
+        orders = [random.permutation(len(pool)) for _ in range(DRAWS)]
+        odd = [bool(oddities(pool[order[-1]], appearance_of(pool[at] for at in order[:count]))) for order in orders]
+        print(f"After {count} of the pool, another of it is called unlike them in {np.mean(odd):.0%} of draws.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, help="the public scans, if they are unpacked already")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        data = args.data or unpack(Path(scratch), "glioma", "mra")
+        judge_small_training_sets(data)
+        judge_starters(data, Workspace(Path(scratch)))
+
+
+if __name__ == "__main__":
+    main()
