@@ -28,7 +28,7 @@ DESCRIPTIONS = {
 }
 
 
-def _python() -> Path:
+def nnunet_python() -> Path:
     if not (ENVIRONMENT / "bin/nnUNetv2_train").exists():
         subprocess.run([sys.executable, "-m", "venv", ENVIRONMENT], check=True)
         subprocess.run([ENVIRONMENT / "bin/pip", "install", "-r", HERE / "requirements.txt"], check=True)
@@ -59,7 +59,7 @@ def run_job(job: str, model: str, labelled: list[Patient], **order: Any) -> dict
             # Our requests are timed on the CPU.
             settings["CUDA_VISIBLE_DEVICES"] = ""
         result = Path(scratch, "result.json")
-        command = [_python(), HERE / "job.py", job, json.dumps(order, default=str), result]
+        command = [nnunet_python(), HERE / "job.py", job, json.dumps(order, default=str), result]
         subprocess.run(command, env=os.environ | folders | settings, check=True, stdout=sys.stderr)
         return json.loads(result.read_bytes())
 
