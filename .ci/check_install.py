@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import secrets
 import site
 import socket
 import subprocess
@@ -19,7 +20,7 @@ import requests
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 PACKAGE = "apps/vessel_tumor"
-PAGES = ("/app/", "/auth/login", "/ohif/", "/ohif/mode.js")
+PAGES = ("/app/", "/ohif/", "/ohif/mode.js")
 PATIENCE_SECONDS = 300
 # Root may write to anything. In a user namespace of its own it may not, and can still read a Python under /root.
 UNPRIVILEGED = ["unshare", "--map-user=1000", "--map-group=1000"] if os.geteuid() == 0 else []
@@ -97,8 +98,8 @@ class Installed:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self._port = probe.getsockname()[1]
 
-    def run(self, words: str) -> str:
-        return output_of(*self._command, *words.split(), **self._options)
+    def run(self, words: str, typed: str = "") -> str:
+        return output_of(*self._command, *words.split(), input=typed, **self._options)
 
     @contextmanager
     def serving(self, studies: str) -> Iterator[psutil.Process]:
@@ -148,6 +149,8 @@ def use(app: Installed) -> None:
         for page in PAGES:
             app.ask("GET", page)
         wait_for(lambda: is_training(app), "training to take a step")
+        app.run("users add studies admin1 --role admin", secrets.token_hex())
+        app.ask("GET", "/auth/login")
         processes = [server, *server.children(recursive=True)]
         server.terminate()
         wait_for(lambda: all(map(has_ended, processes)), "SIGTERM to end the server and its trainer")
