@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import socket
 import subprocess
@@ -59,6 +60,7 @@ class Server:
             self.port = probe.getsockname()[1]
         self.url = f"http://127.0.0.1:{self.port}"
         self.client = MONAILabelClient(self.url, tmpdir=str(scratch), client_id="user-xyz")
+        self.environment: dict[str, str] = {}
         self.log = scratch / "server.log"
         self.workspace = Path(conf.get("workspace") or default_workspace(studies))
         self.command = [*self._command(conf), "--host", "127.0.0.1", "--port", str(self.port)]
@@ -70,7 +72,8 @@ class Server:
 
     def __enter__(self) -> Self:
         # The monailabel script runs the first python on PATH.
-        environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+        path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+        environment = os.environ | {"PATH": path} | self.environment
         with self.log.open("ab") as log:
             self.process = subprocess.Popen(self.command, cwd=REPOSITORY, env=environment, stdout=log, stderr=log)
         deadline = time.monotonic() + START_SECONDS
@@ -86,6 +89,9 @@ class Server:
     def __exit__(self, *_: object) -> None:
         self.process.kill()
         self.process.wait()
+
+    def peak_gigabytes(self) -> float:
+        return int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())[0]) * 1024 / 1e9
 
     def add_account(self, name: str, role: str) -> str:
         """Its password is PASSWORD. Gives a personal token."""

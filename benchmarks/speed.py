@@ -1,6 +1,5 @@
 """Whole requests to the real server with the shipped starters, against peers timed in the same run. CPU only."""
 
-import re
 import statistics
 import time
 from collections.abc import Callable
@@ -38,10 +37,6 @@ def _seconds(work: Callable[[], object]) -> float:
 
 def _request(server: Server, model: str, case: str) -> float:
     return _seconds(lambda: server.client.infer(model, case, {"device": "cpu"}))
-
-
-def _peak_gigabytes(server: Server) -> float:
-    return int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[0]) * 1024 / 1e9
 
 
 def _examples(bench: Bench, task: Task, patients: list[Patient]) -> list[Example]:
@@ -93,7 +88,7 @@ def vessel_speed(bench: Bench) -> Result:
     add_scans(folder, [usual])
     with Server(folder, bench.fresh("client")) as server:
         # The first request also loads the model.
-        ours, gigabytes = _request(server, "vessel", "clinical"), _peak_gigabytes(server)
+        ours, gigabytes = _request(server, "vessel", "clinical"), server.peak_gigabytes()
         once, tenfold = _request(server, "vessel", usual.id), _request(server, "vessel", "tenfold")
     nnunet = peer.run_job("time_patches", "vessel", [Patient("clinical", [scan], label)], shape=CLINICAL_SHAPE[::-1])
     figures = [

@@ -4,8 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
+from fastapi.exception_handlers import http_exception_handler
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
 
 from vessel_tumor import __version__
 from vessel_tumor.errors import ArchiveFault, Busy, Conflict, Forbidden, NotFound, NotSignedIn, Refusal, TooLarge
@@ -63,6 +65,12 @@ async def _failed(request: Request, error: Exception) -> JSONResponse:
     return JSONResponse({"detail": f"The server failed: {failure_reason(error)}"}, 500)
 
 
+async def _stopped(request: Request, error: Exception) -> Response:
+    """FastAPI calls an upload malformed if it found no room for it."""
+    assert isinstance(error, HTTPException)
+    return await (_failed(request, error) if disk_is_full(error) else http_exception_handler(request, error))
+
+
 def create_api(service: Service, info: Callable[[], dict[str, Any]]) -> FastAPI:
     # FastAPI's own routes would be open to all, and its documentation pages load scripts from other hosts.
     api = FastAPI(title="vessel-tumor", version=__version__, openapi_url=None)
@@ -70,6 +78,7 @@ def create_api(service: Service, info: Callable[[], dict[str, Any]]) -> FastAPI:
     api.add_middleware(Guard, callers=service.callers)
     api.add_exception_handler(Refusal, _refused)
     api.add_exception_handler(RequestValidationError, _malformed)
+    api.add_exception_handler(HTTPException, _stopped)
     api.add_exception_handler(Exception, _failed)
     for module in ROUTES:
         api.include_router(module.router)

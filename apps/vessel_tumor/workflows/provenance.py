@@ -51,7 +51,10 @@ def record_label(workspace: Workspace, case: Case, tag: str, label: Label, sent:
                 notes.append("They were added to the case's label.")
             tag = FINAL if stored.checked is None else PARTIAL
         workspace.labels.save(case, tag, stored, info)
-    workspace.reservations.release(case.id)
+    held = workspace.reservations.current().get(case.id)
+    # A few slices from a colleague do not finish the case, so it must not go to a third person meanwhile.
+    if tag == FINAL or not (held and held.annotator and annotator) or held.annotator == annotator:
+        workspace.reservations.release(case.id)
     shown = label.volume.voxels
     if label.checked is not None and "checked_slices" not in sent:
         # Slicer still holds the dabs, and only the answer to a click on a framed mask clears them.
