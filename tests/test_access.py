@@ -45,7 +45,8 @@ ROUTES = {
         POST /scoring/{method}, DELETE /scoring/, GET /model/info/{model}""",
     Role.ADMIN: """
         DELETE /datastore/, DELETE /datastore/image, GET /datastore/dataset, GET /logs/, GET /audit/,
-        GET /model/{model}, PUT /model/{model}, DELETE /model/{model}""",
+        GET /model/{model}, PUT /model/{model}, DELETE /model/{model}, GET /model/file/{model},
+        GET /patient, DELETE /patient""",
 }
 LEAST = {tuple(route.split()): role for role, routes in ROUTES.items() for route in routes.split(",")}
 ELSEWHERE = "192.0.2.7"
