@@ -160,6 +160,7 @@ def delete(args: argparse.Namespace) -> int:
     if not (args.yes or _confirmed()):
         raise Refusal("Nothing was deleted. Confirm it, or add --yes.")
     deletion.delete(workspace, patient, own_files=args.scans)
+    workspace.clear_debris()
     for case_id in patient.ids:
         workspace.audit.record(operator(), "deleted patient", case_id, "with scans" * args.scans)
     print("Deleted.")

@@ -18,8 +18,8 @@ from vessel_tumor.workflows.patients import Patient, names_them
 from vessel_tumor.workspace import stock
 from vessel_tumor.workspace.debris import remove
 from vessel_tumor.workspace.deleted import Kind, Marks
-from vessel_tumor.workspace.files import UNFINISHED, remove_idle, replacing
-from vessel_tumor.workspace.listing import list_files
+from vessel_tumor.workspace.files import UNFINISHED, replacing, sha256
+from vessel_tumor.workspace.listing import list_files, stamp_of
 from vessel_tumor.workspace.shelf import folder_name
 from vessel_tumor.workspace.workspace import Workspace
 
@@ -52,11 +52,9 @@ class Traces:
 def traces_of(workspace: Workspace, marks: Marks) -> Traces:
     root, folder, read = workspace.root, workspace.folder, workspace.database.read
     listing = list_files(root, folder)
-    scans, uploads = (
-        marks.files_among(listing, root, ("file",)),
-        {root / name for name, _ in read("SELECT * FROM uploads")},
-    )
-    files = {*_label_files(workspace, marks), *_kept_files(workspace, marks), *(scans & uploads)}
+    scans, sent = marks.files_among(listing, root, ("file",)), dict(read("SELECT * FROM uploads"))
+    uploads = {file for file in scans if file.parent == root and file.name in sent and sent[file.name] == sha256(file)}
+    files = {*_label_files(workspace, marks), *_kept_files(workspace, marks), *uploads}
     files |= {file for file in folder.glob("trash/*/*") if names_them(file, marks)}
     files |= {copy for copy in folder.glob("archive/*") if marks.has("uid", copy.name)}
     caches = (*folder.glob("drafts/*"), *folder.glob("page/results/*"))
@@ -140,7 +138,6 @@ def delete(workspace: Workspace, patient: Patient, *, own_files: bool) -> None:
         ):
             remove(cache)
         _sweep(workspace, patient.marks)
-    workspace.clear_debris()
 
 
 def _drop_reports(connection: sqlite3.Connection, ids: list[str]) -> None:
@@ -183,7 +180,6 @@ def _sweep(workspace: Workspace, marks: Marks) -> None:
     # Freed pages keep what they held.
     workspace.database.read("VACUUM")
     workspace.dicom_index.forget(marks, workspace.root)
-    remove_idle(workspace.scratch, SETTLING_SECONDS)
     workspace.studies.refresh()
 
 
@@ -194,5 +190,9 @@ def follow_up(workspace: Workspace) -> None:
         with suppress(Timeout), workspace.no_deletion().acquire(timeout=0):
             for cache in (cache for pattern in NAMELESS for cache in workspace.folder.glob(pattern)):
                 remove(cache)
+            for left in workspace.scratch.iterdir():
+                # A later run's folder may be as old, and holds nothing of theirs.
+                if left.name != "training" and (stamp := stamp_of(left)) and stamp[1] < before * 1e9:
+                    remove(left)
             _sweep(workspace, marks)
             workspace.deletions.settle(before)

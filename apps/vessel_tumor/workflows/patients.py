@@ -10,12 +10,14 @@ from vessel_tumor.errors import ArchiveFault, NotFound, Refusal
 from vessel_tumor.imaging.formats import split_name
 from vessel_tumor.imaging.names import folded, parse_name, words
 from vessel_tumor.tasks import TASKS
+from vessel_tumor.workspace import datasets
 from vessel_tumor.workspace.cases import Case, Study, task_of
 from vessel_tumor.workspace.catalog import Catalog
 from vessel_tumor.workspace.deleted import Kind, Marks, mark
 from vessel_tumor.workspace.dicom_cases import case_id, uid_as_name
 from vessel_tumor.workspace.groups import Group
 from vessel_tumor.workspace.shelf import folder_name
+from vessel_tumor.workspace.stock import STOCK_INDEX
 from vessel_tumor.workspace.workspace import Workspace
 
 PATIENT_ID, STUDY_UID = "00100020", "0020000D"
@@ -36,7 +38,11 @@ def patient_of(workspace: Workspace, names: Sequence[str], *, lookalikes: bool =
     """With `lookalikes`, those count as theirs."""
     catalog = workspace.studies.refresh()
     ids = {found for name in names for found in _certainly_with(catalog, _id_of(workspace, catalog, name))}
-    alike = {name: why for one in sorted(ids) for name, why in _lookalikes(workspace, catalog, one) if name not in ids}
+    former = _former_cases(workspace, catalog, ids)
+    ids |= former & {split_name(file.name)[0] for file in workspace.folder.glob("trash/*/*")}
+    alike = dict.fromkeys(sorted(former), "it is named alike, and its scans are gone")
+    alike |= {name: why for one in sorted(ids) for name, why in _lookalikes(workspace, catalog, one)}
+    alike = {name: why for name, why in alike.items() if name not in ids}
     if lookalikes:
         ids, alike = ids.union(*(_certainly_with(catalog, name) for name in alike)), {}
     patient = Patient(sorted(ids), alike)
@@ -50,15 +56,30 @@ def _id_of(workspace: Workspace, catalog: Catalog, name: str) -> str:
     with suppress(Refusal):
         return catalog.view(name).case.id
     with suppress(Refusal):
-        return case_id(catalog.study(name).uid, TASKS["tumor"])
-    query = "SELECT id FROM case_ids UNION SELECT case_id FROM label_history UNION SELECT case_id FROM label_info"
-    known = [*catalog.groups, *(stored for (stored,) in workspace.database.read(query))]
-    if found := next((stored for stored in known if folded(stored) == folded(name)), None):
+        return uid_as_name(catalog.study(name).uid)
+    if found := next((stored for stored in _known_ids(workspace) if folded(stored) == folded(name)), None):
         return found
     filed = any(folded(name) in workspace.labels.files(tag) for tag in workspace.labels.tags())
     if filed or workspace.deletions.has("case", name):
         return name
     raise NotFound(f"There is no case {name!r} in the studies, and no label or history of one.")
+
+
+def _known_ids(workspace: Workspace) -> list[str]:
+    query = "SELECT id FROM case_ids UNION SELECT case_id FROM label_history UNION SELECT case_id FROM label_info"
+    return [stored for (stored,) in workspace.database.read(query)]
+
+
+def _former_cases(workspace: Workspace, catalog: Catalog, ids: set[str]) -> set[str]:
+    people = {_named_in(name) for name in ids} - {()}
+    gone = {*_known_ids(workspace)} - catalog.groups.keys() - catalog.cases.keys()
+    return {name for name in gone if _named_in(name) in people}
+
+
+def _named_in(name: str) -> tuple[str, ...]:
+    with suppress(Refusal):
+        return words(parse_name(name).patient)
+    return ()
 
 
 def _study_ids(uid: str) -> list[str]:
@@ -191,7 +212,10 @@ def _strays(workspace: Workspace, catalog: Catalog, own: Group) -> Iterator[Path
     alone = own.folder != workspace.root and all(_person(group) == _person(own) for group in neighbours)
     longer = [_person(group) for group in neighbours if len(_person(group)) > len(_person(own))]
     others = {file for group in catalog.groups.values() for file in group.files}
-    for file in (entry.path for entry in catalog.skipped if entry.path.parent == own.folder):
+    skipped = (entry.path for entry in catalog.skipped)
+    beside = [file for file in skipped if own.folder == file.parent or own.folder / "labels" == file.parent.parent]
+    sidecars = [file for file in own.folder.glob("[!.]*.json") if file.name not in (datasets.FILE_NAME, STOCK_INDEX)]
+    for file in (*beside, *sidecars):
         name = words(split_name(file.name)[0])
         named = name[: len(_person(own))] == _person(own) and all(name[: len(other)] != other for other in longer)
         if file not in others and ((alone and not own.patient) or named):

@@ -7,6 +7,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from vessel_tumor.errors import Refusal
+from vessel_tumor.workspace import datasets
 from vessel_tumor.workspace.bundles import Manifest, packing
 from vessel_tumor.workspace.database import LOCK_WAIT_SECONDS
 from vessel_tumor.workspace.listing import list_files
@@ -43,7 +44,8 @@ def back_up(workspace: Workspace, path: Path, *, scans: bool) -> Manifest:
                 raise Refusal(f"The name of {name!r} is not in UTF-8. Rename it.")
             # It may have been withdrawn meanwhile.
             with suppress(FileNotFoundError):
-                packer.add(name, file)
+                if name not in packer.manifest.files:
+                    packer.add(name, file)
     return packer.manifest
 
 
@@ -62,7 +64,7 @@ def _snapshot(workspace: Workspace, staging: Path) -> None:
 def _mirror(source: Path, target: Path, copied: dict[Path, object]) -> dict[Path, object]:
     """Gives the state that each file had before it was copied."""
     states: dict[Path, object] = {}
-    for file in _visible_files(source):
+    for file in list_files(source):
         with suppress(FileNotFoundError):
             status = file.stat()
             if copied.get(file) != (state := (status.st_ino, status.st_size, status.st_mtime_ns)):
@@ -73,10 +75,6 @@ def _mirror(source: Path, target: Path, copied: dict[Path, object]) -> dict[Path
     for file in copied.keys() - states.keys():
         (target / file.relative_to(source)).unlink()
     return states
-
-
-def _visible_files(folder: Path) -> list[Path]:
-    return [file for file in list_files(folder) if file.is_relative_to(folder)]
 
 
 def _copy_database(source: Path, target: Path) -> None:
@@ -95,7 +93,7 @@ def _lasting_files(workspace: Workspace, scans: bool) -> Iterator[tuple[str, Pat
     listing = list_files(root, folder)
     deleted = workspace.deletions.marks().files_among(listing, root)
     for file in sorted(listing.keys() - deleted):
-        wanted = scans or file in among_scans or file.name in (STOCK_INDEX, "dataset.json")
+        wanted = scans or file in among_scans or file.name in (STOCK_INDEX, datasets.FILE_NAME)
         if wanted and file.is_relative_to(root) and file.is_file():
             yield f"{STUDIES}/{file.relative_to(root).as_posix()}", file
     if scans and isinstance(workspace.location, Path) and workspace.location != root:

@@ -105,7 +105,7 @@ class Bundle:
         with _as_sentence():
             require_credible(total, sum(entry.compress_size for entry in entries))
         if not 0 < (size := self.sizes.pop(MANIFEST, 0)) <= LONGEST_LIST[kind]:
-            raise Refusal(f"It is not a {kind} file of vessel-tumor.")
+            raise Refusal(f"It is cut short, or not a {kind} file of vessel-tumor.")
         try:
             with archive.open(MANIFEST) as stream:
                 self.manifest = Manifest.model_validate_json(stream.read(size))
@@ -122,6 +122,8 @@ class Bundle:
         with self._archive.open(name) as source, path.open("xb") as target:
             if _copied(source, target) != member.sha256:
                 raise Refusal(f"{name} in it was changed or damaged: its checksum differs.")
+            target.flush()
+            os.fsync(target.fileno())
         os.utime(path, ns=(member.modified_ns, member.modified_ns))
 
 

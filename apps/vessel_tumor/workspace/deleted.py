@@ -51,9 +51,14 @@ def require_not_deleted(connection: sqlite3.Connection, case_id: str) -> None:
 class Deletions:
     def __init__(self, database: Database) -> None:
         self._database = database
+        self._all: tuple[object, Marks] = None, NOBODY
 
     def marks(self) -> Marks:
-        return self._marks("")
+        # Every listing asks, and a DICOM patient has thousands.
+        state, (known, marks) = self._database.read("SELECT count(*), max(at) FROM deleted"), self._all
+        if state != known:
+            self._all = state, (marks := self._marks(""))
+        return marks
 
     def has(self, kind: Kind, text: str) -> bool:
         return bool(self._database.read("SELECT 1 FROM deleted WHERE digest = ?", mark(kind, text)))

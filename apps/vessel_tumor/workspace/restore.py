@@ -1,4 +1,4 @@
-"""A backup as a workspace again. It replaces no file, and the index comes last, so it can be repeated if cut off."""
+"""A backup as a workspace again. All of it is checked before any is put in place, and it replaces no file."""
 
 import filecmp
 import json
@@ -17,8 +17,9 @@ from vessel_tumor.workspace import accounts
 from vessel_tumor.workspace.backup import STUDIES, WORKSPACE, ZIP, kind_of
 from vessel_tumor.workspace.bundles import PRIVATE, Manifest, opened
 from vessel_tumor.workspace.database import Database, now
-from vessel_tumor.workspace.files import UNFINISHED, replacing
+from vessel_tumor.workspace.files import UNFINISHED, replacing, sync_folder
 from vessel_tumor.workspace.label_folder import LabelFolder
+from vessel_tumor.workspace.listing import WORKSPACE_NAME
 from vessel_tumor.workspace.locations import Location, default_workspace, require_usable
 from vessel_tumor.workspace.workspace import ACCOUNTS, INDEX
 
@@ -35,14 +36,15 @@ def restore(file: Path, studies: Location, folder: Path | None = None) -> Restor
         require_usable(studies)
     elif kind == "folder" and studies.is_file():
         raise Refusal(f"{studies} is a file, and no zip.")
-    folder = folder or default_workspace(studies)
+    # The zip may not be there yet.
+    folder = folder or (Path(f"{studies}{WORKSPACE_NAME}") if kind == "zip" else default_workspace(studies))
     root = studies if isinstance(studies, Path) and kind == "folder" else folder / STUDIES
-    if folder.exists() and any(folder.iterdir()):
+    if _is_in_use(folder):
         raise Conflict(
             f"{folder} exists, and may hold newer work or be a running server's. "
             "Restore to another place, or stop the server and move that folder away."
         )
-    nearest = next(place for place in folder.absolute().parents if place.exists())
+    nearest = next(place for place in (folder, *folder.absolute().parents) if place.exists())
     with (
         opened(file, "backup", shutil.disk_usage(nearest).free) as bundle,
         tempfile.TemporaryDirectory(dir=nearest, prefix=UNFINISHED) as passing,
@@ -63,10 +65,12 @@ def restore(file: Path, studies: Location, folder: Path | None = None) -> Restor
             (staging / STUDIES).rename(staging / WORKSPACE / STUDIES)
         if isinstance(studies, Path) and ZIP in manifest.files and not _place(staging / ZIP, studies):
             kept.append(studies)
-        if kind != "folder":
-            (staging / WORKSPACE).chmod(0o700)
-        _place_workspace(staging / WORKSPACE, folder)
+        _place_workspace(staging / WORKSPACE, folder, private=kind != "folder")
     return Restored(manifest, kept)
+
+
+def _is_in_use(folder: Path) -> bool:
+    return any(not entry.name.startswith((UNFINISHED, "lost+found")) for entry in folder.glob("*"))
 
 
 def _require_fitting(manifest: Manifest, studies: Location) -> None:
@@ -130,13 +134,15 @@ def _disown(index: Database, labels: list[Path]) -> None:
                 )
 
 
-def _place_workspace(staged: Path, folder: Path) -> None:
+def _place_workspace(staged: Path, folder: Path, *, private: bool) -> None:
     for version in staged.glob("models/*/*/*"):
         version.chmod(0o444)
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    os.sync()
-    try:
-        # Fails if a server has begun to use the place meanwhile.
-        staged.rename(folder)
-    except OSError as error:
-        raise Conflict(f"The workspace could not be put at {folder}: {error.strerror}.") from None
+    if _is_in_use(folder):
+        raise Conflict(f"Another program has begun to use {folder}. Stop it, move that folder away, and try again.")
+    folder.mkdir(parents=True, exist_ok=True)
+    if private:
+        folder.chmod(0o700)
+    # The folder itself may be a mounted volume, so its entries are moved. No index opens without its accounts.
+    for entry in sorted(staged.iterdir(), key=lambda entry: (entry.name == INDEX, entry.name != ACCOUNTS)):
+        entry.rename(folder / entry.name)
+    sync_folder(folder)
