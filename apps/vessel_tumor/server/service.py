@@ -1,6 +1,7 @@
 """The parts of one running server, wired together."""
 
 import logging
+import shlex
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
@@ -123,7 +124,12 @@ def started_service(studies: str, conf: dict[str, str]) -> Service:
         logger.info("The workspace is %s", workspace.folder)
         watch_archive(workspace)
     if not service.callers.need_accounts():
-        logger.info("There are no accounts, so only this machine is answered. `vessel-tumor users add` makes one.")
+        place = shlex.join([str(workspace.location), *(["--workspace", str(workspace.folder)] if folder else [])])
+        logger.info(
+            "There are no accounts, so only this machine is answered. To make the first: "
+            "vessel-tumor users add %s NAME --role admin",
+            place,
+        )
     service.start_background_work()
     catalog = workspace.studies.catalog
     logger.info("%d cases; %d files skipped (`vessel-tumor check` says why)", len(catalog.cases), len(catalog.skipped))
