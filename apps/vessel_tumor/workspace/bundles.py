@@ -122,8 +122,6 @@ class Bundle:
         with self._archive.open(name) as source, path.open("xb") as target:
             if _copied(source, target) != member.sha256:
                 raise Refusal(f"{name} in it was changed or damaged: its checksum differs.")
-            target.flush()
-            os.fsync(target.fileno())
         os.utime(path, ns=(member.modified_ns, member.modified_ns))
 
 

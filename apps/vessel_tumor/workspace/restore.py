@@ -17,7 +17,7 @@ from vessel_tumor.workspace import accounts
 from vessel_tumor.workspace.backup import STUDIES, WORKSPACE, ZIP, kind_of
 from vessel_tumor.workspace.bundles import PRIVATE, Manifest, opened
 from vessel_tumor.workspace.database import Database, now
-from vessel_tumor.workspace.files import UNFINISHED, replacing, sync_folder
+from vessel_tumor.workspace.files import UNFINISHED, unfinished
 from vessel_tumor.workspace.label_folder import LabelFolder
 from vessel_tumor.workspace.listing import WORKSPACE_NAME
 from vessel_tumor.workspace.locations import Location, default_workspace, require_usable
@@ -58,6 +58,8 @@ def restore(file: Path, studies: Location, folder: Path | None = None) -> Restor
             _revoke_tokens(staging / WORKSPACE / ACCOUNTS)
         except sqlite3.DatabaseError as error:
             raise Refusal(f"The backup's index or accounts cannot be opened: {error}.") from None
+        # Many times quicker than a flush for each file.
+        os.sync()
         kept = []
         if kind == "folder":
             kept = _place_studies(staging / STUDIES, root, index)
@@ -96,8 +98,7 @@ def _place(file: Path, target: Path) -> bool:
     """False if another file is there."""
     if os.path.lexists(target):
         return target.is_file() and filecmp.cmp(file, target, shallow=False)
-    with replacing(target) as partial:
-        shutil.move(file, partial)
+    Path(shutil.move(file, unfinished(target))).rename(target)
     return True
 
 
@@ -145,4 +146,4 @@ def _place_workspace(staged: Path, folder: Path, *, private: bool) -> None:
     # The folder itself may be a mounted volume, so its entries are moved. No index opens without its accounts.
     for entry in sorted(staged.iterdir(), key=lambda entry: (entry.name == INDEX, entry.name != ACCOUNTS)):
         entry.rename(folder / entry.name)
-    sync_folder(folder)
+    os.sync()
