@@ -61,6 +61,7 @@ def _single_files() -> Iterator[Sample]:
         return Sample(f"DICOM {title}", "scan.dcm", content, cause)
 
     def enhanced(**tags: Any) -> bytes:
+        """Of a study of its own, so that it does not pass for a copy of another sample."""
         return slices(enhanced=True, **tags).popitem()[1]
 
     whole, deflated = enhanced(), enhanced(transfer_syntax=uid.DeflatedExplicitVRLittleEndian)
@@ -68,10 +69,10 @@ def _single_files() -> Iterator[Sample]:
         yield sample(f"cut at byte {kept}", f"{CUT}|holds no image", whole[:kept])
     yield sample("that is a NIfTI", "not DICOM", nifti())
     yield Sample("DICOM named .nii", "scan.nii", whole, "that of a .dcm file")
-    yield sample("of 25,000,000,000 voxels", "the limit", edited(whole, Rows=65535, Columns=65535))
-    yield sample("with more rows than pixels", "do not fill", edited(whole, Rows=4000))
-    yield sample("of 2,000,000,000 frames", "the limit", edited(whole, NumberOfFrames=2 * 10**9))
-    yield sample("that is blank", "blank", edited(whole, PixelData=bytes(2 * SCAN[..., :6].size)))
+    yield sample("of 25,000,000,000 voxels", "the limit", edited(enhanced(), Rows=65535, Columns=65535))
+    yield sample("with more rows than pixels", "do not fill", edited(enhanced(), Rows=4000))
+    yield sample("of 2,000,000,000 frames", "the limit", edited(enhanced(), NumberOfFrames=2 * 10**9))
+    yield sample("that is blank", "blank", edited(enhanced(), PixelData=bytes(2 * SCAN[..., :6].size)))
     yield sample("that inflates to 2 GiB", EXPANDS, _signature(deflated) + deflated_zeros())
     yield sample("with zeros for tags", "damaged", _signature(whole) + bytes(1 << 24))
     yield sample("with a tag of 4 GB", f"{CUT}|holds no image", whole[:144] + b"\2\0\1\0OB\0\0\xf0\xff\xff\xff")
@@ -80,10 +81,10 @@ def _single_files() -> Iterator[Sample]:
         ("JPEG-LS", uid.JPEGLSLossless),
         ("JPEG 2000", uid.JPEG2000Lossless),
     ):
-        packed = enhanced(transfer_syntax=syntax)
-        yield sample(f"in {name} with 2 GB stated", EXPANDS, edited(packed, Rows=13000, Columns=13000))
-        yield sample(f"in {name} with 65,528 bits", "bits", edited(packed, BitsAllocated=65528))
-        yield sample(f"in {name} with noise for pixels", CUT, edited(packed, PixelData=encapsulate([b"no" * 99] * 6)))
+        packed = partial(enhanced, transfer_syntax=syntax)
+        yield sample(f"in {name} with 2 GB stated", EXPANDS, edited(packed(), Rows=13000, Columns=13000))
+        yield sample(f"in {name} with 65,528 bits", "bits", edited(packed(), BitsAllocated=65528))
+        yield sample(f"in {name} with noise for pixels", CUT, edited(packed(), PixelData=encapsulate([b"no" * 99] * 6)))
 
 
 def _series() -> Iterator[Sample]:

@@ -19,7 +19,8 @@ class Sample:
     # A regular expression.
     cause: str
     # A `scan` is also tried as a label. An `unfit scan` is a sound file, which may be stored but not segmented.
-    role: Literal["scan", "unfit scan", "label", "seg", "model"] = "scan"
+    # A `blank` is no scan and no finished label, but clicks may start from it.
+    role: Literal["scan", "unfit scan", "blank", "label", "seg", "model"] = "scan"
     model: str = "vessel"
     # Sound files that go with it.
     beside: Mapping[str, bytes] = field(default_factory=dict, repr=False)

@@ -100,7 +100,7 @@ def _in_every_format() -> Iterator[Sample]:
         if extension != ".nii":
             yield Sample(f"{extension} with changed bytes", name, flipped(whole), CUT)
         yield Sample(f"text as {extension}", name, b"<html>Please sign in</html>\n" * 50, "wrongly named|is not a")
-        yield Sample(f"blank {extension}", name, write(0 * SCAN), "blank|empty|only label a TIFF")
+        yield Sample(f"blank {extension}", name, write(0 * SCAN), "blank|empty", "blank")
         for value in (np.nan, np.inf):
             yield Sample(f"{extension} of {value}", name, write(np.full(SHAPE, value, np.float32)), "only NaN")
         for other in (other for other in WRITERS if other != extension):
