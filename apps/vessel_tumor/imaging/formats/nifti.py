@@ -2,6 +2,9 @@
 
 import gzip
 import math
+from copy import deepcopy
+from dataclasses import replace
+from functools import lru_cache
 from io import BufferedIOBase
 from pathlib import Path
 from typing import Any
@@ -28,12 +31,16 @@ def _open(path: Path) -> BufferedIOBase:
     return gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")
 
 
-def _parsed(stream: BufferedIOBase) -> tuple[nib.Nifti1Image, nib.Nifti1Header]:
-    """Reads up to the voxels. Gives the image without them, and the header as it was before nibabel mended it."""
-    start = stream.read(nib.Nifti2Header.sizeof_hdr)
+def _kind(start: bytes) -> type[nib.Nifti1Image]:
     kinds = (kind for kind in (nib.Nifti1Image, nib.Nifti2Image) if kind.header_class.may_contain_header(start))
     if not (kind := next(kinds, None)):
         raise Refusal("it is not a NIfTI volume, or it is cut short")
+    return kind
+
+
+def _front(stream: BufferedIOBase) -> bytes:
+    """Reads up to the voxels."""
+    kind = _kind(start := stream.read(nib.Nifti2Header.sizeof_hdr))
     stated = kind.header_class(start[: kind.header_class.sizeof_hdr], check=False)
     if not stated["vox_offset"] and stated["magic"] == stated.pair_magic:
         raise Refusal("its voxels are in another file; save it as one .nii")
@@ -41,7 +48,7 @@ def _parsed(stream: BufferedIOBase) -> tuple[nib.Nifti1Image, nib.Nifti1Header]:
     stated["vox_offset"] = offset = max(stated.get_data_offset(), stated.single_vox_offset)
     require_short_header(offset)
     stream.seek(stated.sizeof_hdr)
-    return kind.from_bytes(stated.binaryblock + stream.read(offset - stated.sizeof_hdr)), stated
+    return stated.binaryblock + stream.read(offset - stated.sizeof_hdr)
 
 
 def _is_sheared(affine: np.ndarray) -> bool:
@@ -65,7 +72,16 @@ def _affine(header: nib.Nifti1Header, stated: nib.Nifti1Header) -> np.ndarray:
 
 def read_header(path: Path) -> Header:
     with _open(path) as stream:
-        image, stated = _parsed(stream)
+        header = _header_in(_front(stream))
+    return replace(header, notes=deepcopy(header.notes))
+
+
+# Parsing is most of the time that a large folder takes to open, and a case's sequences often have the same header.
+@lru_cache(maxsize=4)
+def _header_in(front: bytes) -> Header:
+    kind = _kind(front)
+    # nibabel mends the image's own.
+    image, stated = kind.from_bytes(front), kind.header_class(front[: kind.header_class.sizeof_hdr], check=False)
     header = image.header
     require_volume(image.shape)
     comments = (part.content.decode(errors="replace") for part in header.extensions if part.get_code() == 6)
@@ -76,7 +92,8 @@ def read_header(path: Path) -> Header:
 
 def read_voxels(path: Path) -> np.ndarray:
     with _open(path) as stream:
-        stored: Any = _parsed(stream)[0].dataobj
+        front = _front(stream)
+        stored: Any = _kind(front).from_bytes(front).dataobj
         content = exactly(stream, math.prod(stored.shape) * stored.dtype.itemsize, padding=MOST_PADDING)
     voxels = np.frombuffer(content, stored.dtype).reshape(stored.shape, order="F")
     voxels = apply_read_scaling(voxels, stored.slope, stored.inter)
