@@ -19,6 +19,7 @@ from vessel_tumor.server.service import Service
 from vessel_tumor.tasks import TUMOR
 from vessel_tumor.workflows import deletion
 from vessel_tumor.workflows.options import ServerOptions
+from vessel_tumor.workflows.patients import patient_of
 from vessel_tumor.workflows.submit import add_scan, remove_scan
 from vessel_tumor.workspace.cards import CaseUse
 from vessel_tumor.workspace.runs import Run
@@ -110,6 +111,19 @@ def test_a_longer_id_is_another_patient(used, studies, run):
     run("delete", studies, NEIGHBOUR, "--scans", "--yes")
     assert list(used.studies.catalog.cases) == [GONE] and np.array_equal(counted(used, GONE, GRID), classes(21))
     assert len(used.labels.history(used.studies.view(GONE).case, "final")) == 2
+
+
+def test_a_person_decides_on_cases_that_only_may_be_theirs(studies, run):
+    for seed, name in enumerate(
+        ("sub-01/ses-1/sub-01_ses-1", "sub-01/ses-2/sub-01_ses-2", "sub-010/sub-010", "a/p1", "b/p1")
+    ):
+        save(studies / f"{name}_flair.nii.gz", noise(seed))
+    shutil.copy(studies / "a/p1_flair.nii.gz", studies / "copy9_flair.nii.gz")
+    run("delete", studies, "sub-01_ses-1", "--yes")
+    assert "--only" in run("delete", studies, "a", "--yes", status=1)
+    assert patient_of(Workspace(studies), ["a"]).lookalikes.keys() == {"b", "copy9"}
+    run("delete", studies, "a", "--only", "--yes")
+    assert Workspace(studies).studies.catalog.cases.keys() == {"sub-010", "b", "copy9"}
 
 
 def test_nothing_goes_unconfirmed_or_during_training(used, studies, run, monkeypatch):

@@ -1,13 +1,16 @@
 """Who is meant by a case id: their cases and files, and the digests that they will be known by once deleted."""
 
+import filecmp
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
 
 from vessel_tumor.errors import ArchiveFault, NotFound, Refusal
 from vessel_tumor.imaging.formats import split_name
+from vessel_tumor.imaging.geometry import same_voxels
 from vessel_tumor.imaging.names import folded, parse_name, words
 from vessel_tumor.tasks import TASKS
 from vessel_tumor.workspace import datasets
@@ -127,7 +130,12 @@ def _lookalikes(workspace: Workspace, catalog: Catalog, name: str) -> Iterator[t
                 yield other, "its files name the same patient"
             elif not own.patient and own.folder != workspace.root and group.folder.is_relative_to(own.folder):
                 yield other, "it lies in the same folder"
-    if not (case := catalog.cases.get(name)) or not case.study:
+    if not (case := catalog.cases.get(name)):
+        return
+    yield from (
+        (other.id, "it seems a copy of their scan") for other in catalog.cases.values() if _is_copy(case, other)
+    )
+    if not case.study:
         return
     if workspace.archive:
         yield from _same_in_archive(workspace, catalog, case.study)
@@ -135,6 +143,15 @@ def _lookalikes(workspace: Workspace, catalog: Catalog, name: str) -> Iterator[t
         for other, candidate in catalog.cases.items():
             if candidate.study and _patient_digest(candidate) == digest:
                 yield other, "it has the same patient's ID, name and birth date"
+
+
+def _is_copy(case: Case, other: Case) -> bool:
+    """Files may share a template's grid, so their bytes decide. A scanner's grid marks a conversion of its DICOM."""
+    pairs = list(product(case.sequences.values(), other.sequences.values()))
+    if case.study or other.study:
+        converted = not (case.study and other.study) and case.fetched and other.fetched
+        return converted and any(same_voxels(own.header.grid, theirs.header.grid) for own, theirs in pairs)
+    return any(filecmp.cmp(own.path, theirs.path, shallow=False) for own, theirs in pairs)
 
 
 def _patient_digest(case: Case) -> str | None:
