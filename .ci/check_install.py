@@ -92,7 +92,8 @@ class Installed:
 
     def __init__(self, environment: Path, home: Path) -> None:
         self._command = [*UNPRIVILEGED, str(environment / "bin" / "vessel-tumor")]
-        self._options: dict[str, Any] = {"cwd": home, "env": {"HOME": str(home), "USER": "user", "PATH": os.defpath}}
+        variables = {"HOME": str(home), "USER": "user", "PATH": os.defpath, "OMP_NUM_THREADS": "1"}
+        self._options: dict[str, Any] = {"cwd": home, "env": variables}
         self._session = requests.Session()
         self._session.trust_env = False
         with socket.create_server(("127.0.0.1", 0)) as probe:
