@@ -32,6 +32,9 @@ ROUTES = {
         POST /auth/logout, POST /auth/password, POST /auth/address, POST /auth/revoke,
         POST /infer/{model}, PUT /session/, GET /session/{session_id}, DELETE /session/{session_id},
         GET /datastore/image, HEAD /datastore/image, GET /datastore/image/info, GET /proxy/dicom/{address:path},
+        GET /app/, GET /app/files/{name}, GET /app/setting, GET /app/cases, POST /app/uploads,
+        POST /app/uploads/{upload}, POST /app/results, GET /app/results/{result}, GET /app/results/{result}/picture,
+        GET /app/results/{result}/files/{name},
         GET /ohif, GET /ohif/tasks.json, GET /ohif/usual-series.json, GET /ohif/{address:path}""",
     Role.ANNOTATOR: """
         GET /datastore/, POST /reload, PUT /datastore/, PUT /datastore/image, PUT /datastore/image/info,
@@ -42,8 +45,9 @@ ROUTES = {
     Role.REVIEWER: """
         DELETE /datastore/label, PUT /datastore/label/info, PUT /datastore/updatelabelinfo, GET /team/,
         POST /train/, POST /train/{model}, DELETE /train/, POST /batch/infer/{model}, DELETE /batch/infer,
-        POST /scoring/{method}, DELETE /scoring/, GET /model/info/{model}""",
+        POST /scoring/{method}, DELETE /scoring/, GET /model/info/{model}, GET /app/team, GET /app/training""",
     Role.ADMIN: """
+        POST /app/models/{model}/promote, POST /app/models/{model}/roll-back,
         DELETE /datastore/, DELETE /datastore/image, GET /datastore/dataset, GET /logs/, GET /audit/,
         GET /model/{model}, PUT /model/{model}, DELETE /model/{model}, GET /model/file/{model},
         GET /patient, DELETE /patient""",

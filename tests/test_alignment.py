@@ -125,6 +125,7 @@ def test_motion_in_the_voxels_and_in_the_header_is_undone(seed):
 
     expected = resampled(in_header(still.volumes["t2"], motions["flair"]), volumes["flair"].grid, labels=False)
     assert np.corrcoef(aligned.scan("flair").channels[T2].ravel(), expected.voxels.ravel())[0, 1] > 0.98
+    assert np.corrcoef(aligned.shown("t2", "flair").voxels.ravel(), expected.voxels.ravel())[0, 1] > 0.98
     for source, target in (("flair", "t2"), ("t2", "flair")):
         label = aligned.carried(in_header(still.tumor, motions[source]), source, target)
         assert np.array_equal(label.grid.affine, aligned.scan(target).grid.affine)

@@ -32,9 +32,7 @@ def test_segment_takes_a_folder_a_file_or_many_cases(run, demo, tmp_path):
     run("segment", demo, "--model", "tumor", "--output", tmp_path / "all", "--also", "none")
     assert result["volumes_ml"]["whole_tumor"] > 0
     assert np.allclose(itk_affine(tmp_path / "one.nrrd"), itk_affine(demo / "glioma3/glioma3_t1c.nii.gz"))
-    assert sorted(path.name for path in (tmp_path / "all").glob("*.nii.gz")) == [
-        f"glioma{n}.nii.gz" for n in range(1, 7)
-    ]
+    assert sorted(path.name for path in (tmp_path / "all").glob("g*")) == [f"glioma{n}.nii.gz" for n in range(1, 7)]
     for other in ("two.nii.gz", "all/glioma3.nii.gz"):
         assert np.array_equal(voxels_of(tmp_path / other), itk_voxels(tmp_path / "one.nrrd"))
     assert not (demo / ".vessel_tumor").exists()

@@ -17,12 +17,14 @@ import browser
 from dicom_support import save_dicom_tumor
 from harness import PASSWORD, PlainServer, voxels_of
 from support import ORIENTATIONS, save, save_tumor, save_vessels
+from vessel_tumor.imaging.labels import Label
 from vessel_tumor.server import dropped
 from vessel_tumor.server.api import create_api
 from vessel_tumor.server.service import Service
 from vessel_tumor.tasks import TUMOR, VESSEL
 from vessel_tumor.workflows.demo import tumor_phantom, vessel_phantom
 from vessel_tumor.workflows.options import ServerOptions
+from vessel_tumor.workflows.standing import standing
 from vessel_tumor.workspace.roles import Role
 from vessel_tumor.workspace.runs import Run
 from vessel_tumor.workspace.workspace import Workspace
@@ -76,6 +78,7 @@ def test_a_result_is_one_mask_its_askers_own_and_audited(studies, workspace, sig
     entries = workspace.audit.latest(20, "clinician1", "angio1", "")
     assert {entry.action for entry in entries} == {"segmented", "saw result", "downloaded result"}
     assert not (workspace.labels.all_info() or workspace.reservations.current() or [*studies.glob("labels/*/*")])
+    assert "angio1_mask.seg.nrrd" in own.get(f"{address}/files/result.seg.nrrd").headers["content-disposition"]
     workspace.results.forget("angio1")
     assert own.get(address).status_code == 404
 
@@ -123,6 +126,20 @@ def test_a_stale_request_changes_no_version(workspace, sign_in):
         ("promoted", "v1"),
         ("promoted", "v2"),
         ("rolled back", "v1"),
+    ]
+
+
+def test_each_case_has_the_state_and_annotator_of_the_label_that_counts(studies, workspace):
+    verdicts = {"a1": None, "b2": "approved", "c3": "flagged"}
+    for seed, (name, verdict) in enumerate(verdicts.items()):
+        volume = save_vessels(studies, name, seed, labelled=False, shape=SMALL)
+        case = workspace.studies.view(name).case
+        workspace.labels.save(case, "final", Label(VESSEL, volume, case.reference), {"annotator": f"annotator{seed}"})
+        workspace.labels.update_info(case, "final", {"segmentationMeta": {"status": verdict}})
+    assert [(row["state"], row["annotator"]) for row in standing(workspace)["cases"]] == [
+        ("labelled", "annotator0"),
+        ("approved", "annotator1"),
+        ("flagged", "annotator2"),
     ]
 
 

@@ -44,6 +44,8 @@ def test_only_a_better_version_is_served_and_an_admin_can_go_back(workspace, stu
     assert first.served
     assert set(card.scores) == {*TUMOR.regions, *TUMOR.labels}
     assert [use.case for use in card.trained_on] == ["p1"]
+    low, high, scans = card.appearance["grain near flair"]
+    assert (0.5 < low == high < 1, scans) == (True, 1)
     stored = versions.served(TUMOR).weights.read_bytes()
 
     worse = train(8, start_from="scratch")

@@ -11,4 +11,5 @@ def cropped(mask: Volume) -> Volume:
     """The box round a mask that is not empty, with one empty voxel on every side."""
     (box,) = ndimage.find_objects((mask.voxels != 0).view(np.uint8))
     voxels, corner = np.pad(mask.voxels[box], 1), [side.start - 1 for side in box]
-    return Volume(voxels, Grid(voxels.shape, mask.grid.affine @ nib.affines.from_matvec(np.eye(3), corner)))
+    affine = mask.grid.affine @ nib.affines.from_matvec(np.eye(3), corner)
+    return Volume(voxels, Grid(voxels.shape, affine, mask.grid.measured, mask.grid.located))

@@ -52,12 +52,13 @@ def grey_levels(voxels: np.ndarray) -> np.ndarray:
     return levels
 
 
-def fullest_slices(mask: np.ndarray) -> list[int]:
-    """Along each axis, the slice with most marked voxels, or else the middle one."""
-    marked = np.nonzero(mask)
-    return [
-        int(np.bincount(at).argmax()) if at.size else size // 2 for at, size in zip(marked, mask.shape, strict=True)
-    ]
+def first_slices(mask: np.ndarray) -> list[int]:
+    """They meet in the marked voxel that is most central in the fullest axial slice, or else in the scan's middle."""
+    areas = np.count_nonzero(mask, axis=(0, 1))
+    if not areas.any():
+        return [size // 2 for size in mask.shape]
+    marked = np.argwhere(mask[..., areas.argmax()])
+    return [*marked[np.linalg.norm(marked - marked.mean(axis=0), axis=1).argmin()].tolist(), int(areas.argmax())]
 
 
 def slice_picture(levels: np.ndarray, mask: np.ndarray | None, plane: Plane, index: int) -> np.ndarray:

@@ -12,6 +12,7 @@ from vessel_tumor.errors import Conflict
 from vessel_tumor.imaging.centrelines import centreline_mm
 from vessel_tumor.imaging.geometry import Volume
 from vessel_tumor.imaging.lesions import largest_lesions
+from vessel_tumor.imaging.masks import cropped
 from vessel_tumor.imaging.pictures import COLOURS, grey_levels
 from vessel_tumor.learning.appearance import traits_of
 from vessel_tumor.tasks import Task
@@ -52,8 +53,14 @@ class Findings:
         """With canonical axes."""
         return self.result.label.volume.canonical()
 
+    @cached_property
+    def _marked(self) -> Volume:
+        own = self.result.label.volume
+        return cropped(own).canonical() if own.voxels.any() else self.mask
+
     def region(self, name: str) -> Volume:
-        return Volume(np.isin(np.arange(256), self.task.values_of(name))[self.mask.voxels], self.mask.grid)
+        """Within the box round all that is marked."""
+        return Volume(np.isin(np.arange(256), self.task.values_of(name))[self._marked.voxels], self._marked.grid)
 
     def levels(self, sequence: str) -> np.ndarray:
         """One of `aligned`'s sequences in grey, on the mask's voxels."""
@@ -91,7 +98,7 @@ class Findings:
         ]
         if self.task.tubular:
             return {"Volume": rows, "Length": [("Centre lines", f"{_figure(self.summary['length_mm'])} mm")]}
-        return {"Volumes": rows, "Diameters: longest in 3D; axial by perpendicular": list(self._diameters())}
+        return {"Volumes": rows, "Largest diameters": list(self._diameters())}
 
     def _diameters(self) -> Iterator[Row]:
         for depth, (name, lesions) in enumerate(self.summary["lesions"].items()):
@@ -101,7 +108,7 @@ class Findings:
             for number, one in enumerate(lesions["largest"][: 1 if depth else None], 1):
                 which = f", {'largest' if depth else number} of {lesions['count']}" if lesions["count"] > 1 else ""
                 longest, axial, across = (_figure(one[f"{kind}_mm"]) for kind in ("longest", "axial", "perpendicular"))
-                yield title_of(name) + which, f"{longest} mm; {axial} by {across} mm"
+                yield title_of(name) + which, f"{longest} mm in 3D, axial {axial} by {across} mm"
 
 
 def title_of(name: str) -> str:

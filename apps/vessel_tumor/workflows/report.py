@@ -9,7 +9,7 @@ from matplotlib.font_manager import findfont, get_font
 
 from vessel_tumor import __version__
 from vessel_tumor.imaging.names import TITLES, titles
-from vessel_tumor.imaging.pictures import PLANES, fullest_slices, projection_picture, slice_picture, states_directions
+from vessel_tumor.imaging.pictures import PLANES, first_slices, projection_picture, slice_picture, states_directions
 from vessel_tumor.workflows.findings import RESEARCH_ONLY, Findings
 from vessel_tumor.workspace.database import now
 
@@ -30,7 +30,7 @@ def write_report(path: Path, findings: Findings) -> None:
     page, case_id = _Page(), findings.view.case.id
     for line in textwrap.wrap(_legible(case_id), 44, max_lines=6):
         page.write((line, "", "bold", "black"), 12)
-    made = f"{findings.task.description} · version {findings.result.model_version} · {now('minutes')[:16]} UTC"
+    made = f"{findings.task.description} · version {findings.result.model_version} · {now()[:16].replace('T', ' ')} UTC"
     page.write((made, "", "normal", "black"), 8)
     for sequence in _sequences(findings):
         page.pictures(findings, sequence)
@@ -101,7 +101,7 @@ class _Page:
 
     def pictures(self, findings: Findings, sequence: str) -> None:
         mask, grid, levels = findings.mask.voxels, findings.mask.grid, findings.levels(sequence)
-        slices = fullest_slices(mask)
+        slices = first_slices(mask)
         self.top -= PICTURE + GAP
         for index, plane in enumerate(PLANES.values()):
             left = MARGIN + index * (PICTURE + GAP)

@@ -10,9 +10,9 @@ from PIL import Image
 
 from vessel_tumor.errors import NotFound, Refusal
 from vessel_tumor.imaging.names import TITLES
-from vessel_tumor.imaging.pictures import PLANES, fullest_slices, projection_picture, slice_picture, states_directions
+from vessel_tumor.imaging.pictures import PLANES, first_slices, projection_picture, slice_picture, states_directions
 from vessel_tumor.workflows.findings import Findings
-from vessel_tumor.workflows.outputs import outputs_of
+from vessel_tumor.workflows.outputs import is_mask, outputs_of
 
 FACTS, MASK = "facts.json", "mask.npy"
 
@@ -23,17 +23,20 @@ def write_shown(folder: Path, findings: Findings, *, uploaded: bool) -> None:
     for sequence in findings.aligned.volumes:
         np.save(folder / f"{sequence}.npy", findings.levels(sequence))
     for output in outputs_of(findings.task):
-        download = {"title": output.title, "file": f"result{output.ending}", "ending": output.ending, "why_not": ""}
+        file = folder / f"result{output.ending}"
+        # Under the case's own name, a mask could replace its scan.
+        saved_as = findings.view.case.id + "_mask" * is_mask(file) + output.ending
+        download = {"title": output.title, "file": file.name, "saved_as": saved_as, "why_not": ""}
         try:
-            output.write(folder / download["file"], findings)
+            output.write(file, findings)
         except Refusal as refusal:
             download["why_not"] = str(refusal)
         downloads.append(download)
-    fullest = fullest_slices(findings.mask.voxels)
+    first = first_slices(findings.mask.voxels)
     planes = {
         name: {
             "slices": grid.shape[plane.axis],
-            "first_shown": fullest[plane.axis],
+            "first_shown": first[plane.axis],
             "extent": plane.extent(grid),
             "marks": plane.marks if states_directions(grid) else "",
         }
@@ -78,4 +81,4 @@ class Shown:
             raise NotFound(f"The result has no file {name!r}.")
         if found["why_not"]:
             raise NotFound(found["why_not"])
-        return self._folder / name, self.facts["case"] + found["ending"]
+        return self._folder / name, found["saved_as"]

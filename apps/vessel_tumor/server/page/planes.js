@@ -53,6 +53,7 @@ function pane(result, plane, { slices, first_shown: first, extent, marks }) {
     part("projection").checked = false;
     part("controls").onchange();
   };
+  frame.onclick = () => slider.focus();
   frame.onwheel = (event) => {
     if (event.ctrlKey || !event.deltaY) return;
     event.preventDefault();

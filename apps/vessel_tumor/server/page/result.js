@@ -33,11 +33,11 @@ export function showResult(result) {
 }
 
 // Fetched first, so that a refusal is shown and not saved.
-function downloadItem(result, { title, file, ending, why_not: whyNot }) {
-  if (whyNot) return make("li", { className: "absent" }, make("small", {}, `No ${title}: ${whyNot}`));
+function downloadItem(result, { title, file, saved_as: savedAs, why_not: whyNot }) {
+  if (whyNot) return make("li", { className: "absent" }, make("small", {}, `${title} is not available. ${whyNot}`));
   const onclick = handler(async () => {
     const href = URL.createObjectURL(await (await ask(`results/${result.id}/files/${file}`)).blob());
-    make("a", { href, download: result.case + ending }).click();
+    make("a", { href, download: savedAs }).click();
     setTimeout(() => URL.revokeObjectURL(href), SAVING_MILLISECONDS);
   });
   return make("li", {}, make("button", { onclick }, title));

@@ -36,12 +36,13 @@ export async function showTeam(mayChange) {
 }
 
 function showRuns(runs) {
-  const line = ({ model, running, progress, line }) =>
-    running
-      ? make("p", {}, make("progress", { value: progress, ariaLabel: model }), `${model}, ${Math.round(100 * progress)}%: ${line}`)
-      : make("p", {}, make("small", {}, `Last ${model} run: ${line}`));
+  function paragraph({ model, running, progress, line }) {
+    if (!running) return make("p", {}, make("small", {}, `Last ${model} run: ${line}`));
+    const bar = make("progress", { value: progress, ariaLabel: `Training ${model}` });
+    return make("p", {}, bar, `${model}, ${Math.round(100 * progress)}%: ${line}`);
+  }
   const idle = runs.some((run) => run.running) ? [] : [make("p", {}, "No training is running.")];
-  part("runs").replaceChildren(...idle, ...runs.map(line));
+  part("runs").replaceChildren(...idle, ...runs.map(paragraph));
 }
 
 // Without `refresh`, the account may only look.
@@ -63,7 +64,7 @@ function modelSection({ name, classes, served, previous, versions, effort }, ref
   }
   const row = (one) => [
     make("span", { title: one.notes.join(" ") }, one.id),
-    one.created?.slice(0, 10) ?? one.notes.join(" "),
+    one.created?.slice(0, 10) ?? "unreadable",
     one.labels ?? "",
     one.held_out ?? "",
     ...Object.keys(classes).map((key) => one.scores[key]?.toFixed(3) ?? "–"),

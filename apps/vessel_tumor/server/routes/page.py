@@ -26,7 +26,8 @@ FILES = {path.name: path for path in (Path(__file__).parents[1] / "page").iterdi
 HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
     "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
-    "Cache-Control": "no-cache",
+    # Or the Back button could show a patient after signing out.
+    "Cache-Control": "no-store",
 }
 MOST_LISTED = 50
 
