@@ -9,6 +9,7 @@ import nibabel as nib
 import numpy as np
 import pytest
 import SimpleITK as sitk
+import tifffile
 
 from dicom_writer import write_study
 from proofs.samples import dicom, volumes
@@ -154,6 +155,21 @@ def test_no_cut_or_changed_byte_gives_other_voxels(tmp_path, extension):
         except Refusal:
             continue
         assert np.array_equal(voxels[..., 0], scan)
+
+
+@pytest.mark.parametrize("layout", [{"rowsperstrip": 20}, {"tile": (32, 32)}])
+@pytest.mark.parametrize("codec", ["jpeg", "png", "jpeg2000", "jpegxl", "zstd", "packbits"])
+def test_a_tiff_of_pictures_reads_as_tifffile_reads_it(tmp_path, codec, layout):
+    voxels, path = noise(0, (48, 48, 5)).astype(np.uint8), tmp_path / "stack.tif"
+    path.write_bytes(volumes.tiff(voxels, compression=codec, **layout))
+    assert np.array_equal(read_scan(path)[1][..., 0], tifffile.imread(path).T)
+
+
+def test_a_jpeg_tiff_with_shared_tables_reads(tmp_path):
+    sitk.WriteImage(
+        sitk.GetImageFromArray(noise().astype(np.uint8)), path := tmp_path / "stack.tif", True, compressor="JPEG"
+    )
+    assert np.array_equal(read_scan(path)[1][..., 0], tifffile.imread(path).T)
 
 
 def test_only_scans_must_not_pack_too_well(tmp_path, monkeypatch):

@@ -184,9 +184,12 @@ def _tiff_headers() -> Iterator[Sample]:
     yield sample("2 GB of voxels stated", EXPANDS, tiff(tags=square(5600)))
     yield sample("huge tiles", "tiles", tiff(tags={"TileWidth": 65520, "TileLength": 65520}, tile=(48, 48)))
     yield sample("one picture", "single picture", tiff(SCAN[..., 0]))
-    yield sample("a NaN voxel size", GEOMETRY, tiff(imagej=True, metadata={"spacing": 1e999, "unit": "um"}))
+    yield sample("an infinite voxel size", GEOMETRY, tiff(imagej=True, metadata={"spacing": np.inf, "unit": "um"}))
     plain, zeros = tiff(), ZLIB_START + deflated_zeros()
     yield sample("2 GiB a slice", CUT, tiff(tags={"StripOffsets": len(plain), "StripByteCounts": len(zeros)}) + zeros)
+    jpeg = tiff(SCAN.clip(0, 255).astype(np.uint8), compression="jpeg")
+    frame = b"\xff\xc0\x00\x0b\x08"
+    yield sample("huge JPEGs", CUT, jpeg.replace(frame + struct.pack(">2H", *SHAPE[:2]), frame + b"\xf0\0" * 2))
     ring = bytearray(tiff(np.tile(SCAN[:8, :8], 5)))
     with tifffile.TiffFile(BytesIO(ring)) as file:
         struct.pack_into("<I", ring, file.pages.next_page_offset, file.pages.first.offset)

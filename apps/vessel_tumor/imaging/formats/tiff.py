@@ -2,6 +2,7 @@
 
 import logging
 import math
+import operator
 import re
 import struct
 from collections.abc import Iterator
@@ -64,15 +65,28 @@ def _require_few_planes(ome: str) -> None:
         raise TooLarge(f"its OME metadata states {planes:,} planes; the limit is {MOST_OME_PLANES:,}")
 
 
-def _stored(series: tifffile.TiffPageSeries) -> np.ndarray:
+def _stored(file: tifffile.TiffFile, series: tifffile.TiffPageSeries) -> np.ndarray:
     """tifffile puts zeros in the place of a missing page, and makes room for a tile as large as a page says."""
-    size = series.parent.filehandle.size if series.parent else 0
-    for page in series.pages if series.dataoffset is None else ():
-        if page is None or any(map(lambda start, count: start + count > size, page.dataoffsets, page.databytecounts)):
-            raise Refusal(CUT_SHORT)
-    if math.prod(series.keyframe.chunks) * series.dtype.itemsize > max(series.nbytes, ALWAYS_ALLOWED_BYTES):
+    tile_bytes = math.prod(series.keyframe.chunks) * series.dtype.itemsize
+    if tile_bytes > max(series.nbytes, ALWAYS_ALLOWED_BYTES):
         raise Refusal("its header states tiles far larger than its slices")
+    for page in series.pages if series.dataoffset is None else ():
+        if page is None or max(map(operator.add, page.dataoffsets, page.databytecounts)) > file.filehandle.size:
+            raise Refusal(CUT_SHORT)
+        if series.keyframe.compression in tifffile.TIFF.IMAGE_COMPRESSIONS:
+            _require_pictures_within(file, series.keyframe.compression, page, tile_bytes)
     return series.asarray()
+
+
+def _require_pictures_within(
+    file: tifffile.TiffFile, codec: int, page: tifffile.TiffPage | tifffile.TiffFrame, size: int
+) -> None:
+    """A JPEG, PNG or the like states a size of its own, which tifffile trusts. Given a buffer, its decoder does not."""
+    decode = tifffile.TIFF.DECOMPRESSORS[codec]
+    tables = {"tables": page.jpegtables} if page.jpegtables else {}
+    for picture, _ in file.filehandle.read_segments(page.dataoffsets, page.databytecounts):
+        if picture:
+            decode(picture, out=bytearray(size), **tables)
 
 
 def _spacing(file: tifffile.TiffFile) -> list[float] | None:
@@ -122,7 +136,7 @@ def read_header(path: Path) -> Header:
 def read_voxels(path: Path) -> np.ndarray:
     with _open(path) as file:
         stored, order = _layout(file)
-        voxels = np.stack([_stored(series) for series in file.series]).reshape(stored).transpose(order)
+        voxels = np.stack([_stored(file, series) for series in file.series]).reshape(stored).transpose(order)
     return voxels.reshape((*voxels.shape[:3], -1), order="F")
 
 
