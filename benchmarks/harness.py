@@ -95,6 +95,7 @@ class Server:
 
     def add_account(self, name: str, role: str) -> str:
         """Its password is PASSWORD. Gives a personal token."""
+        self.workspace.mkdir(parents=True, exist_ok=True)
         accounts = Accounts(self.workspace / ACCOUNTS)
         return accounts.new_token(accounts.add(name, Role[role.upper()], PASSWORD), "personal")
 
