@@ -11,6 +11,8 @@ services:
     environment:
       MONAI_LABEL_DICOMWEB_USERNAME: archive
       MONAI_LABEL_DICOMWEB_PASSWORD: ${ORTHANC_PASSWORD:?put a password in .env, as docs/install.md shows}
+      # A proxy on the host does not come from loopback.
+      FORWARDED_ALLOW_IPS: ${FORWARDED_ALLOW_IPS:-127.0.0.1}
       # Docker hands its own proxy settings to containers.
       no_proxy: orthanc
       # Which of two SEGs is the later one depends on the workstations' time zone.
