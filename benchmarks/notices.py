@@ -79,13 +79,13 @@ def judge_starters(data: Path, workspace: Workspace) -> None:
         print(f"| {model} | {name} | {len(found)} | {unlike} | {unsure} | {either} | {dice:.2f} |")
 
 
-def judge_small_training_sets(data: Path) -> None:
-    pool = [traits_of(TUMOR, example.scan) for example in examples(TUMOR, data / "glioma/pool")]
+def judge_small_training_sets(task: Task, folder: Path) -> None:
+    pool = [traits_of(task, example.scan) for example in examples(task, folder)]
     random = np.random.default_rng(0)
-    for count in (1, 4, 10, len(pool) - 1):
+    for count in (1, 4, len(pool) - 1):
         orders = [random.permutation(len(pool)) for _ in range(DRAWS)]
         odd = [bool(oddities(pool[order[-1]], appearance_of(pool[at] for at in order[:count]))) for order in orders]
-        print(f"After {count} of the pool, another of it is called unlike them in {np.mean(odd):.0%} of draws.")
+        print(f"After {count} of {folder.name}, another of it is called unlike them in {np.mean(odd):.0%} of draws.")
 
 
 def main() -> None:
@@ -93,8 +93,9 @@ def main() -> None:
     parser.add_argument("--data", type=Path, help="the public scans, if they are unpacked already")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        data = args.data or unpack(Path(scratch), "glioma", "mra")
-        judge_small_training_sets(data)
+        data = args.data or unpack(Path(scratch), "glioma", "mra", "twophoton")
+        judge_small_training_sets(TUMOR, data / "glioma/pool")
+        judge_small_training_sets(VESSEL, data / "twophoton")
         judge_starters(data, Workspace(Path(scratch)))
 
 

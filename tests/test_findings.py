@@ -17,7 +17,7 @@ from vessel_tumor.imaging.pictures import PLANES, projection_picture, slice_pict
 from vessel_tumor.imaging.scan import Scan
 from vessel_tumor.imaging.surface import stl_of
 from vessel_tumor.learning.appearance import appearance_of, oddities, traits_of
-from vessel_tumor.tasks import TASKS, TUMOR
+from vessel_tumor.tasks import TASKS, TUMOR, VESSEL
 from vessel_tumor.workflows.notices import notices_of
 from vessel_tumor.workspace.cards import Card
 from vessel_tumor.workspace.versions import CARD, SHIPPED_STARTERS
@@ -169,6 +169,15 @@ def test_the_notices_of_a_scan_unlike_the_training_scans_and_of_an_unsure_model(
     assert kinds(card, scan, 0.4) == kinds(card, scan, empty=True) == ["unsure"]
     older = Card.model_validate_json(card.model_dump_json(exclude={"appearance"}))
     assert kinds(older, scan) == ["unchecked"]
+
+
+def test_an_angiogram_is_told_from_a_scan_without_inflow_and_from_one_with_bright_fat():
+    *learned, scan = (example_of(VESSEL, seed).scan for seed in (1, 2, 3))
+    appearance, (tof,) = appearance_of(traits_of(VESSEL, one) for one in learned), scan.channels
+    scalp = (tof > 0) & ~ndimage.binary_erosion(tof > 0, iterations=2)
+    for voxels, aspect in ((tof.clip(0, 115), "peaks"), (np.where(scalp, 250, tof), "glare")):
+        assert (aspect, ["tof"]) in oddities(traits_of(VESSEL, Scan((voxels,), scan.grid)), appearance)
+    assert not oddities(traits_of(VESSEL, scan), appearance)
 
 
 def test_a_version_keeps_what_its_ancestors_saw():

@@ -14,10 +14,11 @@ from vessel_tumor.tasks import Task
 Traits = dict[str, float]
 PERCENTILES = (2, 10, 90, 98, 99.7)
 GRAIN_MM = 2.0
-# Inflow that is brighter still is no harder to find.
+# Times the brain's brightness. Inflow that is brighter still is no harder to find.
 BRIGHT_ENOUGH = 2.0
-# How much each figure varies between ordinary scans: its standard deviation on the glioma pool. That of `peaks` is
-# a choice, between the two labelled angiograms and T1 scans.
+GLARING = 1.5
+# How much each figure varies between ordinary scans: its standard deviation on the glioma pool. Those of `peaks`
+# and `glare` were chosen to part the two labelled angiograms, and crops of them, from T1 scans.
 USUAL_SPREAD = {
     "contrast 2": 0.25,
     "contrast 10": 0.14,
@@ -26,6 +27,7 @@ USUAL_SPREAD = {
     "contrast 99.7": 0.31,
     "grain near": 0.06,
     "peaks middle": 0.06,
+    "glare tissue": 0.02,
     "agreement tissue": 0.23,
     "agreement bright": 0.17,
 }
@@ -46,8 +48,8 @@ def traits_of(task: Task, scan: Scan) -> Traits:
         for share, level in zip(PERCENTILES, np.percentile(sample, PERCENTILES), strict=True):
             traits[f"contrast {share} {name}"] = math.asinh((level - median) / spread)
         traits[f"grain near {name}"] = max(_likeness_to_neighbours(channel, scan, bulk))
-        if task.tubular:
-            traits[f"peaks middle {name}"] = _peaks(channel)
+        if task.tubular and scan.grid.spacing.min() > MICROSCOPY_MM:
+            traits |= {f"{trait} {name}": value for trait, value in _inflow(channel, sample).items()}
     for one, other in combinations(levels, 2):
         traits[f"agreement tissue {one} {other}"] = _correlation(levels[one], levels[other])
         # Without the fluid, which is dark in both, a FLAIR differs from a T1.
@@ -65,11 +67,17 @@ def _likeness_to_neighbours(channel: np.ndarray, scan: Scan, bulk: tuple[float, 
         yield _correlation(*(thinned(channel[part])[both].astype(np.float32).clip(*bulk) for part in (here, there)))
 
 
-def _peaks(channel: np.ndarray) -> float:
-    """How far the brightest voxels stand above the brain, away from the scalp's fat."""
-    middle = thinned(channel[tuple(slice(size // 4, size - size // 4) for size in channel.shape)])
-    brain, brightest = np.percentile(middle.astype(np.float32), [75, 99.9]) - air_level(channel)
-    return math.log(min(brightest / brain, BRIGHT_ENOUGH) if brain > 0 else BRIGHT_ENOUGH)
+def _inflow(channel: np.ndarray, tissue: np.ndarray) -> Traits:
+    """In an angiogram, a few voxels in the head's middle are far brighter than the brain, and little else is."""
+    middle, air = (
+        thinned(channel[tuple(slice(size // 4, size - size // 4) for size in channel.shape)]),
+        air_level(channel),
+    )
+    brain, brightest = np.percentile(middle.astype(np.float32), [75, 99.9]) - air
+    return {
+        "peaks middle": math.log(min(brightest / brain, BRIGHT_ENOUGH) if brain > 0 else BRIGHT_ENOUGH),
+        "glare tissue": float(np.mean(tissue - air > GLARING * brain)),
+    }
 
 
 def _correlation(one: np.ndarray, other: np.ndarray) -> float:

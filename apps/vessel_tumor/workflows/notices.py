@@ -13,6 +13,7 @@ DIFFERENCES = {
     "contrast": "the contrast of the {}",
     "grain": "the noise or sharpness of the {}",
     "peaks": "how brightly vessels stand out in the {}",
+    "glare": "how much of the {} is bright",
     "agreement": "how the {} compare",
 }
 MOST_DIFFERENCES = 3
