@@ -10,6 +10,7 @@ import tifffile
 from dicom_support import save_dicom_tumor
 from harness import voxels_of
 from support import itk_voxels, save_tumor, save_vessels
+from vessel_tumor.learning.prepare import Prepared
 from vessel_tumor.workflows.demo import vessel_phantom
 
 
@@ -71,3 +72,14 @@ def test_another_run_replaces_only_its_own_files_and_keeps_earlier_rows(run, stu
     assert "Choose from" in run(*one, "movie", status=1)
     run(*one, "mesh")
     assert sorted(path.name for path in (tmp_path / "one").glob("[!.]*")) == ["mask.nrrd", "mask_vessel.stl"]
+
+
+def test_an_empty_mask_has_a_notice_and_a_report_and_leaves_no_earlier_surface(run, studies, tmp_path, monkeypatch):
+    save_vessels(studies, "angio1", 1, labelled=False, shape=(32, 32, 32))
+    command = ("segment", studies, "--model", "vessel", "--output", tmp_path / "out")
+    run(*command, "--also", "mesh")
+    assert (tmp_path / "out/angio1_vessel.stl").exists()
+    monkeypatch.setattr(Prepared, "paint", lambda *_: None)
+    result = json.loads(run(*command))
+    assert (result["length_mm"], result["notices"][-1]["kind"]) == (0, "unsure")
+    assert sorted(path.suffix for path in (tmp_path / "out").glob("angio1*")) == [".gz", ".nrrd", ".pdf"]
