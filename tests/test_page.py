@@ -22,8 +22,10 @@ from vessel_tumor.server import dropped
 from vessel_tumor.server.api import create_api
 from vessel_tumor.server.service import Service
 from vessel_tumor.tasks import TUMOR, VESSEL
+from vessel_tumor.workflows import deletion
 from vessel_tumor.workflows.demo import tumor_phantom, vessel_phantom
 from vessel_tumor.workflows.options import ServerOptions
+from vessel_tumor.workflows.patients import patient_of
 from vessel_tumor.workflows.standing import standing
 from vessel_tumor.workspace.roles import Role
 from vessel_tumor.workspace.runs import Run
@@ -64,7 +66,7 @@ def test_a_result_is_one_mask_its_askers_own_and_audited(studies, workspace, sig
     result = own.post("/results", params={"case": "angio1"}).json()
     address = f"/results/{result['id']}"
     workspace.versions.serve(VESSEL, add_version(workspace, VESSEL).id)
-    (studies / "angio1.nii.gz").unlink()
+    save(studies / "angio1.nii.gz")
     (tmp_path / "mask.nii.gz").write_bytes(own.get(f"{address}/files/result.nii.gz").content)
     mask = np.asanyarray(nib.as_closest_canonical(nib.load(tmp_path / "mask.nii.gz")).dataobj)
     assert result["volumes_ml"]["vessel"] == pytest.approx(mask.sum() * 0.6**3 / 1000, rel=1e-4) != 0
@@ -79,7 +81,7 @@ def test_a_result_is_one_mask_its_askers_own_and_audited(studies, workspace, sig
     assert {entry.action for entry in entries} == {"segmented", "saw result", "downloaded result"}
     assert not (workspace.labels.all_info() or workspace.reservations.current() or [*studies.glob("labels/*/*")])
     assert "angio1_mask.seg.nrrd" in own.get(f"{address}/files/result.seg.nrrd").headers["content-disposition"]
-    workspace.results.forget("angio1")
+    deletion.delete(workspace, patient_of(workspace, ["angio1"]), own_files=False)
     assert own.get(address).status_code == 404
 
 
@@ -101,6 +103,7 @@ def test_uploads_stay_in_their_folder_within_limits_and_expire(workspace, sign_i
     assert "4 channels" in own.post("/results", params={"upload": upload}).json()["detail"]
     result = own.post("/results", params={"upload": upload, "sequences": ",".join(sequences)}).json()
     assert result["volumes_ml"]["whole_tumor"] > 0
+    assert len([path for pattern in deletion.UPLOADED for path in workspace.folder.glob(pattern)]) == 2
     for store, name in ((workspace.dropped, upload), (workspace.results, result["id"])):
         store.expire()
         os.utime(store.open("clinician1", name), (0, 0))

@@ -1,6 +1,5 @@
 """What the web page keeps for an hour: the files that people drop on it, and the results that they look at."""
 
-import hashlib
 import os
 import re
 import secrets
@@ -11,16 +10,13 @@ from pathlib import Path
 
 from vessel_tumor.errors import NotFound
 from vessel_tumor.workspace.files import remove_idle
+from vessel_tumor.workspace.shelf import folder_name
 
 IDLE_SECONDS = 3600
 
 
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:32]
-
-
 class OwnedFolders:
-    """Each is named <case>-<owner>-<random>, with digests for the first two. The name is its id."""
+    """Each is named <case>-<owner>-<random>, with digests for the first two. A deletion finds them by that."""
 
     def __init__(self, folder: Path, kind: str, *, most_each: int) -> None:
         self._folder, self._kind, self._most_each = folder, kind, most_each
@@ -29,10 +25,10 @@ class OwnedFolders:
     def new(self, owner: str, case_id: str = "") -> Iterator[Path]:
         """Past the limit, the owner's least recently used goes. So does this one, if filling it fails."""
         with suppress(FileNotFoundError):
-            own = sorted(self._folder.glob(f"*-{_digest(owner)}-*"), key=lambda path: -path.stat().st_mtime)
+            own = sorted(self._folder.glob(f"*-{folder_name(owner)}-*"), key=lambda path: -path.stat().st_mtime)
             for path in own[self._most_each - 1 :]:
                 shutil.rmtree(path, ignore_errors=True)
-        folder = self._folder / f"{_digest(case_id)}-{_digest(owner)}-{secrets.token_hex(16)}"
+        folder = self._folder / f"{folder_name(case_id)}-{folder_name(owner)}-{secrets.token_hex(16)}"
         folder.mkdir(0o700, parents=True)
         try:
             yield folder
@@ -43,14 +39,10 @@ class OwnedFolders:
     def open(self, owner: str, name: str) -> Path:
         """Another account's is as good as absent."""
         folder = self._folder / name
-        if not re.fullmatch(f"[0-9a-f]{{32}}-{_digest(owner)}-[0-9a-f]{{32}}", name) or not folder.is_dir():
+        if not re.fullmatch(f"[0-9a-f]{{32}}-{folder_name(owner)}-[0-9a-f]{{32}}", name) or not folder.is_dir():
             raise NotFound(f"The {self._kind} has expired, or is not yours. Open the case or choose the files again.")
         os.utime(folder)
         return folder
-
-    def forget(self, case_id: str) -> None:
-        for folder in self._folder.glob(f"{_digest(case_id)}-*"):
-            shutil.rmtree(folder, ignore_errors=True)
 
     def expire(self) -> None:
         remove_idle(self._folder, IDLE_SECONDS)

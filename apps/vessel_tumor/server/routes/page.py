@@ -109,7 +109,8 @@ def _result(service: Service, who: Caller, view: View, upload: Path | None) -> d
     who.detail = f"{task.name} {version.id}{', uploaded' * bool(upload)}"
     # What is cached of an upload goes when it does.
     alignments = upload / "alignments" if upload else workspace.alignments
-    with workspace.results.new(who.name, view.case.id) as folder:
+    # An upload may be any patient's, so its result is filed under no case and goes with every deletion.
+    with workspace.results.new(who.name, "" if upload else view.case.id) as folder:
         if upload:
             result = segment(task, view, version, "auto", alignments)
         else:
