@@ -140,6 +140,8 @@ def test_a_token_expires_and_a_personal_address_carries_neither_admin_nor_a_logi
     assert client.get(f"{admin}/team/").status_code == 200
     assert "personal address" in client.get(f"{admin}/audit/").json()["detail"]
     assert client.get(f"{admin}/team").headers["location"] == f"{admin}/team/"
+    lifted = workspace.accounts.new_token(workspace.accounts.get("admin1"), "address")
+    assert [client_of(api, lifted).get(path).status_code for path in ("/team/", "/audit/")] == [200, 403]
     login = workspace.accounts.new_token(workspace.accounts.get("admin1"), "login")
     assert client.get(f"/u/{login}/info/").status_code == 401
     assert client_of(api, login).get("/audit/").status_code == 200

@@ -149,6 +149,10 @@ def test_a_clinician_gets_a_mask_and_changes_nothing(server):
     for params in ({"save_label": True}, {"series": "tof=1"}):
         with pytest.raises(MONAILabelClientException, match="needs the role annotator"):
             client().infer("vessel", "angio3", params)
+    with pytest.raises(MONAILabelClientException, match="needs the role annotator"):
+        client().infer("vessel_slices", "angio1", {})
+    client().infer("vessel", "Surname_Given", {}, file=str(server.studies / "angio3.nii.gz"))
+    assert "Surname" not in server.request("GET", "/audit/", server.tokens["admin1"]).text
 
 
 def test_a_refused_upload_hears_why_and_one_client_serves_for_many_requests(server):

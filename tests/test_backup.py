@@ -1,3 +1,4 @@
+import json
 import shutil
 import stat
 import threading
@@ -133,3 +134,23 @@ def test_zipped_studies_move_with_their_zip(run, tmp_path):
     moved = Workspace(tmp_path / "there/scans.zip")
     assert np.array_equal(counted(moved, study, label.grid), label.voxels)
     assert moved.folder.stat().st_mode & 0o077 == 0
+
+
+def test_slices_checked_since_the_backup_still_count(used, studies, run, tmp_path):
+    run("backup", studies, "--output", file := tmp_path / "backup.zip")
+    submit(used, "sent_tof", Volume((noise(5) > 150).astype(np.uint8), GRID), checked_slices=[5, 6])
+    shutil.rmtree(used.folder)
+    assert "partial/sent_tof" in run("restore", studies, file)
+    assert Workspace(studies).labels.checked_counts() == {"sent_tof": 2}
+
+
+def test_the_meaning_of_label_values_comes_along_from_above_the_studies(run, tmp_path):
+    studies, copy = tmp_path / "dataset/imagesTr", tmp_path / "copy/imagesTr"
+    save_patient(studies)
+    save(studies / "p1_seg.nii.gz", classes())
+    labels = {"background": 0, "edema": 1, "necrotic_core": 2, "enhancing_tumor": 3}
+    (studies.parent / "dataset.json").write_text(json.dumps({"labels": labels}))
+    before = counted(Workspace(studies), "p1", GRID)
+    run("backup", studies, "--scans", "--output", tmp_path / "backup.zip")
+    run("restore", copy, tmp_path / "backup.zip")
+    assert np.array_equal(counted(Workspace(copy), "p1", GRID), before) and not np.array_equal(before, classes())

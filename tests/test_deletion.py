@@ -268,3 +268,37 @@ def test_neither_an_archive_nor_a_later_backup_brings_them_back(archive_programs
     assert np.array_equal(
         restored.labels.read(restored.studies.catalog.cases[other]).volume.canonical().voxels, label.canonical().voxels
     )
+
+
+def test_the_next_patient_may_reuse_the_names_of_dicom_files(studies, run):
+    first, _, _ = save_dicom_tumor(studies / "DICOM", 1, ["flair"], **SMALL)
+    names = sorted((studies / "DICOM/flair").iterdir())
+    run("delete", studies, first, "--scans", "--yes")
+    second, _, label = save_dicom_tumor(studies / "DICOM", 2, ["flair"], **SMALL)
+    for file, name in zip(sorted((studies / "DICOM/flair").iterdir()), names, strict=True):
+        file.rename(name)
+    run("delete", studies, first, "--scans", "--yes")
+    assert all(name.exists() for name in names)
+    assert Workspace(studies).studies.view(second).read().voxels.size == label.voxels.size
+
+
+@pytest.mark.parametrize("alone", [True, False])
+def test_a_zip_goes_only_if_it_holds_nothing_else(studies, run, tmp_path, alone):
+    study, _, _ = save_dicom_tumor(tmp_path / "dicom", 1, ["flair"], **SMALL)
+    if not alone:
+        save(tmp_path / "dicom/p2_flair.nii.gz")
+    shutil.make_archive(studies / "export", "zip", tmp_path / "dicom")
+    assert ("These STAY" in run("delete", studies, study, "--scans", "--yes")) != alone
+    assert (studies / "export.zip").exists() != alone
+
+
+def test_files_behind_a_linked_folder_and_a_folder_in_other_letters_stay(studies, run, tmp_path):
+    originals = [save(tmp_path / "nas/p1/flair.nii.gz", noise(1)), save(studies / "aB3/flair.nii.gz", noise(2))]
+    (studies / "p1").symlink_to(tmp_path / "nas/p1")
+    gone = save(studies / "Ab3/flair.nii.gz", noise(3))
+    (name,) = (
+        case.id for case in Workspace(studies).studies.catalog.cases.values() if case.sequences["flair"].path == gone
+    )
+    assert "These STAY" in run("delete", studies, "p1", name, "--scans", "--only", "--yes")
+    assert [file.exists() for file in (*originals, gone)] == [True, True, False]
+    assert len(Workspace(studies).studies.catalog.cases) == 1

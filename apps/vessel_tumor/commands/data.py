@@ -81,7 +81,7 @@ def restore(args: argparse.Namespace) -> int:
     workspace = Workspace(args.studies, args.workspace)
     workspace.audit.record(operator(), "restored", "", f"the backup of {manifest.created}")
     _say(
-        *(f"Kept {file}, which differs from the backup's." for file in kept),
+        *(f"Kept {file}, which the backup lacks or has otherwise." for file in kept),
         f"The backup of {manifest.created} is restored. {_scans_in(manifest)}",
         "Patients who were deleted since then are back: delete them again.",
     )
@@ -113,7 +113,7 @@ def _preview(workspace: Workspace, patient: "Patient", scans: bool) -> None:
     print("To be emptied, for all patients: caches, sessions and training checkpoints")
     if not scans:
         _listed("Your own files STAY, and are no longer read. --scans deletes them too:", traces.own_files)
-    _listed("These STAY, and may be the patient's too:", [*traces.strays, *sorted(patient.shared_files)])
+    _listed("These STAY, and may be the patient's too:", traces.strays)
     if not scans and (workspace.root / STOCK_INDEX).exists():
         print(f"The stock server's {STOCK_INDEX} keeps its entries. --scans removes them.")
     if workspace.archive:
@@ -159,10 +159,8 @@ def delete(args: argparse.Namespace) -> int:
         raise Refusal("Nothing was deleted. Add --related to delete those cases too, or --only to keep them.")
     if not (args.yes or _confirmed()):
         raise Refusal("Nothing was deleted. Confirm it, or add --yes.")
-    deletion.delete(workspace, patient, own_files=args.scans)
+    deletion.delete(workspace, patient, operator(), own_files=args.scans)
     workspace.clear_debris()
-    for case_id in patient.ids:
-        workspace.audit.record(operator(), "deleted patient", case_id, "with scans" * args.scans)
     print("Deleted.")
     return 0
 

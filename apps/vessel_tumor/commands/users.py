@@ -36,7 +36,7 @@ def list_accounts(args: argparse.Namespace) -> int:
         personal = [
             f"{token.id} (until {datetime.fromtimestamp(token.expires, UTC).date()})"
             for token in own
-            if token.kind == "personal"
+            if token.kind != "login"
         ]
         rows.append([account.name, account.role, len(own) - len(personal), ", ".join(personal)])
     print_table(rows)
@@ -81,7 +81,7 @@ def remove(args: argparse.Namespace) -> int:
 def token(args: argparse.Namespace) -> int:
     with visiting(args.studies, args.workspace) as workspace:
         account = workspace.accounts.get(args.name)
-        secret = workspace.accounts.new_token(account, "personal", args.days)
+        secret = workspace.accounts.new_token(account, "address" if args.url else "personal", args.days)
         workspace.audit.record(operator(), "made token", account.name)
     print(f"{args.url.rstrip('/')}/u/{secret}" if args.url else secret)
     return 0
@@ -101,7 +101,10 @@ def revoke(args: argparse.Namespace) -> int:
 
 def audit(args: argparse.Namespace) -> int:
     with visiting(args.studies, args.workspace) as workspace:
-        entries = workspace.audit.latest(args.last, args.user, args.subject, str(args.since or ""))
+        account = workspace.accounts.find(args.user)
+        entries = workspace.audit.latest(
+            args.last, account.name if account else args.user, args.subject, str(args.since or "")
+        )
     if args.json:
         print(json.dumps([entry._asdict() for entry in entries]))
     else:

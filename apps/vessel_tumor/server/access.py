@@ -115,7 +115,7 @@ class _Visit:
         finally:
             # The change stands, so its answer must too.
             with suppress(Exception):
-                subject, detail = self._caller.subject or subject, self._caller.detail
+                subject, detail = self._subject() or subject, self._caller.detail
                 await run_in_threadpool(self._audit.settle, entry, subject, detail, outcome)
 
     async def _record_once(self, action: str, outcome: str) -> None:
@@ -127,7 +127,7 @@ class _Visit:
 
     def _record(self, action: str, subject: str, outcome: str) -> int:
         caller = self._caller
-        return self._audit.record(caller.name or "local:", action, subject, caller.detail, outcome, self._address())
+        return self._audit.record(caller.audited_as, action, subject, caller.detail, outcome, self._address())
 
     def _address(self) -> str:
         return self._request.client.host if self._request.client else ""
@@ -135,8 +135,9 @@ class _Visit:
     def _subject(self) -> str:
         if self._caller.subject:
             return self._caller.subject
-        given = {**self._request.query_params, **self._request.path_params}
-        if name := next((given[key] for key in CASE_PARAMETERS if given.get(key)), None):
+        given: dict[str, str] = {**self._request.query_params, **self._request.path_params}
+        # A name that is no case's may be an uploaded file's, and so a patient's.
+        for name in (given[key] for key in CASE_PARAMETERS if given.get(key)):
             with suppress(Refusal):
                 return self._service.workspace.studies.at_hand.view(name).case.id
-        return str(name or given.get("model", ""))
+        return given["model"] if given.get("model") in self._service.models else ""

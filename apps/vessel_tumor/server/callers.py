@@ -43,6 +43,10 @@ class Caller:
     def name(self) -> str:
         return self.token.account.name if self.token else ""
 
+    @property
+    def audited_as(self) -> str:
+        return self.name or "local:"
+
     def require(self, role: Role, what: str = "This") -> None:
         if self.role >= role:
             return
@@ -87,9 +91,9 @@ class Callers:
             ("cookie", request.cookies.get(cookie_name(request), "")),
         ]
         for way, secret in offered:
-            if secret and (token := self._accounts.token(secret)) and (way != "address" or token.kind == "personal"):
-                role = min(token.account.role, MOST_BY_ADDRESS) if way == "address" else token.account.role
-                return Caller(role, way, token, secret)
+            if secret and (token := self._accounts.token(secret)) and (way, token.kind) != ("address", "login"):
+                most = MOST_BY_ADDRESS if "address" in (way, token.kind) else Role.ADMIN
+                return Caller(min(token.account.role, most), way, token, secret)
         return None
 
     def with_ticket(self, caller: Caller, image: str) -> str:

@@ -5,7 +5,7 @@ import re
 import sqlite3
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -42,8 +42,9 @@ SETTLING_SECONDS = 600
 class Traces:
     # What this app wrote or was sent.
     files: list[Path]
-    # The user's own scans and labels, and the files that were skipped beside them.
+    # The user's own scans and labels.
     own_files: list[Path]
+    # Never deleted: files skipped beside those, files behind a linked folder, and zips that hold something else too.
     strays: list[Path]
     # By table, the rows' ids.
     rows: dict[str, list[int]]
@@ -59,8 +60,13 @@ def traces_of(workspace: Workspace, marks: Marks) -> Traces:
     files |= {copy for copy in folder.glob("archive/*") if marks.has("uid", copy.name)}
     caches = (*folder.glob("drafts/*"), *folder.glob("page/results/*"))
     files |= {cache for cache in caches if marks.has("cache", cache.name.partition("-")[0])}
-    strays = marks.files_among(listing, root, ("stray",))
-    return Traces(sorted(files), sorted(scans - uploads), sorted(strays), dict(_rows(workspace, marks)))
+    if isinstance(zipped := workspace.location, Path) and zipped != root:
+        listing[zipped] = stamp_of(zipped)
+    dicom = workspace.dicom_index.holding(marks, listing)
+    theirs = (scans - uploads) | dicom.keys()
+    own = {file for file in theirs if dicom.get(file, True) and file.parent.resolve().is_relative_to(root)}
+    strays = marks.files_among(listing, root, ("stray",)) | (theirs - own)
+    return Traces(sorted(files), sorted(own), sorted(strays), dict(_rows(workspace, marks)))
 
 
 def _label_files(workspace: Workspace, marks: Marks) -> Iterator[Path]:
@@ -124,10 +130,12 @@ def trained_on(workspace: Workspace, marks: Marks) -> list[tuple[str, str, str]]
     return found
 
 
-def delete(workspace: Workspace, patient: Patient, *, own_files: bool) -> None:
+def delete(workspace: Workspace, patient: Patient, by: str, *, own_files: bool) -> None:
     """A trainer holds copies of its cases, and would learn from them, so none may run."""
     workspace.runs.displace_automatic()
-    with workspace.no_deletion(), workspace.runs.exclusive():
+    with workspace.no_deletion(), workspace.runs.exclusive(), ExitStack() as entries:
+        for case_id in patient.ids:
+            entries.enter_context(workspace.audit.change(by, "deleted patient", case_id, "with scans" * own_files))
         with workspace.database.writing() as connection:
             workspace.deletions.record(connection, patient.marks.digests)
             _drop_reports(connection, patient.ids)
@@ -179,7 +187,7 @@ def _sweep(workspace: Workspace, marks: Marks) -> None:
             change.connection.executemany(f"DELETE FROM {table} WHERE rowid = ?", [(row,) for row in rows])
     # Freed pages keep what they held.
     workspace.database.read("VACUUM")
-    workspace.dicom_index.forget(marks, workspace.root)
+    workspace.dicom_index.forget(marks)
     workspace.studies.refresh()
 
 

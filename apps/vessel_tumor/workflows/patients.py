@@ -2,7 +2,7 @@
 
 import filecmp
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import product
@@ -33,8 +33,6 @@ class Patient:
     # By id, other cases that may be theirs, and why.
     lookalikes: dict[str, str] = field(default_factory=dict)
     marks: Marks = field(default_factory=Marks)
-    # Zips that hold their DICOM, among others'.
-    shared_files: set[Path] = field(default_factory=set)
 
 
 def patient_of(workspace: Workspace, names: Sequence[str], *, lookalikes: bool = False) -> Patient:
@@ -189,8 +187,6 @@ def _traits(workspace: Workspace, catalog: Catalog, name: str, patient: Patient)
     if study:
         uids = [*(series.uid for series in study.series), *(seg.uid for seg in study.segs)]
         yield from ((kind, one) for one in uids for kind in ("uid", "stem"))
-        if not study.in_archive:
-            files += _own_files(workspace, catalog, study, patient)
     yield from (("file", _under(workspace, file)) for file in files)
     if group:
         yield from (("stray", _under(workspace, file)) for file in _strays(workspace, catalog, group))
@@ -205,22 +201,6 @@ def _traits(workspace: Workspace, catalog: Catalog, name: str, patient: Patient)
 
 def _under(workspace: Workspace, file: Path) -> str:
     return file.relative_to(workspace.root).as_posix()
-
-
-def _files_of(studies: Iterable[Study]) -> set[Path]:
-    found = (
-        ([*(file for one in study.series for file in one.files), *(seg.file for seg in study.segs)])
-        for study in studies
-    )
-    return {file.path for files in found for file in files}
-
-
-def _own_files(workspace: Workspace, catalog: Catalog, study: Study, patient: Patient) -> list[Path]:
-    others = _files_of(one for one in catalog.dicom_studies if {*patient.ids}.isdisjoint(_study_ids(one.uid)))
-    files = _files_of([study])
-    shared = {file for file in files if file in others or not file.is_relative_to(workspace.root)}
-    patient.shared_files |= shared
-    return sorted(files - shared)
 
 
 def _strays(workspace: Workspace, catalog: Catalog, own: Group) -> Iterator[Path]:

@@ -27,7 +27,8 @@ FORMATS = (
         "expires REAL)",
     ),
 )
-Kind = Literal["login", "personal"]
+# An `address` is a personal token that was made to be part of the server's address.
+Kind = Literal["login", "personal", "address"]
 LOGIN_SECONDS = 12 * 3600
 PERSONAL_DAYS, MOST_PERSONAL_DAYS = 90, 730
 MOST_TOKENS_OF_A_KIND = 100

@@ -1,5 +1,7 @@
 """Who saw, changed or promoted what. Entries name accounts, cases and versions, and are never removed."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -55,9 +57,16 @@ class AuditTrail:
         statement = "UPDATE entries SET subject = ?, detail = ?, outcome = ? WHERE id = ?"
         self._database.write(statement, _kept(subject), _kept(detail), outcome, entry)
 
+    @contextmanager
+    def change(self, who: str, action: str, subject: str, detail: str) -> Iterator[None]:
+        entry = self.record(who, action, subject, detail, BEGUN)
+        yield
+        self.settle(entry, subject, detail, DONE)
+
     def latest(self, limit: int, who: str = "", subject: str = "", since: str = "") -> list[Entry]:
         """Oldest first."""
         query = """
-            SELECT * FROM entries WHERE ? IN ('', who) AND ? IN ('', subject) AND at >= ? ORDER BY id DESC LIMIT ?"""
+            SELECT * FROM entries WHERE ? COLLATE NOCASE IN ('', who) AND ? IN ('', subject) AND at >= ?
+            ORDER BY id DESC LIMIT ?"""
         rows = self._database.read(query, _kept(who), _kept(subject), _kept(since), limit)
         return [Entry(*row) for row in reversed(rows)]

@@ -88,10 +88,15 @@ def _lasting_files(workspace: Workspace, scans: bool) -> Iterator[tuple[str, Pat
     root, folder = workspace.root, workspace.folder
     among_scans = {root / name for (name,) in workspace.database.read("SELECT path FROM uploads")}
     # Labels that came with the scans, and the files that say what their values mean.
-    for case in workspace.studies.refresh().cases.values():
+    catalog = workspace.studies.refresh()
+    among_scans |= {group.label for group in catalog.groups.values() if group.label}
+    for case in catalog.cases.values():
         among_scans |= {*filter(None, [case.label_file]), *(seg.file.path for seg in case.segs if not seg.file.member)}
-    listing = list_files(root, folder)
-    deleted = workspace.deletions.marks().files_among(listing, root)
+    listing, marks = list_files(root, folder), workspace.deletions.marks()
+    deleted = marks.files_among(listing, root)
+    deleted |= {file for file, alone in workspace.dicom_index.holding(marks, listing).items() if alone}
+    if (outer := root.parent / datasets.FILE_NAME) in listing and root / outer.name not in listing:
+        yield f"{STUDIES}/{outer.name}", outer
     for file in sorted(listing.keys() - deleted):
         wanted = scans or file in among_scans or file.name in (STOCK_INDEX, datasets.FILE_NAME)
         if wanted and file.is_relative_to(root) and file.is_file():

@@ -3,6 +3,7 @@
 import hashlib
 import sqlite3
 import time
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ from vessel_tumor.imaging.names import folded
 from vessel_tumor.workspace.database import Database
 
 # A `file` is a scan or label of the patient's, by its path under the studies; a `stray` only lies with those.
+# DICOM files go by their study instead: exports reuse names such as IM0001.
 # A `stem` names a label file, a `uid` a DICOM study or series, and a `cache` a folder of drafts or results.
 Kind = Literal["case", "stem", "file", "stray", "uid", "voxels", "cache"]
 HOW_TO_READMIT = "`vessel-tumor delete --readmit` lets the patient, or another of that name, in again."
@@ -20,7 +22,9 @@ DELETED = f"It belongs to a patient who was deleted. {HOW_TO_READMIT}"
 
 
 def mark(kind: Kind, text: str) -> str:
-    return hashlib.sha256(f"{kind} {folded(text)}".encode(errors="replace")).hexdigest()[:32]
+    # Two folders may differ by letter case alone.
+    exact = unicodedata.normalize("NFC", text) if kind in ("file", "stray") else folded(text)
+    return hashlib.sha256(f"{kind} {exact}".encode(errors="replace")).hexdigest()[:32]
 
 
 @dataclass(frozen=True)

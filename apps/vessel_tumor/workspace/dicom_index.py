@@ -1,11 +1,11 @@
 """The headers of DICOM files, read once: a study has thousands, and every process needs them all."""
 
 import importlib.util
-import os
 import sqlite3
 import threading
+import zipfile
 from contextlib import closing
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
 from pydantic import TypeAdapter
@@ -25,6 +25,13 @@ HEADERS = "CREATE TABLE IF NOT EXISTS headers (path BLOB PRIMARY KEY, state TEXT
 
 def _without(deleted: Marks, instances: "list[Instance]") -> "list[Instance]":
     return [one for one in instances if not deleted.has("uid", one.study_uid)]
+
+
+def _members(path: Path) -> set[str]:
+    """Of a zip, but for its folders and what only describes the rest."""
+    with zipfile.ZipFile(path) as archive:
+        names = [PurePosixPath(entry.filename) for entry in archive.infolist() if not entry.is_dir()]
+    return {str(name) for name in names if name.name != "DICOMDIR" and not name.name.startswith(".")}
 
 
 def can_read_dicom() -> bool:
@@ -65,18 +72,27 @@ class DicomIndex:
         """For a file whose contents have been asked for."""
         return bool(self._known[path][1])
 
-    def forget(self, deleted: Marks, root: Path) -> None:
-        """Drop what is stored of these patients' files and studies, from the file's free pages too."""
+    def holding(self, deleted: Marks, listing: Listing) -> dict[Path, bool]:
+        """Those of the files read so far that hold these patients' studies, and whether they hold nothing else."""
+        found = {}
+        for path, stamp in listing.items() if deleted.digests else ():
+            known, held = self._known.get(path, ((), ""))
+            if known == stamp and isinstance(held, list):
+                members = {one.member for one in held if deleted.has("uid", one.study_uid)}
+                if members:
+                    found[path] = not any(members) or _members(path) <= members
+        return found
+
+    def forget(self, deleted: Marks) -> None:
+        """Drop what is stored of these patients' studies, from the file's free pages too."""
         if not (self._file and self._file.exists()):
             return
         with closing(sqlite3.connect(self._file, LOCK_WAIT_SECONDS)) as connection:
             connection.execute(HEADERS)
-            paths = [Path(os.fsdecode(path)) for (path,) in connection.execute("SELECT path FROM headers")]
-            stale = {bytes(path) for path in deleted.files_among(paths, root)}
             query = """
                 SELECT DISTINCT headers.path, json_extract(value, '$.study_uid')
                 FROM headers, json_each(CAST(instances AS TEXT))"""
-            stale |= {path for path, study in connection.execute(query) if deleted.has("uid", study or "")}
+            stale = {path for path, study in connection.execute(query) if deleted.has("uid", study or "")}
             with connection:
                 connection.executemany("DELETE FROM headers WHERE path = ?", [(path,) for path in stale])
             connection.execute("VACUUM")

@@ -26,7 +26,7 @@ from vessel_tumor.workspace.workspace import ACCOUNTS, INDEX
 
 class Restored(NamedTuple):
     manifest: Manifest
-    # Files of the studies that differ from the backup's, and were left as they are.
+    # Files of the studies that differ from the backup's, or labels that it lacks, which were left as they are.
     kept: list[Path]
 
 
@@ -104,7 +104,12 @@ def _place(file: Path, target: Path) -> bool:
 
 def _place_studies(staged: Path, root: Path, index: Database) -> list[Path]:
     present = {tag.name: LabelFolder(tag).files() for tag in root.glob("labels/*")}
-    kept = []
+    kept = [
+        file
+        for tag, labels in present.items()
+        for stem in labels.keys() - LabelFolder(staged / "labels" / tag).files().keys()
+        for file in labels[stem]
+    ]
     for file in sorted(file for file in staged.rglob("*") if file.is_file()):
         name, stem = file.relative_to(staged), folded(split_name(file.name)[0])
         rivals = present.get(name.parent.name, {}).get(stem) if name.parent.parent == Path("labels") else None

@@ -60,7 +60,7 @@ def _token_of(who: Caller) -> Token:
 
 
 def _personal_tokens(service: Service, account: Account) -> list[Token]:
-    return [one for one in service.workspace.accounts.tokens() if one.account == account and one.kind == "personal"]
+    return [one for one in service.workspace.accounts.tokens() if one.account == account and one.kind != "login"]
 
 
 def _status(refusal: Refusal) -> int:
@@ -150,7 +150,7 @@ def new_address(service: Served, who: Who, request: Request, password: Field = "
         service.logins.verified(own.name, password, _address(request))
     except Refusal as refusal:
         return account_page(own, _personal_tokens(service, own), str(refusal), _status(refusal))
-    secret = service.workspace.accounts.new_token(own, "personal")
+    secret = service.workspace.accounts.new_token(own, "address")
     address = f"{'https' if _is_secure(request) else 'http'}://{request.headers.get('host')}/u/{secret}"
     said = f"This address is shown once, and lasts {PERSONAL_DAYS} days. Keep it as you would a password."
     return account_page(own, _personal_tokens(service, own), said, address=address)

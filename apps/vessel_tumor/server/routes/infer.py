@@ -47,6 +47,8 @@ def infer(
 ) -> Response:
     if model not in service.models:
         raise NotFound(f"There is no model {model!r}. Choose from: {', '.join(service.models)}.")
+    if model not in service.segmenters:
+        who.require(ANNOTATOR, f"The model {model}, which builds on people's labels,")
     options, who.detail = _allowed(who, json_object(params), stored=not (session_id or file)), model
     if options.get("image", image) != image or options.get("model", model) != model:
         raise Refusal("The image and the model are named in the URL; params cannot replace them.")

@@ -20,7 +20,7 @@ def _described(workspace: Workspace, patient: Patient) -> dict[str, Any]:
         "lookalikes": patient.lookalikes,
         "files": len(traces.files),
         "rows": sum(map(len, traces.rows.values())),
-        "own_files_kept": len({*traces.own_files, *traces.strays, *patient.shared_files}),
+        "own_files_kept": len({*traces.own_files, *traces.strays}),
         "versions": [dict(zip(("model", "version", "how"), version, strict=True)) for version in versions],
     }
 
@@ -32,7 +32,7 @@ def preview(service: Served, case: str, related: bool = False) -> dict[str, Any]
 
 
 @router.delete("/patient")
-@needs(ADMIN, did="deleted patient")
+@needs(ADMIN, did="asked to delete patient")
 def delete(service: Served, who: Who, case: str, confirm: int, related: bool | None = None) -> dict[str, Any]:
     """`confirm` is the number of `cases` that the preview gave."""
     workspace = service.workspace
@@ -41,6 +41,6 @@ def delete(service: Served, who: Who, case: str, confirm: int, related: bool | N
         raise Conflict(f"{', '.join(patient.lookalikes)} may be the same patient. Set `related` to true or false.")
     if confirm != len(patient.ids):
         raise Conflict(f"It would delete {', '.join(patient.ids)}. Set `confirm` to {len(patient.ids)} to go on.")
-    described, who.detail = _described(workspace, patient), ", ".join(patient.ids)
-    deletion.delete(workspace, patient, own_files=False)
+    described = _described(workspace, patient)
+    deletion.delete(workspace, patient, who.audited_as, own_files=False)
     return described
