@@ -132,6 +132,9 @@ def test_slicer_and_its_reviewer_work_through_personal_addresses(server):
             slicer.client().save_label(image, path, tag, dict(params))
     for address in ("", "/datastore/?output=all", f"/datastore/image?image={case}", f"/datastore/label?label={case}"):
         assert server.request("GET", reviewer + address).status_code == 200
+    slicer.client().save_label(image, path, params=dict(VESSEL_ONLY))
+    assert review(reviewer) == 409
+    server.request("GET", f"{reviewer}/datastore/label?label={case}")
     assert review(reviewer) == review(f"/u/{server.tokens['admin1']}") == 200
     info = label_info(server, case)
     assert (info["annotator"], info["segmentationMeta"]["approvedBy"]) == ("annotator2", "reviewer1")

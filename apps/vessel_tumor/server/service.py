@@ -50,6 +50,8 @@ class Service:
         workspace.clear_debris()
         self.callers, self.logins = Callers(workspace.accounts), Logins(workspace)
         self.recently_audited = TTLCache[tuple[str, ...], bool](10_000, AUDIT_AGAIN_SECONDS)
+        # By account, case and tag: when the label that a reviewer last opened was saved. A verdict does not say.
+        self.under_review: dict[tuple[str, str, str], str | None] = {}
         self.datastore = StudiesDatastore(workspace)
         self.sessions = Sessions(workspace.folder / "sessions")
         self.training, self.batches = JobQueue("Training"), JobQueue("Batch segmentation")

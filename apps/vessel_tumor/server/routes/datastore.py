@@ -10,14 +10,14 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import FileResponse, JSONResponse
 from starlette.background import BackgroundTask
 
-from vessel_tumor.errors import NotFound
+from vessel_tumor.errors import Conflict, NotFound
 from vessel_tumor.imaging.formats import split_name
 from vessel_tumor.server.access import ADMIN, ANNOTATOR, CLINICIAN, REVIEWER, Who, guarded_router, needs
 from vessel_tumor.server.routes import Served
 from vessel_tumor.server.uploads import file_name, json_object, receive
 from vessel_tumor.workflows.submit import submit_label
 from vessel_tumor.workspace.files import sha256
-from vessel_tumor.workspace.label_info import judged_by, status_of
+from vessel_tumor.workspace.label_info import author_of, judged_by, status_of
 from vessel_tumor.workspace.labels import DRAFT, FINAL, PARTIAL, checked_tag
 
 router = guarded_router()
@@ -124,8 +124,13 @@ def remove_label(service: Served, who: Who, id: str, tag: str) -> dict[str, Any]
 @router.get("/datastore/label")
 @needs(ANNOTATOR, saw="label")
 def download_label(
-    service: Served, label: str, tag: str = FINAL, extension: Literal[".nii.gz", ".nrrd", ".dcm"] = ".nii.gz"
+    service: Served, who: Who, label: str, tag: str = FINAL, extension: Literal[".nii.gz", ".nrrd", ".dcm"] = ".nii.gz"
 ) -> Response:
+    if who.token and who.role >= REVIEWER:
+        case = service.workspace.studies.view(label).case
+        service.under_review[who.name, case.id, tag] = service.workspace.labels.info(case, checked_tag(tag)).get(
+            "saved_at"
+        )
     # The stock client takes everything after a name's first dot for its extension, and ids may hold dots.
     headers = {"Content-Disposition": f'attachment; filename="label-{secrets.token_hex(4)}{extension}"'}
     return Response(
@@ -150,7 +155,11 @@ def label_info(service: Served, label: str, tag: str = FINAL) -> dict[str, Any]:
 def update_label_info(service: Served, who: Who, label: str, tag: str, info: Json = "{}") -> None:
     sent = json_object(info)
     who.detail = f"{tag} {status_of(sent)}".strip()
-    before = service.workspace.labels.info(service.workspace.studies.view(label).case, checked_tag(tag))
+    case = service.workspace.studies.view(label).case
+    before = service.workspace.labels.info(case, checked_tag(tag))
+    seen = service.under_review.get((who.name, case.id, tag), before.get("saved_at"))
+    if status_of(sent) and seen != before.get("saved_at") and author_of(before) != who.name:
+        raise Conflict(f"The label of {case.id} has been replaced since you opened it. Open it again.")
     if who.token:
         # It stands for the author of a label from before those were recorded.
         sent.pop("client_id", None)
