@@ -30,6 +30,8 @@ HEADERS = {
     "Cache-Control": "no-store",
 }
 MOST_LISTED = 50
+# In the audit trail, for a dropped file's name may be the patient's.
+UPLOAD = "an upload"
 
 
 @router.get("/", include_in_schema=False)
@@ -104,9 +106,9 @@ def new_result(
 
 
 def _result(service: Service, who: Caller, view: View, upload: Path | None) -> dict[str, Any]:
-    workspace, task, who.subject = service.workspace, view.case.task, view.case.id
+    workspace, task, who.subject = service.workspace, view.case.task, UPLOAD if upload else view.case.id
     version = workspace.versions.get(task)
-    who.detail = f"{task.name} {version.id}{', uploaded' * bool(upload)}"
+    who.detail = f"{task.name} {version.id}"
     # What is cached of an upload goes when it does.
     alignments = upload / "alignments" if upload else workspace.alignments
     # An upload may be any patient's, so its result is filed under no case and goes with every deletion.
@@ -123,7 +125,7 @@ def _result(service: Service, who: Caller, view: View, upload: Path | None) -> d
 
 def _opened(service: Service, who: Caller, result: str) -> Shown:
     shown = Shown(service.workspace.results.open(who.name, result))
-    who.subject, who.detail = shown.facts["case"], shown.facts["model_version"]
+    who.subject, who.detail = UPLOAD if shown.facts["uploaded"] else shown.facts["case"], shown.facts["model_version"]
     return shown
 
 
