@@ -27,7 +27,7 @@ from vessel_tumor.workspace import labels
 from vessel_tumor.workspace.database import Database
 from vessel_tumor.workspace.files import unfinished
 from vessel_tumor.workspace.runs import Run
-from vessel_tumor.workspace.workspace import Workspace
+from vessel_tumor.workspace.workspace import Workspace, workspace_near
 
 APPROVAL = {"segmentationMeta": {"status": "approved"}}
 
@@ -96,6 +96,8 @@ def test_a_kill_at_any_step_leaves_the_old_label_or_the_new(workspace, studies, 
         submit(2) if "final" in after else workspace.labels.remove(workspace.studies.view("p1").case, "final")
     states = []
     for copy in copies:
+        with workspace_near(copy, None, None):
+            pass
         (reopened := Workspace(copy, starters=None)).clear_debris()
         states.append(state_of(reopened))
         assert not hidden_in(copy)

@@ -131,3 +131,15 @@ def test_a_sheared_sform_gives_way_to_the_qform_as_in_itk(tmp_path):
     image.set_sform(AFFINE + np.diag([0.1, 0, 0], 1), 1)
     nib.save(image, tmp_path / "scan.nii")
     assert np.allclose(read_header(tmp_path / "scan.nii").grid.affine, itk_affine(tmp_path / "scan.nii"))
+
+
+def test_padding_that_other_readers_take_is_read_and_unstated_directions_are_known(tmp_path):
+    voxels = np.arange(24, dtype=np.uint8).reshape((2, 3, 4), order="F")
+    fields = "NDims = 3\nDimSize = 2 3 4\nElementType = MET_UCHAR\nHeaderSize = -1\nElementDataFile = LOCAL\n"
+    (padded := tmp_path / "a.mha").write_bytes(fields.encode() + bytes(9) + voxels.tobytes("F"))
+    nrrd.write(str(ended := tmp_path / "a.nrrd"), voxels, {"spacings": [1, 1, 1]})
+    ended.write_bytes(ended.read_bytes() + b"\n")
+    for path in (padded, ended):
+        assert np.array_equal(read_channels(path)[1][..., 0], voxels)
+        assert not read_header(path).grid.oriented
+        assert read_header(save(path.with_stem("placed"))).grid.oriented

@@ -83,3 +83,14 @@ def test_an_empty_mask_has_a_notice_and_a_report_and_leaves_no_earlier_surface(r
     result = json.loads(run(*command))
     assert (result["length_mm"], result["notices"][-1]["kind"]) == (0, "unsure")
     assert sorted(path.suffix for path in (tmp_path / "out").glob("angio1*")) == [".gz", ".nrrd", ".pdf"]
+
+
+def test_no_file_of_another_patient_stays_beside_a_mask_and_a_tags_folder_gets_masks_only(run, studies, tmp_path):
+    for number in (1, 2):
+        save_vessels(studies, f"p{number}", number, labelled=False, shape=(24, 24, 24))
+    for case, also in (("p1", "nrrd,mesh"), ("p2", "none")):
+        output = ("--output", tmp_path / "out/mask.nii.gz", "--also", also)
+        run("segment", studies / f"{case}.nii.gz", "--model", "vessel", *output)
+    assert [path.name for path in tmp_path.glob("out/[!.]*")] == ["mask.nii.gz"]
+    run("segment", studies, "--model", "vessel", "--output", studies / "labels/original")
+    assert [path.name for path in studies.glob("labels/original/p1*")] == ["p1.nii.gz"]

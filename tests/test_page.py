@@ -81,7 +81,7 @@ def test_a_result_is_one_mask_its_askers_own_and_audited(studies, workspace, sig
     assert {entry.action for entry in entries} == {"segmented", "saw result", "downloaded result"}
     assert not (workspace.labels.all_info() or workspace.reservations.current() or [*studies.glob("labels/*/*")])
     assert "angio1_mask.seg.nrrd" in own.get(f"{address}/files/result.seg.nrrd").headers["content-disposition"]
-    deletion.delete(workspace, patient_of(workspace, ["angio1"]), own_files=False)
+    deletion.delete(workspace, patient_of(workspace, ["angio1"]), "admin1", own_files=False)
     assert own.get(address).status_code == 404
 
 

@@ -31,6 +31,8 @@ class Grid:
     located: bool = True
     # Tools differ on which of a NIfTI's two transforms counts, so a mask repeats both from its scan.
     nifti_header: nib.Nifti1Header | None = None
+    # False where the file does not say which way its axes run in the patient.
+    oriented: bool = True
 
     def __post_init__(self) -> None:
         if not np.isfinite(self.affine).all() or np.linalg.matrix_rank(self.affine[:3, :3]) < 3:

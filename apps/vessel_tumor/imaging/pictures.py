@@ -36,8 +36,9 @@ PLANES: Mapping[str, Plane] = {"axial": Plane(2, "RLAP"), "coronal": Plane(1, "R
 
 
 def states_directions(grid: Grid) -> bool:
+    """Of a grid as its file gives it."""
     header = grid.nifti_header
-    placed = grid.located and (header is None or bool(header["qform_code"] or header["sform_code"]))
+    placed = grid.located and grid.oriented and (header is None or bool(header["qform_code"] or header["sform_code"]))
     return placed and grid.measured and bool(grid.spacing.min() > MICROSCOPY_MM)
 
 

@@ -17,13 +17,16 @@ from vessel_tumor.workspace.workspace import Workspace
 logger = logging.getLogger(__name__)
 MOST_FILES, MOST_BYTES, DEEPEST = 20_000, 4 << 30, 12
 SECONDS_BETWEEN_SWEEPS = 60
-# A case whose files name no patient is called after their folder.
-SCANS = "upload"
+
+
+def scans_in(upload: Path) -> Path:
+    """A case whose files name no patient is called after their folder, and two must not look alike."""
+    return upload / f"upload-{upload.name[-6:]}"
 
 
 def receive_batch(files: list[UploadFile], upload: Path) -> None:
     """Each file's name is its path within what was dropped. Hidden ones, such as .DS_Store, are passed over."""
-    sizes = [*(stamp[0] for stamp in list_files(upload / SCANS).values()), *(file.size or 0 for file in files)]
+    sizes = [*(stamp[0] for stamp in list_files(scans_in(upload)).values()), *(file.size or 0 for file in files)]
     if len(sizes) > MOST_FILES or sum(sizes) > MOST_BYTES:
         raise TooLarge(f"An upload may hold {MOST_FILES:,} files and {MOST_BYTES >> 30} GiB. Choose one study's files.")
     for file in files:
@@ -32,7 +35,7 @@ def receive_batch(files: list[UploadFile], upload: Path) -> None:
             raise Refusal(f"A file lies more than {DEEPEST} folders deep. Choose the study's own folder.")
         if any(re.fullmatch(r"\.[^.].*", part) for part in parts):
             continue
-        path = upload.joinpath(SCANS, *map(safe_name, parts))
+        path = scans_in(upload).joinpath(*map(safe_name, parts))
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("xb") as target:

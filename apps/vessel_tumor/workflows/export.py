@@ -55,7 +55,9 @@ def plan_masks(
     order, is_file = inputs.stated_order(sequences), is_mask(output)
     if not is_file and not output.is_dir() and output.suffix[1:].isalpha():
         raise Refusal(f"The output must be a folder, a DICOM SEG ({SEG_EXTENSION}), {SUPPORTED}.")
-    extras, skipped = _extras(task, also or ("none" if is_file else "all")), []
+    # A tag's folder holds one file for each case.
+    masks_only = is_file or output.absolute().parent.name == "labels"
+    extras, skipped = _extras(task, also or ("none" if masks_only else "all")), []
     if source.is_dir() or source.suffix.lower() == ".zip":
         catalog = inputs.catalog_of(source.resolve(), order, series, workspace)
         cases = [case for case in catalog.cases.values() if case.task is task]
@@ -129,6 +131,10 @@ def _write_case(
     result = segment(task, view, version, device, alignments=workspace.alignments)
     workspace.labels.note_draft(view.case, result.label)
     findings = Findings.of(view, version, result, workspace.alignments)
+    # An earlier result's files, maybe of another patient, must not pass for this one's.
+    for earlier in {_beside(path, output) for output in outputs_of(task)} - {path}:
+        if is_as_written(earlier):
+            earlier.unlink()
     with replacing(path) as partial:
         write_mask(partial, findings)
     files, not_written = [str(path)], {}
@@ -143,10 +149,8 @@ def _write_case(
 
 
 def _write_extra(path: Path, output: Output, findings: Findings) -> None:
-    is_own, writing = (is_unedited_prediction, replacing) if is_mask(path) else (is_as_written, recorded)
-    if path.exists() and not is_own(path):
+    if path.exists() and not (is_mask(path) and is_unedited_prediction(path)):
         raise Conflict(STAYS)
-    # If this result has no such file, the last one's must not pass for it.
     path.unlink(missing_ok=True)
-    with writing(path) as partial:
+    with recorded(path) as partial:
         output.write(partial, findings)

@@ -117,5 +117,7 @@ class _Page:
             axes.set(xlim=(-reach, reach), ylim=(-reach, reach), xticks=[], yticks=[], facecolor="black")
             style = {"color": "white", "size": 7, "family": FONT, "va": "center", "transform": axes.transAxes}
             axes.text(0.02, 0.04, caption, style)
-            for mark, place in zip(plane.marks, MARK_PLACES, strict=True) if states_directions(grid) else ():
+            for mark, place in (
+                zip(plane.marks, MARK_PLACES, strict=True) if states_directions(findings.view.grid) else ()
+            ):
                 axes.text(*place, mark, style, ha="center")

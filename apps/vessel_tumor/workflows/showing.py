@@ -38,7 +38,7 @@ def write_shown(folder: Path, findings: Findings, *, uploaded: bool) -> None:
             "slices": grid.shape[plane.axis],
             "first_shown": first[plane.axis],
             "extent": plane.extent(grid),
-            "marks": plane.marks if states_directions(grid) else "",
+            "marks": plane.marks if states_directions(findings.view.grid) else "",
         }
         for name, plane in PLANES.items()
     }

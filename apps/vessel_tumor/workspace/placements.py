@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from vessel_tumor.errors import Conflict
 from vessel_tumor.workspace.database import Database
 from vessel_tumor.workspace.files import disk_is_full, staged_copy, sync_folder, unless_disk_is_full
 
@@ -24,12 +25,19 @@ class Move(NamedTuple):
     obsolete: list[str]
 
     def make(self) -> None:
-        for name in self.obsolete:
-            self.staged.with_name(name).unlink(missing_ok=True)
-        if self.name:
-            self.staged.replace(self.staged.with_name(self.name))
-        else:
-            self.staged.unlink()
+        try:
+            for name in self.obsolete:
+                self.staged.with_name(name).unlink(missing_ok=True)
+            if self.name:
+                self.staged.replace(self.staged.with_name(self.name))
+            else:
+                self.staged.unlink()
+        except PermissionError:
+            # Going on would leave a label under another's name.
+            raise Conflict(
+                f"The server may not replace {self.staged.with_name(self.name or self.obsolete[0])}. "
+                "No label can be saved until the admin allows that. Nothing is lost."
+            ) from None
         sync_folder(self.staged.parent)
 
 
@@ -97,8 +105,9 @@ class Placements:
         return Move(self._folders[folder] / staged, name, obsolete)
 
     def _catch_up(self, connection: sqlite3.Connection) -> None:
-        if rows := connection.execute("SELECT * FROM moves ORDER BY rowid").fetchall():
-            for row in rows:
-                if (move := self._move(*row)).staged.exists():
-                    move.make()
-            connection.execute("DELETE FROM moves")
+        for number, *row in connection.execute("SELECT rowid, * FROM moves ORDER BY rowid").fetchall():
+            if (move := self._move(*row)).staged.exists():
+                move.make()
+            # A workspace may be opened for its models alone, without its studies.
+            if move.staged.parent.exists():
+                connection.execute("DELETE FROM moves WHERE rowid = ?", (number,))

@@ -147,7 +147,7 @@ def _nrrd_headers(outside: Path) -> Iterator[Sample]:
     wrapping = {"sizes": f"48 48 32 {2**32} {2**32}", "space_directions": "(1,0,0) (0,1,0) (0,0,1) none none"}
     yield sample("2^64 channels", "the limit", dimension=5, **wrapping)
     yield sample("2 GiB of zeros", EXPANDS, sizes="1024 1024 1024", data=gzipped_zeros())
-    yield sample("2 GiB more than stated", "holds more", data=gzipped_zeros(SCAN.tobytes("F")))
+    yield sample("2 GiB more than stated", "does not unpack to", data=gzipped_zeros(SCAN.tobytes("F")))
     yield sample("2 GiB in bzip2", "holds more", encoding="bzip2", data=bz2.compress(bytes(HUGE >> 7)) * 128)
     yield sample("10^15 lines to skip", "skip", line_skip=10**15)
     yield sample("an endless header", "header is long", content="x" * (17 << 20))
@@ -229,7 +229,7 @@ def _labels() -> Iterator[Sample]:
     yield sample("only NaN", "only NaN", np.full(SHAPE, np.nan, np.float32))
     yield sample("fractions", "whole numbers", LABEL * np.float32(1.5))
     yield sample("2 GiB of zeros", "another scan", sizes="1024 1024 1024", type="short", data=gzipped_zeros())
-    yield sample("2 GiB more than stated", "holds more", data=gzipped_zeros())
+    yield sample("2 GiB more than stated", "does not unpack to", data=gzipped_zeros())
     yield sample("3,600 layers", "the limit", sizes="3600 48 48 32", data=gzipped_zeros(), **layers)
     yield sample("a layer that is not there", "does not fit", Segment0_Layer="=7")
     yield sample("a word for a value", "damaged", Segment0_LabelValue="=one")

@@ -4,7 +4,6 @@ passes damaged compressed data off as voxels.
 
 import math
 import re
-import zlib
 from pathlib import Path
 from typing import BinaryIO
 
@@ -23,7 +22,7 @@ from vessel_tumor.imaging.formats.header import (
     notes_text,
     require_volume,
 )
-from vessel_tumor.imaging.formats.unpacking import exactly
+from vessel_tumor.imaging.formats.unpacking import exactly, inflated
 from vessel_tumor.imaging.geometry import Grid, Volume
 
 Fields = dict[str, str]
@@ -33,7 +32,6 @@ TYPES = {
 }
 MOST_DIMENSIONS = 5
 LINE_END = len(b"\r\n")
-ZLIB_OR_GZIP = zlib.MAX_WBITS | 32
 
 
 def _fields(file: BinaryIO) -> Fields:
@@ -77,21 +75,13 @@ def read_header(path: Path) -> Header:
     values, shape, kind = _layout(fields)
     require_volume(shape)
     spacing = _first(fields, "ElementSpacing", "ElementSize")
-    directions = _numbers(_first(fields, "TransformMatrix", "Rotation", "Orientation"), np.eye(len(shape)))
+    matrix = _first(fields, "TransformMatrix", "Rotation", "Orientation")
+    directions = _numbers(matrix, np.eye(len(shape)))
     axes = directions.T * _numbers(spacing, np.ones(len(shape)))
     origin = _numbers(_first(fields, "Origin", "Offset", "Position"), np.zeros(len(shape)))
-    grid = Grid(shape[:3], LPS @ affine_of(axes[:3, :3], origin[:3]), measured=bool(spacing))
+    grid = Grid(shape[:3], LPS @ affine_of(axes[:3, :3], origin[:3]), measured=bool(spacing), oriented=bool(matrix))
     notes = notes_in(fields.get(NOTES_KEY, ""))
     return Header(grid, math.prod(shape[3:]) * values, notes, bytes_per_voxel=kind.itemsize)
-
-
-def _inflated(file: BinaryIO, size: int) -> bytearray:
-    inflater, content = zlib.decompressobj(ZLIB_OR_GZIP), bytearray()
-    while not inflater.eof and len(content) <= size and (chunk := file.read(1 << 14)):
-        content += inflater.decompress(chunk)
-    if len(content) != size or not inflater.eof:
-        raise Refusal(f"it is cut short or damaged: it does not unpack to the {size:,} bytes that its header states")
-    return content
 
 
 def read_voxels(path: Path) -> np.ndarray:
@@ -100,8 +90,11 @@ def read_voxels(path: Path) -> np.ndarray:
         values, shape, kind = _layout(fields)
         size = values * math.prod(shape) * kind.itemsize
         if _is_true(fields.get("CompressedData", "")):
-            voxels = np.frombuffer(_inflated(file, size), kind)
+            voxels = np.frombuffer(inflated(file, size), kind)
         elif _is_true(fields.get("BinaryData", "True")):
+            if start := int(fields.get("HeaderSize", 0)):
+                # -1 says that the voxels end the file.
+                file.seek(max(file.tell(), start if start > 0 else path.stat().st_size - size))
             voxels = np.frombuffer(exactly(file, size, padding=LINE_END), kind)
         else:
             voxels = np.fromfile(file, kind.newbyteorder("="), sep=" ")

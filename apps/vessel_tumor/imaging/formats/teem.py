@@ -1,7 +1,6 @@
 """NRRD, with Slicer's segmentation fields."""
 
 import bz2
-import gzip
 import itertools
 import math
 from io import BytesIO
@@ -24,15 +23,19 @@ from vessel_tumor.imaging.formats.header import (
     notes_text,
     require_volume,
 )
-from vessel_tumor.imaging.formats.unpacking import exactly
+from vessel_tumor.imaging.formats.unpacking import exactly, inflated
 from vessel_tumor.imaging.geometry import Grid, Volume
 
 TO_RAS = {
     **dict.fromkeys(("right-anterior-superior", "ras"), np.eye(4)),
     **dict.fromkeys(("left-anterior-superior", "las"), np.diag([-1.0, 1.0, 1.0, 1.0])),
 }
+OWN_SPACE = ("left-posterior-superior", "lps")
 # pynrrd would unpack all that there is, however little the header states.
-UNPACKERS: dict[str, Any] = {"gzip": gzip.open, "gz": gzip.open, "bzip2": bz2.open, "bz2": bz2.open}
+UNPACKERS: dict[str, Any] = {
+    **dict.fromkeys(("gzip", "gz"), inflated),
+    **dict.fromkeys(("bzip2", "bz2"), lambda file, size: exactly(bz2.open(file), size)),  # noqa: SIM115
+}
 
 
 def _spatial_axes(fields: dict[str, Any]) -> list[int]:
@@ -86,6 +89,7 @@ def read_header(path: Path) -> Header:
         shape,
         TO_RAS.get(fields.get("space", "").lower(), LPS) @ affine,
         measured="space directions" in fields or "spacings" in fields,
+        oriented="space directions" in fields and fields.get("space", "").lower() in (*TO_RAS, *OWN_SPACE),
     )
     channels = math.prod(np.delete(fields["sizes"], axes).tolist())
     return Header(grid, channels, notes_in(fields.get(NOTES_KEY, "")), segments, _voxel_type(fields).itemsize)
@@ -96,7 +100,7 @@ def read_voxels(path: Path) -> np.ndarray:
         fields = nrrd.read_header(header_lines(file))
         if unpacker := UNPACKERS.get(fields["encoding"]):
             kind, shape = _voxel_type(fields), fields["sizes"].tolist()
-            voxels = np.frombuffer(exactly(unpacker(file), math.prod(shape) * kind.itemsize), kind)
+            voxels = np.frombuffer(unpacker(file, math.prod(shape) * kind.itemsize), kind)
             voxels = voxels.reshape(shape, order="F")
         else:
             voxels = nrrd.read_data(fields, file)

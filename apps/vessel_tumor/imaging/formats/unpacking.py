@@ -1,14 +1,16 @@
 """Unpacking data so that memory follows what a file holds, not what it claims."""
 
 import zipfile
+import zlib
 from io import BufferedIOBase
-from typing import IO, Any
+from typing import IO, Any, BinaryIO
 
 from vessel_tumor.errors import Refusal, TooLarge
 
 # Noise keeps a scan from packing much tighter than 40 to 1, even with all but the brain blanked.
 MOST_EXPANSION = 200
 ALWAYS_ALLOWED_BYTES = 1 << 27
+ZLIB_OR_GZIP = zlib.MAX_WBITS | 32
 LONGEST_HEADER = 1 << 24
 # Room for 200,000 files with long paths.
 LONGEST_DIRECTORY = 48_000_000
@@ -36,6 +38,15 @@ def require_short_directory(stream: IO[bytes], most: int = LONGEST_DIRECTORY) ->
         raise Refusal("it is damaged or cut short, or no zip")
     if max(end[internals._ECD_SIZE], end[internals._ECD_ENTRIES_TOTAL] * _SHORT_ENTRY) > most:
         raise TooLarge(f"it holds too many files; the limit for their list is {most:,} bytes")
+
+
+def inflated(file: BinaryIO, size: int) -> bytearray:
+    inflater, content = zlib.decompressobj(ZLIB_OR_GZIP), bytearray()
+    while not inflater.eof and len(content) <= size and (chunk := file.read(1 << 14)):
+        content += inflater.decompress(chunk, size + 1 - len(content))
+    if len(content) != size or not inflater.eof:
+        raise Refusal(f"it is cut short or damaged: it does not unpack to the {size:,} bytes that its header states")
+    return content
 
 
 def exactly(stream: BufferedIOBase, size: int, *, padding: int = 0) -> bytearray:

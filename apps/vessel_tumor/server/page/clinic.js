@@ -9,10 +9,11 @@ const TYPING_MILLISECONDS = 150;
 let working, searching, typing, uploadId;
 
 // What was asked for last is what is shown, and nothing of the patient before stays on the screen meanwhile.
-function begin(text) {
+function begin(text, keepAddress = false) {
   working?.abort();
   working = new AbortController();
   clearResult();
+  if (location.hash.startsWith("#result=") && !keepAddress) history.replaceState(null, "", location.pathname);
   say(text);
   return working.signal;
 }
@@ -106,7 +107,7 @@ export function startClinic() {
 }
 
 export async function showCases(resultId) {
-  const signal = begin("");
+  const signal = begin("", true);
   const reopened = resultId && get(`results/${resultId}`, {}, signal).then(showResult);
   await Promise.all([search(), reopened]);
 }

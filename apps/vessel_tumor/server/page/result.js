@@ -15,8 +15,7 @@ export function showResult(result) {
   const series = Object.entries(result.series).map(
     ([name, one]) => `${result.shown[name]} is series ${one.SeriesNumber ?? ""} ${one.SeriesDescription ?? ""}`,
   );
-  const unused = (result.unused ?? []).map((reason) => `Not used: ${reason}`);
-  const notes = [...result.notes, ...unused, ...(series.length ? [`The ${series.join("; ")}.`] : [])];
+  const notes = [...result.notes, ...(series.length ? [`The ${series.join("; ")}.`] : [])];
   const source = result.uploaded ? "Your files, segmented" : "Segmented";
   part("case").textContent = result.case;
   part("made").textContent = `${source} by the ${result.model} model, version ${result.model_version}`;

@@ -1,5 +1,6 @@
 """The web page's own files, and what its clinician's view asks for."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from vessel_tumor.errors import NotFound
 from vessel_tumor.imaging.names import UNKNOWN, folded, titles
 from vessel_tumor.server.access import CLINICIAN, Who, guarded_router, needs
 from vessel_tumor.server.callers import Caller
-from vessel_tumor.server.dropped import SCANS, receive_batch
+from vessel_tumor.server.dropped import receive_batch, scans_in
 from vessel_tumor.server.routes import Served
 from vessel_tumor.server.routes.viewer import MEDIA_TYPES
 from vessel_tumor.server.service import Service
@@ -75,7 +76,7 @@ def cases(service: Served, search: str = "") -> dict[str, Any]:
 @needs(CLINICIAN, did="uploaded scans to the page")
 def begin_upload(service: Served, who: Who) -> dict[str, str]:
     with service.workspace.dropped.new(who.name) as folder:
-        (folder / SCANS).mkdir()
+        scans_in(folder).mkdir()
     return {"id": folder.name}
 
 
@@ -94,18 +95,18 @@ def new_result(
     """Of a stored case or an upload. An upload of several cases, with none named, gives them as `cases`."""
     with service.drafter.interactive():
         if not upload:
-            return _result(service, who, service.workspace.studies.view(case), None)
+            return _result(service, who, service.workspace.studies.view(case), None, [])
         folder = service.workspace.dropped.open(who.name, upload)
-        catalog = inputs.catalog_of(folder / SCANS, inputs.stated_order(sequences), series)
+        catalog = inputs.catalog_of(scans_in(folder), inputs.stated_order(sequences), series)
         if not case and len(catalog.cases) > 1:
-            return {"cases": [_listed(one, folder / SCANS) for one in catalog.cases.values()]}
+            return {"cases": [_listed(one, scans_in(folder)) for one in catalog.cases.values()]}
         view = catalog.view(case) if case else View(inputs.only_case(catalog, VESSEL))
         # A sequence that is damaged or oddly named would otherwise just be missing.
-        unused = [f"{one.name_under(folder / SCANS)}: {one.reason}" for one in catalog.skipped]
-        return _result(service, who, view, folder) | {"unused": unused[: inputs.MOST_REASONS]}
+        unused = [f"Not used: {one.name_under(scans_in(folder))}: {one.reason}" for one in catalog.skipped]
+        return _result(service, who, view, folder, unused[: inputs.MOST_REASONS])
 
 
-def _result(service: Service, who: Caller, view: View, upload: Path | None) -> dict[str, Any]:
+def _result(service: Service, who: Caller, view: View, upload: Path | None, notes: list[str]) -> dict[str, Any]:
     workspace, task, who.subject = service.workspace, view.case.task, UPLOAD if upload else view.case.id
     version = workspace.versions.get(task)
     who.detail = f"{task.name} {version.id}"
@@ -117,6 +118,7 @@ def _result(service: Service, who: Caller, view: View, upload: Path | None) -> d
             result = segment(task, view, version, "auto", alignments)
         else:
             result = service.drafter.draft(task, view, version, "auto")
+        result = replace(result, notes=[*result.notes, *notes])
         workspace.labels.note_draft(view.case, result.label)
         with turn():
             write_shown(folder, Findings.of(view, version, result, alignments), uploaded=bool(upload))
