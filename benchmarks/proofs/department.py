@@ -92,6 +92,8 @@ class Department:
         case, writer = self.any_case(), psutil.Process(self.server.process.pid)
         pids = [writer.pid] * server
         self.save(case).raise_for_status()
+        # A verdict is taken only for the label that its reviewer last opened.
+        self.admin.get("/datastore/label", label=case)
         mark, client, self.trainers = self.ledger.stored(case)["mark"], ThreadPoolExecutor(1), []
         if moment.phase != "verdict" and self._random.random() < 0.5:
             self.approve(case, mark).raise_for_status()

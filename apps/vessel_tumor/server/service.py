@@ -1,5 +1,6 @@
 """The parts of one running server, wired together."""
 
+import gc
 import logging
 import shlex
 from collections import Counter
@@ -135,4 +136,6 @@ def started_service(studies: str, conf: dict[str, str]) -> Service:
     service.start_background_work()
     catalog = workspace.studies.catalog
     logger.info("%d cases; %d files skipped (`vessel-tumor check` says why)", len(catalog.cases), len(catalog.skipped))
+    # Or each full collection walks torch and every case's headers, and all requests wait for it.
+    gc.freeze()
     return service

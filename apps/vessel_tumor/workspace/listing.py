@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from vessel_tumor.errors import Refusal
@@ -29,19 +30,22 @@ def stamp_of(path: Path) -> Stamp:
 def list_files(root: Path, ignored: Path | None = None) -> dict[Path, Stamp]:
     """Every visible file, but for the tagged labels in root/labels, which the label store reads."""
     listing: dict[Path, Stamp] = {}
-    for location, folders, names in os.walk(root, followlinks=True):
-        folder = Path(location)
-        real = folder.resolve()
-        folders[:] = [
-            name
-            for name in folders
-            if not name.startswith((".", "__MACOSX", "@eaDir"))
-            and not name.endswith(WORKSPACE_NAME)
-            and folder != root / "labels"
-            and (inner := (folder / name).resolve()) != ignored
-            and not _leads_back(inner, real, folder, root)
-        ]
-        listing |= {folder / name: stamp_of(folder / name) for name in names if not name.startswith(".")}
+    # Each folder that is still to be walked, and where it really is. Resolving them all would double the time.
+    pending = [(root, root.resolve())]
+    while pending:
+        folder, real = pending.pop()
+        inner = []
+        with suppress(OSError), os.scandir(folder) as entries:
+            for entry in (entry for entry in entries if not entry.name.startswith(".")):
+                path = folder / entry.name
+                if not (os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()):  # noqa: PTH112
+                    listing[path] = stamp_of(path)
+                elif not entry.name.startswith(("__MACOSX", "@eaDir")) and not entry.name.endswith(WORKSPACE_NAME):
+                    inner.append((path, path.resolve() if entry.is_symlink() else real / entry.name))
+        if inner and folder != root / "labels":
+            pending += [
+                one for one in reversed(inner) if one[1] != ignored and not _leads_back(one[1], real, folder, root)
+            ]
     # Stock MONAI Label is usually pointed at a dataset's imagesTr.
     if root.name.lower() in IMAGE_FOLDERS and (outer := root.parent / datasets.FILE_NAME).is_file():
         listing[outer] = stamp_of(outer)
