@@ -1,7 +1,6 @@
 """The same requests with some cases and with ten times as many, half of them labelled."""
 
 import gzip
-import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -54,13 +53,15 @@ def _lay_out(studies: Path, glioma: Glioma, count: int) -> None:
                 connection.execute(f"INSERT INTO label_history SELECT {columns} FROM label_history LIMIT 1", (name,))
 
 
-def _median_seconds(send: Callable[[], requests.Response]) -> float:
+def _least_seconds(send: Callable[[], requests.Response]) -> float:
+    """The others may have shared the interpreter with the server's background ranking."""
+
     def once() -> float:
         started = time.monotonic()
         send().raise_for_status()
         return time.monotonic() - started
 
-    return statistics.median(once() for _ in range(REPEATS))
+    return min(once() for _ in range(REPEATS))
 
 
 def _measured(folder: Path, glioma: Glioma, count: int) -> dict[str, float]:
@@ -81,7 +82,7 @@ def _measured(folder: Path, glioma: Glioma, count: int) -> dict[str, float]:
             "next sample": lambda: member.request("POST", "/activelearning/auto", json={"skip": True}),
             "saving": lambda: member.submit(TUMOR, next(unlabelled), label),
         }
-        return seconds | {name: _median_seconds(send) for name, send in requests_timed.items()}
+        return seconds | {name: _least_seconds(send) for name, send in requests_timed.items()}
 
 
 def run(trial: Trial) -> Result:
