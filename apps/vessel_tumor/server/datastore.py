@@ -18,8 +18,8 @@ from vessel_tumor.workspace.cases import RIGHT_HANDED, Case, View
 from vessel_tumor.workspace.dicom_cases import described
 from vessel_tumor.workspace.files import remove_idle, replacing, sha256
 from vessel_tumor.workspace.label_info import APPROVED, Info, from_client, status_of
-from vessel_tumor.workspace.labels import DRAFT, FINAL, checked_tag, tag_order
 from vessel_tumor.workspace.reviews import Counted
+from vessel_tumor.workspace.tags import DRAFT, FINAL, checked_tag, tag_order
 from vessel_tumor.workspace.workspace import Workspace
 
 VIEWABLE = (".nii.gz", ".nii", ".nrrd", ".mha")

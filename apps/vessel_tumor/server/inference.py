@@ -25,9 +25,9 @@ from vessel_tumor.workflows.segment import Segmentation, store_draft
 from vessel_tumor.workspace.cases import View
 from vessel_tumor.workspace.catalog import chosen_sequence
 from vessel_tumor.workspace.label_info import annotator_of
-from vessel_tumor.workspace.labels import DRAFT, FINAL, checked_tag
 from vessel_tumor.workspace.seg_labels import SEG_EXTENSION, require_dicom, write_label_as_seg
 from vessel_tumor.workspace.shelf import Shelf
+from vessel_tumor.workspace.tags import DRAFT, FINAL, checked_tag
 from vessel_tumor.workspace.workspace import Workspace
 
 

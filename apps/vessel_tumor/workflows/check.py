@@ -9,7 +9,7 @@ from vessel_tumor.workflows.alignment import align
 from vessel_tumor.workflows.examples import read_example
 from vessel_tumor.workspace.cases import Case
 from vessel_tumor.workspace.groups import Skipped
-from vessel_tumor.workspace.labels import FINAL, PARTIAL
+from vessel_tumor.workspace.tags import FINAL, PARTIAL
 from vessel_tumor.workspace.workspace import Workspace
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from vessel_tumor.learning.metrics import mean_over_regions
 from vessel_tumor.tasks import TASKS
 from vessel_tumor.workspace.label_info import FLAGGED, VERDICT, author_of
-from vessel_tumor.workspace.labels import DRAFT, FINAL, PARTIAL, SET_ASIDE
+from vessel_tumor.workspace.tags import DRAFT, FINAL, PARTIAL, SET_ASIDE
 from vessel_tumor.workspace.workspace import Workspace
 
 Row = dict[str, Any]

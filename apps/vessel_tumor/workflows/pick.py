@@ -14,8 +14,8 @@ from vessel_tumor.workspace.assessments import Assessment
 from vessel_tumor.workspace.cases import Case, View
 from vessel_tumor.workspace.catalog import chosen_sequence
 from vessel_tumor.workspace.label_info import annotator_of
-from vessel_tumor.workspace.labels import PARTIAL
 from vessel_tumor.workspace.reservations import Reservation
+from vessel_tumor.workspace.tags import PARTIAL
 from vessel_tumor.workspace.workspace import Workspace
 
 MOST_ARCHIVE_FAULTS = 3

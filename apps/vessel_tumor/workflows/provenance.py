@@ -17,7 +17,7 @@ from vessel_tumor.workflows.alignment import align
 from vessel_tumor.workflows.screens import Screen
 from vessel_tumor.workspace.cases import Case
 from vessel_tumor.workspace.label_info import APPROVED, Info, annotator_of, author_of, from_client
-from vessel_tumor.workspace.labels import FINAL, PARTIAL, SET_ASIDE
+from vessel_tumor.workspace.tags import FINAL, PARTIAL, SET_ASIDE
 from vessel_tumor.workspace.workspace import Workspace
 
 # Two people who submit one case at once must each see the other's label.

@@ -28,9 +28,9 @@ from vessel_tumor.tasks import Task, task_named
 from vessel_tumor.workflows.alignment import align
 from vessel_tumor.workspace.cases import Case, View
 from vessel_tumor.workspace.dicom_cases import described
-from vessel_tumor.workspace.labels import DRAFT
 from vessel_tumor.workspace.listing import stamp_of
 from vessel_tumor.workspace.shelf import Shelved
+from vessel_tumor.workspace.tags import DRAFT
 from vessel_tumor.workspace.versions import Version
 from vessel_tumor.workspace.workspace import Workspace
 

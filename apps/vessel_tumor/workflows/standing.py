@@ -9,7 +9,7 @@ from vessel_tumor.tasks import TASKS, Task
 from vessel_tumor.workflows.findings import title_of
 from vessel_tumor.workflows.overview import Row, effort
 from vessel_tumor.workspace.label_info import APPROVED, FLAGGED, author_of
-from vessel_tumor.workspace.labels import PARTIAL
+from vessel_tumor.workspace.tags import PARTIAL
 from vessel_tumor.workspace.versions import STARTER, VersionStore
 from vessel_tumor.workspace.workspace import Workspace
 

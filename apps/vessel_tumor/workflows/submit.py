@@ -15,8 +15,9 @@ from vessel_tumor.imaging.names import folded, parse_name
 from vessel_tumor.workflows.provenance import carried, record_label
 from vessel_tumor.workspace.cases import Case, View
 from vessel_tumor.workspace.dicom_cases import view_of_seg
-from vessel_tumor.workspace.labels import CORRECTION, DRAFT, FINAL, SET_ASIDE, belongs_to, possible_tasks
+from vessel_tumor.workspace.labels import belongs_to, possible_tasks
 from vessel_tumor.workspace.seg_labels import SEG_EXTENSION, require_dicom, seg_in, write_label_as_seg
+from vessel_tumor.workspace.tags import CORRECTION, DRAFT, FINAL, SET_ASIDE
 from vessel_tumor.workspace.workspace import Workspace
 
 # The tags that Slicer's Reviewer may save an edit under.

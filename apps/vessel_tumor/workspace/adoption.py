@@ -12,7 +12,8 @@ from vessel_tumor.workspace import stock
 from vessel_tumor.workspace.cases import Case
 from vessel_tumor.workspace.database import Database
 from vessel_tumor.workspace.label_info import Info, from_client, status_of
-from vessel_tumor.workspace.labels import DRAFT, LabelStore
+from vessel_tumor.workspace.labels import LabelStore
+from vessel_tumor.workspace.tags import DRAFT
 
 STOCK_MODEL = "stock"
 LATEST_TIME = 2**33

@@ -32,8 +32,9 @@ from vessel_tumor.workspace.dicom_cases import Choices, case_id, cases_of, studi
 from vessel_tumor.workspace.dicom_index import DicomIndex
 from vessel_tumor.workspace.dicomweb import DicomWeb, Match
 from vessel_tumor.workspace.files import replacing
-from vessel_tumor.workspace.labels import FINAL, PARTIAL, LabelStore
+from vessel_tumor.workspace.labels import LabelStore
 from vessel_tumor.workspace.listing import Listing, Stamp, list_files
+from vessel_tumor.workspace.tags import FINAL, PARTIAL
 
 # One request looks its case up several times; the archive is asked once.
 FRESH_SECONDS = 2

@@ -7,8 +7,9 @@ from vessel_tumor.imaging.dicom.records import Seg
 from vessel_tumor.workspace.cases import Case, Study
 from vessel_tumor.workspace.database import Database
 from vessel_tumor.workspace.dicom_cases import UNDATED, view_of_seg
-from vessel_tumor.workspace.labels import FINAL, LabelStore
+from vessel_tumor.workspace.labels import LabelStore
 from vessel_tumor.workspace.seg_labels import require_by_a_person
+from vessel_tumor.workspace.tags import FINAL
 
 OUTDATED = "It is dated before the case's current label."
 

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -28,31 +27,7 @@ from vessel_tumor.workspace.label_info import APPROVED, Info, author_of, status_
 from vessel_tumor.workspace.listing import stamp_of
 from vessel_tumor.workspace.placements import Change, Placements
 from vessel_tumor.workspace.seg_labels import label_of_seg, repeats_a_draft, require_by_a_person
-
-FINAL = "final"
-DRAFT = "original"
-# Apart from `final`, which other tools read as checked throughout.
-PARTIAL = "partial"
-# With a number, a label that another person's has replaced. Slicer's Reviewer needs a number after the underscore.
-SET_ASIDE = "annotator_"
-# With a number, an edit in the Reviewer.
-CORRECTION = "version_"
-
-
-def _is_tag(name: str) -> bool:
-    return bool(re.fullmatch(r"[a-z0-9]([a-z0-9_.-]{0,62}[a-z0-9])?", name))
-
-
-def tag_order(tag: str) -> tuple[object, ...]:
-    """The Reviewer gives its verdict to the last tag listed, and numbers a new version after it."""
-    return tag.startswith(CORRECTION), tag == FINAL, tag.rstrip("0123456789"), len(tag), tag
-
-
-def checked_tag(tag: str) -> str:
-    # Lower case, since some file systems would take labels/Final for labels/final.
-    if not _is_tag(tag.lower()):
-        raise Refusal(f"{tag!r} is not a label tag. Use up to 64 letters, digits, dots, dashes and underscores.")
-    return tag.lower()
+from vessel_tumor.workspace.tags import CORRECTION, DRAFT, FINAL, PARTIAL, SET_ASIDE, is_tag, tag_order
 
 
 def possible_tasks(case: Case) -> list[Task]:
@@ -81,7 +56,7 @@ class LabelStore:
         self.placements = Placements(database, self._folder, history)
 
     def tags(self) -> list[str]:
-        found = (path.name for path in self._folder.glob("[!.]*") if path.is_dir() and _is_tag(path.name))
+        found = (path.name for path in self._folder.glob("[!.]*") if path.is_dir() and is_tag(path.name))
         return sorted({FINAL, *found}, key=tag_order)
 
     def files(self, tag: str) -> Files:

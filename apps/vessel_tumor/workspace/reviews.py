@@ -9,8 +9,9 @@ from vessel_tumor.workspace.cases import Case
 from vessel_tumor.workspace.database import Database, now
 from vessel_tumor.workspace.files import copy_durably, sha256
 from vessel_tumor.workspace.label_info import APPROVED, FLAGGED, VERDICT
-from vessel_tumor.workspace.labels import FINAL, PARTIAL, LabelStore
+from vessel_tumor.workspace.labels import LabelStore
 from vessel_tumor.workspace.listing import stamp_of
+from vessel_tumor.workspace.tags import FINAL, PARTIAL
 
 
 class Counted(NamedTuple):

@@ -18,7 +18,7 @@ from vessel_tumor.server.uploads import file_name, json_object, receive
 from vessel_tumor.workflows.submit import submit_label
 from vessel_tumor.workspace.files import sha256
 from vessel_tumor.workspace.label_info import author_of, judged_by, status_of
-from vessel_tumor.workspace.labels import DRAFT, FINAL, PARTIAL, checked_tag
+from vessel_tumor.workspace.tags import DRAFT, FINAL, PARTIAL, checked_tag
 
 router = guarded_router()
 Json = Annotated[str, Form()]

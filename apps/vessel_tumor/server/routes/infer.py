@@ -14,8 +14,8 @@ from vessel_tumor.server.callers import Caller
 from vessel_tumor.server.inference import ResultOptions
 from vessel_tumor.server.routes import Served
 from vessel_tumor.server.uploads import SESSION_IDLE_SECONDS, json_object, receive, receive_all
-from vessel_tumor.workspace.labels import DRAFT
 from vessel_tumor.workspace.seg_labels import SEG_EXTENSION
+from vessel_tumor.workspace.tags import DRAFT
 
 router = guarded_router()
 BINARY = "application/octet-stream"

@@ -20,7 +20,7 @@ from vessel_tumor.tasks import TASKS
 from vessel_tumor.workflows.overview import timestamp
 from vessel_tumor.workflows.provenance import carried
 from vessel_tumor.workspace.dicom_cases import case_id
-from vessel_tumor.workspace.labels import FINAL, PARTIAL
+from vessel_tumor.workspace.tags import FINAL, PARTIAL
 
 router = guarded_router(include_in_schema=False)
 BUNDLED = Path(monailabel.__file__).parent / "endpoints" / "static" / "ohif"
