@@ -378,7 +378,7 @@ def test_stock_routes_that_leak_are_gone(server, path):
 def test_the_guard_is_on_under_the_plain_command(server, headers):
     for method, path in (("GET", "/info/"), ("POST", "/reload"), ("OPTIONS", "/datastore/image"), ("GET", "/ohif/")):
         response = server.request(method, path, headers=headers)
-        assert "its own machine" in refusal(response)
+        assert ("another web site" if "Origin" in headers else "its own machine") in refusal(response)
         assert "access-control-allow-origin" not in response.headers
 
 
