@@ -27,7 +27,8 @@ from vessel_tumor.workspace.shelf import Shelved
 from vessel_tumor.workspace.workspace import Workspace
 
 GRID = Grid(SHAPE, AFFINE)
-GONE, NEIGHBOUR = "Zq71", "Zq7"
+# The index stores columns end to end, so no chance bytes after the shorter id may spell the longer.
+GONE, NEIGHBOUR = "Zq7wxyzw", "Zq7"
 
 
 def mentions(folder, text):
