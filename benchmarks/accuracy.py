@@ -1,12 +1,12 @@
 """Dice with the default recipes, and nnU-Net's on the same split and budget."""
 
 from collections import defaultdict
-from itertools import pairwise
 
 import numpy as np
 import torch
 
 import peer
+import pools
 from bench import GRADES, Bench, note_progress
 from figures import Result, figure
 from loop import run_loop
@@ -34,32 +34,23 @@ def _regions(scores: Result, *targets: float | None) -> list[Result]:
 
 def starter(bench: Bench) -> Result:
     """The shipped tumour starter on the test patients."""
-    with visiting(bench.fresh("starter")) as workspace:
-        version = workspace.versions.get(TUMOR, "starter")
-    scores = bench.score("starter", TUMOR, version, bench.gliomas("test"))
-    return {"figures": _regions(scores, 0.89, 0.82, 0.80), "scores": scores, "version": version.id}
+    version = bench.starter(TUMOR)
+    scores = bench.score("starter", TUMOR, version, bench.scored(pools.gliomas))
+    return {"figures": _regions(scores, 0.89, 0.84, 0.81), "scores": scores, "version": version.id}
 
 
 def fast_path(bench: Bench) -> Result:
-    """What the shipped tumour starter loses on the test patients by its 8-bit copy, and by searching coarsely first."""
-    dice = defaultdict(list)
-    with visiting(bench.studies("fast-path", bench.gliomas("test"))) as workspace:
-        version, cpu = workspace.versions.get(TUMOR, "starter"), torch.device("cpu")
-        recipe = version.card.recipe
-        models = {
-            "whole scan": Model(TUMOR, recipe.changed(scout_step=0), cpu, version.weights).finish(),
-            "coarse search": Model(TUMOR, recipe, cpu, version.weights).finish(),
-            "8 bits": model_of(version, cpu),
-        }
+    """What the shipped tumour starter loses on the test patients by its 8-bit copy."""
+    version, cpu, lost = bench.starter(TUMOR), torch.device("cpu"), []
+    models = Model(TUMOR, version.card.recipe, cpu, version.weights).finish(), model_of(version, cpu)
+    with visiting(bench.studies("fast-path", bench.scored(pools.gliomas))) as workspace:
         for example in (read_example(workspace, TUMOR, case) for case in labelled_cases(workspace, TUMOR)):
-            for name, model in models.items():
-                scores = Overlap.of(TUMOR, model.segment(example.scan).labels.voxels, example.label.voxels).dice()
-                dice[name].append([as_number(scores[region]) for region in TUMOR.regions])
-    figures = [
-        figure(f"most Dice lost by {name}", np.mean(np.subtract(dice[before], dice[name]), axis=0).max(), most=0.003)
-        for before, name in pairwise(dice)
-    ]
-    return {"figures": figures, "dice": dice}
+            exact, rounded = (
+                Overlap.of(TUMOR, model.segment(example.scan).labels.voxels, example.label.voxels).dice()
+                for model in models
+            )
+            lost.append([as_number(exact[region]) - as_number(rounded[region]) for region in TUMOR.regions])
+    return {"figures": [figure("most Dice lost by 8 bits", np.mean(lost, axis=0).max(), most=0.003)], "lost": lost}
 
 
 def few_labels(bench: Bench) -> Result:

@@ -2,23 +2,25 @@
 
 import json
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import pools
 from figures import Result
 from harness import SCANS, glioma_split, unpack
-from loop import ANGIOGRAMS, Patient, angiogram, glioma
+from loop import ANGIOGRAMS, Patient, angiogram
 from vessel_tumor.reports import evaluation_record
 from vessel_tumor.tasks import Task
 from vessel_tumor.workflows.evaluate import evaluate
-from vessel_tumor.workflows.examples import labelled_cases
+from vessel_tumor.workflows.examples import Example, labelled_cases
 from vessel_tumor.workflows.options import TrainOptions
 from vessel_tumor.workflows.plan import plan_training
 from vessel_tumor.workflows.retrain import retrain
 from vessel_tumor.workspace.runs import Run
-from vessel_tumor.workspace.versions import Version
+from vessel_tumor.workspace.versions import SHIPPED_STARTERS, Version
 from vessel_tumor.workspace.workspace import Workspace, visiting
 
 GRADES = {name: "low grade" if name in glioma_split("low_grade") else "high grade" for name in glioma_split("test")}
@@ -36,8 +38,11 @@ class Trained:
 
 
 class Bench:
-    def __init__(self, folder: Path, time_factor: float) -> None:
-        self.folder, self._time_factor = folder.resolve(), time_factor
+    def __init__(
+        self, folder: Path, time_factor: float, starters: Path = SHIPPED_STARTERS, *, validate: bool = False
+    ) -> None:
+        self._validate = validate
+        self.folder, self._time_factor, self._starters = folder.resolve(), time_factor, starters
 
     def minutes(self, stated: float) -> float:
         return stated * self._time_factor
@@ -50,7 +55,13 @@ class Bench:
         return data
 
     def gliomas(self, split: str) -> list[Patient]:
-        return [glioma(self.data, split, name) for name in glioma_split(split)]
+        return pools.gliomas(self.data, split)
+
+    def scored(self, kind: Callable[[Path, str], list[Patient]]) -> list[Patient]:
+        """The test patients of that kind or, while settings are compared, those of the validation part."""
+        if self._validate:
+            return [patient for patient in kind(self.data, "pool") if patient.id in pools.VALIDATION]
+        return kind(self.data, "test")
 
     def angiograms(self) -> list[Patient]:
         return [angiogram(self.data, name) for name in ANGIOGRAMS]
@@ -66,12 +77,7 @@ class Bench:
         return folder
 
     def studies(self, name: str, patients: list[Patient]) -> Path:
-        folder = self.fresh(name)
-        for patient in patients:
-            for scan in patient.scans:
-                (folder / scan.name).symlink_to(scan)
-            (folder / f"{patient.id}_seg.nii.gz").symlink_to(patient.label)
-        return folder
+        return pools.link(self.fresh(name), patients)
 
     def train(
         self,
@@ -91,6 +97,13 @@ class Bench:
         plan = replace(plan, recipe=plan.recipe.changed(**switches), parent=parent)
         retrain(workspace, task, options, lambda run: note_progress(curve, run), hold_out=hold_out, plan=plan)
         return Trained(workspace.versions.get(task, "latest"), curve)
+
+    def starter(self, task: Task) -> Version:
+        return Workspace(self.fresh("starter"), starters=self._starters).versions.get(task, "starter")
+
+    def require_unseen(self, version: Version, example: Example) -> None:
+        if version.card.has_seen(example.digests):
+            raise RuntimeError(f"{version.id} was trained on a scored patient. Build one with --validate.")
 
     def trained(self, name: str, task: Task) -> Version:
         """The version that an earlier part trained."""

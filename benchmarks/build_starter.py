@@ -4,8 +4,11 @@ import argparse
 import tempfile
 from pathlib import Path
 
+import pools
 from harness import unpack
-from vessel_tumor.tasks import TASKS
+from low_grade_cores import with_cores
+from rendering.studies import real_appearance, write_training_scans
+from vessel_tumor.tasks import TASKS, VESSEL
 from vessel_tumor.terminal import ProgressBar
 from vessel_tumor.workflows.options import TrainOptions
 from vessel_tumor.workflows.retrain import retrain
@@ -14,7 +17,14 @@ from vessel_tumor.workspace.files import sha256
 from vessel_tumor.workspace.versions import CARD, INT8, SHIPPED_STARTERS, STARTER, WEIGHTS
 from vessel_tumor.workspace.workspace import Workspace
 
-TRAINING_SCANS = {"tumor": "glioma/pool", "vessel": "mra/manual"}
+
+def public_studies(model: str, scratch: Path, *, validate: bool) -> Path:
+    data, studies = unpack(scratch / "data"), scratch / "studies"
+    if model == "vessel":
+        return write_training_scans(data, studies)
+    low_grade = with_cores(pools.low_grade(data, "pool"), scratch / "cores")
+    patients = [*pools.gliomas(data, "pool"), *low_grade, *pools.controls(data, "pool")]
+    return pools.link(studies, [one for one in patients if not (validate and one.id in pools.VALIDATION)])
 
 
 def write_starter(folder: Path, card: Card, weights: bytes, int8: bytes | None) -> None:
@@ -34,16 +44,26 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, required=True)
     parser.add_argument("--studies", type=Path, help="train on these studies in place of the public scans")
     parser.add_argument("--output", type=Path, default=SHIPPED_STARTERS)
-    parser.add_argument("--further", action="store_true", help="go on from the shipped starter, not from scratch")
+    parser.add_argument(
+        "--further",
+        type=Path,
+        nargs="?",
+        const=SHIPPED_STARTERS,
+        metavar="STARTERS",
+        help="go on from the shipped starter, or from the one in this folder, not from scratch",
+    )
+    parser.add_argument("--validate", action="store_true", help="leave out the glioma pools' validation patients")
     args = parser.parse_args()
-    task, starters = TASKS[args.model], SHIPPED_STARTERS if args.further else None
+    task = TASKS[args.model]
     options = TrainOptions(minutes=args.minutes, start_from="starter" if args.further else "scratch")
     with tempfile.TemporaryDirectory() as scratch, ProgressBar() as bar:
-        studies = args.studies or unpack(Path(scratch), TRAINING_SCANS[task.name]) / TRAINING_SCANS[task.name]
-        workspace = Workspace(studies, Path(scratch, "workspace"), starters=starters)
+        studies = args.studies or public_studies(task.name, Path(scratch), validate=args.validate)
+        workspace = Workspace(studies, Path(scratch, "workspace"), starters=args.further)
         run = retrain(workspace, task, options, lambda run: bar.show(run.progress, run.line()), hold_out=False)
         version = workspace.versions.get(task, "latest")
         card = version.card.model_copy(update={"notes": run.notes})
+        if task is VESSEL and not args.studies:
+            card = card.model_copy(update={"appearance": real_appearance(Path(scratch, "data"))})
         int8 = version.int8 and version.int8.read_bytes()
         write_starter(args.output / task.name, card, version.weights.read_bytes(), int8)
 

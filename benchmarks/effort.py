@@ -52,8 +52,7 @@ def _kept_or_trained(bench: Bench, name: str, task: Task, patients: list[Patient
 
 def uncertainty(bench: Bench) -> Result:
     """How well `uncertainty` ranks true error, on patients that the model was not trained on."""
-    with visiting(bench.fresh("uncertainty")) as workspace:
-        starter = workspace.versions.get(TUMOR, "starter")
+    starter = bench.starter(TUMOR)
     pool, test, runs = bench.gliomas("pool"), bench.gliomas("test"), defaultdict(dict)
     runs["starter, test"] = _expected_and_true(bench, TUMOR, starter, test)
     for half in (0, 1):

@@ -18,7 +18,7 @@ from vessel_tumor.learning.metrics import compared, mean_over_regions
 from vessel_tumor.tasks import TUMOR, VESSEL, Task
 from vessel_tumor.workflows import inputs
 from vessel_tumor.workflows.examples import Example, labelled_cases, read_example
-from vessel_tumor.workflows.notices import notices_of
+from vessel_tumor.workflows.notices import unlike, unsure
 from vessel_tumor.workflows.segment import model_of
 from vessel_tumor.workspace.workspace import Workspace, visiting
 
@@ -52,8 +52,8 @@ def trials(data: Path) -> Iterator[Trial]:
             yield TUMOR, swap, Scan(tuple(channels), scan.grid), example
         yield TUMOR, "Noise in a brain's shape", noise_in(scan), None
         yield VESSEL, "Skull-stripped T1", Scan(scan.channels[3:], scan.grid), None
-    (angiogram,) = examples(VESSEL, data / "mra/frangi")
-    yield VESSEL, "The third angiogram", angiogram.scan, None
+    angiogram = list(examples(VESSEL, data / "mra/manual"))[-1]
+    yield VESSEL, "The unseen angiogram", angiogram.scan, None
     for shift in shifts.VESSEL_SHIFTS["unclipped, 12-bit"], shifts.bias_field, shifts.noise:
         yield VESSEL, "The same, as other scanners might give it", shift(angiogram).scan, None
     yield VESSEL, "Noise in a head's shape", noise_in(angiogram.scan), None
@@ -68,15 +68,15 @@ def judge_starters(data: Path, workspace: Workspace) -> None:
         version = workspace.versions.get(task, "starter")
         prediction = model_of(version, torch.device("cpu")).segment(scan)
         mask = prediction.labels.voxels
-        notices = notices_of(version.card, traits_of(task, scan), prediction.uncertainty, empty=not mask.any())
+        notices = [*unlike(version.card, traits_of(task, scan)), *unsure(prediction.errors, empty=not mask.any())]
         dice = mean_over_regions(task, compared(task, mask, example.label.voxels).dice()) if example else np.nan
         outcomes[task.name, name].append(({notice["kind"] for notice in notices}, dice))
         print(f"{task.name}, {name}: {outcomes[task.name, name][-1]}, {prediction.uncertainty:.2f}", flush=True)
     print("| Model | Scans | Count | Unlike | Unsure | Either | Mean Dice |")
     for (model, name), found in outcomes.items():
-        unlike, unsure = (sum(kind in kinds for kinds, _ in found) for kind in ("unlike", "unsure"))
+        odd, doubted = (sum(kind in kinds for kinds, _ in found) for kind in ("unlike", "unsure"))
         either, dice = sum(bool(kinds) for kinds, _ in found), np.mean([dice for _, dice in found])
-        print(f"| {model} | {name} | {len(found)} | {unlike} | {unsure} | {either} | {dice:.2f} |")
+        print(f"| {model} | {name} | {len(found)} | {odd} | {doubted} | {either} | {dice:.2f} |")
 
 
 def judge_small_training_sets(task: Task, folder: Path) -> None:

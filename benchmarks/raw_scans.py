@@ -94,9 +94,9 @@ def thickened(volume: Volume, axis: int, depth: int = 5) -> Volume:
     return Volume(voxels, Grid(voxels.shape, volume.grid.affine @ from_matvec(np.diag(scale), (scale - 1) / 2)))
 
 
-def thick(study: Study, **axes: int) -> Study:
-    """5 mm slices: axial, but for the sequences named with another axis."""
-    volumes = {name: thickened(volume, axes.get(name, 2)) for name, volume in study.volumes.items()}
+def thick(study: Study, depth: int = 5, **axes: int) -> Study:
+    """Slices of `depth` mm: axial, but for the sequences named with another axis."""
+    volumes = {name: thickened(volume, axes.get(name, 2), depth) for name, volume in study.volumes.items()}
     return Study(volumes, study.tumor, study.motions)
 
 

@@ -17,7 +17,6 @@ from vessel_tumor.learning.model import Model
 from vessel_tumor.tasks import TUMOR
 from vessel_tumor.workflows.alignment import align
 from vessel_tumor.workflows.segment import model_of
-from vessel_tumor.workspace.workspace import Workspace
 
 MOST_LOST = {"moved": 0.02, "5 mm slices": 0.05, "without either T1": 0.03, "skull": 0.03}
 SUBSETS = {
@@ -57,7 +56,7 @@ def scored(model: Model, study: Study) -> Result:
 
 def raw_studies(bench: Bench) -> Result:
     """The shipped starter on the test patients."""
-    model = model_of(Workspace(bench.fresh("raw-studies")).versions.get(TUMOR, "starter"), device_named("auto"))
+    model = model_of(bench.starter(TUMOR), device_named("auto"))
     cases: dict[str, Result] = {}
     losses = defaultdict(list)
     for seed, patient in enumerate(bench.gliomas("test")):

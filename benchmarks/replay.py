@@ -65,7 +65,7 @@ class Setting:
 SETTINGS = {
     "glioma": Setting(
         TUMOR,
-        TUMOR.recipes["default"].changed(
+        TUMOR.few_labels.changed(
             preparation={"spacing": (2.4, 2.4, 2.4)},
             augmentation={"elastic_alpha": 25, "elastic_sigma": 4, "blur": 0.75, "thickness": (2.0, 3.0)},
             optimisation={"patch": 48},

@@ -25,6 +25,7 @@ def figures_table(results: dict[str, Result]) -> str:
     rows = []
     for part, result in results.items():
         setting = "{device}, {threads} threads, budget x {time_factor:g}".format_map(result)
+        setting += ", validation patients" if result.get("validation") else ""
         for one in result["figures"]:
             rows.append(
                 [part, one["name"], f"{one['value']:.3f}", one["target"] + " MISSED" * (not one["met"]), setting]

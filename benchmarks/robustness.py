@@ -27,7 +27,7 @@ def _examples(bench: Bench, task: Task, patients: list[Patient]) -> Iterator[tup
     """Each with the shipped starter."""
     with visiting(bench.studies(f"{task.name}-shifts", patients)) as workspace:
         for case in labelled_cases(workspace, task):
-            yield read_example(workspace, task, case), workspace.versions.get(task, "starter")
+            yield read_example(workspace, task, case), bench.starter(task)
 
 
 def _labels(task: Task, version: Version, example: Example) -> np.ndarray:
@@ -39,8 +39,8 @@ def _dice(task: Task, version: Version, example: Example) -> float:
     return dice(_labels(task, version, example) > 0, example.label.voxels > 0)
 
 
-def _losses(pairs: Pairs, prefix: str = "") -> list[Result]:
-    return [figure(prefix + name, np.subtract(*np.mean(both, axis=0)), most=MOST_LOST) for name, both in pairs.items()]
+def _losses(pairs: Pairs) -> list[Result]:
+    return [figure(name, np.subtract(*np.mean(both, axis=0)), most=MOST_LOST) for name, both in pairs.items()]
 
 
 def tumor_shifts(bench: Bench) -> Result:
@@ -60,21 +60,13 @@ def tumor_shifts(bench: Bench) -> Result:
 
 
 def vessel_shifts(bench: Bench) -> Result:
-    """The shipped starter has seen both angiograms, so the same recipe is also tried on the one it has not."""
-    patients = bench.angiograms()
-    pairs: dict[str, Pairs] = {"starter": defaultdict(list), "unseen": defaultdict(list)}
-    for (example, starter), other in zip(_examples(bench, VESSEL, patients), patients[::-1], strict=True):
-        versions = {"starter": starter, "unseen": bench.trained(f"from-{other.id}", VESSEL)}
-        masks = {kind: _labels(VESSEL, version, example) > 0 for kind, version in versions.items()}
-        truth = example.label.voxels > 0
+    """The shipped starter on the angiogram that it has not seen."""
+    pairs: Pairs = defaultdict(list)
+    for example, starter in _examples(bench, VESSEL, bench.angiograms()[1:]):
+        mask, truth = _labels(VESSEL, starter, example) > 0, example.label.voxels > 0
         for name, shift in shifts.VESSEL_SHIFTS.items():
-            shifted = shift(example)
-            for kind, version in versions.items():
-                pairs[kind][name].append((dice(masks[kind], truth), _dice(VESSEL, version, shifted)))
+            pairs[name].append((dice(mask, truth), _dice(VESSEL, starter, shift(example))))
         for name, size in shifts.VESSEL_CUTS.items():
             box = shifts.circle_of_willis(example, *size)
-            for kind, version in versions.items():
-                pairs[kind][name].append(
-                    (dice(masks[kind][box], truth[box]), _dice(VESSEL, version, shifts.cut(example, box)))
-                )
-    return {"figures": [one for kind in pairs for one in _losses(pairs[kind], f"{kind}: ")], "dice": pairs}
+            pairs[name].append((dice(mask[box], truth[box]), _dice(VESSEL, starter, shifts.cut(example, box))))
+    return {"figures": _losses(pairs), "dice": pairs}

@@ -10,19 +10,29 @@ import torch
 import accuracy
 import comparisons
 import effort
+import hospitals
 import raw_studies
 import report
 import robustness
+import second_lesions
 import speed
+import thin_vessels
 from bench import Bench
 from figures import all_met
 from vessel_tumor.learning.devices import device_named
+from vessel_tumor.workspace.versions import SHIPPED_STARTERS
 
-# In order: `nnunet` is compared with `few-labels`; `vessel-shifts` and `vessel-fine-tuning` use `angiograms`' models.
+# In order: `nnunet` is compared with `few-labels`; `vessel-fine-tuning` uses `angiograms`' models.
 PARTS = {
     part.__name__.replace("_", "-"): part
     for part in (
         accuracy.starter,
+        hospitals.low_grade,
+        hospitals.controls,
+        hospitals.partial_studies,
+        second_lesions.second_lesions,
+        thin_vessels.rendered_tree,
+        thin_vessels.unseen_angiogram,
         accuracy.fast_path,
         accuracy.few_labels,
         accuracy.nnunet,
@@ -54,11 +64,15 @@ def main() -> int:
     parser.add_argument("--output", type=Path, default=Path(__file__).parent / "results")
     parser.add_argument("--time-factor", type=float, default=1.0, help="multiplies every training budget")
     parser.add_argument("--report-only", action="store_true", help="run nothing; report the results so far")
+    parser.add_argument("--starters", type=Path, default=SHIPPED_STARTERS, help="score these in place of the shipped")
+    parser.add_argument("--validate", action="store_true", help="score the tumour starter on the validation patients")
     args = parser.parse_args()
     if unknown := set(args.parts) - set(PARTS):
         parser.error(f"no such part: {', '.join(unknown)}")
-    bench, chosen = Bench(args.output, args.time_factor), [name for name in PARTS if name in (args.parts or PARTS)]
+    bench = Bench(args.output, args.time_factor, args.starters, validate=args.validate)
+    chosen = [name for name in PARTS if name in (args.parts or PARTS)]
     setting = {"threads": torch.get_num_threads(), "device": str(device_named("auto")), "time_factor": args.time_factor}
+    setting["validation"] = args.validate
     for name in [] if args.report_only else chosen:
         print(f"Running {name}", file=sys.stderr, flush=True)
         result = PARTS[name](bench) | setting

@@ -12,11 +12,13 @@ from vessel_tumor.learning.model import Model
 from vessel_tumor.learning.team import joined
 from vessel_tumor.learning.training import Trainer
 from vessel_tumor.recipes import Adversary
-from vessel_tumor.tasks import VESSEL
+from vessel_tumor.tasks import TUMOR, VESSEL
 
 
 def weights_of(trainer):
-    networks = {"generator": trainer.model.network, "discriminator": trainer.opponent.network}
+    networks = {"coarse": trainer.model.coarse}
+    if trainer.opponent:
+        networks = {"generator": trainer.model.network, "discriminator": trainer.opponent.network}
     return {name: torch.cat([part.detach().flatten() for part in one.parameters()]) for name, one in networks.items()}
 
 
@@ -32,4 +34,11 @@ with joined() as team:
     patches = trainer.next_batch().image
     # The other's own clock would end at once.
     steps = len(list(trainer.run(time.monotonic() + 3 * team.leads)))
-    np.savez(folder.with_suffix(".npz"), patches=patches, steps=steps, **weights_of(trainer), **at_first)
+    trained, recipe = weights_of(trainer), TUMOR.recipes["default"].changed(optimisation={"batch": 2, "patch": 16})
+    (gliomas := folder / "gliomas").mkdir()
+    model = Model(TUMOR, recipe, torch.device("cpu"), None)
+    trainer = Trainer(model, bank_of(gliomas, TUMOR, recipe, example_of(TUMOR, 1)), seed=0, team=team)
+    at_first["coarse at first"] = weights_of(trainer)["coarse"]
+    for _ in range(2):
+        trainer.step(0.5)
+    np.savez(folder.with_suffix(".npz"), patches=patches, steps=steps, **trained, **weights_of(trainer), **at_first)

@@ -190,7 +190,7 @@ def test_one_odd_sequence_among_several_is_left_out_and_named(odd):
 
 
 @pytest.mark.parametrize("blanked", [False, True])
-def test_a_short_stack_is_filled_and_noted_and_a_much_shorter_one_refused(blanked):
+def test_a_short_stack_is_filled_and_noted_and_a_much_shorter_one_has_a_large_gap(blanked):
     volumes = folded_brain(0).volumes
 
     def up_to(stop):
@@ -204,8 +204,12 @@ def test_a_short_stack_is_filled_and_noted_and_a_much_shorter_one_refused(blanke
     assert np.ptp(above) == 0
     assert above[0] == pytest.approx(np.median(volumes["t2"].voxels[brain]), rel=0.1)
     assert not channel[~ndimage.binary_dilation(brain, iterations=2)].any()
-    with pytest.raises(Refusal, match=r"T2 misses \d+% of the brain.*leave it out"):
-        align(TUMOR, up_to(27), None)
+    assert not aligned.large_gaps
+    short = align(TUMOR, up_to(27), None)
+    assert 0.2 < short.large_gaps["t2"] < 0.6
+    upper, grid = brain & (np.arange(brain.shape[2]) > 30), volumes["flair"].grid
+    assert short.hides("t2", Volume(upper, grid), "flair")
+    assert not short.hides("t2", Volume(brain & (np.arange(brain.shape[2]) < 24), grid), "flair")
 
 
 def test_a_large_object_that_is_no_head_is_refused():

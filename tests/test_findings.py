@@ -1,4 +1,4 @@
-"""Measures, surfaces and pictures of known shapes, stored in any order of axes; and the notices."""
+"""Measures, surfaces and pictures of known shapes, stored in any order of axes; and how scans look."""
 
 import json
 
@@ -17,9 +17,7 @@ from vessel_tumor.imaging.pictures import PLANES, projection_picture, slice_pict
 from vessel_tumor.imaging.scan import Scan
 from vessel_tumor.imaging.surface import stl_of
 from vessel_tumor.learning.appearance import appearance_of, oddities, traits_of
-from vessel_tumor.tasks import TASKS, TUMOR, VESSEL
-from vessel_tumor.workflows.notices import notices_of
-from vessel_tumor.workspace.cards import Card
+from vessel_tumor.tasks import TASKS, VESSEL
 from vessel_tumor.workspace.versions import CARD, SHIPPED_STARTERS
 
 SEEDS = range(6)
@@ -66,6 +64,15 @@ def test_diameters_on_an_oblique_grid_of_thick_slices(seed):
     _, (lesion,) = largest_lesions(drawn(ball((20, 20, 20)), seed, (0.6, 0.9, 4), oblique=True), 3)
     assert lesion.longest_mm == pytest.approx(40, abs=4)
     assert (lesion.axial_mm, lesion.perpendicular_mm) == pytest.approx((40, 40), abs=1)
+
+
+def test_a_speck_is_no_lesion_unless_it_is_all():
+    mask = np.zeros((30, 30, 30), bool)
+    mask[20:22, 20:22, 20], mask[26, 26, 26] = True, True
+    assert largest_lesions(Volume(mask, Grid(mask.shape, np.eye(4))), 3)[0] == 1
+    mask[2:8, 2:8, 2:8], mask[12:16, 2:6, 2:6] = True, True
+    count, lesions = largest_lesions(Volume(mask, Grid(mask.shape, np.eye(4))), 3)
+    assert (count, [lesion.ml for lesion in lesions]) == (2, pytest.approx([0.216, 0.064]))
 
 
 def test_an_axial_diameter_does_not_span_two_arms_and_one_voxel_has_its_size():
@@ -149,26 +156,6 @@ def test_a_file_that_states_no_directions_gets_no_marks():
     assert states_directions(Grid((2, 2, 2), np.eye(4)))
     assert not states_directions(Grid((2, 2, 2), np.eye(4), located=False))
     assert not states_directions(Grid((2, 2, 2), np.eye(4), nifti_header=nib.Nifti1Header()))
-
-
-def kinds(card, scan, uncertainty=0.1, empty=False):
-    return [notice["kind"] for notice in notices_of(card, traits_of(TUMOR, scan), uncertainty, empty=empty)]
-
-
-def test_the_notices_of_a_scan_unlike_the_training_scans_and_of_an_unsure_model():
-    *learned, scan = (example_of(TUMOR, seed, (40, 44, 40)).scan for seed in (1, 2, 3))
-    starter = Card.model_validate_json((SHIPPED_STARTERS / TUMOR.name / CARD).read_bytes())
-    card = starter.model_copy(update={"appearance": appearance_of(traits_of(TUMOR, one) for one in learned)})
-    t1c, flair, t2, t1 = scan.channels
-    static = np.random.default_rng(0).integers(20, 200, t2.shape) * (t2 > 0)
-    assert kinds(card, scan) == []
-    assert kinds(card, Scan((t1c * 7.5, flair, 0 * t2, t1), scan.grid, ("t2",))) == []
-    assert kinds(card, Scan((t1c, flair, t1, t2), scan.grid)) == ["unlike"]
-    (notice,) = notices_of(card, traits_of(TUMOR, Scan((t1c, flair, static, t1), scan.grid)), 0.1, empty=False)
-    assert "of the T2" in notice["text"]
-    assert kinds(card, scan, 0.4) == kinds(card, scan, empty=True) == ["unsure"]
-    older = Card.model_validate_json(card.model_dump_json(exclude={"appearance"}))
-    assert kinds(older, scan) == ["unchecked"]
 
 
 def test_an_angiogram_is_told_from_a_scan_without_inflow_and_from_one_with_bright_fat():

@@ -11,9 +11,11 @@ from torch import nn
 
 from support import bank_of, example_of
 from vessel_tumor.imaging.scan import Scan
-from vessel_tumor.learning import engines, quantise
-from vessel_tumor.learning.augment import Augmenter
-from vessel_tumor.learning.metrics import Overlap, expected_error, mean_over_regions
+from vessel_tumor.learning import engines, quantise, slicewise
+from vessel_tumor.learning.augmentation.lesions import seed_lesions
+from vessel_tumor.learning.augmentation.slices import Augmenter
+from vessel_tumor.learning.augmentation.tools import BatchRandom
+from vessel_tumor.learning.metrics import Overlap, expected_errors, mean_over_regions
 from vessel_tumor.learning.model import Model
 from vessel_tumor.learning.patches import Batch
 from vessel_tumor.learning.prepare import Prepared, _resized, prepare
@@ -139,6 +141,10 @@ def test_elastic_augmentation_bends_image_and_label_alike():
     assert 0.02 < (outlines(300) ^ outlines(0)).sum() / outlines(0).sum() < 0.4
 
 
+def expected_error(task, regions):
+    return np.mean([error.dice_lost for error in expected_errors(task, task.recipes["paper"], regions).values()])
+
+
 def test_background_does_not_swamp_uncertainty():
     lesion = np.full(500, 0.7)
     padded = np.concatenate([lesion, np.full(5_000_000, 0.002)])
@@ -186,8 +192,9 @@ def test_the_fast_path_gives_pytorchs_mask_for_a_model_just_trained(tmp_path, ta
     scan, batch = example_of(task, 2, (61, 47, 39)).scan, trainer.next_batch().image
     monkeypatch.setattr(engines, "mixed_precision", lambda _: contextlib.nullcontext())
     exact = engines.torch_engine(model.network, CPU).predict(batch)
-    model.recipe = recipe.changed(scout_step=0)
-    reference, model.recipe = model.segment(scan).labels.voxels, recipe
+    with monkeypatch.context() as full_look:
+        full_look.setattr(slicewise, "COARSELY_SUSPICIOUS", -1)
+        reference = model.segment(scan).labels.voxels
     int8 = quantise.quantised(model, trainer.next_batch, tmp_path)
     assert bool(int8) == (task is TUMOR)
     if int8:
@@ -206,7 +213,8 @@ def test_the_fast_path_gives_pytorchs_mask_for_a_model_just_trained(tmp_path, ta
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_scouting_finds_every_lesion_that_a_full_look_does(seed):
+@pytest.mark.parametrize("coarse", [False, True])
+def test_scouting_finds_every_lesion_that_a_full_look_does(seed, coarse):
     """With a network that marks what is bright. Only one too faint for the scout is left to the full look."""
     random, pixels = np.random.default_rng(seed), []
     image = torch.zeros(1, *random.integers(50, 130, 3))
@@ -215,27 +223,40 @@ def test_scouting_finds_every_lesion_that_a_full_look_does(seed):
         image[(0, *map(slice, corner, corner + random.integers(3, 12, 3)))] = 1 if seed else 0.4
     engine = engines.Engine(lambda slices: pixels.append(slices.numel()) or slices, pixels_per_batch=30_000)
     found = torch.zeros_like(image)
-    probabilities(engine, TUMOR.recipes["default"], image, found)
+    probabilities(engine, TUMOR.recipes["default"].changed(scout_step=3), image, found, image[0] if coarse else None)
     assert torch.allclose(found, image)
     assert (sum(pixels) < 1.5 * image.numel()) == bool(seed)
 
 
 def test_pasted_lesions_and_generated_vessels_are_labelled_where_they_show():
     def augmented(task, image, target, **settings):
-        recipe = task.recipes["default"].changed(optimisation={"patch": 48}, network={"neighbours": 0})
+        recipe = task.recipes["default"].changed(optimisation={"patch": 48}, network={"neighbours": 0, "slices": 1})
         augment = Augmenter(task, recipe.model_copy(update={"augmentation": Augmentation(**settings)}), CPU, seed=0)
         batch = augment(Batch(image, target, torch.ones_like(target)))
-        return batch.image, batch.target > 0.5
+        return batch.image, batch.target[:, :1] > 0.5
 
     lesion = torch.zeros(8, 1, 48, 48)
     lesion[4:, :, 10:30, 14:34] = 1
     image, marked = augmented(TUMOR, 2 + 4 * lesion, lesion, pasted_share=0.5)
     assert torch.equal(image > 4, marked)
     assert marked.sum() == 2 * lesion.sum()
+    image, marked = augmented(TUMOR, 2 + 4 * lesion.flip(0), lesion.flip(0).repeat(1, 3, 1, 1), seeded_share=0.5)
+    assert marked[4:].flatten(1).any(1).all()
+    assert image[marked].min() > 3 and image[~marked].max() <= 4
     image, marked = augmented(VESSEL, 2 + 4 * lesion, lesion, tree_share=1)
     assert not marked[:4].any()
     assert marked.sum() > lesion.sum()
     assert image[marked].min() > 2.5 > image[~marked].mean()
+
+
+def test_a_seeded_lesion_is_unknown_where_its_donor_was():
+    image, (target, hidden) = torch.full((2, 4, 32, 32), 2.0), torch.zeros(2, 2, 3, 32, 32)
+    image[0], hidden[0] = 6, 1
+    target[0, :, 16], hidden[0, :, 16] = 1, 0
+    seed_lesions(image, target, hidden, 1, 1, BatchRandom(CPU, 0))
+    bright = image[1, 0] > 4
+    assert bright.sum() > 15
+    assert ((target[1, 0] > 0.5) | (hidden[1, 0] > 0.5))[bright].all()
 
 
 def test_a_resumed_trainer_takes_the_step_that_the_first_would(tmp_path):
@@ -255,12 +276,12 @@ def test_a_resumed_trainer_takes_the_step_that_the_first_would(tmp_path):
 
 @pytest.mark.parametrize(
     ("task", "switch", "transposed"),
-    [(TUMOR, {"up_sampling": "transposed"}, 3), (TUMOR, {}, 0), (VESSEL, {"stages": 1}, 2), (VESSEL, {}, 4)],
+    [(TUMOR, {"up_sampling": "transposed"}, 3), (TUMOR, {}, 0), (VESSEL, {"stages": 1}, 3), (VESSEL, {}, 6)],
 )
 def test_the_papers_rivals_are_switches(task, switch, transposed):
     model = Model(task, task.recipes["default"].changed(network=switch), CPU, None)
     assert len(layers(model.network, nn.ConvTranspose2d)) == transposed
-    assert model.network(torch.zeros(1, model.input_channels, 16, 24)).shape == (1, len(task.regions), 16, 24)
+    assert model.network(torch.zeros(1, model.input_channels, 16, 24)).shape == (1, model.output_channels, 16, 24)
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -268,7 +289,7 @@ def test_painting_a_box_equals_resampling_the_whole(seed):
     random = np.random.default_rng(seed)
     working = random.integers(10, 30, 3)
     covered = [int(size * random.choice([0.2, 0.6, 1, 1.3, 1.9])) for size in working]
-    prepared = Prepared(torch.zeros(1, *working), tuple(slice(2, 2 + size) for size in covered))
+    prepared = Prepared(torch.zeros(1, *working), tuple(slice(2, 2 + size) for size in covered), np.ones(3))
     probability, corner = torch.zeros(*working), random.integers(0, working)
     spot = probability[tuple(map(slice, corner, corner + random.integers(2, 9, 3)))]
     spot += torch.from_numpy(random.uniform(0.2, 1, spot.shape))

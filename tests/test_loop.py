@@ -1,12 +1,13 @@
 """Training through the real server."""
 
+import json
 import shutil
 
 import nibabel as nib
 import psutil
 import pytest
 
-from harness import Server, dice, glioma_split, voxels_of
+from harness import SCANS, Server, dice, glioma_split, voxels_of
 from loop import Patient, angiogram, glioma, run_loop, score
 from support import wait_for
 from vessel_tumor.cli import main
@@ -178,9 +179,10 @@ def test_the_short_loop_on_real_angiograms(real_scans, tmp_path):
 
 
 def test_the_tumor_starter_on_patients_it_has_not_seen(real_scans, tmp_path):
-    data = real_scans("glioma/test")
+    data, splits = real_scans("glioma/test"), json.loads((SCANS / "splits.json").read_bytes())
     with Server(data / "glioma/test", tmp_path / "client", workspace=str(tmp_path / "state")) as server:
         trained_on = server.request("GET", "/model/info/tumor").json()["trained_on"]
         scores = [score(server, "tumor", glioma(data, "test", name))["dice"]["whole"] for name in glioma_split("test")]
-    assert {use["case"] for use in trained_on} == set(glioma_split("pool"))
+    patients = {use["case"].partition("_ses-")[0] for use in trained_on}
+    assert patients == {name for kind in ("glioma", "lowgrade", "controls") for name in splits[kind]["pool"]}
     assert sum(scores) / len(scores) >= 0.85

@@ -10,7 +10,7 @@ from harness import dice, voxels_of
 from support import bank_of, classes, example_of, save, save_patient, save_tumor
 from vessel_tumor.errors import Refusal
 from vessel_tumor.imaging.geometry import Volume
-from vessel_tumor.learning.augment import Augmenter
+from vessel_tumor.learning.augmentation.slices import Augmenter
 from vessel_tumor.learning.model import Model
 from vessel_tumor.learning.patches import Batch
 from vessel_tumor.learning.training import Trainer

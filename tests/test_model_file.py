@@ -104,6 +104,15 @@ def test_a_damaged_or_false_file_is_refused_quickly(home, workspace, tmp_path):
     assert not workspace.versions.all(VESSEL) and not list(workspace.scratch.iterdir())
 
 
+@pytest.mark.parametrize("changes", [{"widths": [2048]}, {"voxel_mm": 1.2}, {"widths": [8] * 8}, {"votes": [2, 0, 0]}])
+def test_a_coarse_stage_that_would_fill_the_memory_or_skew_the_mask_is_refused(home, workspace, changes):
+    file, read = file_of(home, TUMOR)
+    card = json.loads(read("card.json"))
+    card["recipe"]["coarse"].update(changes)
+    with pytest.raises(Refusal, match="coarse cannot be"):
+        import_model(workspace, repacked(file, {"card.json": json.dumps(card).encode()}))
+
+
 def point_outside(graph):
     onnx.external_data_helper.set_external_data(
         tensor := max(graph.initializer, key=lambda one: len(one.raw_data)), "other"

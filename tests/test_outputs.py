@@ -52,8 +52,8 @@ def test_another_run_replaces_only_its_own_files_and_keeps_earlier_rows(run, stu
         return json.loads(run("segment", studies / name, "--model", "vessel", "--output", output, *options))
 
     output = tmp_path / "out"
-    save_vessels(studies, "angio1", 1, labelled=False, shape=(32, 32, 32))
-    tifffile.imwrite(studies / "sizeless.tif", vessel_phantom(2, (32, 32, 32))[0].voxels.T)
+    save_vessels(studies, "angio1", 1, labelled=False, shape=(64, 64, 48))
+    tifffile.imwrite(studies / "sizeless.tif", vessel_phantom(2, (64, 64, 48))[0].voxels.T)
     first = segment("angio1.nii.gz")
     assert first["length_mm"] > 10
     assert segment("angio1.nii.gz") == first

@@ -258,7 +258,7 @@ def lead_the_team(page, workspace):
 def test_the_page_in_a_browser(studies, workspace, tmp_path):
     save_tumor(studies, HOSTILE, 1, labelled=False)
     for number in (1, 2):
-        save_vessels(studies, f"angio{number}", number, labelled=number == 1, shape=SMALL)
+        save_vessels(studies, f"angio{number}", number, labelled=number == 1, shape=(64, 64, 48))
     requests, faults = [], []
     with PlainServer(studies, tmp_path / "server", draft_ahead="off") as server, browser.chromium() as context:
         for role in ("clinician", "admin"):

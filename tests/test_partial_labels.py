@@ -10,7 +10,7 @@ from support import ORIENTATIONS, example_of, save, save_segmentation, save_tumo
 from vessel_tumor.errors import Refusal
 from vessel_tumor.imaging.checked import framed
 from vessel_tumor.imaging.geometry import Grid
-from vessel_tumor.learning.augment import Augmenter
+from vessel_tumor.learning.augmentation.slices import Augmenter
 from vessel_tumor.learning.evidence import Evidence
 from vessel_tumor.learning.patches import PatchBank
 from vessel_tumor.learning.prepare import Prepared, prepare
@@ -196,7 +196,7 @@ def test_unchecked_voxels_never_reach_the_loss_and_single_slices_do(tmp_path_fac
     for first, second in zip(drawn, batches(True), strict=True):
         assert all(torch.equal(getattr(first, part), getattr(second, part)) for part in ("image", "target", "known"))
     assert all((batch.target * batch.known).sum() > 20 for batch in drawn)
-    assert any(batch.known.min() == 0 for batch in drawn) == (task is TUMOR)
+    assert any(batch.known.min() == 0 for batch in drawn)
 
 
 def test_a_model_learns_from_a_few_slices_of_a_wrong_draft(workspace, studies, truth, submit, train):
@@ -219,7 +219,7 @@ def test_a_version_is_judged_on_checked_slices_alone(workspace, truth, submit, t
     submit(truth.voxels, checked_slices=list(range(0, 40, 2)))
     misled = truth.voxels.copy()
     misled[..., 1::2] = 3
-    monkeypatch.setattr(Model, "segment", lambda *_: Prediction(type(truth)(misled, truth.grid), 0, None))
+    monkeypatch.setattr(Model, "segment", lambda *_: Prediction(type(truth)(misled, truth.grid), {}, None, False, []))
     workspace.database.write("INSERT INTO holdouts VALUES ('tumor', ?, 'slab', 19, 24)", example(workspace).digests[0])
     assert train(1).scores["whole_tumor"] == 1
 
@@ -230,7 +230,7 @@ def test_suggestions_go_where_each_class_is_in_doubt_and_pass_over_what_is_check
     along = np.moveaxis(beliefs, 3 - axis, 1)
     along[0, 2:8, 5:25, 5:25], along[0, 12:28, 5:25, 5:25] = 130, 255
     along[1:, 22:25, 9:11, 9:11] = 130
-    prepared = Prepared(torch.zeros(4, 30, 30, 30), (slice(10, 70),) * 3)
+    prepared = Prepared(torch.zeros(4, 30, 30, 30), (slice(10, 70),) * 3, np.ones(3))
     doubt = doubt_per_slice(Evidence(prepared, beliefs, Grid((80, 80, 80), np.eye(4))), axis)
     large, small = range(13, 27), range(53, 61)
     chosen = suggest(doubt, 2, [], 20, np.random.default_rng(seed))

@@ -28,7 +28,7 @@ def test_two_processes_draw_other_patches_and_keep_equal_weights(tmp_path):
     leader, other = (dict(np.load(tmp_path / f"{rank}.npz")) for rank in (0, 1))
     assert not np.array_equal(leader["patches"], other["patches"])
     assert leader["steps"] == other["steps"] > 1
-    for network in ("generator", "discriminator"):
+    for network in ("generator", "discriminator", "coarse"):
         assert np.array_equal(leader[network], other[network])
         assert not np.array_equal(leader[network], leader[f"{network} at first"])
 

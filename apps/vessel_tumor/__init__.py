@@ -1,3 +1,3 @@
 """Brain vessel and glioma segmentation for MONAI Label. Research software, not a medical device."""
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"

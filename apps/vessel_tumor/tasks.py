@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from vessel_tumor.errors import NotFound
-from vessel_tumor.recipes import Adversary, Augmentation, Network, Optimisation, Preparation, Recipe
+from vessel_tumor.recipes import Adversary, Augmentation, CoarseStage, Network, Optimisation, Preparation, Recipe
 
 # A DICOM code: its value, scheme and meaning.
 Code = tuple[str, str, str]
@@ -32,6 +32,8 @@ class Task:
     recipes: Mapping[str, Recipe]
     # Takes the default recipe's place for a microscope's voxels.
     microscopy: Recipe | None = None
+    # Takes the default recipe's place when training from scratch on only a few cases.
+    few_labels: Recipe | None = None
     # Whether the target is a tree of tubes, which is also scored by its centre lines.
     tubular: bool = False
     # A case needs one of these sequences; the others may be missing. Empty if it needs them all.
@@ -86,13 +88,19 @@ VESSEL = Task(
     microscopy=Recipe(
         # Light is sampled far more finely than a capillary is wide, and a pial vessel needs a wide view.
         preparation=Preparation(intensity="glow", coarsening=(2.0, 2.0, 1.0), voxel_tolerance=(0.2, 4.5)),
-        network=Network(architecture="uur_cgan", widths=(16, 24, 32, 48), norm="batch", neighbours=1),
+        network=Network(architecture="uur_cgan", widths=(16, 24, 32, 48, 48), norm="batch", neighbours=1),
         augmentation=Augmentation(
-            zoom=(0.6, 1.6), rotation_degrees=180, gain=0.25, bias_field=0.3, noise=0.3, blur=1.0
+            zoom=(0.6, 1.6),
+            rotation_degrees=180,
+            gain=0.25,
+            bias_field=0.3,
+            noise=0.3,
+            blur=1.0,
+            hazy_share=0.35,
         ),
         optimisation=Optimisation(
-            patch=64,
-            batch=8,
+            patch=96,
+            batch=4,
             foreground_share=0.3,
             loss="dice_bce",
             optimiser="muon",
@@ -101,36 +109,43 @@ VESSEL = Task(
             schedule="one_cycle",
             adversary=Adversary(widths=(8, 16, 32), weight=0.005),
         ),
+        mirroring=True,
     ),
     recipes={
         "default": Recipe(
-            preparation=Preparation(intensity="inflow", near_enough=0.3, voxel_tolerance=(0.25, 3.5)),
-            network=Network(architecture="uur_cgan", widths=(16, 24, 32), norm="batch", neighbours=1, knee=3.7),
+            preparation=Preparation(intensity="inflow", own_spacing=True, voxel_tolerance=(0.25, 3.5), coarsest_mm=2.2),
+            network=Network(
+                architecture="uur_cgan", widths=(16, 32, 48, 48), norm="batch", slices=4, neighbours=2, knee=3.7
+            ),
             augmentation=Augmentation(
                 plain_share=0.7,
                 zoom=(0.7, 1.35),
                 rotation_degrees=30,
-                gain=0.3,
+                gain=0.25,
                 noise=0.15,
-                blur=0.9,
-                blurred_share=0.4,
-                unclipped_share=0.4,
+                blur=0.7,
+                blurred_share=0.2,
+                unclipped_share=0.2,
                 tree_share=0.1,
+                cut_off_share=0.1,
             ),
             optimisation=Optimisation(
-                patch=48,
-                batch=16,
-                foreground_share=0.45,
-                bright_share=0.4,
+                patch=64,
+                batch=8,
+                foreground_share=0.55,
+                bright_share=0.25,
                 loss="dice_bce",
+                entropy_weight=2,
+                skeleton_recall=0.3,
+                ignore_dim_tubes=True,
                 optimiser="muon",
                 learning_rate=5e-3,
                 weight_decay=0.02,
                 schedule="one_cycle",
                 adversary=Adversary(widths=(8, 16, 32), weight=0.005),
             ),
-            smallest_piece=200,
-            bridge=0.25,
+            smallest_piece=20,
+            bridge=0.1,
         ),
         "paper": Recipe(
             preparation=Preparation(intensity="masked_range", slice_size=256, voxel_tolerance=(0.5, 2.0)),
@@ -149,6 +164,57 @@ VESSEL = Task(
             ),
         ),
     },
+)
+
+_GLIOMA = Recipe(
+    preparation=Preparation(
+        intensity="z_score", spacing=(1.2, 1.2, 1.2), skip_gaps=True, voxel_tolerance=(0.2, 8.4), coarsest_mm=10
+    ),
+    network=Network(
+        architecture="nnret",
+        widths=(16, 32, 48, 64),
+        norm="batch",
+        planes=(0, 1, 2),
+        up_kernel=1,
+    ),
+    augmentation=Augmentation(
+        zoom=(0.75, 1.35),
+        rotation_degrees=30,
+        shear=0.1,
+        elastic_alpha=100,
+        elastic_sigma=8,
+        gain=0.5,
+        bias_field=0.6,
+        noise=0.3,
+        blur=1.5,
+        target_offset=(-1.2, 1.2),
+        pasted_share=0.4,
+        seeded_share=0.25,
+        dropped_share=0.35,
+        truncated_share=0.15,
+        thick_share=0.125,
+        thickness=(2.0, 8.4),
+    ),
+    optimisation=Optimisation(
+        patch=96,
+        batch=8,
+        foreground_share=0.55,
+        loss="dice_bce",
+        entropy_weight=3,
+        optimiser="muon",
+        learning_rate=3e-3,
+        weight_decay=0.05,
+        schedule="one_cycle",
+    ),
+    coarse=CoarseStage(
+        voxel_mm=3.0, widths=(16, 32, 64, 96), learning_rate=5e-4, entropy_weight=10, votes=(0.4, 0.25, 0.0)
+    ),
+    # At 0.5, faint edema is missed more often than healthy tissue is taken in.
+    outline=0.3,
+    smallest_piece=60,
+    least_confidence=0.45,
+    convincing=0.7,
+    int8=True,
 )
 
 TUMOR = Task(
@@ -192,48 +258,10 @@ TUMOR = Task(
     largest_brain_ml=2300,
     needs_one_of=("flair", "t2"),
     parts_need="t1c",
+    # The coarse stage learns a few brains by heart, and the slice network makes better use of its time.
+    few_labels=_GLIOMA.changed(coarse=None, scout_step=3, least_confidence=0.7, convincing=0),
     recipes={
-        "default": Recipe(
-            preparation=Preparation(intensity="z_score", spacing=(1.2, 1.2, 1.2), voxel_tolerance=(0.2, 6.0)),
-            network=Network(
-                architecture="nnret",
-                widths=(16, 32, 48, 64),
-                norm="batch",
-                planes=(0, 1, 2),
-                up_kernel=1,
-            ),
-            augmentation=Augmentation(
-                zoom=(0.75, 1.35),
-                rotation_degrees=30,
-                shear=0.1,
-                elastic_alpha=100,
-                elastic_sigma=8,
-                gain=0.5,
-                bias_field=0.6,
-                noise=0.3,
-                blur=1.5,
-                target_offset=(-1.2, 1.2),
-                pasted_share=0.4,
-                dropped_share=0.4,
-                thick_share=0.125,
-            ),
-            optimisation=Optimisation(
-                patch=96,
-                batch=8,
-                foreground_share=0.55,
-                loss="dice_bce",
-                optimiser="muon",
-                learning_rate=6e-3,
-                weight_decay=0.05,
-                schedule="one_cycle",
-            ),
-            # At 0.5, faint edema is missed more often than healthy tissue is taken in.
-            outline=0.3,
-            smallest_piece=60,
-            least_confidence=0.7,
-            scout_step=3,
-            int8=True,
-        ),
+        "default": _GLIOMA,
         "paper": Recipe(
             preparation=Preparation(intensity="z_score", slice_size=240, voxel_tolerance=(0.5, 2.0)),
             network=Network(architecture="nnret", widths=(64, 128, 256, 512, 1024), norm="none"),

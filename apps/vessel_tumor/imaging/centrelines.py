@@ -1,4 +1,4 @@
-"""The length of a tree of tubes.
+"""The centre lines of a tree of tubes, and their length.
 
 scikit-image's thinning erases a straight tube that is an even number of voxels wide, so this has its own.
 """
@@ -6,6 +6,7 @@ scikit-image's thinning erases a straight tube that is an even number of voxels 
 import itertools
 
 import numpy as np
+from nibabel.affines import apply_affine
 from scipy import ndimage, sparse, spatial
 from scipy.sparse import csgraph
 
@@ -30,18 +31,37 @@ SHIFTS = [(3 ** (2 - axis), _bits(STEPS[:, axis] < 1), _bits(STEPS[:, axis] > -1
 def centreline_mm(mask: Volume) -> float:
     if not mask.voxels.any():
         return 0.0
+    points, links = centreline_tree(mask)
+    return float(_lengths(links, points).sum())
+
+
+def centreline_tree(mask: Volume) -> tuple[np.ndarray, np.ndarray]:
+    """The points of a mask's smoothed centre lines, in the world, and their links as two rows of indices."""
     part = cropped(mask.canonical())
-    # A cavity would thin to a bubble, not a line.
-    solid = np.ascontiguousarray(ndimage.label(part.voxels == 0)[0] != 1)
-    steps = STEPS @ np.array(solid.strides)
+    solid, steps = _filled(part.voxels)
     voxels = np.flatnonzero(solid)
     wall = np.unique(np.concatenate([(voxels + step)[~solid.ravel()[voxels + step]] for step in steps[REACH == 1]]))
     line = _thinned(solid, steps)
     points, outside = (
-        np.column_stack(np.unravel_index(indices, solid.shape)) @ part.grid.affine[:3, :3].T for indices in (line, wall)
+        apply_affine(part.grid.affine, np.column_stack(np.unravel_index(indices, solid.shape)))
+        for indices in (line, wall)
     )
     links = _without_spurs(_tree(line, points, steps), points, spatial.KDTree(outside).query(points)[0])
-    return float(_lengths(links, _smoothed(links, points)).sum())
+    return _smoothed(links, points), links
+
+
+def skeleton(mask: np.ndarray) -> np.ndarray:
+    """The voxels of a mask that its centre lines run through."""
+    solid, steps = _filled(np.pad(mask, 1))
+    _thinned(solid, steps)
+    return solid[1:-1, 1:-1, 1:-1] & mask
+
+
+def _filled(mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A mask with an empty border, without its cavities, and the flat offsets of a voxel's surroundings in that."""
+    # A cavity would thin to a bubble, not a line.
+    solid = np.ascontiguousarray(ndimage.label(mask == 0)[0] != 1)
+    return solid, STEPS @ np.array(solid.strides)
 
 
 def _thinned(solid: np.ndarray, steps: np.ndarray) -> np.ndarray:

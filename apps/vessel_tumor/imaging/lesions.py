@@ -9,6 +9,8 @@ from vessel_tumor.imaging.geometry import Volume
 from vessel_tumor.imaging.masks import cropped
 
 SAMPLES_PER_PIXEL = 4
+# A ball of about 4 mm. Less is a speck.
+SMALLEST_LESION_ML = 0.03
 
 
 @dataclass(frozen=True)
@@ -21,14 +23,17 @@ class Lesion:
 
 
 def largest_lesions(mask: Volume, most: int) -> tuple[int, list[Lesion]]:
-    """How many there are, and the largest by volume. Voxels that touch, if only by a corner, are one lesion."""
+    """How many there are, and the largest by volume. Voxels that touch, if only by a corner, are one lesion.
+
+    A speck counts only if there is nothing larger.
+    """
     if not mask.voxels.any():
         return 0, []
     part = cropped(mask.canonical())
-    pieces, count = ndimage.label(part.voxels, np.ones((3, 3, 3)))
+    pieces = ndimage.label(part.voxels, np.ones((3, 3, 3)))[0]
     sizes, boxes, axes = np.bincount(pieces.ravel())[1:], ndimage.find_objects(pieces), part.grid.affine[:3, :3]
-    lesions = []
-    for index in np.argsort(-sizes, kind="stable")[:most]:
+    count, lesions = max(1, int(np.count_nonzero(sizes * part.grid.voxel_ml >= SMALLEST_LESION_ML))), []
+    for index in np.argsort(-sizes, kind="stable")[: min(most, count)]:
         lesion = pieces[boxes[index]] == index + 1
         longest = float(np.linalg.norm(_longest_span(lesion, axes)))
         lesions.append(Lesion(float(sizes[index] * part.grid.voxel_ml), longest, *_axial(lesion, axes)))

@@ -1,4 +1,6 @@
-"""Cutting a mask down to what it marks."""
+"""How far a mask extends."""
+
+from collections.abc import Iterator
 
 import nibabel as nib
 import numpy as np
@@ -13,3 +15,12 @@ def cropped(mask: Volume) -> Volume:
     voxels, corner = np.pad(mask.voxels[box], 1), [side.start - 1 for side in box]
     affine = mask.grid.affine @ nib.affines.from_matvec(np.eye(3), corner)
     return Volume(voxels, Grid(voxels.shape, affine, mask.grid.measured, mask.grid.located))
+
+
+def faces(voxels: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """A volume's six outermost slices, each with the axis that it ends."""
+    return ((axis, np.moveaxis(voxels, axis, 0)[end]) for axis in range(3) for end in (0, -1))
+
+
+def reaches_edge(mask: np.ndarray) -> bool:
+    return any(face.any() for _, face in faces(mask))

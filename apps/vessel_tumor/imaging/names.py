@@ -103,3 +103,8 @@ def sequence_named(text: str) -> str:
 
 def titles(sequences: list[str] | tuple[str, ...], joint: str = ", ") -> str:
     return joint.join(TITLES.get(sequence, "one volume of unknown sequence") for sequence in sequences)
+
+
+def title_of(name: str) -> str:
+    """A class or a region, as people read it."""
+    return name.replace("_", " ").replace("tumor", "tumour").capitalize()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -48,6 +48,8 @@ class Scan:
     grid: Grid
     # The task's sequences that it lacks. Their channels are all zero.
     missing: tuple[str, ...] = ()
+    # The sequences that miss much of the brain, with the share.
+    large_gaps: Mapping[str, float] = field(default_factory=dict)
 
     @classmethod
     def of(cls, sequences: Mapping[str, Volume]) -> "Scan":
@@ -62,6 +64,12 @@ class Scan:
                     "Register them to each other first."
                 )
         return cls(tuple(channels), reference.grid)
+
+    def without(self, index: int, name: str) -> "Scan":
+        """The same, as if the sequence of that channel were missing."""
+        blank = np.broadcast_to(np.uint8(0), self.grid.shape)
+        channels = (*self.channels[:index], blank, *self.channels[index + 1 :])
+        return replace(self, channels=channels, missing=(*self.missing, name))
 
     @cached_property
     def tissue(self) -> np.ndarray:

@@ -32,12 +32,23 @@ class Engine:
 
         return Engine(predict, self.pixels_per_batch)
 
+    def mirroring(self) -> "Engine":
+        """Gives the mean over the slices and their three mirror images."""
+
+        def predict(slices: torch.Tensor) -> torch.Tensor:
+            return torch.stack([self.predict(slices.flip(axes)).flip(axes) for axes in ((), (2,), (3,), (2, 3))]).mean(
+                0
+            )
+
+        return Engine(predict, self.pixels_per_batch)
+
 
 def torch_engine(network: nn.Module, device: torch.device) -> Engine:
     @torch.no_grad()
     def predict(slices: torch.Tensor) -> torch.Tensor:
         with mixed_precision(device):
-            logits = network(slices.to(device, torch.float32, memory_format=torch.channels_last))
+            layout = torch.channels_last if slices.ndim == 4 else torch.channels_last_3d
+            logits = network(slices.to(device, torch.float32, memory_format=layout))
         return logits.float().sigmoid().cpu()
 
     return Engine(predict, PIXELS_PER_BATCH.get(device.type, 1))

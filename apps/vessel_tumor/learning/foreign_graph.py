@@ -47,7 +47,7 @@ def objection_to(graph: bytes, model: Model, probe: Sequence[Volume], scratch: P
 def _slices(model: Model, probe: Sequence[Volume]) -> torch.Tensor:
     network, preparation = model.recipe.network, model.recipe.preparation.model_copy(update={"spacing": None})
     image = prepare(Scan(tuple(volume.voxels for volume in probe), probe[0].grid), preparation).image
-    stacks = image.movedim(1, 0).unfold(0, 2 * network.neighbours + 1, 1).movedim(-1, 2).flatten(1, 2)
+    stacks = image.movedim(1, 0).unfold(0, network.input_slices, 1).movedim(-1, 2).flatten(1, 2)
     chosen, multiple = stacks[:: max(1, len(stacks) // PROBE_SLICES)], 2 ** len(network.widths)
     return torch.nn.functional.pad(chosen.float(), (0, -chosen.shape[3] % multiple, 0, -chosen.shape[2] % multiple))
 

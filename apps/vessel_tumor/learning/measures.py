@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy import ndimage, spatial
-from skimage.morphology import skeletonize
 
+from vessel_tumor.imaging.centrelines import skeleton
 from vessel_tumor.imaging.geometry import Volume
 from vessel_tumor.learning.metrics import scored_names
 from vessel_tumor.learning.prepare import bounding_box
@@ -34,7 +34,7 @@ def measure(task: Task, predicted: np.ndarray, truth: Volume, *, outline_only: b
         found, true = (np.isin(voxels[box], task.values_of(name)) for voxels in (predicted, truth.voxels))
         figures[name] = _overlaps(found, true, predicted.size) | {"hd95_mm": _hausdorff_95(found, true, spacing)}
         if task.tubular:
-            figures[name]["cldice"] = _centre_line_dice(found, true)
+            figures[name]["cldice"] = centre_line_dice(found, true)
     return figures
 
 
@@ -65,13 +65,13 @@ def _hausdorff_95(found: np.ndarray, true: np.ndarray, spacing: np.ndarray | Non
     )
 
 
-def _centre_line_dice(found: np.ndarray, true: np.ndarray) -> float | None:
+def centre_line_dice(found: np.ndarray, true: np.ndarray) -> float | None:
     """clDice (Shit et al. 2021): a thin vessel counts by its length, as much as a thick one."""
     if not (found.any() and true.any()):
         return float(found.any() == true.any())
     precision, sensitivity = (
         _share(np.count_nonzero(line & other), np.count_nonzero(line))
-        for line, other in ((skeletonize(found), true), (skeletonize(true), found))
+        for line, other in ((skeleton(found), true), (skeleton(true), found))
     )
     if precision is None or sensitivity is None:
         return None

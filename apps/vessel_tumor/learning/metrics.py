@@ -1,17 +1,19 @@
 """How good a mask is, measured against a label or estimated without one."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from vessel_tumor.imaging.labels import is_outline
+from vessel_tumor.recipes import Recipe
 from vessel_tumor.tasks import Task
 
 # Millions of background voxels at a probability of 0.001 would outweigh any lesion.
 NEGLIGIBLE = 0.05
 # Keeps a few doubtful voxels of an absent region from counting as total failure.
 STEADYING_VOXELS = 5
-# On a new patient, a network is far surer of a lesion than it should be. Fitted on the glioma pool: what it marks
+# On a new patient, a lone network is far surer of a lesion than it should be. Fitted on the glioma pool: what it marks
 # with less than this probability is as good as wrong, and of what it nearly marks, this share is real.
 SURE = 0.9
 MISSED_SHARE = 0.3
@@ -83,13 +85,26 @@ def mean_over_regions(task: Task, scores: Mapping[str, float | None]) -> float:
     return float(np.mean([as_number(scores[region]) for region in task.regions if region in scores]))
 
 
-def expected_error(task: Task, regions: Sequence[np.ndarray]) -> float:
-    """1 - Dice against a guess at the truth, from nested regions' probabilities. Each region counts alike."""
+class ExpectedError(NamedTuple):
+    # 1 - Dice.
+    dice_lost: float
+    # The voxels that are expected to be wrong, as a share of all that the mask marks.
+    share: float
+
+
+def expected_errors(task: Task, recipe: Recipe, regions: Sequence[np.ndarray]) -> dict[str, ExpectedError]:
+    """Each region's error against a guess at the truth, from the probabilities of the task's first regions."""
     plausible = regions[0] > NEGLIGIBLE
-    nested = np.minimum.accumulate([region[plausible] for region in regions])
+    truth = nested = np.minimum.accumulate([region[plausible] for region in regions])
     marked = nested > 0.5
-    # Much of a thin vessel is wall, where a middling probability is no doubt but the share of a voxel.
-    truth = nested if task.tubular else np.where(marked, nested > SURE, MISSED_SHARE * nested)
-    shared, total = truth.sum(1, float, where=marked), truth.sum(1, float, where=nested > NEGLIGIBLE) + marked.sum(1)
-    error = 1 - np.mean((2 * shared + STEADYING_VOXELS) / (total + STEADYING_VOXELS))
-    return float(error if marked[0].any() else max(error, NOTHING_FOUND))
+    if recipe.coarse:
+        # The mean of two networks is about as sure as it should be.
+        marked[0] = nested[0] > recipe.outline
+    elif not task.tubular:
+        # Not for vessels: much of a thin one is wall, where a middling probability is the share of a voxel.
+        truth = np.where(marked, nested > SURE, MISSED_SHARE * nested)
+    total = truth.sum(1, float, where=nested > NEGLIGIBLE) + marked.sum(1)
+    wrong = total - 2 * truth.sum(1, float, where=marked)
+    lost = (wrong / (total + STEADYING_VOXELS)).clip(0 if marked[0].any() else NOTHING_FOUND)
+    errors = map(ExpectedError, lost.tolist(), (wrong / max(1, marked[0].sum())).tolist())
+    return dict(zip(task.regions, errors, strict=False))

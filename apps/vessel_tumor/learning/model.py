@@ -6,18 +6,23 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from nibabel.affines import apply_affine
 from safetensors.torch import load_file, save
-from scipy import ndimage
 from torch import nn
+from torch.nn import functional
 
 from vessel_tumor.errors import Refusal
-from vessel_tumor.imaging.geometry import Volume
+from vessel_tumor.imaging.geometry import Grid, Volume
+from vessel_tumor.imaging.lesions import SMALLEST_LESION_ML
 from vessel_tumor.imaging.scan import Scan
+from vessel_tumor.learning.coarse import coarse_probabilities
 from vessel_tumor.learning.engines import fastest_engine, torch_engine
 from vessel_tumor.learning.evidence import Evidence
-from vessel_tumor.learning.metrics import expected_error
-from vessel_tumor.learning.prepare import bounding_box, prepare
+from vessel_tumor.learning.metrics import ExpectedError, expected_errors
+from vessel_tumor.learning.pieces import Pieces, drop_doubtful_pieces
+from vessel_tumor.learning.prepare import Prepared, prepare
 from vessel_tumor.learning.slicewise import probabilities
+from vessel_tumor.networks.coarse_unet import CoarseUNet
 from vessel_tumor.networks.nnret import NNRET
 from vessel_tumor.networks.uur_cgan import Generator
 from vessel_tumor.recipes import Recipe
@@ -26,15 +31,34 @@ from vessel_tumor.tasks import Task
 ARCHITECTURES = {"nnret": NNRET, "uur_cgan": Generator}
 # Working slices predicted on each side of a slab, so that its edges see what they would in a whole scan.
 SLAB_CONTEXT = 12
+# Begins the names of the coarse stage's weights.
+COARSE = "coarse."
+
+
+@dataclass(frozen=True)
+class PossibleLesion:
+    """A piece that the networks found, and that was too small or too doubtful for the mask."""
+
+    ml: float
+    # Its centre in the world, and as shares of the way across the tissue towards right, anterior and superior.
+    position: np.ndarray
+    shares: np.ndarray
 
 
 @dataclass(frozen=True)
 class Prediction:
     labels: Volume
-    uncertainty: float
+    # For each region that was assessed.
+    errors: dict[str, ExpectedError]
     evidence: Evidence
     # Whether it gives the outermost region without its parts.
-    outline_only: bool = False
+    outline_only: bool
+    left_out: list[PossibleLesion]
+
+    @property
+    def uncertainty(self) -> float:
+        """The 1 - Dice that it expects. Each region counts alike."""
+        return float(np.mean([error.dice_lost for error in self.errors.values()]))
 
 
 @dataclass(frozen=True)
@@ -50,11 +74,17 @@ class Model:
         """With no weights, the network is random and fit only to be trained."""
         self.task, self.recipe, self.device = task, recipe, device
         self.learned = Learned(task.sequences)
-        self.input_channels = len(task.sequences) * (2 * recipe.network.neighbours + 1)
+        self.input_channels = len(task.sequences) * recipe.network.input_slices
+        self.output_channels = len(task.regions) * recipe.network.slices
         architecture = ARCHITECTURES[recipe.network.architecture]
-        self.network: nn.Module = architecture(self.input_channels, len(task.regions), recipe.network)
+        self.network: nn.Module = architecture(self.input_channels, self.output_channels, recipe.network)
+        self.coarse = (
+            CoarseUNet(len(task.sequences), len(task.regions), recipe.coarse.widths) if recipe.coarse else None
+        )
         if weights:
-            self.network.load_state_dict(load_file(weights))
+            self.load_state_dict(load_file(weights))
+        if self.coarse:
+            self.coarse.to(device, memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
         self.network.to(device, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
         self._engine = torch_engine(self.network, device)
 
@@ -63,8 +93,17 @@ class Model:
         self._engine = fastest_engine(self.network, self.input_channels, self.device, int8)
         return self
 
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        return self.network.state_dict() | (self.coarse.state_dict(prefix=COARSE) if self.coarse else {})
+
+    def load_state_dict(self, state: dict[str, torch.Tensor]) -> None:
+        self.network.load_state_dict({name: one for name, one in state.items() if not name.startswith(COARSE)})
+        if self.coarse:
+            own = {name.removeprefix(COARSE): one for name, one in state.items() if name.startswith(COARSE)}
+            self.coarse.load_state_dict(own)
+
     def serialised(self) -> bytes:
-        return save({name: tensor.cpu().contiguous() for name, tensor in self.network.state_dict().items()})
+        return save({name: tensor.cpu().contiguous() for name, tensor in self.state_dict().items()})
 
     def segment(
         self, scan: Scan, slab: tuple[int, int] | None = None, pause: Callable[[], None] | None = None
@@ -85,32 +124,41 @@ class Model:
             wanted = slice(max(0, inner.start - SLAB_CONTEXT), inner.stop + SLAB_CONTEXT)
         regions = torch.zeros((len(task.regions), *prepared.image.shape[1:]))
         engine = self._engine.pausing(pause) if pause else self._engine
-        probabilities(engine, recipe, prepared.image[:, wanted], out=regions[:, wanted])
+        coarse = self._coarse_probabilities(prepared, len(values))
+        guide = None if coarse is None else coarse[0, wanted]
+        probabilities(engine, recipe, prepared.image[:, wanted], regions[:, wanted], guide)
+        if recipe.coarse and coarse is not None:
+            for region, opinion, vote in zip(regions, coarse, recipe.coarse.votes, strict=False):
+                region[wanted].lerp_(opinion[wanted], vote)
         if not regions.sum().isfinite():
             raise Refusal("The model's output is not finite: its weights are damaged.")
-        uncertainty = expected_error(task, [region.numpy() for region in regions[: len(values)]])
+        errors = expected_errors(task, recipe, [region.numpy() for region in regions[: len(values)]])
         evidence = Evidence.of(prepared, regions[: len(values)], scan.grid)
+        dropped = drop_doubtful_pieces(regions[0].numpy(), recipe)
         labels = np.zeros(scan.grid.shape, np.uint8, order="F")
         for index, value in enumerate(values.values()):
             if index:
                 torch.minimum(regions[index], regions[index - 1], out=regions[index])
-            else:
-                _drop_doubtful_pieces(regions[index].numpy(), recipe)
             prepared.paint(labels, regions[index], 0.5 if index else recipe.outline, value)
-        return Prediction(Volume(labels, scan.grid), uncertainty, evidence, outline_only)
+        left_out = [] if task.tubular else _possible_lesions(dropped, prepared, scan.grid)
+        return Prediction(Volume(labels, scan.grid), errors, evidence, outline_only, left_out)
+
+    def _coarse_probabilities(self, prepared: Prepared, regions: int) -> torch.Tensor | None:
+        """The first regions' probabilities by the coarse stage, on the working grid."""
+        if not self.coarse:
+            return None
+        found = coarse_probabilities(torch_engine(self.coarse, self.device), self.recipe, prepared.image)
+        return functional.interpolate(found[None, :regions], prepared.image.shape[1:], mode="trilinear")[0]
 
 
-def _drop_doubtful_pieces(probability: np.ndarray, recipe: Recipe) -> None:
-    joined = probability > (recipe.bridge or recipe.outline)
-    if not recipe.smallest_piece or not joined.any():
-        return
-    box = bounding_box(joined, 0)
-    probability, joined = probability[box], joined[box]
-    pieces, inside = ndimage.label(joined, np.ones((3, 3, 3)))[0][joined] - 1, probability[joined]
-    found = inside > recipe.outline
-    sizes, certainty = np.bincount(pieces, found), np.bincount(pieces, inside * found)
-    kept = (sizes >= recipe.smallest_piece) & (certainty >= recipe.least_confidence * sizes)
-    # A lesion that is small or faint, but the only one, must not vanish.
-    likely = np.bincount(pieces, inside > 0.5)
-    kept[likely.argmax()] |= likely.any()
-    probability[joined] *= kept[pieces]
+def _possible_lesions(pieces: Pieces, prepared: Prepared, grid: Grid) -> list[PossibleLesion]:
+    """The pieces that are more than specks, the largest first."""
+    volumes = pieces.sizes * prepared.spacing.prod() / 1000
+    starts, sides = np.array([(side.start, side.stop - side.start) for side in prepared.box]).T
+    shares = (pieces.centres + 0.5) / prepared.image.shape[1:]
+    positions = apply_affine(grid.affine, (starts + shares * sides - 0.5)[:, ::-1])
+    return [
+        PossibleLesion(float(volumes[index]), positions[index], shares[index, ::-1])
+        for index in np.argsort(-volumes, kind="stable")
+        if volumes[index] >= SMALLEST_LESION_ML
+    ]

@@ -19,7 +19,7 @@ NARROWEST = 13
 
 
 def suits_muon(parameter: nn.Parameter) -> bool:
-    return parameter.ndim == 4 and min(parameter.shape[:2]) >= NARROWEST
+    return parameter.ndim >= 4 and min(parameter.shape[:2]) >= NARROWEST
 
 
 class Muon:

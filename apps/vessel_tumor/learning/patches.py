@@ -1,20 +1,23 @@
 """Prepared cases on disk, and random patches of them. Memory does not grow with the number of cases."""
 
+from bisect import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
+from scipy import ndimage
 
-from vessel_tumor.imaging.scan import thinned
+from vessel_tumor.learning.coarse import coarsened
+from vessel_tumor.learning.dim_tubes import omitted_tubes
 from vessel_tumor.learning.prepare import Prepared
 from vessel_tumor.recipes import Recipe
 
 # The first cases stay in memory, up to this size. A few labels, where every step counts, all fit.
 RESIDENT_BYTES = 160_000_000
 CENTRES_PER_REGION = 4000
-BRIGHT_PERCENTILE = 99.5
+BRIGHT_PERCENTILE = 99.8
 OPAQUE = 255
 # A working voxel is learned from if checked voxels make up this much of it, or less if they are finer.
 CHECKED_SHARE = 0.35
@@ -23,6 +26,7 @@ CHECKED_SHARE = 0.35
 @dataclass(frozen=True)
 class Batch:
     image: torch.Tensor
+    # A channel for each region and, within that, for each predicted slice.
     target: torch.Tensor
     # 1 where the target may be learned from, 0 where it is held out or was not labelled. For all regions, or each.
     known: torch.Tensor
@@ -32,6 +36,8 @@ class Batch:
 class _StoredCase:
     image: Path
     target: Path
+    # The image and the target, one after the other, on the coarse stage's grid.
+    coarse: Path
     shape: tuple[int, ...]
     open_slices: np.ndarray
     # Voxels to centre patches on: a row for each region that the label has.
@@ -74,6 +80,8 @@ class PatchBank:
         self._folder = folder
         self._recipe = recipe
         self._cases: list[_StoredCase] = []
+        # The running total of how often each case is drawn.
+        self._odds = [0]
         self._resident: dict[Path, np.ndarray] = {}
         self.reseed(seed)
         while self._path("index.npz").exists():
@@ -101,7 +109,10 @@ class PatchBank:
         with np.load(self._path("index.npz")) as index:
             shape = tuple(index["shape"].tolist())
             parts = (index[name] for name in ("open_slices", "centres", "bright", "labelled", "checked", "plane_odds"))
-            self._cases.append(_StoredCase(*paths, shape, *parts))
+            self._cases.append(_StoredCase(*paths, self._path("coarse.npy"), shape, *parts))
+        case = self._cases[-1]
+        # A label with all the regions teaches more than an outline, and one that marks nothing speaks for them all.
+        self._odds.append(self._odds[-1] + (case.labelled.sum() if case.centres.size else case.labelled.size))
         if sum(path.stat().st_size for path in (*self._resident, *paths)) <= RESIDENT_BYTES:
             self._resident |= {path: np.load(path) for path in paths}
 
@@ -118,56 +129,83 @@ class PatchBank:
         """
         target = _target(prepared, regions, hidden, checked)
         known = target[..., -1] == 0
+        if self._recipe.optimisation.ignore_dim_tubes:
+            target[omitted_tubes(prepared.image[0].numpy(), target[..., 0] > OPAQUE // 2, prepared.spacing), -1] = (
+                OPAQUE
+            )
         open_slices = np.flatnonzero(known.any((1, 2)))
         if not open_slices.size:
             return
         inside = (np.flatnonzero(target[..., index] > OPAQUE // 2) for index in range(len(regions)))
         centres = [self._random.choice(voxels, CENTRES_PER_REGION) for voxels in inside if voxels.size]
-        brightness = prepared.image.amax(0).numpy()
         spots, odds = np.empty(0, int), np.empty(0)
-        if checked is None:
-            level = np.percentile(thinned(brightness).astype(np.float32), BRIGHT_PERCENTILE, method="lower")
-            bright = np.flatnonzero(brightness >= level)
-        else:
-            level = np.percentile(brightness[known].astype(np.float32), BRIGHT_PERCENTILE, method="lower")
-            bright = np.flatnonzero(known & (brightness >= level))
+        if checked is not None:
             spots = self._random.choice(np.flatnonzero(known), CENTRES_PER_REGION)
             # A cut across the checked slices holds little to learn, but the network must not forget that view.
             odds = np.sqrt([np.moveaxis(known, plane, 0).mean((1, 2)).max() for plane in self._recipe.network.planes])
         np.save(self._path("image.npy"), prepared.image.permute(1, 2, 3, 0).contiguous().numpy())
         np.save(self._path("target.npy"), target)
+        if self._recipe.coarse:
+            parts = prepared.image, torch.from_numpy(target).movedim(-1, 0) / OPAQUE
+            np.save(self._path("coarse.npy"), torch.cat([coarsened(part, self._recipe) for part in parts]).half())
         np.savez(
             self._path("index.npz"),
             shape=known.shape,
             open_slices=open_slices,
             centres=centres,
-            bright=self._random.choice(bright, CENTRES_PER_REGION),
+            bright=self._bright_background(prepared, target),
             labelled=[mask is not None for mask in regions],
             checked=spots,
             plane_odds=odds / odds.sum(),
         )
         self._open_next()
 
+    def _bright_background(self, prepared: Prepared, target: np.ndarray) -> np.ndarray:
+        """Some of the brightest voxels that are known to be no target, and lie beside none."""
+        if not self._recipe.optimisation.bright_share:
+            return np.empty(0, int)
+        brightness, is_known = prepared.image.amax(0).numpy(), target[..., -1] == 0
+        background = is_known & ~ndimage.maximum_filter(target[..., 0] > 0, 5)
+        if not background.any():
+            return np.empty(0, int)
+        levels = brightness[background]
+        level = np.percentile(
+            levels[:: 1 + len(levels) // 200_000].astype(np.float32), BRIGHT_PERCENTILE, method="lower"
+        )
+        return self._random.choice(np.flatnonzero(background & (brightness >= level)), CENTRES_PER_REGION)
+
     def draw(self, size: int, device: torch.device) -> Batch:
         """Square patches of `size` pixels, with neighbouring slices as channels."""
         patches = [self._patch(size) for _ in range(self._recipe.optimisation.batch)]
         images, targets, labelled = (torch.from_numpy(np.stack(part)).to(device) for part in zip(*patches, strict=True))
         image = images.permute(0, 4, 1, 2, 3).flatten(1, 2).float()
-        target = targets[:, 0].permute(0, 3, 1, 2).contiguous().float().mul_(1 / OPAQUE)
+        target = targets.permute(0, 4, 1, 2, 3).contiguous().float().mul_(1 / OPAQUE)
         known = 1 - target[:, -1:]
-        if not all(patch[2].all() for patch in patches):
-            known = known * labelled[..., None, None]
-        return Batch(image, target[:, :-1], known)
+        if self._recipe.network.slices > 1 or not all(patch[2].all() for patch in patches):
+            known = known * labelled[..., None, None, None]
+        return Batch(image, target[:, :-1].flatten(1, 2), known.flatten(1, 2))
+
+    def draw_coarse(self, device: torch.device) -> Batch:
+        """One whole case, on the coarse stage's grid."""
+        case = self._random_case()
+        voxels = torch.from_numpy(np.load(case.coarse)).to(device).float()[None]
+        image, target, hidden = voxels.tensor_split([-len(case.labelled) - 1, -1], dim=1)
+        labelled = torch.from_numpy(case.labelled).to(device)[:, None, None, None]
+        # Rounding must not make an unchecked voxel known.
+        return Batch(image, target, (1 - hidden) * (hidden < 0.99) * labelled)
+
+    def _random_case(self) -> _StoredCase:
+        return self._cases[bisect(self._odds, self._random.integers(self._odds[-1])) - 1]
 
     def _patch(self, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         random, recipe = self._random, self._recipe
-        case = self._cases[random.integers(len(self._cases))]
+        case = self._random_case()
         plane = int(random.choice(recipe.network.planes, p=case.plane_odds if case.checked.size else None))
         lot = random.random()
         if case.centres.size and lot < recipe.optimisation.foreground_share:
             voxel = random.choice(case.centres[random.integers(len(case.centres))])
             centre = np.array(np.unravel_index(voxel, case.shape))
-        elif lot > 1 - recipe.optimisation.bright_share:
+        elif case.bright.size and lot > 1 - recipe.optimisation.bright_share:
             centre = np.array(np.unravel_index(random.choice(case.bright), case.shape))
         elif case.checked.size:
             centre = np.array(np.unravel_index(random.choice(case.checked), case.shape))
@@ -181,10 +219,11 @@ class PatchBank:
         depth, *position = centre[[plane, *(axis for axis in range(3) if axis != plane)]]
         reach = recipe.augmentation.shift * recipe.optimisation.patch
         corner = np.rint(position + random.uniform(-reach, reach, 2) - size / 2).astype(int)
-        neighbours = recipe.network.neighbours
+        network = recipe.network
+        first = depth - (random.integers(network.slices) if network.slices > 1 else 0)
         return (
-            self._cut(case.image, plane, (depth - neighbours, *corner), (2 * neighbours + 1, size, size)),
-            self._cut(case.target, plane, (depth, *corner), (1, size, size)),
+            self._cut(case.image, plane, (first - network.neighbours, *corner), (network.input_slices, size, size)),
+            self._cut(case.target, plane, (first, *corner), (network.slices, size, size)),
             case.labelled,
         )
 

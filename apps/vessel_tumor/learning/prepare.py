@@ -26,6 +26,8 @@ class Prepared:
     image: torch.Tensor
     # The part of the scan that the image covers, as (z, y, x).
     box: Box
+    # The working voxel's size in mm, as (z, y, x).
+    spacing: np.ndarray
 
     def to_working(self, mask: np.ndarray) -> torch.Tensor:
         """A mask on the scan's grid as each working voxel's covered share."""
@@ -70,7 +72,8 @@ def prepare(scan: Scan, settings: Preparation) -> Prepared:
         box = bounding_box(tissue, CROP_MARGIN)
         scale = np.ones(3)
         if settings.spacing and scan.grid.measured:
-            scale = (scan.grid.spacing / settings.spacing)[::-1]
+            own = scan.grid.spacing
+            scale = (own / (own.clip(*settings.spacing_range) if settings.spacing_range else settings.spacing))[::-1]
             scale[np.abs(scale - 1) < settings.near_enough] = 1
         shape = tuple(max(1, round(size)) for size in tissue[box].shape * scale)
     if math.prod(shape) > max(tissue.size, MOST_ENLARGED_VOXELS // len(scan.channels)):
@@ -85,7 +88,7 @@ def prepare(scan: Scan, settings: Preparation) -> Prepared:
             continue
         voxels = _tensor(channel.T[box])
         if settings.intensity == "z_score":
-            voxels = _z_score(voxels, inside)
+            voxels = _z_score(voxels, inside, skip_gaps=settings.skip_gaps)
         elif settings.intensity == "inflow":
             voxels = _inflow(voxels.sub_(air_level(channel)), inside)
         elif settings.intensity == "glow":
@@ -95,7 +98,7 @@ def prepare(scan: Scan, settings: Preparation) -> Prepared:
         else:
             voxels = _masked_range(voxels.numpy(), microscopy=bool(scan.grid.spacing.min() < MICROSCOPY_MM))
         image[index] = _resized(voxels, shape)
-    return Prepared(image, box)
+    return Prepared(image, box, scan.grid.spacing[::-1] * inside.shape / shape)
 
 
 def _tensor(voxels: np.ndarray) -> torch.Tensor:
@@ -135,9 +138,13 @@ def _tissue_sample(voxels: torch.Tensor, tissue: np.ndarray) -> np.ndarray:
     return sample if sample.size else voxels.numpy()
 
 
-def _z_score(voxels: torch.Tensor, tissue: np.ndarray) -> torch.Tensor:
+def _z_score(voxels: torch.Tensor, tissue: np.ndarray, *, skip_gaps: bool) -> torch.Tensor:
     """Centre and spread come from quantiles, so a large bright lesion does not shift them."""
-    low, median, high = np.percentile(_tissue_sample(voxels, tissue), [16, 50, 84])
+    sample = _tissue_sample(voxels, tissue)
+    low, median, high = np.percentile(sample, [16, 50, 84])
+    # Alignment fills a gap with the median, which would pass for a narrow spread.
+    if skip_gaps and (covered := sample[sample != median]).size:
+        low, high = np.percentile(covered, [16, 84])
     spread = float(high - low) / 2 or float(voxels.std()) or 1.0
     return voxels.sub_(float(median)).div_(spread).clamp_(-6, 12).mul_(torch.from_numpy(tissue))
 

@@ -9,16 +9,26 @@ from vessel_tumor.learning.prepare import bounding_box
 from vessel_tumor.recipes import Network, Recipe
 
 # Scouting is generous: what it passes over is never looked at.
-SUSPICIOUS = 0.2
+SUSPICIOUS, COARSELY_SUSPICIOUS = 0.2, 0.02
 # Working voxels round a find that are predicted too, and that give the network its context.
 MARGIN = 16
 SLICE_MARGIN = 3
 
 
-def probabilities(engine: Engine, recipe: Recipe, image: torch.Tensor, out: torch.Tensor) -> None:
-    """Add each region's probability, averaged over the recipe's planes, to `out`. Both are (channel, z, y, x)."""
-    settings = recipe.network
-    suspects = _scout(engine, recipe, image, len(out)) if recipe.scout_step else None
+def probabilities(
+    engine: Engine, recipe: Recipe, image: torch.Tensor, out: torch.Tensor, coarse: torch.Tensor | None = None
+) -> None:
+    """Add each region's probability, averaged over the recipe's planes, to `out`. Both are (channel, z, y, x).
+
+    With the `coarse` stage's probability of the outermost region, only what that suspects is looked at. Where a first
+    look finds nothing, all is looked at, so that no scan is called clear on a glance.
+    """
+    settings, suspects = recipe.network, None
+    if coarse is not None:
+        suspects = (coarse > COARSELY_SUSPICIOUS).numpy() if coarse.max() > 0.5 else None
+    elif recipe.scout_step:
+        suspects = _scout(engine, recipe, image, len(out))
+    engine = engine.mirroring() if recipe.mirroring else engine
     for plane in settings.planes:
         slices, total = image.movedim(plane + 1, 0), out.movedim(plane + 1, 0)
         wanted = None if suspects is None else np.moveaxis(suspects, plane, 0)
@@ -27,7 +37,7 @@ def probabilities(engine: Engine, recipe: Recipe, image: torch.Tensor, out: torc
 
 
 def _scout(engine: Engine, recipe: Recipe, image: torch.Tensor, regions: int) -> np.ndarray | None:
-    """Where the target may be. None if nothing is found, so that no scan is called clear on a glance."""
+    """Where the target may be, by every so-many axial slices. None if nothing is found."""
     step, slices = recipe.scout_step, image.movedim(1, 0)
     found = torch.zeros(len(slices), regions, *slices.shape[2:])
     _sweep(engine, recipe.network, slices, found, None, step)
@@ -45,11 +55,11 @@ def _sweep(
     engine: Engine, settings: Network, slices: torch.Tensor, out: torch.Tensor, wanted: np.ndarray | None, step: int = 1
 ) -> None:
     """Add the prediction for every `step`th slice to `out`, or for those near a `wanted` voxel."""
-    reach, multiple = settings.neighbours, 2 ** (len(settings.widths) - 1)
+    reach, group, multiple = settings.neighbours, settings.slices, 2 ** (len(settings.widths) - 1)
     depth, _, height, width = slices.shape
-    stacks = functional.pad(slices, (0, 0, 0, 0, 0, 0, reach, reach)) if reach else slices
-    stacks = stacks.unfold(0, 2 * reach + 1, 1).movedim(-1, 2)
-    span = step * max(1, engine.pixels_per_batch // (height * width))
+    stacks = functional.pad(slices, (0, 0, 0, 0, 0, 0, reach, reach + -depth % group)) if reach or group > 1 else slices
+    stacks = stacks.unfold(0, settings.input_slices, 1).movedim(-1, 2)
+    span = step * group * max(1, engine.pixels_per_batch // (height * width))
     for start in range(0, depth, span):
         rows, columns = slice(0, height), slice(0, width)
         if wanted is not None:
@@ -61,9 +71,8 @@ def _sweep(
                 slice(side.start - side.start % multiple, side.stop + -side.stop % multiple)
                 for side in bounding_box(near, MARGIN)
             )
-        part = (slice(start, start + span, step), ..., rows, columns)
-        batch = stacks[part].flatten(1, 2)
+        batch = stacks[start : start + span : step * group, ..., rows, columns].flatten(1, 2)
         tall, wide = batch.shape[-2:]
-        out[part] += engine.predict(functional.pad(batch, (0, -wide % multiple, 0, -tall % multiple)))[
-            ..., :tall, :wide
-        ]
+        found = engine.predict(functional.pad(batch, (0, -wide % multiple, 0, -tall % multiple)))[..., :tall, :wide]
+        part = out[start : start + span : step, :, rows, columns]
+        part += found.unflatten(1, (-1, group)).transpose(1, 2).flatten(0, 1)[: len(part)]

@@ -10,10 +10,12 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from vessel_tumor.learning.augment import Augmenter
+from vessel_tumor.learning.augmentation.slices import Augmenter
+from vessel_tumor.learning.augmentation.whole_brain import CoarseAugmenter
 from vessel_tumor.learning.devices import mixed_precision
+from vessel_tumor.learning.losses import dice_and_cross_entropy, dice_terms, mask_loss
 from vessel_tumor.learning.model import Model
-from vessel_tumor.learning.muon import Muon, suits_muon
+from vessel_tumor.learning.optimiser import Optimiser
 from vessel_tumor.learning.patches import Batch, PatchBank
 from vessel_tumor.learning.team import ALONE, Team
 from vessel_tumor.networks.uur_cgan import Discriminator, tanh_mask
@@ -46,12 +48,13 @@ class _Opponent:
     def __init__(self, model: Model, settings: Adversary, team: Team) -> None:
         self.settings = settings
         self._device = model.device
-        self.network = Discriminator(model.input_channels + len(model.task.regions), settings).to(model.device)
+        self.network = Discriminator(model.input_channels + model.output_channels, settings).to(model.device)
         self._shared = team.in_step(self.network.to(memory_format=torch.channels_last))
         self.optimiser = torch.optim.RMSprop(self.network.parameters(), settings.learning_rate, momentum=0.9)
 
-    def learn_then_judge(self, batch: Batch, logits: torch.Tensor) -> torch.Tensor:
+    def learn_then_judge(self, batch: Batch, logits: torch.Tensor, schedule: float) -> torch.Tensor:
         """Take one discriminator step, then give the generator's adversarial loss."""
+        self.optimiser.param_groups[0]["lr"] = self.settings.learning_rate * schedule
         real, drawn = (2 * batch.target - 1) * batch.known, tanh_mask(logits) * batch.known
         self.network.requires_grad_(True)
         with mixed_precision(self._device):
@@ -64,6 +67,26 @@ class _Opponent:
         with mixed_precision(self._device):
             verdict = self.network(batch.image, drawn)
         return self.settings.weight * _cross_entropy(verdict.float(), real=True)
+
+
+class _CoarseLearner:
+    """Trains the coarse stage. It learns apart from the slice network, so that the two make errors of their own."""
+
+    def __init__(self, model: Model, bank: PatchBank, team: Team, seed: int) -> None:
+        assert model.coarse and model.recipe.coarse
+        self._bank, self._device, self._stage = bank, model.device, model.recipe.coarse
+        self._shared = team.in_step(model.coarse)
+        self._augment = CoarseAugmenter(model.task, model.recipe, seed)
+        self.optimiser = Optimiser(model.coarse, model.recipe.optimisation)
+
+    def step(self, schedule: float) -> torch.Tensor:
+        """Learn from one brain, and give the loss."""
+        batch = self._augment(self._bank.draw_coarse(self._device), self._bank.draw_coarse(self._device))
+        with mixed_precision(self._device):
+            logits = self._shared(batch.image).float().contiguous()
+        loss = dice_and_cross_entropy(logits, batch, self._stage.entropy_weight)
+        self.optimiser.descend(loss, self._stage.learning_rate * schedule)
+        return loss.detach()
 
 
 class Trainer:
@@ -80,34 +103,28 @@ class Trainer:
         """With the `state` of an earlier trainer, it goes on where that one was."""
         self.model, self._bank, self._team = model, bank, team
         self._settings = settings = model.recipe.optimisation
-        gentle = fine_tuning and settings.schedule == "one_cycle"
-        self._rate = settings.learning_rate * (FINE_TUNING_RATE if gentle else 1)
-        kernels: list[torch.nn.Parameter] = []
-        others: list[torch.nn.Parameter] = []
-        for parameter in model.network.parameters():
-            (kernels if settings.optimiser == "muon" and suits_muon(parameter) else others).append(parameter)
-        self._muon = Muon(kernels, settings.weight_decay)
-        self._adam = torch.optim.AdamW(others, weight_decay=settings.weight_decay, fused=True)
+        self._gentleness = FINE_TUNING_RATE if fine_tuning and settings.schedule == "one_cycle" else 1
+        self._optimiser = Optimiser(model.network, settings)
         self._shared = team.in_step(model.network)
         self.opponent = _Opponent(model, settings.adversary, team) if settings.adversary else None
-        self._count, self.progress = 0, 0.0
-        if state:
-            self._count, self.progress = int(state["count"]), float(state["progress"])
-            for name, part in self._parts().items():
-                part.load_state_dict(state[name])
+        self._count, self.progress = (int(state["count"]), float(state["progress"])) if state else (0, 0.0)
         self._overlap = torch.zeros(2, len(model.task.regions), device=model.device)
         # Each process, and each resumed run, needs patches of its own.
         seed = int(np.random.SeedSequence([seed, team.rank, self._count]).generate_state(1)[0])
         bank.reseed(seed)
         self._augment = Augmenter(model.task, model.recipe, model.device, seed)
+        self.coarse = _CoarseLearner(model, bank, team, seed) if model.coarse else None
+        if state:
+            for name, part in self._parts().items():
+                part.load_state_dict(state[name])
         self._upcoming = self.next_batch()
         torch.backends.cudnn.benchmark = True
 
     def _parts(self) -> dict[str, Any]:
-        parts = {"network": self.model.network, "adam": self._adam, "muon": self._muon}
-        return parts | (
-            {"opponent": self.opponent.network, "rmsprop": self.opponent.optimiser} if self.opponent else {}
-        )
+        parts: dict[str, Any] = {"model": self.model, "optimiser": self._optimiser}
+        if self.opponent:
+            parts |= {"opponent": self.opponent.network, "rmsprop": self.opponent.optimiser}
+        return parts | ({"coarse": self.coarse.optimiser} if self.coarse else {})
 
     def state(self) -> dict[str, Any]:
         parts = {name: part.state_dict() for name, part in self._parts().items()}
@@ -134,21 +151,21 @@ class Trainer:
     def step(self, progress: float) -> Step:
         """One update, `progress` of the way (0..1) through the schedule."""
         model, batch, self.progress = self.model, self._upcoming, progress
-        self._set_rates(progress)
+        settings, schedule = self._settings, self._schedule(progress)
         model.network.train()
         with mixed_precision(model.device):
             logits = self._shared(batch.image).float().contiguous()
         model.network.eval()
-        loss = self._mask_loss(batch, logits)
-        total = self._settings.loss_weight * loss
+        loss = mask_loss(logits, batch, settings)
+        total = settings.loss_weight * loss
         if self.opponent:
-            total = total + self.opponent.learn_then_judge(batch, logits)
-        model.network.zero_grad()
-        total.backward()
-        self._adam.step()
-        self._muon.step(self._adam.param_groups[0]["lr"])
+            total = total + self.opponent.learn_then_judge(batch, logits, schedule)
+        self._optimiser.descend(total, settings.learning_rate * self._gentleness * schedule)
+        if self.coarse:
+            total = total + self.coarse.step(self._gentleness * schedule)
         self._count += 1
-        self._overlap.lerp_(torch.stack(_dice_terms((logits > 0).float(), batch)), 1 / RECENT_STEPS)
+        overlap = dice_terms((logits > 0).float(), batch).unflatten(1, (len(model.task.regions), -1)).sum(2)
+        self._overlap.lerp_(overlap, 1 / RECENT_STEPS)
         # Drawn before any result is read, so that a GPU works meanwhile.
         self._upcoming = self.next_batch()
         if not total.isfinite():
@@ -156,26 +173,9 @@ class Trainer:
         dice = self._overlap[0] / self._overlap[1].clamp(min=1e-6)
         return Step(self._count, loss.item(), dict(zip(model.task.regions, dice.tolist(), strict=True)))
 
-    def _mask_loss(self, batch: Batch, logits: torch.Tensor) -> torch.Tensor:
-        if self._settings.loss == "l1":
-            return ((tanh_mask(logits) - (2 * batch.target - 1)).abs() * batch.known).mean()
-        shared, total = _dice_terms(logits.sigmoid(), batch)
-        entropy = functional.binary_cross_entropy_with_logits(logits, batch.target, weight=batch.known)
-        return entropy + 1 - ((shared + 1) / (total + 1)).mean()
-
-    def _set_rates(self, progress: float) -> None:
-        factor = 1.0
+    def _schedule(self, progress: float) -> float:
+        """The share of the full learning rate."""
         if self._settings.schedule == "exponential":
             patches = self._count * self._settings.batch * self._team.size
-            factor = DECAY_PER_EPOCH ** math.floor(patches / self._bank.slice_count)
-        elif self._settings.schedule == "one_cycle":
-            factor = min(0.05 + progress / WARM_UP, 1 - progress)
-        self._adam.param_groups[0]["lr"] = self._rate * factor
-        if self.opponent:
-            self.opponent.optimiser.param_groups[0]["lr"] = self.opponent.settings.learning_rate * factor
-
-
-def _dice_terms(mask: torch.Tensor, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
-    """Dice's numerator and denominator per region, over the known pixels of the whole batch."""
-    mask, target = mask * batch.known, batch.target * batch.known
-    return 2 * (mask * target).sum((0, 2, 3)), (mask + target).sum((0, 2, 3))
+            return DECAY_PER_EPOCH ** math.floor(patches / self._bank.slice_count)
+        return min(0.05 + progress / WARM_UP, 1 - progress) if self._settings.schedule == "one_cycle" else 1.0

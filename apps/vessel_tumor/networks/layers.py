@@ -1,6 +1,9 @@
-"""Layers that both architectures use."""
+"""Layers that the architectures share."""
 
 from torch import nn
+
+# A network starts by predicting background, which is nearly all of a scan.
+BACKGROUND_LOGIT = -3.0
 
 
 def normalisation(kind: str, width: int) -> nn.Module:
@@ -10,8 +13,7 @@ def normalisation(kind: str, width: int) -> nn.Module:
 
 
 def output_layer(width: int, regions: int) -> nn.Conv2d:
-    """Starts by predicting background, which is nearly all of a scan."""
     layer = nn.Conv2d(width, regions, 1)
     assert layer.bias is not None
-    nn.init.constant_(layer.bias, -3.0)
+    nn.init.constant_(layer.bias, BACKGROUND_LOGIT)
     return layer

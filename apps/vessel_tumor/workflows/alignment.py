@@ -23,6 +23,7 @@ from scipy import ndimage
 
 from vessel_tumor.errors import Refusal
 from vessel_tumor.imaging.geometry import Grid, Volume, resampled
+from vessel_tumor.imaging.masks import reaches_edge
 from vessel_tumor.imaging.names import titles
 from vessel_tumor.imaging.scan import Scan, thinned
 from vessel_tumor.imaging.skull import Survey
@@ -41,8 +42,10 @@ SMALLEST_HEAD_MM = 70
 WIDEST_VIEW_MM = 900
 # In mm and degrees. Less is within the registration's own error, and not worth the blur of interpolating.
 STILL = 0.3
-NOTED_GAP = 0.01
-LARGEST_GAP = 0.2
+# Shares of the brain that a sequence misses: worth a note, worth a notice, and too much to find a lesion by.
+NOTED_GAP, LARGE_GAP, LARGEST_GAP = 0.01, 0.2, 0.8
+# The share of a mask that must lie in a large gap for that sequence to be of no use to it.
+HIDDEN_SHARE = 0.1
 NOTED_CUT_MM2 = 3000
 Arrays = dict[str, np.ndarray]
 
@@ -56,6 +59,22 @@ class Aligned:
     notes: list[str] = field(default_factory=list)
     # Why one of the study's sequences is not among `volumes`.
     odd_one: str = ""
+    # The sequences that miss much of the brain, with the share.
+    large_gaps: Mapping[str, float] = field(default_factory=dict)
+
+    def hides(self, name: str, mask: Volume, reference: str) -> bool:
+        """Whether much of a mask on the reference's voxels lies in a large gap of this sequence."""
+        return False
+
+    def require_room(self, mask: Volume, reference: str) -> None:
+        """Refuse a mask on a short sequence's grid, if its lesion may go on where a longer one shows it."""
+        fuller = [name for name in self.task.needs_one_of if name in self.volumes and name not in self.large_gaps]
+        if reference in self.large_gaps and fuller and (reaches_edge(mask.voxels) or not mask.voxels.any()):
+            raise Refusal(
+                f"The mask would lie on the {titles([reference])}, which misses {self.large_gaps[reference]:.0%} of "
+                f"the brain and may cut the lesion off. Give all of its slices, leave it out, or ask for the mask on "
+                f"the sequence {fuller[0]}."
+            )
 
     def scan(self, reference: str) -> Scan:
         """On that sequence's canonical grid, with the channels in the task's order."""
@@ -65,7 +84,7 @@ class Aligned:
             return Scan(tuple(channels.values()), grid)
         blank = np.broadcast_to(np.uint8(0), grid.shape)
         missing = tuple(name for name in self.task.sequences if name not in channels)
-        return Scan(tuple(channels.get(name, blank) for name in self.task.sequences), grid, missing)
+        return Scan(tuple(channels.get(name, blank) for name in self.task.sequences), grid, missing, self.large_gaps)
 
     def carried(self, label: Volume, source: str, target: str) -> Volume:
         """A label that lies on one sequence's voxels, on another's canonical grid."""
@@ -99,6 +118,16 @@ class _Registered(Aligned):
     brain: Volume
     gaps: Arrays
     brain_only: bool
+
+    def hides(self, name: str, mask: Volume, reference: str) -> bool:
+        from vessel_tumor.imaging.registration import averaged, moved
+
+        if name not in self.large_gaps:
+            return False
+        marked = averaged(
+            moved(Volume(mask.voxels > 0, mask.grid), np.linalg.inv(self.motions[reference])), self.brain.grid
+        )
+        return bool(marked[self.gaps[name]].sum() > HIDDEN_SHARE * marked.sum())
 
     def _placed(self, volume: Volume, source: str, target: str) -> Volume:
         from vessel_tumor.imaging.registration import moved
@@ -185,16 +214,21 @@ class _RawStudy:
             notes.append(f"The brain was extracted ({np.count_nonzero(brain.voxels) * brain.grid.voxel_ml:.0f} ml).")
         if extract and masks["cut_mm2"] > NOTED_CUT_MM2:
             notes.append("Part of the brain lies outside every sequence.")
-        for name, share in zip(self.surveys, masks["missed"], strict=True):
-            misses = f"The {titles([name])} misses {share:.0%} of the brain"
-            if share > LARGEST_GAP:
-                raise Refusal(f"{misses}. Give all of its slices, or leave it out.")
-            if share > NOTED_GAP:
-                notes.append(f"{misses}, where only the other sequences were used.")
+        missed = dict(zip(self.surveys, masks["missed"].tolist(), strict=True))
+        misses = {name: f"The {titles([name])} misses {share:.0%} of the brain" for name, share in missed.items()}
+        needed = [name for name in missed if name in self.task.needs_one_of]
+        if needed and all(missed[name] > LARGEST_GAP for name in needed):
+            raise Refusal(f"{misses[needed[0]]}, which leaves too little to find a lesion in. Give all of its slices.")
+        notes += [
+            f"{misses[name]}, where only the other sequences were used."
+            for name, share in missed.items()
+            if NOTED_GAP < share <= LARGE_GAP
+        ]
         return _Registered(
             self.task,
             {name: survey.volume for name, survey in self.surveys.items()},
             notes,
+            large_gaps={name: share for name, share in missed.items() if share > LARGE_GAP},
             surveys=self.surveys,
             motions=motions,
             brain=brain,

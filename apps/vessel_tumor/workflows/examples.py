@@ -77,6 +77,7 @@ def read_example(workspace: Workspace, task: Task, case: Case, *, strip: bool = 
         raise Refusal("Its label is empty.")
     aligned = align(task, volumes, workspace.alignments, strip=strip)
     scan, volume = aligned.scan(case.reference), aligned.carried(label.volume, label.sequence, case.reference)
+    aligned.require_room(volume, case.reference)
     checked = None
     if label.checked is not None:
         part = Volume(label.checked.astype(np.uint8), label.volume.grid)

@@ -1,4 +1,4 @@
-"""What a clinician is told of one mask: its measures and notices, and the scan to see it on."""
+"""What a clinician is told of one mask: its measures, and the scan to see it on."""
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
@@ -13,11 +13,10 @@ from vessel_tumor.imaging.centrelines import centreline_mm
 from vessel_tumor.imaging.geometry import Volume
 from vessel_tumor.imaging.lesions import largest_lesions
 from vessel_tumor.imaging.masks import cropped
+from vessel_tumor.imaging.names import title_of
 from vessel_tumor.imaging.pictures import COLOURS, grey_levels
-from vessel_tumor.learning.appearance import traits_of
 from vessel_tumor.tasks import Task
 from vessel_tumor.workflows.alignment import Aligned, align
-from vessel_tumor.workflows.notices import Notice, notices_of
 from vessel_tumor.workflows.segment import Segmentation
 from vessel_tumor.workspace.cases import View
 from vessel_tumor.workspace.versions import Version
@@ -32,7 +31,6 @@ Row = tuple[str, str]
 class Findings:
     view: View
     result: Segmentation
-    notices: list[Notice]
     aligned: Aligned
 
     @classmethod
@@ -40,9 +38,7 @@ class Findings:
         task, volumes = result.label.task, view.case.read()
         if volumes[view.sequence].digest() != result.label.notes["scan"][1]:
             raise Conflict(f"The files of {view.case.id} changed while it was segmented. Try again.")
-        aligned = align(task, volumes, alignments, strip=version.card.skull_stripped_only)
-        traits, empty = traits_of(task, aligned.scan(view.sequence)), not result.label.volume.voxels.any()
-        return cls(view, result, list(notices_of(version.card, traits, result.uncertainty, empty=empty)), aligned)
+        return cls(view, result, align(task, volumes, alignments, strip=version.card.skull_stripped_only))
 
     @property
     def task(self) -> Task:
@@ -75,7 +71,7 @@ class Findings:
             summary["length_mm"] = _rounded(centreline_mm(self.region(regions[0]))) if measured else None
         else:
             summary["lesions"] = {name: self._lesions(name) if measured else None for name in regions}
-        return summary | {"notices": self.notices}
+        return summary
 
     def _lesions(self, region: str) -> dict[str, Any]:
         count, largest = largest_lesions(self.region(region), MOST_LESIONS)
@@ -109,10 +105,6 @@ class Findings:
                 which = f", {'largest' if depth else number} of {lesions['count']}" if lesions["count"] > 1 else ""
                 longest, axial, across = (_figure(one[f"{kind}_mm"]) for kind in ("longest", "axial", "perpendicular"))
                 yield title_of(name) + which, f"{longest} mm in 3D, axial {axial} by {across} mm"
-
-
-def title_of(name: str) -> str:
-    return name.replace("_", " ").replace("tumor", "tumour").capitalize()
 
 
 def _rounded(value: float) -> float:

@@ -1,6 +1,7 @@
 """A model version as one file, to move between servers. Nothing in one is trusted, or run as code."""
 
 import json
+import math
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -14,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 from vessel_tumor.errors import Refusal, TooLarge
 from vessel_tumor.learning.foreign_graph import objection_to
 from vessel_tumor.learning.model import Model
-from vessel_tumor.recipes import Recipe
+from vessel_tumor.recipes import CoarseStage, Preparation, Recipe
 from vessel_tumor.tasks import Task, task_named
 from vessel_tumor.workflows.demo import tumor_phantom, vessel_phantom
 from vessel_tumor.workspace.bundles import opened, packing
@@ -28,6 +29,7 @@ LARGEST_MODEL = 1 << 30
 LARGEST_CARD = 32 << 20
 MOST_LEVELS, WIDEST, MOST_NEIGHBOURS, LARGEST_SLICE, LONGEST_STEP = 8, 2048, 8, 1024, 64
 FINEST_MM = 1e-6
+MOST_COARSE_LEVELS, WIDEST_COARSE, FINEST_COARSE_MM = 5, 64, 2.0
 # Version ids are counted on each server, so those of another must not pass for this one's.
 ELSEWHERE = "elsewhere:"
 NEVER_OPENED = "Give a file from `vessel-tumor models --export`. A checkpoint is never opened: it could run code."
@@ -109,15 +111,30 @@ def _require_sound(task: Task, card: Card) -> None:
         "outline_only": bool(task.outline) or not card.outline_only,
         "widths": 0 < len(network.widths) <= MOST_LEVELS and all(0 < width <= WIDEST for width in network.widths),
         "neighbours": 0 <= network.neighbours <= MOST_NEIGHBOURS,
+        "slices": network.slices <= 2 * MOST_NEIGHBOURS and (network.slices == 1 or not recipe.scout_step),
+        "coarse": not recipe.coarse or _is_sound(recipe.coarse, task, preparation),
         "planes": bool(network.planes) and len({*network.planes} & {0, 1, 2}) == len(network.planes),
         "dropout": 0 <= network.dropout < 1,
         "slice_size": preparation.slice_size is None or 0 < preparation.slice_size <= LARGEST_SLICE,
-        "spacing": all(size > FINEST_MM for size in preparation.spacing or ()),
+        "spacing": all(
+            size > FINEST_MM
+            for sizes in (preparation.spacing or (), *(preparation.spacing_range or ()))
+            for size in sizes
+        ),
         "scout_step": 0 <= recipe.scout_step <= LONGEST_STEP,
         "outline": 0 < recipe.outline < 1,
     }
     if broken := [name for name, holds in rules.items() if not holds]:
         raise Refusal(f"The card's {', '.join(broken)} cannot be those of a {task.name} model.")
+
+
+def _is_sound(stage: CoarseStage, task: Task, preparation: Preparation) -> bool:
+    """The stage holds a whole scan at once, so its limits are far tighter than a slice network's."""
+    has_one_grid = preparation.spacing and not (preparation.spacing_range or preparation.slice_size)
+    is_coarse = stage.voxel_mm >= max(FINEST_COARSE_MM, *(preparation.spacing or [math.inf]))
+    is_narrow = all(0 < width <= WIDEST_COARSE * 2**level for level, width in enumerate(stage.widths))
+    votes_fit = len(stage.votes) == len(task.regions) and all(0 <= vote <= 1 for vote in stage.votes)
+    return bool(has_one_grid and is_coarse and 0 < len(stage.widths) <= MOST_COARSE_LEVELS and is_narrow and votes_fit)
 
 
 def _twin_of(workspace: Workspace, task: Task, card: Card, weights: Path) -> Version | None:
@@ -132,7 +149,7 @@ def _twin_of(workspace: Workspace, task: Task, card: Card, weights: Path) -> Ver
 def _built(task: Task, recipe: Recipe, weights: Path) -> Model:
     # On this device a network has shapes, and takes no memory.
     with torch.device("meta"):
-        expected = Model(task, recipe, torch.device("meta"), None).network.state_dict()
+        expected = Model(task, recipe, torch.device("meta"), None).state_dict()
     try:
         with safe_open(weights, "pt") as stored:
             found = {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118

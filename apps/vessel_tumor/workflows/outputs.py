@@ -10,9 +10,10 @@ import numpy as np
 
 from vessel_tumor.errors import Refusal
 from vessel_tumor.imaging.formats import read_channels, split_name, write_volume
+from vessel_tumor.imaging.names import title_of
 from vessel_tumor.imaging.surface import stl_of
 from vessel_tumor.tasks import Task
-from vessel_tumor.workflows.findings import Findings, title_of
+from vessel_tumor.workflows.findings import Findings
 from vessel_tumor.workspace.seg_labels import SEG_EXTENSION, is_own_draft, write_label_as_seg
 
 

@@ -22,6 +22,11 @@ from vessel_tumor.workspace.workspace import Workspace
 # A GPU is idle on the batches that suit a CPU, and with time enough it can train a wider network.
 GPU_BATCH_FACTOR = 4
 GPU_MINUTES_TO_WIDEN = 20
+FEW_CASES = 12
+# Augmentation teaches a network voxels this much finer and coarser than its scans'.
+ZOOMED = (0.8, 1.25)
+# A clinical angiogram's finer pixels are interpolated, and cost time for no detail. A team's typical scans decide.
+FINEST_WORKING_MM = 0.3
 
 
 @dataclass(frozen=True)
@@ -64,8 +69,14 @@ def plan_training(workspace: Workspace, task: Task, options: TrainOptions, witho
             recipe = recipe.changed(preparation={"spacing": _triple(typical * recipe.preparation.coarsening)})
 
     parent = _parent(workspace, task, options, recipe, notes)
+    if recipe.preparation.own_spacing:
+        recipe = recipe.changed(preparation={"spacing_range": _spacing_range(recipe, cases, parent)})
     if parent:
-        recipe = recipe.changed(network={"widths": parent.card.recipe.network.widths})
+        # The networks, and how their output becomes a mask, go with the weights.
+        learning = {name: getattr(recipe, name) for name in ("preparation", "augmentation", "optimisation")}
+        recipe = parent.card.recipe.model_copy(update=learning)
+    elif options.recipe == "default" and task.few_labels and len(cases) < FEW_CASES:
+        recipe = task.few_labels
     if options.recipe == "default" and device_named(options.device).type == "cuda":
         recipe = grown_for_gpu(recipe, options.minutes * options.processes, from_scratch=not parent)
     return Plan(cases, recipe, parent, rival, notes)
@@ -104,7 +115,20 @@ def voxel_range(recipe: Recipe, grids: list[Grid]) -> tuple[Triple, Triple] | No
     if recipe.preparation.spacing:
         sizes.append(np.array(recipe.preparation.spacing))
     finer, coarser = recipe.preparation.voxel_tolerance
-    return _triple(np.min(sizes, axis=0) * finer), _triple(np.max(sizes, axis=0) * coarser)
+    largest = np.max(sizes, axis=0)
+    limit = np.maximum(largest, recipe.preparation.coarsest_mm or np.inf)
+    return _triple(np.min(sizes, axis=0) * finer), _triple(np.minimum(largest * coarser, limit))
+
+
+def _spacing_range(recipe: Recipe, cases: list[Case], parent: Version | None) -> tuple[Triple, Triple] | None:
+    """The voxel sizes that a model will have learned to work at: about those of these cases, and its parent's."""
+    own = [_grid(case).canonical().spacing for case in cases if _grid(case).measured]
+    inherited = parent and parent.card.recipe.preparation.spacing_range
+    sizes = [*(size * factor for size in own for factor in ZOOMED), *(inherited or ())]
+    if not recipe.preparation.spacing:
+        return None
+    working = np.clip(sizes, np.minimum(FINEST_WORKING_MM, recipe.preparation.spacing), None)
+    return _triple(working.min(axis=0)), _triple(working.max(axis=0))
 
 
 def _triple(sizes: np.ndarray) -> Triple:
@@ -117,6 +141,6 @@ def _grid(case: Case) -> Grid:
 
 
 def _weights_fit(trained: Recipe, recipe: Recipe) -> bool:
-    """Whether the recipe can go on from these weights, at their width."""
-    alike = recipe.changed(network={"widths": trained.network.widths})
-    return trained.network == alike.network and trained.preparation.intensity == recipe.preparation.intensity
+    """Whether a run of the recipe can go on from these weights: their input must be scaled and sized alike."""
+    old, new = trained.preparation, recipe.preparation
+    return (old.intensity, old.slice_size) == (new.intensity, new.slice_size)

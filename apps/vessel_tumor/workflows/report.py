@@ -65,7 +65,7 @@ def _lines(findings: Findings, size: float) -> Iterator[Line]:
         return ((line, "", "normal", colour) for line in wrapped)
 
     blank = ("", "", "normal", "black")
-    for notice in findings.notices:
+    for notice in findings.result.notices:
         yield from (*paragraph(notice["text"], WARNING), blank)
     for heading, rows in findings.tables().items():
         yield heading, "", "bold", "black"

@@ -244,7 +244,7 @@ class _Training:
             if holdout.slab:
                 slices = prepared.working_slices(*holdout.slab)
                 depth = min(depth, slices.stop - slices.start + 2 * SLAB_CONTEXT)
-            self._judge.hold(use, example, depth * height * width * len(plan.recipe.network.planes))
+            self._judge.hold(use, example, round(depth * height * width * plan.recipe.passes))
 
     def _checkpoint(self) -> Checkpoint:
         plan = self._plan

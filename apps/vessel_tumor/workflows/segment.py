@@ -20,12 +20,15 @@ from vessel_tumor.imaging.geometry import Grid, Volume, resampled
 from vessel_tumor.imaging.labels import Label, by_position
 from vessel_tumor.imaging.names import titles
 from vessel_tumor.imaging.scan import Scan
+from vessel_tumor.learning.appearance import traits_of
 from vessel_tumor.learning.devices import device_named, is_out_of_memory
 from vessel_tumor.learning.evidence import Evidence
 from vessel_tumor.learning.model import Learned, Model, Prediction
 from vessel_tumor.recipes import Recipe
 from vessel_tumor.tasks import Task, task_named
-from vessel_tumor.workflows.alignment import align
+from vessel_tumor.workflows import notices
+from vessel_tumor.workflows.alignment import Aligned, align
+from vessel_tumor.workflows.notices import Notice
 from vessel_tumor.workspace.cases import Case, View
 from vessel_tumor.workspace.dicom_cases import described
 from vessel_tumor.workspace.listing import stamp_of
@@ -49,6 +52,7 @@ class Segmentation:
     # By sequence: what identifies its DICOM series, or None for a file.
     inputs: Mapping[str, dict[str, Any] | None]
     notes: list[str]
+    notices: list[Notice]
     # None once it has been on the shelf.
     evidence: Evidence | None = None
 
@@ -57,7 +61,7 @@ class Segmentation:
         return replace(self, label=replace(self.label, volume=resampled(self.label.volume, grid, labels=True)))
 
     def shelved(self, **facts: Any) -> Shelved:
-        own = [self.label.notes, self.model_version, self.uncertainty, self.inputs, self.notes]
+        own = [self.label.notes, self.model_version, self.uncertainty, self.inputs, self.notes, self.notices]
         return Shelved(self.label.volume, self.label.sequence, facts | {"segmentation": own})
 
     @classmethod
@@ -84,6 +88,7 @@ class Segmentation:
             "sequences": list(self.inputs),
             "series": {sequence: series for sequence, series in self.inputs.items() if series},
             "notes": self.notes,
+            "notices": self.notices,
         }
 
     def write(self, path: Path, dtype: str = "uint8", *, compress: bool = True) -> None:
@@ -120,6 +125,7 @@ def model_of(version: Version, device: torch.device) -> Model:
 
 def require_known_input(task: Task, version: Version, scan: Scan) -> None:
     version.card.require_voxel_size(scan.grid)
+    version.card.require_coverage(scan.large_gaps)
     version.card.require_sequences(task, [name for name in task.sequences if name not in scan.missing])
 
 
@@ -161,8 +167,19 @@ def segment(
         scan = aligned.scan(view.sequence)
         require_known_input(task, version, scan)
         prediction = _predicted(version, target, scan, pause)
+        aligned.require_room(prediction.labels, view.sequence)
+        if task.parts_need and aligned.hides(task.parts_need, prediction.labels, view.sequence):
+            scan = scan.without(task.sequences.index(task.parts_need), task.parts_need)
+            prediction = _predicted(version, target, scan, pause)
         volume = resampled(prediction.labels, view.source.header.grid, labels=True)
         origin = (view.sequence, volumes[view.sequence].digest())
+        warnings = [
+            *notices.unlike(card, traits_of(task, scan)),
+            *notices.cut_off(task, scan, prediction.labels.voxels),
+            *notices.thick_slices({name: volume.grid for name, volume in aligned.volumes.items()}),
+            *notices.unsure(prediction.errors, empty=not volume.voxels.any()),
+            *notices.possible_lesions(prediction.left_out, volume.grid),
+        ]
     names = task.outline if prediction.outline_only else dict(task.labels)
     label = Label(task, volume, view.sequence, Notes(labels=names, scan=origin, model_version=version.id))
     inputs = {
@@ -170,8 +187,9 @@ def segment(
         for name, source in zip(case.inputs, case.sequences.values(), strict=True)
         if name in card.sequences and name not in scan.missing
     }
-    notes = [*_caveats(task, scan.missing, version, outline_only=prediction.outline_only), *case.notes, *aligned.notes]
-    return Segmentation(label, version.id, prediction.uncertainty, inputs, notes, prediction.evidence)
+    caveats = _caveats(task, aligned, scan.missing, version, outline_only=prediction.outline_only)
+    notes = [*caveats, *case.notes, *aligned.notes]
+    return Segmentation(label, version.id, prediction.uncertainty, inputs, notes, warnings, prediction.evidence)
 
 
 def _predicted(version: Version, device: torch.device, scan: Scan, pause: Callable[[], None] | None) -> Prediction:
@@ -189,11 +207,18 @@ def _predicted(version: Version, device: torch.device, scan: Scan, pause: Callab
     return model_of(version, torch.device("cpu")).segment(scan, pause=pause)
 
 
-def _caveats(task: Task, missing: tuple[str, ...], version: Version, *, outline_only: bool) -> Iterator[str]:
+def _caveats(
+    task: Task, aligned: Aligned, missing: tuple[str, ...], version: Version, *, outline_only: bool
+) -> Iterator[str]:
     if outline_only:
         cause = f"Version {version.id} has learned only outlines"
         if task.parts_need and task.parts_need in missing:
-            cause = f"There is no {titles([task.parts_need])}"
+            title = titles([task.parts_need])
+            cause = (
+                f"The {title} misses part of the lesion"
+                if task.parts_need in aligned.volumes
+                else f"There is no {title}"
+            )
         yield f"{cause}, so enhancement was not assessed: the mask is {next(iter(task.outline))} only."
     if missing:
         yield f"Segmented without {titles(missing)}."

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from vessel_tumor.errors import Refusal
+from vessel_tumor.imaging.names import title_of
 from vessel_tumor.learning.metrics import scored_names
 from vessel_tumor.tasks import TASKS, Task
-from vessel_tumor.workflows.findings import title_of
 from vessel_tumor.workflows.overview import Row, effort
 from vessel_tumor.workspace.label_info import APPROVED, FLAGGED, author_of
 from vessel_tumor.workspace.tags import PARTIAL

@@ -1,6 +1,6 @@
 """A model version's record: what it learned from, how, how well, and which scans it accepts."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -83,6 +83,15 @@ class Card(Settings):
             raise Refusal(
                 f"The {self.task} model {self.id} was not trained to do without {titles(lacking)}. "
                 "Use the version `starter`, or train one from it with the default recipe."
+            )
+
+    def require_coverage(self, large_gaps: Mapping[str, float]) -> None:
+        """`large_gaps` gives the share of the brain that each short sequence misses."""
+        if large_gaps and not self.recipe.preparation.skip_gaps:
+            name, share = next(iter(large_gaps.items()))
+            raise Refusal(
+                f"The {titles([name])} misses {share:.0%} of the brain, and the {self.task} model {self.id} was not "
+                "trained for that. Give all of its slices, leave it out, or use the version `starter`."
             )
 
     def has_seen(self, scans: Sequence[str], slab: Slab | None = None) -> bool:

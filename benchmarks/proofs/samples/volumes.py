@@ -207,7 +207,13 @@ def _unfit_scans() -> Iterator[Sample]:
         ("voxels of 0.0001 mm", "scan.nii", SCAN, 1e-4, "vessel"),
         ("voxels of 600 mm", "scan_flair.nii", SCAN, 600, "tumor"),
         ("a head of 1.2 m", "scan_flair.nii", wide, 6, "tumor"),
-        ("an angiogram that enlarges 37 times", "scan.nii", wide, 2.1, "vessel"),
+        (
+            "an angiogram that enlarges past the limit",
+            "scan.nii",
+            np.tile(wide, (2, 2, 2))[:372, :372, :372],
+            2.1,
+            "vessel",
+        ),
     ):
         yield Sample(title, name, nifti(voxels, millimetres), "Check the file's voxel size", "unfit scan", model)
 

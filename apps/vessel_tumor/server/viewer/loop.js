@@ -34,9 +34,10 @@ function laidOver(base, mask, slices) {
   return { ...mask, voxels };
 }
 
-function factsOf({ notes, series, volumes_ml, model_version }) {
+function factsOf({ notices, notes, series, volumes_ml, model_version }) {
   const volumes = Object.entries(volumes_ml).filter(([, ml]) => ml !== null);
   return [
+    ...notices.map(({ text }) => text),
     ...notes,
     ...Object.entries(series).map(([sequence, used]) => `${sequence} is series ${titleOf(used)}`),
     `Draft by ${model_version}: ${volumes.map(([name, ml]) => `${name} ${ml.toFixed(1)} ml`).join(", ")}`,

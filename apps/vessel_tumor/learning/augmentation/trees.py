@@ -1,9 +1,14 @@
 """Generated vessel trees. Laid over real patches, they teach contrasts and calibres that the labelled scans lack."""
 
+import math
+from collections.abc import Iterator
+
 import numpy as np
 
+# A position, a heading and a radius.
+Stride = tuple[np.ndarray, np.ndarray, float]
 # In working voxels.
-WIDEST, NARROWEST = 3.5, 0.7
+WIDEST, NARROWEST = 3.5, 0.6
 STRIDE = 0.7
 WINDING = 0.05
 BRANCH_EVERY = 22
@@ -13,15 +18,21 @@ VOXELS_PER_STRIDE = 500
 def grow_trees(shape: tuple[int, int, int], random: np.random.Generator) -> np.ndarray:
     """The share of each voxel that lies in a vessel."""
     filled = np.zeros(shape, np.float32)
-    strides_left = filled.size // VOXELS_PER_STRIDE
-    branches: list[tuple[np.ndarray, np.ndarray, float]] = []
-    while strides_left > 0:
+    for position, _, radius in strides(shape, math.prod(shape) // VOXELS_PER_STRIDE, random):
+        _stamp(filled, position, radius)
+    return filled
+
+
+def strides(shape: tuple[int, ...], count: int, random: np.random.Generator) -> Iterator[Stride]:
+    """At least `count` steps along branching vessels, each branch from its root to its end."""
+    branches: list[Stride] = []
+    while count > 0:
         root = random.uniform(0, shape), random.normal(size=3), random.uniform(1.2, WIDEST)
         position, heading, radius = branches.pop() if branches else root
         bend = np.zeros(3)
         while radius > NARROWEST and (position >= 0).all() and (position < shape).all():
-            _stamp(filled, position, radius)
-            strides_left -= 1
+            yield position, heading, radius
+            count -= 1
             bend = 0.9 * bend + random.normal(0, WINDING, 3)
             heading = (heading + bend) / np.linalg.norm(heading + bend)
             position, radius = position + STRIDE * heading, radius * 0.998
@@ -30,7 +41,6 @@ def grow_trees(shape: tuple[int, int, int], random: np.random.Generator) -> np.n
                 share = random.uniform(0.1, 0.5)
                 branches.append((position, heading + random.normal(0, 0.7, 3), radius * share ** (1 / 3)))
                 radius *= (1 - share) ** (1 / 3)
-    return filled
 
 
 def _stamp(filled: np.ndarray, centre: np.ndarray, radius: float) -> None:

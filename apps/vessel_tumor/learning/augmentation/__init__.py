@@ -1,0 +1,1 @@
+"""Random changes to training data, made on the training device."""
