@@ -203,17 +203,12 @@ def _tiff_headers() -> Iterator[Sample]:
 
 def _unfit_scans() -> Iterator[Sample]:
     wide = np.random.default_rng(0).integers(50, 200, (200, 200, 200), np.uint8)
+    wider = np.tile(wide[:186, :186, :186], (2, 2, 2))
     for title, name, voxels, millimetres, model in (
         ("voxels of 0.0001 mm", "scan.nii", SCAN, 1e-4, "vessel"),
         ("voxels of 600 mm", "scan_flair.nii", SCAN, 600, "tumor"),
         ("a head of 1.2 m", "scan_flair.nii", wide, 6, "tumor"),
-        (
-            "an angiogram that enlarges past the limit",
-            "scan.nii",
-            np.tile(wide, (2, 2, 2))[:372, :372, :372],
-            2.1,
-            "vessel",
-        ),
+        ("an angiogram that enlarges past the limit", "scan.nii", wider, 2.1, "vessel"),
     ):
         yield Sample(title, name, nifti(voxels, millimetres), "Check the file's voxel size", "unfit scan", model)
 
