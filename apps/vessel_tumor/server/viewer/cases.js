@@ -74,6 +74,7 @@ function remember(select) {
 async function startNameField() {
   const field = part("name");
   const adopt = () => (server.client.id = field.value.trim().split(/\s+/).join(" ") || server.ANONYMOUS);
+  // The field is read-only until this answer, which would replace whatever was typed.
   const { name } = await server.me();
   Object.assign(field, { value: name || (localStorage.getItem(NAME) ?? ""), readOnly: Boolean(name) });
   adopt();

@@ -4,7 +4,7 @@ const LAYOUT = `
   <link rel="stylesheet" href="/ohif/panel.css">
   <section>
     <h2>Cases <small id="vt-progress"></small></h2>
-    <div class="vt-row"><input id="vt-name" aria-label="Your name" placeholder="Your name" maxlength="200"></div>
+    <div class="vt-row"><input id="vt-name" aria-label="Your name" placeholder="Your name" maxlength="200" readonly></div>
     <div class="vt-row">
       <select id="vt-wanted" aria-label="Task of the next case"><option value="any">any task</option></select>
       <select id="vt-strategy" aria-label="Strategy"></select>
