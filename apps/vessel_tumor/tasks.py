@@ -190,6 +190,8 @@ _GLIOMA = Recipe(
         target_offset=(-1.2, 1.2),
         pasted_share=0.4,
         seeded_share=0.25,
+        plaque_share=0.25,
+        shaded_share=0.125,
         dropped_share=0.35,
         truncated_share=0.15,
         thick_share=0.125,
@@ -259,7 +261,13 @@ TUMOR = Task(
     needs_one_of=("flair", "t2"),
     parts_need="t1c",
     # The coarse stage learns a few brains by heart, and the slice network makes better use of its time.
-    few_labels=_GLIOMA.changed(coarse=None, scout_step=3, least_confidence=0.7, convincing=0),
+    few_labels=_GLIOMA.changed(
+        coarse=None,
+        scout_step=3,
+        least_confidence=0.7,
+        convincing=0,
+        augmentation={"plaque_share": 0, "shaded_share": 0},
+    ),
     recipes={
         "default": _GLIOMA,
         "paper": Recipe(

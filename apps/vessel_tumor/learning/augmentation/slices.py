@@ -6,10 +6,12 @@ import torch
 from torch.nn import functional
 
 from vessel_tumor.learning.augmentation.lesions import paste_lesions, seed_lesions
+from vessel_tumor.learning.augmentation.mimics import with_plaques, with_shaded_slab
 from vessel_tumor.learning.augmentation.tools import (
     BatchRandom,
     mostly_known,
     sequences_in,
+    shows_lesions,
     smoothed,
     smoothing,
     usable_subsets,
@@ -22,6 +24,8 @@ from vessel_tumor.tasks import Task
 OFFSET_SHARE = 0.5
 # A larger source would mostly be read for nothing: only the corners of the few most shrunken patches lack it.
 LARGEST_SOURCE = 1.4
+# In pixels: the size of a plaque, and how far it keeps from the tumour and from the surface of the brain.
+PLAQUE_SIGMAS, PLAQUE_MARGIN = (1.5, 4.0), 5.0
 
 
 class Augmenter:
@@ -50,12 +54,25 @@ class Augmenter:
             if share:
                 copy(image, target, hidden, round(share * len(image)), self._slices, self._random)
         image, target = self._vessels(image, target)
+        self._add_mimics(image, target)
         image, known = self._recoloured(image, target * mostly_known(hidden)), (hidden < 1e-3).float()
         if self._settings.dropped_share and len(self._subsets):
             image, known = self._with_fewer_sequences(image, known.expand_as(target).clone())
         # Padding reads as known, but says nothing of a region that is known nowhere else in the patch.
         known = known * batch.known.amax((2, 3), keepdim=True).ceil()
         return Batch(image.contiguous(memory_format=torch.channels_last), target, known)
+
+    def _add_mimics(self, image: torch.Tensor, target: torch.Tensor) -> None:
+        """Give some patches plaques, and others a shaded slab, in place."""
+        settings, random = self._settings, self._random
+        order = torch.randperm(len(image), generator=random.generator, device=self._device)
+        if count := round(settings.plaque_share * len(image)):
+            chosen = order[:count]
+            room = smoothed(image[chosen].any(1, keepdim=True) * (1 - target[chosen, :1]), PLAQUE_MARGIN).square()
+            bright = shows_lesions(self._task, self._device).repeat_interleave(self._slices)
+            image[chosen] = with_plaques(image[chosen], room, bright, PLAQUE_SIGMAS, random)
+        if count := round(settings.shaded_share * len(image)):
+            image[order[-count:]] = with_shaded_slab(image[order[-count:]], 2, random)
 
     def _with_fewer_sequences(self, image: torch.Tensor, known: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         task, count, present = self._task, len(image), sequences_in(image, self._slices)

@@ -42,6 +42,11 @@ def usable_subsets(task: Task) -> np.ndarray:
     return np.array(usable, bool).reshape(-1, len(task.sequences))
 
 
+def shows_lesions(task: Task, device: torch.device) -> torch.Tensor:
+    """For each sequence, whether a lesion is bright in it."""
+    return torch.tensor([name in task.needs_one_of for name in task.sequences], device=device)
+
+
 def sequences_in(image: torch.Tensor, slices: int) -> torch.Tensor:
     """For each patch and sequence, whether it is there. A missing one is all zero."""
     return image.unflatten(1, (-1, slices)).flatten(2).any(2)

@@ -7,7 +7,8 @@ import torch
 from scipy.spatial.transform import Rotation
 from torch.nn import functional
 
-from vessel_tumor.learning.augmentation.tools import usable_subsets
+from vessel_tumor.learning.augmentation.mimics import with_plaques, with_shaded_slab
+from vessel_tumor.learning.augmentation.tools import BatchRandom, shows_lesions, usable_subsets
 from vessel_tumor.learning.coarse import padded_shape
 from vessel_tumor.learning.patches import Batch
 from vessel_tumor.recipes import Recipe
@@ -25,6 +26,8 @@ SMALLEST_PASTE, LARGEST_PASTE = 4.0, 28.0
 # The extra weight in the loss of a pasted ball, which is a hundredth of a tumour.
 BALL_WEIGHT = 3
 THICK_SHARE, THICKEST_MM = 0.2, 10.0
+# In voxels: the size of a plaque, and how far it keeps from the tumour and from the surface of the brain.
+PLAQUE_SIGMAS, PLAQUE_MARGIN = (0.7, 1.8), 6
 
 
 class CoarseAugmenter:
@@ -49,10 +52,19 @@ class CoarseAugmenter:
         if settings.pasted_share and self._chance(PASTED_SHARE):
             for _ in range(random.integers(1, 3)):
                 self._paste(Batch(image, target, known), donor)
-        image = self._recoloured(image, target * known) * tissue
+        image = self._recoloured(self._with_mimics(image, target), target * known) * tissue
         if settings.dropped_share:
             self._drop_sequences(image, known)
         return Batch(image.contiguous(memory_format=torch.channels_last_3d), target, known)
+
+    def _with_mimics(self, image: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+        random = BatchRandom(image.device, int(self._random.integers(1 << 62)))
+        if self._chance(self._settings.plaque_share):
+            room = image.any(1, keepdim=True) * (1 - target[:, :1])
+            for _ in range(PLAQUE_MARGIN):
+                room = _softened(room)
+            image = with_plaques(image, room**4, shows_lesions(self._task, image.device), PLAQUE_SIGMAS, random)
+        return with_shaded_slab(image, 2, random) if self._chance(self._settings.shaded_share) else image
 
     def _warped(
         self, source: Batch, shape: tuple[int, ...], centre: np.ndarray, matrix: np.ndarray
