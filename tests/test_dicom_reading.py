@@ -307,8 +307,8 @@ def test_the_t2_echo_is_taken_from_a_shuffled_multi_frame_file(tmp_path):
 @pytest.mark.parametrize(
     ("voxels", "affine", "tags", "said"),
     [
-        (VOXELS, AFFINE, {}, "24 images at 12 positions"),
-        (VOXELS[..., :5], AFFINE, {"AcquisitionNumber": 2}, "17 images at 12 positions"),
+        (VOXELS + 1, AFFINE, {}, "24 images at 12 positions"),
+        (VOXELS[..., :5] + 1, AFFINE, {"AcquisitionNumber": 2}, "17 images at 12 positions"),
         (VOXELS, moved(0.1), {"AcquisitionNumber": 2}, "only 24 of the"),
         (VOXELS, moved(0.4), {"AcquisitionNumber": 2}, "overlap"),
         (VOXELS, AFFINE, {"EchoTime": 140}, "2 echoes"),
@@ -324,6 +324,38 @@ def test_a_series_of_two_volumes_is_not_guessed_at(tmp_path, voxels, affine, tag
     assert (series.sequence, series.grid) == (UNKNOWN, None)
     with pytest.raises(Refusal, match=f"seems to be T2, but .*{said}"):
         read_series(series)
+
+
+@pytest.mark.parametrize(
+    ("slices", "tags"),
+    [
+        (12, {}),
+        (5, {}),
+        (12, {"AcquisitionNumber": 2}),
+        (12, {"transfer_syntax": uid.JPEGLSLossless}),
+        (12, {"enhanced": True}),
+    ],
+)
+def test_slices_exported_twice_count_once(tmp_path, slices, tags):
+    write(tmp_path, ImagesInAcquisition=12)
+    write(tmp_path, VOXELS[..., :slices], ImagesInAcquisition=12, **tags)
+    assert_whole(only_series(tmp_path))
+
+
+def test_overlapping_slabs_exported_twice_are_joined(tmp_path):
+    lower, upper = VOXELS[..., :7].copy(), VOXELS[..., 5:].copy()
+    lower[..., -1] = upper[..., 0] = 0
+    for _ in range(2):
+        write(tmp_path, lower, description="TOF")
+        write(tmp_path, upper, moved(5), "TOF", AcquisitionNumber=2)
+    assert_whole(only_series(tmp_path))
+
+
+def test_a_repeat_that_differs_in_one_slice_is_no_copy(tmp_path):
+    write(tmp_path)
+    write(tmp_path, VOXELS + (np.arange(12) == 1))
+    with pytest.raises(Refusal, match="different images at one position"):
+        read_series(only_series(tmp_path))
 
 
 def test_interleaved_acquisitions_make_one_volume(tmp_path):

@@ -143,8 +143,9 @@ def foreign(series, voxels, affine=None, kind="BINARY", seed=0):
     orientation = item(ImageOrientationPatient=decimals((affine[:3, :2] / spacing[:2]).T))
     bits = 1 if kind == "BINARY" else 8
     seg = item(
-        SOPClassUID=uid.SegmentationStorage,
+        SOPClassUID="1.2.840.10008.5.1.4.1.1.66.7" if kind == "LABELMAP" else uid.SegmentationStorage,
         SOPInstanceUID=uid.generate_uid(),
+        SeriesInstanceUID=uid.generate_uid(),
         Modality="SEG",
         StudyInstanceUID=series.study_uid,
         ReferencedSeriesSequence=[item(SeriesInstanceUID=series.uid)],
@@ -412,6 +413,7 @@ def test_a_crop_or_padding_in_any_orientation_and_frame_order_is_placed_by_world
     image = image.slicer[tuple(map(slice, low, image.shape - high))].as_reoriented(ORIENTATIONS[seed])
     seg, _ = foreign(series, np.asarray(image.dataobj), image.affine, ("BINARY", "LABELMAP")[seed % 3 == 0], seed)
     assert (classes_in(save(path, seg), series) == tumour(seed=seed)).all()
+    assert len(contents_of(path).segs) == 1
 
 
 def dcmqi_template():
@@ -455,6 +457,7 @@ def test_dcmqis_binary_seg_and_label_maps_are_read(tmp_path, path, series):
     }
     for options in (["--compress", "deflate", "--usePalette"], ["--compress", "rle", "--force16Bit"]):
         dcmqi("bin2labelsegimage", "--inputDICOM", path, "--outputDICOM", tmp_path / "map.dcm", *options)
+        assert [seg.source_uid for seg in contents_of(tmp_path / "map.dcm").segs] == [series.uid]
         assert (classes_in(tmp_path / "map.dcm", series) == tumour()).all()
         assert [one.label for one in read_seg(DicomFile(tmp_path / "map.dcm"), series)] == list(TUMOR.labels)
 

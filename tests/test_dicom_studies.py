@@ -4,24 +4,27 @@ import json
 import math
 import shutil
 
+import nibabel as nib
 import numpy as np
 import pydicom
 import pytest
 
 import harness
-from dicom_support import by_class, save_dicom_tumor, save_seg
-from dicom_writer import write_series
+from dicom_support import as_slicer_exports, by_class, save_dicom_tumor, save_label_map, save_seg, without_references
+from dicom_writer import SEQUENCES, write_series
 from harness import voxels_of
 from support import AFFINE, classes, itk_affine, noise, save, save_tumor, tilted
 from vessel_tumor.errors import Conflict, Refusal
 from vessel_tumor.imaging.dicom import instances
+from vessel_tumor.imaging.dicom.seg_writer import write_seg
 from vessel_tumor.imaging.geometry import Grid, Volume, resampled
 from vessel_tumor.tasks import TUMOR
 from vessel_tumor.workflows.check import check_case
 from vessel_tumor.workflows.demo import tumor_phantom
 from vessel_tumor.workflows.options import TrainOptions
+from vessel_tumor.workflows.outputs import is_unedited_prediction
 from vessel_tumor.workflows.plan import plan_training
-from vessel_tumor.workflows.submit import submit_label
+from vessel_tumor.workflows.submit import export_label, submit_label
 from vessel_tumor.workspace.workspace import Workspace, visiting
 
 SMALL = {"shape": (16, 18, 12)}
@@ -218,6 +221,228 @@ def test_a_segmentation_written_into_the_studies_is_a_draft_and_spares_other_fil
         "segment", studies / "converted", "--model", "tumor", "--output", studies / "x.dcm", status=1
     )
     assert study in run("check", studies)
+
+
+def stored_label(workspace, name, grid):
+    """Returns the sequence that a case's label lies on, and its voxels on the grid."""
+    label = workspace.labels.read(workspace.studies.view(name).case)
+    return label.sequence, resampled(label.volume, grid, labels=True).voxels
+
+
+def why_skipped(workspace, path):
+    return next(skipped.reason for skipped in workspace.studies.refresh().skipped if skipped.path == path)
+
+
+def shifted(affine, *voxels):
+    return affine @ nib.affines.from_matvec(np.eye(3), voxels)
+
+
+def test_a_label_map_is_a_label(workspace, studies):
+    study, _, label = save_dicom_tumor(studies, 1, ["flair"], **SMALL)
+    save_label_map(studies / "map.dcm", studies / "flair", label.voxels)
+    assert np.array_equal(stored_label(workspace, study, label.grid)[1], label.voxels)
+
+
+def test_a_seg_that_names_no_series_goes_by_its_frame_of_reference_and_voxels(workspace, studies):
+    study, _, label = save_dicom_tumor(studies, 1, ["flair"], **SMALL)
+    affine, scan = label.grid.affine, noise(0, SMALL["shape"])
+    write_series(studies / "near", scan, shifted(affine, 0, 0, 0.3), "T1 KM", study_uid=study, number=2)
+    write_series(studies / "moved", scan, affine, "FLAIR", study_uid=study, number=3, FrameOfReferenceUID="1.9")
+    write_series(studies / "map", scan, affine, "ADC", study_uid=study, number=4)
+    path = without_references(save_seg(studies / "seg.dcm", studies / "flair", by_class(label.voxels)))
+    sequence, voxels = stored_label(workspace, study, label.grid)
+    assert sequence == "flair" and np.array_equal(voxels, label.voxels)
+    assert workspace.studies.view(study).case.sequences["flair"].series.number == 1
+
+    second_flair(studies / "again", study, **SMALL)
+    assert not workspace.labels.finished(workspace.studies.refresh().cases)
+    assert "series 1 (t2_tirm_tra_dark-fluid) and series 9 (FLAIR repeat) alike" in why_skipped(workspace, path)
+    workspace.studies.choose_series(study, "flair=9")
+    assert np.array_equal(stored_label(workspace, study, label.grid)[1], label.voxels)
+
+    seg = pydicom.dcmread(path)
+    seg.FrameOfReferenceUID = "1.8"
+    seg.save_as(path)
+    assert "none that shares its frame of reference" in why_skipped(workspace, path)
+
+
+def test_a_seg_on_registered_sequences_goes_by_the_images_it_names_or_else_the_first(workspace, studies):
+    study, _, label = save_dicom_tumor(studies, 1, **SMALL)
+    seg = pydicom.dcmread(save_seg(studies / "seg.dcm", studies / "t2", by_class(label.voxels)))
+    del seg.ReferencedSeriesSequence
+    seg.save_as(studies / "seg.dcm")
+    assert stored_label(workspace, study, label.grid)[0] == "t2"
+    without_references(studies / "seg.dcm")
+    sequence, voxels = stored_label(workspace, study, label.grid)
+    assert sequence == "t1c" and np.array_equal(voxels, label.voxels)
+
+
+def save_draft(path, workspace, study, label):
+    """Returns the algorithm name of the draft that it writes."""
+    series = workspace.studies.view(study).source.series
+    voxels = resampled(label, series.grid, labels=True).voxels
+    write_seg(path, voxels, series, TUMOR, TUMOR.labels, model_version="v1")
+    return pydicom.dcmread(path).SegmentSequence[0].SegmentAlgorithmName
+
+
+def test_a_draft_that_stays_automatic_counts_once_its_voxels_differ(workspace, studies, tmp_path, run):
+    study, _, label = save_dicom_tumor(studies, 1, ["flair"], **SMALL)
+    # The draft itself lies elsewhere, and this workspace never saw it.
+    name = save_draft(tmp_path / "draft.dcm", workspace, study, label)
+    source, corrected = studies / "flair", np.roll(label.voxels, 1, axis=0)
+    reordered = dict(reversed(by_class(label.voxels).items()))
+    unchanged = as_slicer_exports(studies / "unchanged.dcm", source, reordered, name)
+    as_slicer_exports(studies / "theirs.dcm", source, by_class(label.voxels[::-1]), "TotalSegmentator")
+    assert not workspace.labels.finished(workspace.studies.refresh().cases)
+    assert "saved unchanged" in run("check", studies)
+    with pytest.raises(Refusal, match="saved unchanged"):
+        submit_label(workspace, workspace.studies.view(study), unchanged, "final", {})
+    as_slicer_exports(studies / "corrected.dcm", source, by_class(corrected), name)
+    assert np.array_equal(stored_label(workspace, study, label.grid)[1], corrected)
+
+
+def test_a_draft_edited_in_place_counts_and_is_not_overwritten(workspace, studies):
+    study, _, label = save_dicom_tumor(studies, 1, ["flair"], **SMALL)
+    save_draft(path := studies / "draft.dcm", workspace, study, label)
+    assert is_unedited_prediction(path) and not workspace.studies.view(study).case.segs
+    seg = pydicom.dcmread(path)
+    seg.PixelData = bytes([seg.PixelData[0] | 1]) + seg.PixelData[1:]
+    seg.save_as(path)
+    assert not is_unedited_prediction(path)
+    assert np.count_nonzero(stored_label(workspace, study, label.grid)[1] != label.voxels) == 1
+
+
+@pytest.mark.parametrize("with_original", [False, True])
+def test_a_resaved_draft_without_digests_counts_only_against_its_original(workspace, studies, run, with_original):
+    study, _, label = save_dicom_tumor(studies, 1, ["flair"], **SMALL)
+    name, source, corrected = "vessel-tumor tumor", studies / "flair", label.voxels[::-1]
+    as_slicer_exports(studies / "corrected.dcm", source, by_class(corrected), name)
+    as_slicer_exports(studies / "unchanged.dcm", source, by_class(label.voxels), name, date="20250101")
+    if not with_original:
+        assert "nothing here shows" in run("check", studies)
+        assert not workspace.labels.finished(workspace.studies.refresh().cases)
+        return
+    draft = pydicom.dcmread(as_slicer_exports(studies / "draft.dcm", source, by_class(label.voxels), name))
+    draft.ManufacturerModelName = "vessel-tumor"
+    draft.save_as(studies / "draft.dcm")
+    assert np.array_equal(stored_label(workspace, study, label.grid)[1], corrected)
+
+
+@pytest.mark.parametrize("values", [[0, 1, 1, 1], [0, 255, 255, 255], [0, 100, 200, 300], [0, 0, 0, 0]])
+def test_a_region_of_interest_does_not_rival_its_scan(workspace, studies, run, values):
+    study, series, label = save_dicom_tumor(studies, 1, ["flair"], ImageType=["DERIVED", "PRIMARY"], **SMALL)
+    description, timing = SEQUENCES["flair"]
+    mask = np.array(values)[label.voxels]
+    write_series(studies / "roi", mask, label.grid.affine, description, study_uid=study, number=7, **timing)
+    case = workspace.studies.view(study).case
+    assert case.sequences["flair"].series.uid == series["flair"] and not case.doubts
+    assert "it is a mask" in run("check", studies)
+
+
+TOF = noise(3, (10, 8, 24))
+
+
+def save_slabs(folder, *bounds, voxels=TOF, affine=AFFINE, first=5, **tags):
+    """Writes each range of slices as a series of its own, and returns their UIDs."""
+    return [
+        write_series(
+            folder / str(number),
+            voxels[..., start:stop],
+            shifted(affine, 0, 0, start),
+            "TOF_3D",
+            study_uid="1.2.3",
+            number=number,
+            **tags,
+        )
+        for number, (start, stop) in enumerate(bounds, first)
+    ]
+
+
+def assert_whole_tof(workspace, affine=AFFINE, expected=TOF):
+    view = workspace.studies.view("1.2.3_tof")
+    assert not view.case.doubts and view.grid.shape == expected.shape
+    assert np.array_equal(resampled(view.read(), Grid(expected.shape, affine), labels=True).voxels, expected)
+
+
+@pytest.mark.parametrize(
+    ("bounds", "affine", "tags"),
+    [
+        ([(0, 8), (8, 16), (16, 24)], AFFINE, {}),
+        ([(14, 24), (0, 10), (7, 17)], tilted(AFFINE), {"ImagesInAcquisition": 30}),
+        ([(0, 12), (6, 18), (12, 24)], AFFINE @ np.diag([1, 1, -1, 1]), {"enhanced": True}),
+    ],
+    ids=["abutting", "overlapping", "half overlapping"],
+)
+def test_slabs_in_several_series_are_one_angiogram(workspace, studies, bounds, affine, tags):
+    save_slabs(studies, *bounds, affine=affine, **tags)
+    assert_whole_tof(workspace, affine)
+
+
+def test_joined_slabs_lose_their_faded_ends_and_may_be_numbered_through(workspace, studies):
+    save_slabs(studies, (0, 14), voxels=TOF * (np.arange(24) < 12))
+    save_slabs(studies, (10, 24), voxels=TOF * (np.arange(24) >= 12), first=6)
+    for path in (studies / "6").iterdir():
+        image = pydicom.dcmread(path)
+        image.InstanceNumber += 14
+        image.save_as(path)
+    assert_whole_tof(workspace)
+    next(path for path in (studies / "5").iterdir() if pydicom.dcmread(path).InstanceNumber == 4).unlink()
+    assert "lacks 1 of its 14 slices" in workspace.studies.view("1.2.3_tof").case.doubts[0]
+
+
+def test_a_slab_between_the_others_slices_is_interpolated(workspace, studies):
+    ramp = TOF[..., :1] + 10.0 * np.arange(24)
+    save_slabs(studies, (0, 14), voxels=ramp)
+    save_slabs(studies, (10, 24), voxels=ramp + 4, affine=shifted(AFFINE, 0, 0, 0.4), first=6)
+    volume = workspace.studies.view("1.2.3_tof").read()
+    heights = (np.linalg.inv(AFFINE) @ volume.grid.affine)[2] @ [[0] * 24, [0] * 24, range(24), [1] * 24]
+    # The outermost slice may lie beyond the last image.
+    np.testing.assert_allclose(volume.voxels[..., 1:-1], TOF[..., :1] + 10 * heights[1:-1], atol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("bounds", "tags", "cause"),
+    [
+        ((0, 12), {}, "as repeats would"),
+        ((3, 15), {}, "as repeats would"),
+        ((14, 24), {"ImagesInAcquisition": 22}, "a gap"),
+        ((12, 24), {"FrameOfReferenceUID": "1.9"}, "differ in"),
+    ],
+)
+def test_series_that_do_not_continue_each_other_are_not_joined(workspace, studies, bounds, tags, cause):
+    save_slabs(studies, (0, 12))
+    save_slabs(studies, bounds, first=6, **tags)
+    assert "fit equally" in workspace.studies.view("1.2.3_tof").case.doubts[0]
+    with pytest.raises(Refusal, match=cause):
+        workspace.studies.choose_series("1.2.3_tof", "tof=5+6")
+
+
+def test_slabs_can_be_chosen_beside_a_repeat(workspace, studies):
+    save_slabs(studies, (0, 12), (12, 24))
+    save_slabs(studies, (12, 24), voxels=TOF[::-1], first=7)
+    assert "tof=5+6 to join" in workspace.studies.view("1.2.3_tof").case.doubts[0]
+    workspace.studies.choose_series("1.2.3_tof", "tof=5+6")
+    assert_whole_tof(workspace)
+
+
+def test_a_label_on_joined_slabs_outlasts_another_slab_and_returns_as_a_seg(workspace, studies, tmp_path):
+    uids = save_slabs(studies, (0, 10), (8, 18))
+    vessels, grid = (TOF[..., :18] > np.median(TOF)).astype(np.uint8), Grid((10, 8, 18), AFFINE)
+    submit_label(workspace, workspace.studies.view("1.2.3_tof"), save(tmp_path / "v.nii", vessels, AFFINE), "final", {})
+    elsewhere = shutil.copytree(studies, tmp_path / "elsewhere", ignore=shutil.ignore_patterns(".*", "labels"))
+    save_slabs(studies, (16, 24), first=7)
+    assert np.array_equal(stored_label(workspace, "1.2.3_tof", grid)[1], vessels)
+    assert workspace.studies.view(uids[1]).grid.shape == (10, 8, 10)
+
+    export_label(workspace, workspace.studies.view("1.2.3_tof"), "final", elsewhere / "seg.dcm")
+    seg = pydicom.dcmread(elsewhere / "seg.dcm")
+    named = {one.SeriesInstanceUID: len(one.ReferencedInstanceSequence) for one in seg.ReferencedSeriesSequence}
+    assert named == dict.fromkeys(uids, 9)
+    # Some writers name only one of the series.
+    for count in (2, 1):
+        seg.ReferencedSeriesSequence = seg.ReferencedSeriesSequence[:count]
+        seg.save_as(elsewhere / "seg.dcm")
+        assert np.array_equal(stored_label(Workspace(elsewhere), "1.2.3_tof", grid)[1], vessels)
 
 
 def test_dicom_cases_train_with_a_nifti_label_beside_them(workspace, studies, train):

@@ -6,13 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from vessel_tumor.errors import Refusal
+from vessel_tumor.imaging.dicom.records import Seg
 from vessel_tumor.imaging.formats import SUPPORTED, split_name
 from vessel_tumor.imaging.formats.header import Header
 from vessel_tumor.imaging.labels import sequence_under
 from vessel_tumor.imaging.names import UNKNOWN, folded, labelled_name
 from vessel_tumor.workspace.cases import Case, Study
 from vessel_tumor.workspace.deleted import Marks
-from vessel_tumor.workspace.dicom_cases import Choices, cases_of, studies_of
+from vessel_tumor.workspace.dicom_cases import Choices, cases_of, series_of_seg, studies_of
 from vessel_tumor.workspace.dicom_index import DicomIndex, can_read_dicom
 from vessel_tumor.workspace.groups import Skipped
 from vessel_tumor.workspace.listing import Listing
@@ -39,8 +40,9 @@ class DicomFolder:
                 if not series.grid or study.sequence_of(series) == UNKNOWN:
                     file = series.files[0]
                     self.skipped.append(Skipped(file.path, f"It is part of {series}. {series.unused}", file.member))
+        by_uid = {study.uid: study for study in self.studies}
         for seg in (seg for seg in contents.segs if seg not in labels):
-            reason = MODELS_DRAFT if seg.by_model else "It was not drawn on a usable series that is here."
+            reason = _why_no_label(by_uid.get(seg.study_uid), seg)
             self.skipped.append(Skipped(seg.file.path, reason, seg.file.member))
 
     def attach(self, labels: list[Path], header_of: Callable[[Path], Header]) -> set[Path]:
@@ -59,6 +61,17 @@ class DicomFolder:
         taken = {key: paths[0] for key, paths in claims.items() if len(paths) == 1}
         self.cases = [replace(case, label_file=taken.get(id(case))) for case in self.cases]
         return set(taken.values())
+
+
+def _why_no_label(study: Study | None, seg: Seg) -> str:
+    if not seg.may_be_label:
+        return MODELS_DRAFT
+    if study and not seg.source_uid:
+        try:
+            series_of_seg(study, seg)
+        except Refusal as refusal:
+            return str(refusal)
+    return "It was not drawn on a usable series that is here."
 
 
 def _fits(case: Case, label: Path, header_of: Callable[[Path], Header]) -> bool:

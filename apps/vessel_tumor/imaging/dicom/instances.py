@@ -3,7 +3,7 @@
 import re
 import zipfile
 from collections.abc import Iterator
-from datetime import MAXYEAR, MINYEAR, datetime
+from datetime import datetime
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO, Literal
 
@@ -15,13 +15,14 @@ from vessel_tumor.errors import Refusal, TooLarge
 from vessel_tumor.imaging.dicom import sequences, tags
 from vessel_tumor.imaging.dicom.files import PIXEL_TAGS, LooseFile, member_of, parsed, reading
 from vessel_tumor.imaging.dicom.records import DicomFile
+from vessel_tumor.imaging.dicom.seg_header import SEG_CLASSES, seg_fields
 from vessel_tumor.imaging.dicom.tags import FrameTags
 from vessel_tumor.imaging.formats import MOST_VOXELS
 from vessel_tumor.imaging.formats.unpacking import require_credible, require_short_directory
 from vessel_tumor.imaging.names import UNKNOWN
 
 # Raise it when a file would give another record than before, so that cached records are dropped.
-RECORD_VERSION = 2
+RECORD_VERSION = 3
 MOST_MEMBERS = 200_000
 MOST_ZIP_BYTES = 1 << 36
 MOST_FRAMES = 20_000
@@ -60,6 +61,20 @@ class Plane(_Record):
     derived: bool = False
 
 
+class SegHeader(_Record):
+    """The fields of `Seg` that only a segmentation has. A time with no zone is local."""
+
+    source_uid: str
+    further_source_uids: tuple[str, ...]
+    source_images: tuple[str, ...]
+    landmarks: tuple[tuple[float, ...], ...]
+    step_mm: float
+    made_at: datetime | None
+    by_model: bool
+    resaved_draft: bool
+    draft_digests: str | None
+
+
 class Instance(_Record):
     member: str = ""
     kind: Literal["image", "seg", "other"] = "image"
@@ -78,10 +93,7 @@ class Instance(_Record):
     stated_images: int = 0
     stated_slices: int = 0
     stated_files: int = 0
-    # Of a segmentation. A time with no zone is local.
-    source_uid: str = ""
-    made_at: datetime | None = None
-    by_model: bool = False
+    seg: SegHeader | None = None
 
 
 def _planes(dataset: Dataset) -> Iterator[Plane]:
@@ -125,35 +137,8 @@ def position_of(frame: FrameTags) -> tuple[float, ...]:
     return tags.numbers(frame["PlanePositionSequence"], "ImagePositionPatient")
 
 
-def _made_at(dataset: Dataset) -> datetime | None:
-    zone = "+0000" if tags.saved_in_ohif(dataset) else tags.text(dataset, "TimezoneOffsetFromUTC")
-    for event in ("Content", "Series"):
-        day, time = (re.sub(r"[^\d.]", "", tags.text(dataset, event + part)) for part in ("Date", "Time"))
-        seconds, _, fraction = time.partition(".")
-        stamp = f"{day.replace('.', '')}T{seconds:0<6}.{fraction:0<6}"
-        try:
-            made = datetime.fromisoformat(stamp + (zone.rjust(5, "+") if re.fullmatch(r"[+-]?\d{4}", zone) else ""))
-        except ValueError:
-            continue
-        # Anonymisers write the first or the last day that there is, to which no time zone can be applied.
-        if MINYEAR < made.year < MAXYEAR:
-            return made
-    return None
-
-
-def _seg_fields(dataset: Dataset) -> dict[str, object]:
-    sources = (tags.text(series, "SeriesInstanceUID") for series in tags.items(dataset, "ReferencedSeriesSequence"))
-    makers = {tags.text(segment, "SegmentAlgorithmType") for segment in tags.items(dataset, "SegmentSequence")}
-    return {
-        "source_uid": next(filter(None, sources), ""),
-        "made_at": _made_at(dataset),
-        "by_model": makers == {"AUTOMATIC"} and not tags.saved_in_ohif(dataset),
-    }
-
-
 def _image_fields(dataset: Dataset) -> dict[str, object]:
     return {
-        "reference_uid": tags.text(dataset, "FrameOfReferenceUID"),
         "shape": (tags.whole(dataset, "Columns") or 0, tags.whole(dataset, "Rows") or 0),
         "planes": tuple(_planes(dataset)),
         "stated_images": tags.whole(dataset, "ImagesInAcquisition") or 0,
@@ -189,13 +174,14 @@ def _instance(stream: BinaryIO, size: int, packed: int, member: str) -> Instance
         del dataset[last.tag]
     pixels = next((element for element in raw if element.tag in PIXEL_TAGS), None)
     sop_class = tags.text(dataset, "SOPClassUID") or sop_class
-    kind = "seg" if sop_class == uid.SegmentationStorage else "image" if sequences.is_image(dataset) else "other"
+    kind = "seg" if sop_class in SEG_CLASSES else "image" if sequences.is_image(dataset) else "other"
     fields: dict[str, object] = {
         "member": member,
         "kind": kind,
         "uid": tags.text(dataset, "SOPInstanceUID") or tags.text(dataset.file_meta, "MediaStorageSOPInstanceUID"),
         "series_uid": tags.text(dataset, "SeriesInstanceUID"),
         "study_uid": tags.text(dataset, "StudyInstanceUID"),
+        "reference_uid": tags.text(dataset, "FrameOfReferenceUID"),
         "series_number": tags.whole(dataset, "SeriesNumber"),
         "description": (tags.text(dataset, "SeriesDescription") or tags.text(dataset, "ProtocolName"))[:128],
     }
@@ -206,7 +192,7 @@ def _instance(stream: BinaryIO, size: int, packed: int, member: str) -> Instance
         if kind == "seg":
             if pixels is None:
                 raise Refusal(_CUT_SHORT)
-            fields |= _seg_fields(dataset)
+            fields["seg"] = seg_fields(dataset)
         elif kind == "image":
             _require_pixels(dataset, pixels)
             fields |= _image_fields(dataset)

@@ -20,6 +20,8 @@ class Frame:
     instance_uid: str
     # Counts from 0 within a multi-frame file.
     index: int
+    # Other images in its place that seem to have its values. Reading the series makes sure.
+    copies: tuple["Frame", ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,8 +45,20 @@ class Series:
     # Every file of it, used or not.
     files: tuple[DicomFile, ...]
 
+    # Its frame of reference.
+    reference_uid: str = ""
+    # How many slices its counts or numbering imply, where that is all that makes it incomplete; else 0.
+    implied_slices: int = 0
+    # The stored series that it was joined from, lowest first. Its own UID is then one that no file holds.
+    slabs: tuple["Series", ...] = ()
+
+    @property
+    def short_name(self) -> str:
+        """Returns its number, or its slabs' as `5+6+7`. A UID stands in for a missing number."""
+        return "+".join(one.uid if one.number is None else str(one.number) for one in self.slabs or [self])
+
     def __str__(self) -> str:
-        return f"series {self.uid if self.number is None else self.number} ({self.description or 'no description'})"
+        return f"series {self.short_name} ({self.description or 'no description'})"
 
 
 @dataclass(frozen=True)
@@ -60,3 +74,20 @@ class Seg:
     made_at: datetime | None
     # Whether it says that a model made it.
     by_model: bool
+    # Whether that model is this app's, but the file is not as the app wrote it. A person may have corrected it.
+    resaved_draft: bool = False
+    # Those of the draft that it began as. Empty if it does not carry them, None if it is no draft of this app's.
+    draft_digests: str | None = None
+    # The other series that it names, and some of the images.
+    further_source_uids: tuple[str, ...] = ()
+    source_images: tuple[str, ...] = ()
+    reference_uid: str = ""
+    # For some frames, in RAS: the first pixel, the next along the row, the next down the column, and the pixel
+    # diagonally beyond the last.
+    landmarks: tuple[tuple[float, ...], ...] = ()
+    # The stated distance between its slices, or 0.
+    step_mm: float = 0
+
+    @property
+    def may_be_label(self) -> bool:
+        return not self.by_model or self.resaved_draft

@@ -79,12 +79,6 @@ def _code(segment: Dataset) -> tuple[str, str] | None:
     return (value, scheme) if value and scheme else None
 
 
-def _step_mm(frame: FrameTags) -> float:
-    """The stated distance between slices, or 0."""
-    measures = frame["PixelMeasuresSequence"]
-    return abs(tags.number(measures, "SpacingBetweenSlices") or tags.number(measures, "SliceThickness") or 0)
-
-
 def _affine(frame: FrameTags) -> np.ndarray:
     position = tags.numbers(frame["PlanePositionSequence"], "ImagePositionPatient")
     orientation = tags.numbers(frame["PlaneOrientationSequence"], "ImageOrientationPatient")
@@ -92,16 +86,15 @@ def _affine(frame: FrameTags) -> np.ndarray:
     if (len(position), len(orientation), len(spacing)) != (3, 6, 2):
         raise Refusal("it does not say where its frames lie")
     across, down = np.reshape(orientation, (2, 3))
-    axes = np.column_stack([across, down, np.cross(across, down)]) * (*spacing[::-1], _step_mm(frame) or 1)
+    axes = np.column_stack([across, down, np.cross(across, down)]) * (*spacing[::-1], tags.step_mm(frame) or 1)
     return LPS @ affine_of(axes, np.array(position))
 
 
 def _references(frame: FrameTags) -> Iterator[tuple[str, int | None]]:
     """Each source instance, with the index of its frame. None stands for all of its frames."""
-    for derivation in frame.items("DerivationImageSequence"):
-        for image in tags.items(derivation, "SourceImageSequence"):
-            for number in tags.numbers(image, "ReferencedFrameNumber") or [0]:
-                yield tags.text(image, "ReferencedSOPInstanceUID"), int(number) - 1 if number else None
+    for image in tags.source_images(frame):
+        for number in tags.numbers(image, "ReferencedFrameNumber") or [0]:
+            yield tags.text(image, "ReferencedSOPInstanceUID"), int(number) - 1 if number else None
 
 
 def _require_sound_header(seg: Dataset) -> None:
@@ -141,7 +134,7 @@ def _placements(
 ) -> list[_Placement]:
     affines = [_affine(frame) for frame in frames]
     both = f"it has {_extent(seg, affines)}, and {series} has {grid}"
-    if not _was_drawn_on(seg, series, source):
+    if not _was_drawn_on(seg, series):
         raise Refusal(f"it belongs to another scan: {both}")
     to_index = np.linalg.inv(grid.affine)
     placements = [placed for affine in affines if (placed := _placement(to_index @ affine, seg.Columns, seg.Rows))]
@@ -160,13 +153,13 @@ def _extent(seg: Dataset, affines: Sequence[np.ndarray]) -> Grid:
     return Grid((*first.shape[:2], round(np.ptp(heights)) + 1), affines[heights.argmin()])
 
 
-def _was_drawn_on(seg: Dataset, series: Series, source: Dataset) -> bool:
+def _was_drawn_on(seg: Dataset, series: Series) -> bool:
     """Geometry cannot tell: scans that were resampled to one template all share it."""
     named = {item.get("SeriesInstanceUID") for item in seg.get("ReferencedSeriesSequence") or ()} - {None, ""}
     if named:
-        return series.uid in named
+        return any(one.uid in named for one in series.slabs or [series])
     return seg.get("StudyInstanceUID") == series.study_uid and (
-        seg.get("FrameOfReferenceUID") == source.get("FrameOfReferenceUID")
+        tags.text(seg, "FrameOfReferenceUID") == series.reference_uid
     )
 
 
@@ -188,11 +181,11 @@ def _skips_slices(
     seg: Dataset, frame: FrameTags, placements: Sequence[_Placement], grid: Grid, source: Dataset
 ) -> bool:
     """Whether it has thicker slices than the scan. Their centres may coincide, and would give a striped mask."""
-    step, slices = _step_mm(frame), {placed.start[2] for placed in placements}
+    step, slices = tags.step_mm(frame), {placed.start[2] for placed in placements}
     if step < 1.5 * grid.spacing[placements[0].axes[2]] or any(index + 1 in slices for index in slices):
         return False
     # Tools copy the step from a source whose slices overlap, and dcmjs may measure it across a missing slice.
-    return not (np.isclose(step, _step_mm(tags.frames_of(source)[0])) or tags.saved_in_ohif(seg))
+    return not (np.isclose(step, tags.step_mm(tags.frames_of(source)[0])) or tags.saved_in_ohif(seg))
 
 
 def _places_in_viewer(series: Series) -> dict[int, int]:

@@ -18,14 +18,14 @@ from pydicom.valuerep import format_number_as_ds
 
 from vessel_tumor import __version__
 from vessel_tumor.errors import Refusal
-from vessel_tumor.imaging.dicom import tags
+from vessel_tumor.imaging.dicom import draft_marks, tags
+from vessel_tumor.imaging.dicom.draft_marks import PRODUCT
 from vessel_tumor.imaging.dicom.files import datasets
 from vessel_tumor.imaging.dicom.records import DicomFile, Series
 from vessel_tumor.imaging.formats.header import LPS
 from vessel_tumor.imaging.geometry import Grid
 from vessel_tumor.tasks import Task
 
-PRODUCT = "vessel-tumor"
 BRAIN = Code("12738006", "SCT", "Brain")
 ARTIFICIAL_INTELLIGENCE = Code("123110", "DCM", "Artificial Intelligence")
 # CIELab, by voxel value: red, green, yellow and blue.
@@ -103,6 +103,8 @@ def write_seg(
     )
     placed = [slices[_source_of(group).ReferencedFrameNumber - 1] for group in seg.PerFrameFunctionalGroupsSequence]
     _store_pixels(seg, voxels, values, placed)
+    if model_version is not None:
+        _mark_as_draft(seg, task, draft_marks.digests_of(series.grid, (voxels == value for value in values)))
     _refer_to_sources(seg, series, placed, sources)
     _copy_fields(seg, first)
     _date(seg, tags.text(first, "TimezoneOffsetFromUTC"))
@@ -202,6 +204,20 @@ def _store_pixels(seg: Dataset, voxels: np.ndarray, values: Sequence[int], place
     seg.SegmentsOverlap = "NO"
 
 
+def _mark_as_draft(seg: Dataset, task: Task, digests: str) -> None:
+    for segment in seg.SegmentSequence:
+        segment.SegmentAlgorithmName = draft_marks.algorithm_name(task.name, digests)
+    seg.SOPInstanceUID = draft_marks.instance_uid(seg.SeriesInstanceUID, seg.PixelData)
+    seg.file_meta.MediaStorageSOPInstanceUID = seg.SOPInstanceUID
+
+
+def _series_reference(series: Series, classes: Mapping[str, str]) -> Dataset:
+    """Returns the item that names a stored series, and those of its images that are in `classes`."""
+    used = dict.fromkeys(frame.instance_uid for frame in series.frames if frame and frame.instance_uid in classes)
+    images = [_item(ReferencedSOPClassUID=classes[image], ReferencedSOPInstanceUID=image) for image in used]
+    return _item(SeriesInstanceUID=series.uid, ReferencedInstanceSequence=images)
+
+
 def _refer_to_sources(
     seg: Dataset, series: Series, placed: Sequence[int], sources: Mapping[DicomFile, Dataset]
 ) -> None:
@@ -210,9 +226,7 @@ def _refer_to_sources(
         frame.instance_uid: sources[frame.file].get("SOPClassUID") or MRImageStorage for frame in series.frames if frame
     }
     del seg.SourceImageSequence
-    seg.ReferencedSeriesSequence[0].ReferencedInstanceSequence = [
-        _item(ReferencedSOPClassUID=kind, ReferencedSOPInstanceUID=instance) for instance, kind in classes.items()
-    ]
+    seg.ReferencedSeriesSequence = [_series_reference(stored, classes) for stored in series.slabs or [series]]
     for index, group in zip(placed, seg.PerFrameFunctionalGroupsSequence, strict=True):
         reference, frame = _source_of(group), series.frames[index]
         if frame is None:

@@ -3,17 +3,19 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
 import numpy as np
 
 from vessel_tumor.errors import Refusal, TooLarge
 from vessel_tumor.imaging.dicom import pixels, tags
+from vessel_tumor.imaging.dicom.duplicates import stacked_once
 from vessel_tumor.imaging.dicom.files import datasets, name_of, reading
-from vessel_tumor.imaging.dicom.instances import Instance, position_of
+from vessel_tumor.imaging.dicom.instances import Instance, SegHeader, position_of
+from vessel_tumor.imaging.dicom.pixel_checks import MOST_MASK_LEVELS, are_copies, is_mask
 from vessel_tumor.imaging.dicom.records import DicomFile, Frame, Seg, Series
-from vessel_tumor.imaging.dicom.stacking import LPS_TO_RAS, SLICE_TOLERANCE, Image, Stack, stacked
+from vessel_tumor.imaging.dicom.stacking import LPS_TO_RAS, SLICE_TOLERANCE, Image, Stack
 from vessel_tumor.imaging.formats.unpacking import require_credible
 from vessel_tumor.imaging.geometry import Grid, Volume
 from vessel_tumor.imaging.names import TITLES, UNKNOWN, titles
@@ -77,7 +79,7 @@ def _series(entries: list[_Entry], damaged: list[_Entry], nearby: list[DicomFile
     sequence, unused = UNKNOWN, next(iter(flaws), None)
     if images:
         try:
-            stack = stacked(images)
+            stack = stacked_once(images)
         except Refusal as refusal:
             unused = _why_no_volume(images, str(refusal))
     if stack:
@@ -99,7 +101,29 @@ def _series(entries: list[_Entry], damaged: list[_Entry], nearby: list[DicomFile
         incomplete=" ".join(flaws) or None,
         derived=any(image.plane.derived for image in images),
         files=tuple(sorted(file for file, _ in entries)),
+        reference_uid=first.reference_uid,
+        implied_slices=stack.implied_slices if stack and flaws == stack.flaws else 0,
     )
+
+
+def _with_masks_unused(series: list[Series]) -> list[Series]:
+    """Returns the series, with no sequence for a region of interest that has the header of the scan it was drawn on.
+
+    Only a derived series or one with a rival is looked into, so that listing reads few pixels.
+    """
+    rivals = Counter((one.study_uid, one.sequence) for one in series)
+    reason = f"It holds at most {MOST_MASK_LEVELS} different values, so it is a mask and no scan."
+    checked = []
+    for one in series:
+        suspect = one.sequence != UNKNOWN and (one.derived or rivals[one.study_uid, one.sequence] > 1)
+        unused = suspect and is_mask([frame for frame in one.frames if frame])
+        checked.append(replace(one, sequence=UNKNOWN, unused=reason) if unused else one)
+    return checked
+
+
+def _seg(file: DicomFile, instance: Instance, header: SegHeader) -> Seg:
+    seg = Seg(file, instance.uid, instance.study_uid, reference_uid=instance.reference_uid, **dict(header))
+    return replace(seg, made_at=seg.made_at.astimezone()) if seg.made_at and not seg.made_at.tzinfo else seg
 
 
 def assemble(found: Iterable[tuple[Path, Instance]]) -> Contents:
@@ -123,12 +147,9 @@ def assemble(found: Iterable[tuple[Path, Instance]]) -> Contents:
     skipped = []
     orphans = defaultdict(list)
     for file, instance in entries:
-        if instance.kind == "seg" and not instance.fault:
-            made_at = instance.made_at
-            if made_at and not made_at.tzinfo:
-                made_at = made_at.astimezone()
-            seg = Seg(file, instance.uid, instance.study_uid, instance.source_uid, made_at, instance.by_model)
-            segs.setdefault((instance.uid or file, made_at), seg)
+        if instance.seg and not instance.fault:
+            seg = _seg(file, instance, instance.seg)
+            segs.setdefault((instance.uid or file, seg.made_at, seg.resaved_draft), seg)
         elif instance.kind != "seg" and (instance.study_uid, instance.series_uid) in groups:
             groups[instance.study_uid, instance.series_uid].append((file, instance))
         else:
@@ -144,7 +165,7 @@ def assemble(found: Iterable[tuple[Path, Instance]]) -> Contents:
         else:
             skipped += [(file, "It is a damaged copy of another file.") for file, _ in group]
     series.sort(key=lambda one: (one.study_uid, one.number is None, one.number or 0, one.uid))
-    return Contents(series, list(segs.values()), skipped)
+    return Contents(_with_masks_unused(series), list(segs.values()), skipped)
 
 
 def _read_slices(grid: Grid, frames: tuple[Frame | None, ...]) -> tuple[np.ndarray, dict[int, float]]:
@@ -218,6 +239,11 @@ def read_series(series: Series) -> Volume:
         raise Refusal(f"Cannot use {series}. {series.unused}")
     _require_credible(series, series.grid)
     with np.errstate(over="ignore", invalid="ignore"):
+        if not are_copies([(frame, *frame.copies) for frame in series.frames if frame and frame.copies]):
+            raise Refusal(
+                f"Cannot use {series}: it has different images at one position, such as several time points, "
+                "and nothing says which are meant."
+            )
         slices, heights = _read_slices(series.grid, series.frames)
     if not np.isfinite([slices.min(), slices.max()]).all():
         raise Refusal(f"Cannot use {series}: its rescale slope or intercept is out of range.")

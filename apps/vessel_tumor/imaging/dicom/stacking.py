@@ -39,6 +39,8 @@ class Stack:
     flaws: list[str]
     # Whether its tags state its number of slices, and it has them all.
     counted: bool
+    # How many slices its counts or numbering imply, where that is its only flaw; else 0.
+    implied_slices: int
 
 
 def _located(plane: Plane) -> bool:
@@ -160,11 +162,19 @@ def _ranges(indices: list[int]) -> str:
     return ", ".join(named[:6]) + (" and more" if len(named) > 6 else "")
 
 
-def _missing_ends(everything: list[Image], used: list[Image], slices: int, places: int) -> tuple[str | None, bool]:
-    """What the counts and the numbering say of slices beyond the grid, and whether a count vouches for it."""
+@dataclass(frozen=True)
+class _Ends:
+    # What the counts and the numbering say of slices beyond the grid, as a sentence.
+    flaw: str | None = None
+    implied_slices: int = 0
+    # Whether a count vouches for the grid.
+    counted: bool = False
+
+
+def _ends(everything: list[Image], used: list[Image], slices: int, places: int) -> _Ends:
     instance, gaps = used[0].instance, slices - len(used)
     if places > slices:
-        return f"Its other echoes or phase images cover {places} slices, but the volume has {slices}.", False
+        return _Ends(f"Its other echoes or phase images cover {places} slices, but the volume has {slices}.")
     files = len({image.frame.file for image in everything})
     counts = [(instance.stated_files, files, 0, "files")]
     # A reformatted series inherits its source's counts.
@@ -174,16 +184,16 @@ def _missing_ends(everything: list[Image], used: list[Image], slices: int, place
     for stated, present, explained, unit in counts:
         # Slabs that overlap are counted whole.
         if stated > present + explained and not (unit == "slices" and stated == len(everything)):
-            return f"Its tags count {stated} {unit}, but there are {present}.", False
+            return _Ends(f"Its tags count {stated} {unit}, but there are {present}.", stated)
     if any(stated == present for stated, present, _, _ in counts):
-        return None, True
+        return _Ends(counted=True)
     numbers = {image.plane.number or 0 for image in used}
     lowest = min(numbers)
     before = {number for image in everything if 0 < (number := image.plane.number or 0) < lowest}
     # Some scanners number each series from a new thousand.
     if len(numbers) > 1 and lowest > 0 and len(before) < lowest % 1000 - 1:
-        return f"Its slices are numbered from {lowest}, so some seem to be missing at one end.", False
-    return None, False
+        return _Ends(f"Its slices are numbered from {lowest}, so some seem to be missing at one end.", max(numbers))
+    return _Ends()
 
 
 def stacked(everything: list[Image]) -> Stack:
@@ -233,5 +243,7 @@ def stacked(everything: list[Image]) -> Stack:
         flaws.append(f"{lost} of its images cannot be placed among the others.")
     # Only a whole second set of images tells the extent; a projection may lie anywhere.
     paired = len(companions) > 1.5 * len(chosen)
-    ends, counted = _missing_ends(everything, images, shape[2], _places(_heights(companions, axes[2])) if paired else 0)
-    return Stack(Grid(shape, LPS_TO_RAS @ affine), placed, [*flaws, *filter(None, [ends])], counted)
+    ends = _ends(everything, images, shape[2], _places(_heights(companions, axes[2])) if paired else 0)
+    implied_slices = 0 if flaws else ends.implied_slices
+    flaws += filter(None, [ends.flaw])
+    return Stack(Grid(shape, LPS_TO_RAS @ affine), placed, flaws, ends.counted, implied_slices)

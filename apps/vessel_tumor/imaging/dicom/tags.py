@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any
 
 from pydicom import Dataset
+from pydicom.errors import BytesLengthException
 from pydicom.tag import BaseTag, Tag
 
 _tag = cache(Tag)
@@ -16,7 +17,7 @@ def _values(dataset: Dataset, keyword: str | BaseTag) -> Sequence[Any]:
     try:
         value = dataset[tag].value if tag in dataset else None
     # Anonymisers write words into numeric tags.
-    except (ValueError, TypeError, OverflowError):
+    except (ValueError, TypeError, OverflowError, BytesLengthException):
         return ()
     if value is None or value == "":
         return ()
@@ -57,7 +58,7 @@ def private_whole(dataset: Dataset, group: int, creator: str, offset: int) -> in
         value = dataset.private_block(group, creator)[offset].value
         # An archive that does not know the tag's type passes it on as bytes.
         return int.from_bytes(value, "little") if isinstance(value, bytes) else int(value)
-    except (KeyError, ValueError, TypeError):
+    except (KeyError, ValueError, TypeError, OverflowError, BytesLengthException):
         return None
 
 
@@ -79,6 +80,18 @@ def frames_of(dataset: Dataset) -> list[FrameTags]:
     shared = items(dataset, "SharedFunctionalGroupsSequence")
     own = items(dataset, "PerFrameFunctionalGroupsSequence")
     return [FrameTags(dataset, [groups, *shared]) for groups in own] or [FrameTags(dataset, shared)]
+
+
+def source_images(frame: FrameTags) -> list[Dataset]:
+    """Returns the items that name the images from which a frame was derived."""
+    derivations = frame.items("DerivationImageSequence")
+    return [image for derivation in derivations for image in items(derivation, "SourceImageSequence")]
+
+
+def step_mm(frame: FrameTags) -> float:
+    """Returns the stated distance between slices, or 0."""
+    measures = frame["PixelMeasuresSequence"]
+    return abs(number(measures, "SpacingBetweenSlices") or number(measures, "SliceThickness") or 0)
 
 
 def saved_in_ohif(dataset: Dataset) -> bool:
