@@ -1,6 +1,7 @@
 """A real Orthanc as the studies."""
 
 import io
+import itertools
 import json
 import shutil
 
@@ -10,19 +11,21 @@ import numpy as np
 import pydicom
 import pytest
 
-from dicom_support import by_class, save_dicom_tumor, save_seg
+from dicom_support import as_slicer_exports, by_class, save_dicom_tumor, save_label_map, save_seg, without_references
 from dicom_writer import write_series, write_study
 from harness import Server, dice
 from orthanc import Orthanc
 from support import AFFINE, noise, save, wait_for
 from vessel_tumor.errors import ArchiveFault, Refusal
-from vessel_tumor.imaging.geometry import resampled
+from vessel_tumor.imaging.dicom.seg_writer import write_seg
+from vessel_tumor.imaging.geometry import Grid, resampled
+from vessel_tumor.tasks import TUMOR
 from vessel_tumor.workflows.demo import vessel_phantom
 from vessel_tumor.workflows.options import PickOptions
 from vessel_tumor.workflows.pick import Picker
 from vessel_tumor.workflows.submit import submit_label
 from vessel_tumor.workspace import archive as archives
-from vessel_tumor.workspace import dicomweb
+from vessel_tumor.workspace import archive_listing, dicomweb
 from vessel_tumor.workspace.workspace import Workspace
 
 SMALL = {"shape": (16, 18, 12)}
@@ -82,6 +85,112 @@ def test_mr_is_listed_page_by_page_without_fetching_it(pacs, tmp_path, monkeypat
         workspace.studies.view(unused)
     workspace.studies.choose_series(unused, "tof=8")
     assert workspace.studies.view(unused).read().voxels.shape == noise().shape
+
+
+def save_two_kinds(folder, study, other, order):
+    """Writes a T2 whose series also holds an image with the `other` tags at each position. Returns its voxels."""
+    voxels, timing = noise(1, (6, 6, 6)), {"ScanningSequence": "SE", "RepetitionTime": 4000, "EchoTime": 100}
+    for kind, (values, tags) in enumerate([(voxels, timing), (voxels // 2, timing | other)]):
+        write_series(folder / str(kind), values, AFFINE, "pd+t2_tse", study_uid=study, series_uid=f"{study}.1", **tags)
+    images = [sorted((folder / kind).iterdir()) for kind in "01"]
+    return voxels, [images[int(kind)].pop() for kind in order]
+
+
+def test_a_series_is_listed_by_its_usable_images_wherever_they_lie(pacs, tmp_path):
+    others = [{"EchoTime": 12}, {"ImageType": ["ORIGINAL", "PRIMARY", "P"]}]
+    layouts = itertools.product(others, ["01" * 6, "10" * 6, "000111111000"])
+    for number, (other, order) in enumerate(layouts):
+        voxels, files = save_two_kinds(tmp_path / str(number), f"1.2.{number}", other, order)
+        pacs.store(*files)
+    workspace = listed(pacs)
+    cases = workspace.studies.catalog.cases
+    assert {name: list(case.sequences) for name, case in cases.items()} == {f"1.2.{at}": ["t2"] for at in range(6)}
+    assert workspace.studies.view("1.2.0").read().voxels.sum() == voxels.sum()
+
+
+def test_a_series_that_another_reader_passed_over_is_looked_into_again(pacs, tmp_path, monkeypatch):
+    study, _, _ = save_dicom_tumor(tmp_path / "in", 1, ["t2"], shape=(8, 8, 8))
+    pacs.store(tmp_path / "in")
+    with monkeypatch.context() as earlier:
+        earlier.setattr(archives, "RECORD_VERSION", 0)
+        earlier.setattr(archive_listing, "identify", lambda _: ("unknown", "It is odd."))
+        assert not listed(pacs).studies.catalog.cases
+    assert list(listed(pacs).studies.catalog.cases) == [study]
+
+
+def test_malformed_numbers_in_unused_tags_hide_nothing(pacs, tmp_path, monkeypatch):
+    study, _, _ = save_dicom_tumor(tmp_path / "in", 1, ["flair"], shape=(8, 8, 8), PatientWeight="77.25")
+    for path in (tmp_path / "in/flair").iterdir():
+        path.write_bytes(path.read_bytes().replace(b"77.25", b"77,25"))
+    pacs.store(tmp_path / "in")
+    ask = dicomweb.DicomWeb.matches
+    # As archives that pass on whatever a file holds.
+    odd = {
+        "00101030": {"vr": "DS", "Value": ["77,25"]},
+        "00201209": {"vr": "IS", "Value": ["many"]},
+        "00200011": {"vr": "IS", "Value": [1e30]},
+        "00081140": {"vr": "SQ", "Value": [{"00081160": {"vr": "IS", "Value": ["x"]}}]},
+    }
+    monkeypatch.setattr(dicomweb.DicomWeb, "matches", lambda *request: [match | odd for match in ask(*request)])
+    workspace = listed(pacs)
+    assert list(workspace.studies.catalog.cases) == [study]
+    assert workspace.studies.view(study).read().voxels.shape == (8, 8, 8)
+
+
+def test_an_archive_without_instance_counts_is_not_counted_every_round(pacs, tmp_path, monkeypatch):
+    ask, paths = dicomweb.DicomWeb.matches, []
+
+    def without_counts(client, service, path, keys=None):
+        paths.append(path)
+        return [match | {"00201209": {"vr": "IS"}} for match in ask(client, service, path, keys)]
+
+    def counts():
+        workspace.catch_up()
+        return sorted(count for (count,) in workspace.database.read("SELECT instances FROM archive_series"))
+
+    monkeypatch.setattr(dicomweb.DicomWeb, "matches", without_counts)
+    monkeypatch.setattr(archive_listing, "RECOUNTS_PER_ROUND", 1)
+    for study in "123":
+        write_series(tmp_path / study, noise(0, (6, 6, 4)), AFFINE, "FLAIR", study_uid=f"1.2.{study}")
+        pacs.store(*sorted((tmp_path / study).iterdir())[1:])
+    workspace = listed(pacs)
+    pacs.store(*(tmp_path / study for study in "123"))
+    paths.clear()
+    assert counts() == [3, 3, 3] and set(paths) == {"series"}
+    assert workspace.studies.view("1.2.1").grid.shape == (6, 6, 4)
+    monkeypatch.setattr(archive_listing, "RECOUNT_SECONDS", 0)
+    assert (counts(), counts()) == ([3, 4, 4], [4, 4, 4])
+
+
+def test_slabs_in_an_archive_are_joined_and_their_label_is_stored_there(pacs, tmp_path):
+    scan = noise(0, (8, 8, 12))
+    for start in (0, 4, 8):
+        affine = AFFINE @ nib.affines.from_matvec(np.eye(3), (0, 0, start))
+        write_series(tmp_path / "in", scan[..., start : start + 4], affine, "TOF", study_uid="1.2.3", number=start + 1)
+    pacs.store(tmp_path / "in")
+    workspace, vessels = listed(pacs), (scan > np.median(scan)).astype(np.uint8)
+    file = save(tmp_path / "label.nii.gz", vessels, AFFINE)
+    assert submit_label(workspace, workspace.studies.view("1.2.3_tof"), file, "final", {}) == ("final", [])
+    elsewhere = Workspace(pacs.url, tmp_path / "elsewhere")
+    assert np.array_equal(label_of(elsewhere, "1.2.3_tof", Grid(scan.shape, AFFINE)), vessels)
+
+
+def test_other_tools_segmentations_are_imported(pacs, tmp_path):
+    study, _, label = save_dicom_tumor(tmp_path / "in", 1, ["flair"], **SMALL)
+    truth, source, path = label.voxels, tmp_path / "in/flair", tmp_path / "seg.dcm"
+    pacs.store(tmp_path / "in", without_references(save_seg(path, source, by_class(truth), date="20240101")))
+    workspace = listed(pacs)
+    assert np.array_equal(label_of(workspace, study, label.grid), truth)
+    pacs.store(save_label_map(path, source, truth[::-1]))
+    assert np.array_equal(label_of(workspace, study, label.grid), truth[::-1])
+
+    series = workspace.studies.view(study).source.series
+    write_seg(path, resampled(label, series.grid, labels=True).voxels, series, TUMOR, TUMOR.labels, model_version="v1")
+    name = pydicom.dcmread(path).SegmentSequence[0].SegmentAlgorithmName
+    pacs.store(path, as_slicer_exports(tmp_path / "same.dcm", source, by_class(truth), name, date="20240401"))
+    assert np.array_equal(label_of(workspace, study, label.grid), truth[::-1])
+    pacs.store(as_slicer_exports(path, source, {"edema": truth > 0}, name, date="20240402"))
+    assert np.array_equal(label_of(workspace, study, label.grid), 2 * (truth > 0))
 
 
 def test_a_wrong_login_or_address_is_named(pacs, monkeypatch, run):
@@ -241,6 +350,9 @@ def test_the_server_on_an_archive(pacs, tmp_path):
         pacs.cut_after = None
         server.submit_like_slicer(f"{later}_tof", {"vessel": vessels.voxels > 0}, scan.grid.affine)
         assert len(pacs.segs()) == 3
+        label_map = save_label_map(tmp_path / "map.dcm", tmp_path / "in/flair", label.voxels)
+        stored = stow(server, label_map.read_bytes())
+        assert stored.ok and "X-Label-Refusal" not in stored.headers and len(pacs.segs()) == 4
 
         zipped = shutil.make_archive(tmp_path / "upload", "zip", tmp_path / "in")
         _, result = server.client.infer("tumor", "", {"series": "t1=none"}, file=zipped)

@@ -18,20 +18,22 @@ import numpy as np
 from filelock import FileLock
 
 from vessel_tumor.errors import ArchiveFault, Refusal
+from vessel_tumor.imaging.dicom.instances import RECORD_VERSION
 from vessel_tumor.imaging.dicom.records import Series
 from vessel_tumor.imaging.dicom.series import Contents
 from vessel_tumor.imaging.formats.header import Header
 from vessel_tumor.imaging.geometry import Grid
+from vessel_tumor.imaging.names import UNKNOWN
 from vessel_tumor.tasks import TASKS, Task
 from vessel_tumor.workspace.archive_listing import SEG, ArchiveListing, Entry
 from vessel_tumor.workspace.cases import Case, Source, Study
 from vessel_tumor.workspace.choices import ChoiceStore
 from vessel_tumor.workspace.corrections import Corrections
 from vessel_tumor.workspace.database import Database
-from vessel_tumor.workspace.dicom_cases import Choices, case_id, cases_of, studies_of, uid_as_name
+from vessel_tumor.workspace.dicom_cases import LEFT_OUT, Choices, case_id, cases_of, studies_of, uid_as_name
 from vessel_tumor.workspace.dicom_index import DicomIndex
 from vessel_tumor.workspace.dicomweb import DicomWeb, Match
-from vessel_tumor.workspace.files import replacing
+from vessel_tumor.workspace.files import replacing, unless_disk_is_full
 from vessel_tumor.workspace.labels import LabelStore
 from vessel_tumor.workspace.listing import Listing, Stamp, list_files
 from vessel_tumor.workspace.tags import FINAL, PARTIAL
@@ -95,12 +97,18 @@ class Archive:
         try:
             known, found = self._listing.studies(), self._listing.search_all()
             labelled, choices = self._labelled(), self._choices.all()
-            faults = [
-                self._attempt(
-                    uid, partial(self._record, uid, found.get(uid, []), known.get(uid, []), labelled, choices)
-                )
-                for uid in (*found, *(known.keys() - found.keys()))
-            ]
+            due = self._listing.due_for_counting(known)
+            # Another version of the reader may know a series that the last one passed over.
+            reviewed = self._folder / f".listed-{RECORD_VERSION}"
+            review = not reviewed.exists()
+            faults = []
+            for uid in (*found, *(known.keys() - found.keys())):
+                record = partial(self._record, uid, found.get(uid, []), known.get(uid, []), labelled, choices)
+                faults.append(self._attempt(uid, partial(record, recount=uid in due, review=review)))
+            if review:
+                with unless_disk_is_full():
+                    self._folder.mkdir(parents=True, exist_ok=True)
+                    reviewed.touch()
             deadline = time.monotonic() + (patience or math.inf)
             waiting = [uid for uid, entries in self._listing.studies().items() if self._has_new_segs(entries, choices)]
             # In another order each round, so that studies which always fail cannot use up its time.
@@ -133,7 +141,8 @@ class Archive:
         if time.monotonic() - self._asked.get(uid, -FRESH_SECONDS) >= FRESH_SECONDS:
             try:
                 matches = self._listing.search_study(uid)
-                self._record(uid, matches, self._listing.of_study(uid), self._labelled(), self._choices.all())
+                known = self._listing.of_study(uid)
+                self._record(uid, matches, known, self._labelled(), self._choices.all(), recount=True)
             except ArchiveFault:
                 if not self._listing.of_study(uid):
                     raise
@@ -141,11 +150,23 @@ class Archive:
                 self._asked[uid] = time.monotonic()
         return self._fetch(uid, also)
 
-    def _record(self, uid: str, matches: list[Match], known: list[Entry], labelled: set[str], choices: Choices) -> None:
-        listed = self._listing.entries_of(uid, matches, known)
+    def _record(
+        self,
+        uid: str,
+        matches: list[Match],
+        known: list[Entry],
+        labelled: set[str],
+        choices: Choices,
+        *,
+        recount: bool,
+        review: bool = False,
+    ) -> None:
+        """Store a study's listing. With `review`, its unused series are looked into again."""
+        trusted = [entry for entry in known if not review or entry.sequence != UNKNOWN or entry.modality == SEG]
+        listed = self._listing.entries_of(uid, matches, trusted, recount=recount)
         # A label is worth little without its scans, so they stay as they were when the archive purges them.
         for old in known if uid_as_name(uid) in labelled else ():
-            new, is_chosen = listed.get(old.uid), old.uid in choices.get(uid, {}).values()
+            new, is_chosen = listed.get(old.uid), _is_chosen(old, known, choices.get(uid, {}))
             if new != old and old.modality != SEG and self._copy(old).exists():
                 listed[old.uid] = new if new and new.instances > old.instances and not is_chosen else old
         if {*listed.values()} != {*known}:
@@ -163,7 +184,7 @@ class Archive:
         chosen = choices.get(uid, {})
         has_segs = any(entry.modality == SEG for entry in entries)
         has_case = has_segs and any(_needed(entries, chosen, task) for task in TASKS.values())
-        return has_case and not self.corrections.has_read(uid, _state(entries, chosen))
+        return has_case and not self.corrections.has_read(uid, _seg_state(entries, chosen))
 
     def _fetch(self, uid: str, also: Collection[str] = (), *, only_if_labelled: bool = False) -> Study | None:
         if not (entries := self._listing.of_study(uid)):
@@ -176,7 +197,7 @@ class Archive:
             chosen, unread = choices.get(uid, {}), self._has_new_segs(entries, choices)
             segs = [entry for entry in entries if entry.modality == SEG and unread]
             faults = [self._download(segs)]
-            drafts_only = all(seg.by_model for seg in self._study(entries, list_files(folder), choices).segs)
+            drafts_only = not any(seg.may_be_label for seg in self._study(entries, list_files(folder), choices).segs)
             if not (only_if_labelled and drafts_only):
                 faults += [self._download(_needed(entries, chosen, task)) for task in TASKS.values()]
                 faults.append(self._download([one for one in entries if one.uid in also or str(one.number) in also]))
@@ -189,7 +210,7 @@ class Archive:
             if fault := next(filter(None, faults), None):
                 raise fault
             if unread:
-                self.corrections.mark_read(uid, _state(entries, chosen))
+                self.corrections.mark_read(uid, _seg_state(entries, chosen))
             for stale in set(folder.glob("[!.]*.zip")) - set(map(self._copy, entries)):
                 stale.unlink()
         return study
@@ -235,6 +256,17 @@ class Archive:
 
 def _state(entries: list[Entry], chosen: Mapping[str, str]) -> str:
     return hashlib.sha256(repr((entries, sorted(chosen.items()))).encode()).hexdigest()[:32]
+
+
+def _seg_state(entries: list[Entry], chosen: Mapping[str, str]) -> str:
+    """Returns what decides whether a study's segmentations count: its series, the choices, and the reader."""
+    return f"{_state(entries, chosen)} {RECORD_VERSION}"
+
+
+def _is_chosen(entry: Entry, entries: list[Entry], chosen: Mapping[str, str]) -> bool:
+    """Returns whether a series is chosen, or may be a slab of a chosen volume, whose UID no archive lists."""
+    listed = (None, LEFT_OUT, *(other.uid for other in entries))
+    return entry.uid in chosen.values() or chosen.get(entry.sequence) not in listed
 
 
 def _needed(entries: list[Entry], chosen: Mapping[str, str], task: Task) -> list[Entry]:

@@ -1,23 +1,39 @@
-"""The series that an archive holds, each with its sequence as one instance's metadata shows it."""
+"""The series that an archive holds, each with its sequence as its metadata shows it."""
 
+import math
+import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from pydicom import Dataset
-
 from vessel_tumor.errors import Refusal
+from vessel_tumor.imaging.dicom.metadata import dataset_of, may_have_usable_siblings
 from vessel_tumor.imaging.dicom.sequences import identify
 from vessel_tumor.imaging.names import UNKNOWN
 from vessel_tumor.workspace.database import Database
 from vessel_tumor.workspace.deleted import Deletions
-from vessel_tumor.workspace.dicomweb import INSTANCE_UID, SERIES_UID, DicomWeb, Match, path_of, search_filter, value
+from vessel_tumor.workspace.dicomweb import (
+    INSTANCE_UID,
+    SERIES_UID,
+    DicomWeb,
+    Match,
+    path_of,
+    search_filter,
+    value,
+    whole,
+)
 
 STUDY_UID, MODALITY, NUMBER, DESCRIPTION = "0020000D", "00080060", "00200011", "0008103E"
 INSTANCE_COUNT, SOP_CLASS = "00201209", "00080016"
 FIELDS = {"includefield": [STUDY_UID, NUMBER, DESCRIPTION, INSTANCE_COUNT]}
 MR_IMAGES = ("1.2.840.10008.5.1.4.1.1.4", "1.2.840.10008.5.1.4.1.1.4.1", "1.2.840.10008.5.1.4.1.1.4.4")
 SEG = "SEG"
+UNREADABLE = "The archive gives no readable metadata for it."
+# A scanner may write each echo as one multi-frame file, so a series this short is read whole.
+FEW_INSTANCES = 8
+# Where an archive gives no instance counts, counting takes a search for each series.
+RECOUNT_SECONDS = 600
+RECOUNTS_PER_ROUND = 5
 
 
 class Entry(NamedTuple):
@@ -36,6 +52,8 @@ class ArchiveListing:
 
     def __init__(self, client: DicomWeb, database: Database) -> None:
         self._client, self._database, self._deletions = client, database, Deletions(database)
+        # By study: when its series were last counted.
+        self._counted: dict[str, float] = {}
 
     def state(self) -> tuple[int, int]:
         """Changes whenever an entry does."""
@@ -84,11 +102,31 @@ class ArchiveListing:
                     return str(value(match, STUDY_UID))
         return None
 
-    def entries_of(self, study: str, matches: Iterable[Match], known: Collection[Entry]) -> dict[str, Entry]:
-        """By UID. Only a series that is new, or has changed its size, is looked into."""
-        by_uid = {entry.uid: entry for entry in known}
-        entries = (self._entry(study, match, by_uid) for match in matches if value(match, SERIES_UID))
-        return {entry.uid: entry for entry in entries}
+    def due_for_counting(self, studies: Iterable[str]) -> set[str]:
+        """Returns the few studies whose series have gone uncounted for longest, if that is long."""
+        recently = time.monotonic() - RECOUNT_SECONDS
+        counted = sorted((self._counted.get(study, -math.inf), study) for study in studies)
+        return {study for at, study in counted[:RECOUNTS_PER_ROUND] if at <= recently}
+
+    def entries_of(
+        self, study: str, matches: Iterable[Match], known: Collection[Entry], *, recount: bool
+    ) -> dict[str, Entry]:
+        """Returns the entries by UID. Only a series that is new, or has changed its size, is looked into.
+
+        A size that the archive does not state is taken to be as before, unless the study has gained a series or
+        `recount` is set.
+        """
+        earlier = {entry.uid: entry for entry in known}
+        listed = {str(uid): match for match in matches if (uid := value(match, SERIES_UID))}
+        recount = recount or not listed.keys() <= earlier.keys()
+        if recount:
+            self._counted[study] = time.monotonic()
+        entries = {}
+        for uid, match in listed.items():
+            count = whole(match, INSTANCE_COUNT) or (self._count(study, uid) if recount else earlier[uid].instances)
+            unchanged = uid in earlier and earlier[uid].instances == count
+            entries[uid] = earlier[uid] if unchanged else self._entry(study, uid, match, count)
+        return entries
 
     def record(self, study: str, entries: Iterable[Entry]) -> None:
         """Replace a study's entries."""
@@ -99,30 +137,33 @@ class ArchiveListing:
                     f"REPLACE INTO archive_series VALUES (NULL{', ?' * len(Entry._fields)})", entries
                 )
 
-    def _entry(self, study: str, match: Match, known: dict[str, Entry]) -> Entry:
-        uid, modality = str(value(match, SERIES_UID)), str(value(match, MODALITY))
-        instances = f"{path_of(study, uid)}/instances"
-        count = int(value(match, INSTANCE_COUNT) or len(self._client.search(instances, {}, INSTANCE_UID)))
-        if uid in known and known[uid].instances == count:
-            return known[uid]
-        number = str(value(match, NUMBER))
-        sequence, unused = (UNKNOWN, None) if modality == SEG else self._identify(instances, count)
-        description = str(value(match, DESCRIPTION) or "")
-        return Entry(
-            uid, study, modality, count, int(number) if number.isdecimal() else None, description, sequence, unused
-        )
+    def _count(self, study: str, series: str) -> int:
+        return len(self._client.search(f"{path_of(study, series)}/instances", {}, INSTANCE_UID))
 
-    def _identify(self, instances: str, count: int) -> tuple[str, str | None]:
+    def _entry(self, study: str, series: str, match: Match, count: int) -> Entry:
+        modality = str(value(match, MODALITY))
+        try:
+            sequence, unused = (UNKNOWN, None) if modality == SEG else self._identify(study, series, count)
+        except Refusal:
+            raise
+        # pydicom has many errors for odd values, and one series must not hide the others.
+        except Exception:
+            sequence, unused = UNKNOWN, UNREADABLE
+        description = str(value(match, DESCRIPTION) or "")
+        return Entry(series, study, modality, count, whole(match, NUMBER), description, sequence, unused)
+
+    def _identify(self, study: str, series: str, count: int) -> tuple[str, str | None]:
+        """Returns the sequence of a series' usable images, or why it has none. Mostly, one image tells."""
         # From the middle, since a series may begin with a reference picture.
-        some = self._client.matches("qido", instances, {"limit": 3, "offset": max(0, count // 2 - 1)})
+        middle = {"limit": 3, "offset": max(0, count // 2 - 1)}
+        some = self._client.matches("qido", f"{path_of(study, series)}/instances", middle)
         if not (images := [match for match in some if value(match, SOP_CLASS) in (*MR_IMAGES, None)]):
             return UNKNOWN, "It holds no MR images."
-        sample = value(images[len(images) // 2], INSTANCE_UID)
-        metadata = self._client.metadata(instances, str(sample))
-        try:
-            return identify(Dataset.from_json(metadata[0], lambda _: b""))
-        # pydicom has many errors for odd values, and one series must not hide the others.
-        except Exception as error:
-            return UNKNOWN, str(error) if isinstance(
-                error, Refusal
-            ) else "The archive gives no readable metadata for it."
+        headers = self._client.metadata(study, series, str(value(images[len(images) // 2], INSTANCE_UID)))
+        if not (headers and (sample := dataset_of(headers[0]))):
+            return UNKNOWN, UNREADABLE
+        verdict = identify(sample)
+        if verdict[0] == UNKNOWN and count > 1 and (count <= FEW_INSTANCES or may_have_usable_siblings(sample)):
+            verdicts = (identify(dataset_of(header)) for header in self._client.metadata(study, series))
+            return next((found for found in verdicts if found[0] != UNKNOWN), verdict)
+        return verdict
