@@ -12,7 +12,7 @@ import torch
 from torch import distributed, nn
 
 from vessel_tumor.errors import Refusal
-from vessel_tumor.learning.devices import device_named
+from vessel_tumor.learning.devices import ANY_DEVICE, device_named, gpu_fault
 
 # Where the processes of one machine meet, if not at torchrun's network address.
 MEETING_FILE = "VESSEL_TUMOR_MEETING_FILE"
@@ -34,15 +34,20 @@ class Team:
     def leads(self) -> bool:
         return self.rank == 0
 
+    @property
+    def has_gpu(self) -> bool:
+        """Whether this process has a GPU of its own that works."""
+        return self.place_on_machine < torch.cuda.device_count() and not gpu_fault(self.place_on_machine)
+
     def device(self, name: str) -> torch.device:
         """In a team, each process takes its own GPU."""
-        device = device_named(name)
-        if self.size == 1 or device.type != "cuda":
-            return device
-        if ":" in name:
-            raise Refusal("Several processes cannot share one GPU. Choose their GPUs with CUDA_VISIBLE_DEVICES.")
-        if self.place_on_machine >= torch.cuda.device_count():
-            raise Refusal(f"There are more processes than this machine's {torch.cuda.device_count()} GPUs.")
+        if self.size == 1 or name not in ANY_DEVICE or not self.has_gpu:
+            device = device_named(name)
+            if self.size == 1 or device.type != "cuda":
+                return device
+            if ":" in name:
+                raise Refusal("Several processes cannot share one GPU. Choose their GPUs with CUDA_VISIBLE_DEVICES.")
+            raise Refusal("There are more processes than this machine has GPUs that work.")
         torch.cuda.set_device(self.place_on_machine)
         return torch.device("cuda", self.place_on_machine)
 
@@ -81,7 +86,7 @@ def joined() -> Iterator[Team]:
         return
     team = Team(*(int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")))
     distributed.init_process_group(
-        "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo",
+        "cpu:gloo,cuda:nccl" if team.has_gpu else "gloo",
         init_method=f"file://{os.environ[MEETING_FILE]}" if MEETING_FILE in os.environ else "env://",
         rank=team.rank,
         world_size=team.size,
