@@ -65,6 +65,8 @@ def test_a_workspace_moves_whole_without_its_caches_and_tokens(used, studies, ru
     assert moved.versions.served_id(VESSEL) == "v1"
     assert [entry.action for entry in moved.audit.latest(9)] == ["saw scan", "backed up", "restored"]
     moved.accounts.catch_up()
+    assert not moved.accounts.verified("admin1", PASSWORD)
+    run("users", "unlock", place, "admin1", "--workspace", folder)
     assert moved.accounts.verified("admin1", PASSWORD) and not moved.accounts.token(token)
 
 

@@ -1,13 +1,15 @@
 """The `vessel-tumor` command."""
 
 import argparse
+import sqlite3
 import sys
 from collections.abc import Sequence
 
 from vessel_tumor import __version__
 from vessel_tumor.commands import data, models, segmenting, serving, studies, training, users
-from vessel_tumor.errors import Refusal
+from vessel_tumor.errors import Refusal, SystemFault
 from vessel_tumor.terminal import printable
+from vessel_tumor.workflows.failures import admin_message
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -26,8 +28,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(words, argparse.Namespace(words=words))
     try:
         return int(args.run(args))
-    except (Refusal, OSError) as error:
-        print(printable(f"vessel-tumor: {error}"), file=sys.stderr)
+    except (Refusal, SystemFault, OSError, sqlite3.Error) as error:
+        print(printable(f"vessel-tumor: {admin_message(error)}"), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("vessel-tumor: stopped", file=sys.stderr)

@@ -31,3 +31,22 @@ class TooLarge(Refusal):
 
 class ArchiveFault(Refusal):
     """The DICOMweb archive is down, or its answer cannot be used."""
+
+
+class SystemFault(Exception):
+    """The machine, a model or the workspace is at fault, and not the input.
+
+    It is no `Refusal`, so code that skips a refused case lets it through. Clients are shown its message, and only
+    the admin its notes.
+    """
+
+
+class DamagedDatabase(SystemFault):
+    """One of the workspace's databases is corrupt, emptied or missing."""
+
+    def __init__(self, name: str, how: str) -> None:
+        super().__init__(
+            f"The workspace's {name} {how}. Stop the server. Then run `vessel-tumor repair STUDIES`, which keeps "
+            "what can still be read, or move the workspace away and run `vessel-tumor restore STUDIES BACKUP`."
+        )
+        self.name = name

@@ -1,4 +1,4 @@
-"""Data in and out: a dataset for nnU-Net, backups, and deleting a patient."""
+"""Data in and out: a dataset for nnU-Net, backups, repairs, and deleting a patient."""
 
 import argparse
 import re
@@ -6,20 +6,32 @@ from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from vessel_tumor.commands.shared import Commands, operator, studies
+from vessel_tumor.commands.shared import Commands, open_workspace, operator, studies, visit_workspace
 from vessel_tumor.errors import NotFound, Refusal
 from vessel_tumor.tasks import TASKS
 from vessel_tumor.terminal import print_table, printable, tracked
-from vessel_tumor.workspace.locations import default_workspace
-from vessel_tumor.workspace.versions import starters_named
-from vessel_tumor.workspace.workspace import INDEX, Workspace, visiting
+from vessel_tumor.workspace.database import ACCOUNTS, AUDIT, INDEX
+from vessel_tumor.workspace.locations import default_workspace, require_safe_place
+from vessel_tumor.workspace.workspace import Workspace
 
 if TYPE_CHECKING:
     from vessel_tumor.workflows.patients import Patient
     from vessel_tumor.workspace.bundles import Manifest
+    from vessel_tumor.workspace.repair import Repaired
 
 MOST_LISTED = 12
 CONFIRMATION = "delete"
+# What an admin must know when these tables have lost rows.
+LOSSES = {
+    "label_info": "Labels may have lost their author and verdict, so a flagged one may count again: review them.",
+    "label_history": "Earlier versions of labels may no longer be listed. Their files stay in history/.",
+    "served": "Another model version may be served now: check with `vessel-tumor models`.",
+    "holdouts": "Training may hold out other data than before.",
+    "series_choices": "Choices of DICOM series may be lost: make them again.",
+    "deleted": "Scans of deleted patients may be read again: delete those patients again.",
+    "accounts": "Accounts may be lost: add them again. The server stays shut meanwhile.",
+    "entries": "The audit trail has lost entries.",
+}
 
 
 def _say(*lines: str) -> None:
@@ -30,7 +42,7 @@ def export(args: argparse.Namespace) -> int:
     from vessel_tumor.workflows.inputs import stated_order
     from vessel_tumor.workflows.nnunet import RECORD, export_dataset
 
-    with visiting(args.studies, args.workspace) as workspace:
+    with visit_workspace(args) as workspace:
         workspace.catch_up()
         done = export_dataset(
             workspace,
@@ -61,12 +73,18 @@ def _scans_in(manifest: "Manifest") -> str:
     return "Your own scans are NOT in it, only uploaded ones. `backup --scans` includes them."
 
 
+def _existing_workspace(args: argparse.Namespace) -> Path:
+    folder: Path = args.workspace or default_workspace(args.studies)
+    if not any((folder / name).exists() for name in (INDEX, AUDIT, "history")):
+        raise NotFound(f"There is no workspace at {folder}. If the server's lies elsewhere, give --workspace.")
+    return folder
+
+
 def backup(args: argparse.Namespace) -> int:
     from vessel_tumor.workspace.backup import back_up
 
-    if not ((folder := args.workspace or default_workspace(args.studies)) / INDEX).exists():
-        raise NotFound(f"There is no workspace at {folder}. If the server's lies elsewhere, give --workspace.")
-    workspace = Workspace(args.studies, args.workspace)
+    _existing_workspace(args)
+    workspace = open_workspace(args)
     manifest = back_up(workspace, args.output, scans=args.scans)
     workspace.audit.record(operator(), "backed up", "", str(args.output))
     size = args.output.stat().st_size / 1e6
@@ -77,20 +95,52 @@ def backup(args: argparse.Namespace) -> int:
 def restore(args: argparse.Namespace) -> int:
     from vessel_tumor.workspace import restore as restoring
 
-    manifest, kept = restoring.restore(args.backup, args.studies, args.workspace)
-    workspace = Workspace(args.studies, args.workspace)
+    manifest, kept, repaired = restoring.restore(args.backup, args.studies, args.workspace, repair=args.repair)
+    workspace = open_workspace(args)
     workspace.audit.record(operator(), "restored", "", f"the backup of {manifest.created}")
     _say(
         *(f"Kept {file}, which the backup lacks or has otherwise." for file in kept),
         f"The backup of {manifest.created} is restored. {_scans_in(manifest)}",
         "Patients who were deleted since then are back: delete them again.",
     )
-    if accounts := workspace.accounts.all():
-        _say(
-            "Every login and personal address is revoked. These accounts have their passwords and roles of that time: "
-            + ", ".join(f"{account.name} ({account.role.name.lower()})" for account in accounts)
-        )
+    _report_repairs(workspace, repaired)
+    _report_locked(workspace)
     return 0
+
+
+def repair(args: argparse.Namespace) -> int:
+    from vessel_tumor.workspace import repair as repairing
+
+    require_safe_place(args.studies, args.workspace, creating=False)
+    if not (repaired := repairing.repair(_existing_workspace(args))):
+        print("The index, the accounts and the audit trail are sound. Nothing was changed.")
+        return 0
+    workspace = open_workspace(args)
+    _report_repairs(workspace, repaired)
+    if any(one.name == ACCOUNTS for one in repaired):
+        _report_locked(workspace)
+    return 0
+
+
+def _report_repairs(workspace: Workspace, repaired: "list[Repaired]") -> None:
+    for name, copy, incomplete in repaired:
+        workspace.audit.record(operator(), "repaired", "", name)
+        tables = f"These tables could not be read in full: {', '.join(incomplete)}."
+        _say(f"{name} is rebuilt. {tables if incomplete else 'Every table was read to its end.'}")
+        for table in sorted(LOSSES.keys() & incomplete):
+            print(LOSSES[table])
+        if copy:
+            _say(f"The damaged file is kept as {workspace.folder / copy}. Delete it once you need it no more.")
+
+
+def _report_locked(workspace: Workspace) -> None:
+    if accounts := workspace.accounts.locked():
+        _say(
+            "Every login and personal address is revoked, and these accounts are locked: "
+            + ", ".join(f"{account.name} ({account.role})" for account in accounts),
+            "Open those that should still exist with `vessel-tumor users unlock STUDIES NAME`, "
+            "or with `users password` if the password has changed since.",
+        )
 
 
 def _listed(heading: str, files: list[Path]) -> None:
@@ -148,7 +198,7 @@ def delete(args: argparse.Namespace) -> int:
     from vessel_tumor.workflows import deletion
     from vessel_tumor.workflows.patients import patient_of
 
-    workspace = Workspace(args.studies, args.workspace, starters_named(args.starters))
+    workspace = open_workspace(args)
     if args.readmit:
         return _readmit(workspace, args.cases)
     workspace.catch_up()
@@ -181,7 +231,11 @@ def register(commands: Commands) -> None:
 
     command = commands.add_parser("restore", parents=[studies], help="make a workspace from a backup")
     command.add_argument("backup", type=Path, metavar="FILE")
+    command.add_argument("--repair", action="store_true", help="keep what can be read of a damaged database in it")
     command.set_defaults(run=restore)
+
+    command = commands.add_parser("repair", parents=[studies], help="rebuild a damaged index, accounts or audit trail")
+    command.set_defaults(run=repair)
 
     command = commands.add_parser("delete", parents=[studies], help="delete a patient, with all labels and caches")
     command.add_argument("cases", nargs="+", metavar="CASE")

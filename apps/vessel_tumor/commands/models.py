@@ -5,20 +5,20 @@ from pathlib import Path
 
 from vessel_tumor.commands.shared import (
     Commands,
+    open_workspace,
     operator,
     studies,
+    visit_workspace,
 )
 from vessel_tumor.errors import Refusal
 from vessel_tumor.tasks import TASKS
 from vessel_tumor.terminal import print_table, printable
-from vessel_tumor.workspace.versions import starters_named
-from vessel_tumor.workspace.workspace import Workspace, visiting
 
 
 def _export(args: argparse.Namespace) -> int:
     from vessel_tumor.workflows.model_file import export_model
 
-    with visiting(args.studies, args.workspace, starters_named(args.starters)) as workspace:
+    with visit_workspace(args) as workspace:
         version = workspace.versions.get(TASKS[args.model], args.version or "served")
         export_model(version, args.export)
         workspace.audit.record(operator(), "exported model", args.model, version.id)
@@ -31,7 +31,7 @@ def _export(args: argparse.Namespace) -> int:
 def _import(args: argparse.Namespace) -> int:
     from vessel_tumor.workflows.model_file import import_model
 
-    workspace = Workspace(args.studies, args.workspace, starters_named(args.starters))
+    workspace = open_workspace(args)
     version, is_new, notes = import_model(workspace, args.imported, TASKS.get(args.model))
     task = version.card.task
     workspace.audit.record(operator(), "imported model", task, version.id)
@@ -48,7 +48,7 @@ def models(args: argparse.Namespace) -> int:
         raise Refusal("--version goes with --export.")
     if args.export or args.imported:
         return _export(args) if args.export else _import(args)
-    with visiting(args.studies, args.workspace, starters_named(args.starters)) as workspace:
+    with visit_workspace(args) as workspace:
         versions = workspace.versions
         if args.rollback:
             workspace.audit.record(operator(), "rolled back", args.model, versions.roll_back(TASKS[args.model]).id)

@@ -2,14 +2,15 @@
 
 import argparse
 import os
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TypeAlias
 
 from vessel_tumor.errors import Refusal
 from vessel_tumor.tasks import TASKS
-from vessel_tumor.workspace.locations import Location, location_of
+from vessel_tumor.workspace.locations import Location, location_of, require_safe_place
 from vessel_tumor.workspace.versions import Version, starters_named
-from vessel_tumor.workspace.workspace import workspace_near
+from vessel_tumor.workspace.workspace import Workspace, visiting, workspace_near
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
@@ -31,6 +32,18 @@ processes.add_argument("--processes", type=int, default=1, help="share the work 
 def operator() -> str:
     """Who runs the command, for the audit trail. No account's name holds a colon."""
     return f"shell:{os.environ.get('SUDO_USER') or os.environ.get('USER') or os.getuid()}"
+
+
+def open_workspace(args: argparse.Namespace) -> Workspace:
+    """The workspace that a command names, which is made if there is none."""
+    require_safe_place(args.studies, args.workspace)
+    return Workspace(args.studies, args.workspace, starters_named(args.starters))
+
+
+def visit_workspace(args: argparse.Namespace) -> AbstractContextManager[Workspace]:
+    """The workspace that a command names or, if there is none, a passing one."""
+    require_safe_place(args.studies, args.workspace, creating=False)
+    return visiting(args.studies, args.workspace, starters_named(args.starters))
 
 
 def chosen_version(args: argparse.Namespace, near: Location) -> Version:

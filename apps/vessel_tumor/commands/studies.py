@@ -5,12 +5,12 @@ import json
 
 from vessel_tumor.commands.shared import (
     Commands,
+    open_workspace,
     studies,
+    visit_workspace,
 )
 from vessel_tumor.terminal import print_table, printable, tracked
 from vessel_tumor.workspace.cases import Source
-from vessel_tumor.workspace.versions import starters_named
-from vessel_tumor.workspace.workspace import Workspace, visiting
 
 
 def _sequence_text(name: str, source: Source) -> str:
@@ -20,7 +20,7 @@ def _sequence_text(name: str, source: Source) -> str:
 def check(args: argparse.Namespace) -> int:
     from vessel_tumor.workflows.check import check_case, skipped_files
 
-    with visiting(args.studies, args.workspace) as workspace:
+    with visit_workspace(args) as workspace:
         workspace.catch_up()
         cases = list(workspace.studies.catalog.cases.values())
         findings = [check_case(workspace, case) for case in tracked(cases, len(cases), "Reading")]
@@ -46,7 +46,7 @@ def check(args: argparse.Namespace) -> int:
 def choose(args: argparse.Namespace) -> int:
     from vessel_tumor.workspace.dicom_cases import cases_of
 
-    study = Workspace(args.studies, args.workspace).studies.choose_series(args.case, args.series)
+    study = open_workspace(args).studies.choose_series(args.case, args.series)
     cases = cases_of(study)
     used = {source.series for case in cases for source in case.sequences.values()}
     rows = [
@@ -61,7 +61,7 @@ def choose(args: argparse.Namespace) -> int:
 def show_team(args: argparse.Namespace) -> int:
     from vessel_tumor.workflows.overview import overview
 
-    with visiting(args.studies, args.workspace, starters_named(args.starters)) as workspace:
+    with visit_workspace(args) as workspace:
         parts = overview(workspace)
     if args.json:
         print(json.dumps(parts))

@@ -8,6 +8,7 @@ from pathlib import Path
 from vessel_tumor.commands.shared import (
     Commands,
     chosen_version,
+    open_workspace,
     predicting,
     processes,
     relaunched,
@@ -18,13 +19,14 @@ from vessel_tumor.errors import Conflict, Refusal
 from vessel_tumor.tasks import TASKS
 from vessel_tumor.terminal import ProgressBar, printable, tracked
 from vessel_tumor.workflows.options import TrainOptions
+from vessel_tumor.workspace.locations import require_safe_place
 from vessel_tumor.workspace.runs import Run
 from vessel_tumor.workspace.versions import starters_named
 from vessel_tumor.workspace.workspace import Workspace, visiting
 
 
 def _current_workspace(args: argparse.Namespace) -> Workspace:
-    workspace = Workspace(args.studies, args.workspace, starters_named(args.starters))
+    workspace = open_workspace(args)
     workspace.catch_up()
     return workspace
 
@@ -88,9 +90,9 @@ def evaluate(args: argparse.Namespace) -> int:
         raise Refusal("--folds trains its own models, so it takes neither --version nor --models-from.")
     version = chosen_version(args, args.studies) if args.folds is None else None
     notes: dict[str, list[str]] = {}
-    with visiting(
-        args.studies, None if args.models_from else args.workspace, starters_named(args.starters)
-    ) as workspace:
+    folder = None if args.models_from else args.workspace
+    require_safe_place(args.studies, folder, creating=False)
+    with visiting(args.studies, folder, starters_named(args.starters)) as workspace:
         workspace.catch_up()
         if not (cases := labelled_cases(workspace, task)):
             raise Conflict(f"There is no labelled {task.name} case to score.")

@@ -7,12 +7,11 @@ import sys
 from collections.abc import Callable
 from datetime import UTC, date, datetime
 
-from vessel_tumor.commands.shared import Commands, operator, studies
+from vessel_tumor.commands.shared import Commands, open_workspace, operator, studies, visit_workspace
 from vessel_tumor.errors import NotFound, Refusal
 from vessel_tumor.terminal import print_table
 from vessel_tumor.workspace.audit import Entry
 from vessel_tumor.workspace.roles import Role
-from vessel_tumor.workspace.workspace import Workspace, visiting
 
 ROLES = {str(role): role for role in Role}
 
@@ -28,9 +27,10 @@ def _new_password() -> str:
 
 
 def list_accounts(args: argparse.Namespace) -> int:
-    with visiting(args.studies, args.workspace) as workspace:
+    with visit_workspace(args) as workspace:
         accounts, tokens = workspace.accounts.all(), workspace.accounts.tokens()
-    rows: list[list[object]] = [["name", "role", "logins", "personal tokens"]]
+        locked = workspace.accounts.locked()
+    rows: list[list[object]] = [["name", "role", "logins", "personal tokens", "state"]]
     for account in accounts:
         own = [token for token in tokens if token.account == account]
         personal = [
@@ -38,13 +38,14 @@ def list_accounts(args: argparse.Namespace) -> int:
             for token in own
             if token.kind != "login"
         ]
-        rows.append([account.name, account.role, len(own) - len(personal), ", ".join(personal)])
+        state = "locked" if account in locked else "open"
+        rows.append([account.name, account.role, len(own) - len(personal), ", ".join(personal), state])
     print_table(rows)
     return 0
 
 
 def add(args: argparse.Namespace) -> int:
-    workspace = Workspace(args.studies, args.workspace)
+    workspace = open_workspace(args)
     account = workspace.accounts.add(args.name, ROLES[args.role], _new_password())
     workspace.audit.record(operator(), "added account", account.name, args.role)
     print(f"Added {account.name} as {account.role}. Everyone must sign in to the server of {workspace.folder}.")
@@ -52,7 +53,7 @@ def add(args: argparse.Namespace) -> int:
 
 
 def set_role(args: argparse.Namespace) -> int:
-    with visiting(args.studies, args.workspace) as workspace:
+    with visit_workspace(args) as workspace:
         account = workspace.accounts.get(args.name)
         workspace.accounts.set_role(account, ROLES[args.role])
         workspace.audit.record(operator(), "changed role", account.name, args.role)
@@ -61,7 +62,7 @@ def set_role(args: argparse.Namespace) -> int:
 
 
 def set_password(args: argparse.Namespace) -> int:
-    with visiting(args.studies, args.workspace) as workspace:
+    with visit_workspace(args) as workspace:
         account = workspace.accounts.get(args.name)
         workspace.accounts.set_password(account, _new_password())
         workspace.audit.record(operator(), "changed password", account.name)
@@ -69,8 +70,17 @@ def set_password(args: argparse.Namespace) -> int:
     return 0
 
 
+def unlock(args: argparse.Namespace) -> int:
+    with visit_workspace(args) as workspace:
+        account = workspace.accounts.get(args.name)
+        workspace.accounts.unlock(account)
+        workspace.audit.record(operator(), "unlocked account", account.name)
+    print(f"{account.name} may sign in again as {account.role}, with the password that they had.")
+    return 0
+
+
 def remove(args: argparse.Namespace) -> int:
-    with visiting(args.studies, args.workspace) as workspace:
+    with visit_workspace(args) as workspace:
         account = workspace.accounts.get(args.name)
         workspace.accounts.remove(account)
         workspace.audit.record(operator(), "removed account", account.name)
@@ -79,7 +89,7 @@ def remove(args: argparse.Namespace) -> int:
 
 
 def token(args: argparse.Namespace) -> int:
-    with visiting(args.studies, args.workspace) as workspace:
+    with visit_workspace(args) as workspace:
         account = workspace.accounts.get(args.name)
         secret = workspace.accounts.new_token(account, "address" if args.url else "personal", args.days)
         workspace.audit.record(operator(), "made token", account.name)
@@ -88,7 +98,7 @@ def token(args: argparse.Namespace) -> int:
 
 
 def revoke(args: argparse.Namespace) -> int:
-    with visiting(args.studies, args.workspace) as workspace:
+    with visit_workspace(args) as workspace:
         account = workspace.accounts.get(args.name)
         tokens = [one for one in workspace.accounts.tokens() if one.account == account and args.id in (None, one.id)]
         if args.id is not None and not tokens:
@@ -100,7 +110,7 @@ def revoke(args: argparse.Namespace) -> int:
 
 
 def audit(args: argparse.Namespace) -> int:
-    with visiting(args.studies, args.workspace) as workspace:
+    with visit_workspace(args) as workspace:
         account = workspace.accounts.find(args.user)
         entries = workspace.audit.latest(
             args.last, account.name if account else args.user, args.subject, str(args.since or "")
@@ -126,6 +136,7 @@ def register(commands: Commands) -> None:
     command.add_argument("--role", required=True, choices=ROLES)
     action("role", set_role, "change an account's role").add_argument("--role", required=True, choices=ROLES)
     action("password", set_password, "set a new password, and revoke the account's tokens")
+    action("unlock", unlock, "open an account that a restore or a repair has locked")
     action("remove", remove, "remove an account")
     command = action("token", token, "print a new personal token")
     command.add_argument("--url", metavar="SERVER", help="print it as a personal address of this server, for Slicer")

@@ -16,6 +16,8 @@ WINDOW_SECONDS = 15 * 60
 # Wrong guesses in a window. One machine alone cannot lock a person out of the others.
 MOST_AT_A_NAME_FROM_AN_ADDRESS, MOST_AT_A_NAME, MOST_FROM_AN_ADDRESS = 5, 25, 50
 MOST_REMEMBERED = 100_000
+WRONG = "The name or the password is wrong."
+WRONG_OR_LOCKED = f"{WRONG} Or the account is locked, as after a restore, until an admin opens it."
 
 
 class Logins:
@@ -47,4 +49,4 @@ class Logins:
         # An unknown name may be a password typed in the wrong field.
         known = accounts.find(name)
         self._workspace.audit.record(known.name if known else "unknown:", "signed in", outcome=REFUSED, address=address)
-        raise NotSignedIn("The name or the password is wrong.")
+        raise NotSignedIn(WRONG_OR_LOCKED if accounts.locked() else WRONG)

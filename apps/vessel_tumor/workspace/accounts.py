@@ -21,11 +21,12 @@ from vessel_tumor.workspace.roles import Role
 
 FORMATS = (
     (
-        # A removed account keeps its row, without a password: the server must not fall open when the last one goes.
+        # A removed account keeps its row, without a password, for the spelling that its labels bear.
         "CREATE TABLE accounts (key TEXT PRIMARY KEY, name TEXT NOT NULL, role TEXT NOT NULL, password TEXT)",
         "CREATE TABLE tokens (id INTEGER PRIMARY KEY AUTOINCREMENT, digest TEXT UNIQUE, account TEXT, kind TEXT, "
         "expires REAL)",
     ),
+    ("ALTER TABLE accounts ADD COLUMN locked INTEGER NOT NULL DEFAULT 0",),
 )
 # An `address` is a personal token that was made to be part of the server's address.
 Kind = Literal["login", "personal", "address"]
@@ -99,7 +100,8 @@ class Accounts:
             return
         state = (found.st_mtime_ns, found.st_size, time.monotonic() // REREAD_SECONDS)
         if state != self._read_for:
-            self._in_use = self._in_use or bool(self._database.read("SELECT 1 FROM accounts LIMIT 1"))
+            # The file is made with the first account, so one that holds none has lost them.
+            self._in_use = True
             query = "SELECT digest, id, name, role, kind, expires FROM tokens JOIN accounts ON account = key"
             self._tokens = {
                 digest: Token(number, Account(name, Role[role]), kind, expires)
@@ -125,6 +127,11 @@ class Accounts:
         query = "SELECT name, role FROM accounts WHERE password IS NOT NULL ORDER BY key"
         return [Account(name, Role[role]) for name, role in self._database.read(query)] if self._path.exists() else []
 
+    def locked(self) -> list[Account]:
+        """The accounts that cannot be used until an admin opens them."""
+        query = "SELECT name, role FROM accounts WHERE password IS NOT NULL AND locked ORDER BY key"
+        return [Account(name, Role[role]) for name, role in self._database.read(query)] if self._path.exists() else []
+
     def find(self, name: str) -> Account | None:
         return next((account for account in self.all() if key_of(account.name) == key_of(name)), None)
 
@@ -142,7 +149,7 @@ class Accounts:
                 f"and is not {' or '.join(SHARED_IDS)}."
             )
         statement = """
-            INSERT INTO accounts VALUES (?, ?, ?, ?)
+            INSERT INTO accounts (key, name, role, password) VALUES (?, ?, ?, ?)
             ON CONFLICT DO UPDATE SET role = excluded.role, password = excluded.password WHERE password IS NULL"""
         hashed = _hashed(password)
         with self._database.writing() as connection:
@@ -154,7 +161,18 @@ class Accounts:
         self._database.write("UPDATE accounts SET role = ? WHERE key = ?", role.name, key_of(account.name))
         self._read_for = ()
 
+    def lock_all(self) -> None:
+        """Lock every account and revoke every token, when it is not known which have been removed or revoked since."""
+        with self._database.writing() as connection:
+            connection.execute("UPDATE accounts SET locked = 1 WHERE password IS NOT NULL")
+            connection.execute("DELETE FROM tokens")
+        self._read_for = ()
+
+    def unlock(self, account: Account) -> None:
+        self._database.write("UPDATE accounts SET locked = 0 WHERE key = ?", key_of(account.name))
+
     def set_password(self, account: Account, password: str) -> None:
+        """Replace the password, which also opens a locked account."""
         self._replace_password(account, _hashed(password))
 
     def remove(self, account: Account) -> None:
@@ -163,14 +181,15 @@ class Accounts:
     def _replace_password(self, account: Account, hashed: str | None) -> None:
         """Whoever knew the old one may have made tokens with it."""
         with self._database.writing() as connection:
-            statement = "UPDATE accounts SET password = ? WHERE key = ? AND password IS NOT NULL"
+            statement = "UPDATE accounts SET password = ?, locked = 0 WHERE key = ? AND password IS NOT NULL"
             connection.execute(statement, (hashed, key_of(account.name)))
             connection.execute("DELETE FROM tokens WHERE account = ?", (key_of(account.name),))
         self._read_for = ()
 
     def verified(self, name: str, password: str) -> Account | None:
-        """Takes as long for an unknown name as for a wrong password."""
-        rows = self._database.read("SELECT name, role, password FROM accounts WHERE key = ?", key_of(name))
+        """The account, if the password opens it. Takes as long for an unknown or locked one as for a wrong password."""
+        query = "SELECT name, role, password FROM accounts WHERE key = ? AND NOT locked"
+        rows = self._database.read(query, key_of(name))
         name, role, hashed = rows[0] if rows else ("", "", None)
         expected = hashed or _nobodys_hash()
         with _hashing, suppress(VerificationError):
@@ -182,6 +201,8 @@ class Accounts:
         """The secret, which cannot be shown again."""
         if not 0 < days <= MOST_PERSONAL_DAYS:
             raise Refusal(f"A token may last up to {MOST_PERSONAL_DAYS} days.")
+        if account in self.locked():
+            raise Conflict(f"The account {account.name!r} is locked. `vessel-tumor users unlock` opens it.")
         secret, seconds = secrets.token_hex(24), LOGIN_SECONDS if kind == "login" else days * 24 * 3600
         with self._database.writing() as connection:
             statement = "INSERT INTO tokens SELECT NULL, ?, key, ?, ? FROM accounts WHERE key = ? AND password NOT NULL"

@@ -9,11 +9,12 @@ from pathlib import Path
 from vessel_tumor.errors import Refusal
 from vessel_tumor.workspace import datasets
 from vessel_tumor.workspace.bundles import Manifest, packing
-from vessel_tumor.workspace.database import LOCK_WAIT_SECONDS
+from vessel_tumor.workspace.database import ACCOUNTS, AUDIT, INDEX, LOCK_WAIT_SECONDS
 from vessel_tumor.workspace.listing import list_files
 from vessel_tumor.workspace.locations import Location
+from vessel_tumor.workspace.repair import check_databases
 from vessel_tumor.workspace.stock import STOCK_INDEX
-from vessel_tumor.workspace.workspace import ACCOUNTS, AUDIT, INDEX, Workspace
+from vessel_tumor.workspace.workspace import Workspace
 
 # The folders of a backup, and the name of studies that are one zip.
 WORKSPACE, STUDIES, ZIP = "workspace", "studies", "studies.zip"
@@ -33,6 +34,7 @@ def back_up(workspace: Workspace, path: Path, *, scans: bool) -> Manifest:
     if scans and kind == "archive":
         raise Refusal("An archive has backups of its own. Its labelled studies are always included: leave out --scans.")
     workspace.require_outside(path)
+    check_databases(workspace.folder)
     about = {"studies": kind, "scans": "included" if scans else "not included"}
     with workspace.no_deletion(), workspace.temporary_folder() as staging, packing(path, "backup", about) as packer:
         _snapshot(workspace, staging)

@@ -1,13 +1,20 @@
-"""The workspace's index. SQLite's write lock also orders changes to the files that it indexes."""
+"""The workspace's index, and checked access to it. SQLite's write lock also orders changes to the files it indexes."""
 
 import sqlite3
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from datetime import UTC, datetime
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from vessel_tumor.errors import Refusal
+from filelock import FileLock
+
+from vessel_tumor.errors import DamagedDatabase, Refusal
+from vessel_tumor.workspace.files import replacing
+
+INDEX, ACCOUNTS, AUDIT = "index.sqlite", "accounts.sqlite", "audit.sqlite"
+Formats = tuple[tuple[str, ...], ...]
 
 # What each format changes in the one before.
 FORMAT_1 = (
@@ -51,40 +58,119 @@ FORMAT_4 = ("CREATE TABLE deleted (digest TEXT PRIMARY KEY, at REAL NOT NULL, se
 FORMAT_5 = ("CREATE TABLE moves (folder TEXT NOT NULL, move TEXT NOT NULL)",)
 FORMATS = (FORMAT_1, FORMAT_2, FORMAT_3, FORMAT_4, FORMAT_5)
 LOCK_WAIT_SECONDS = 60
+# A workspace with any of these has had an index.
+SIGNS_OF_USE = ("history/*", AUDIT)
+# What SQLite reports of a damaged file. A table that is gone is a plain error, and text that is not UTF-8 has no code.
+DAMAGE_CODES = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
 
 
 def now(precision: str = "seconds") -> str:
     return datetime.now(UTC).isoformat(timespec=precision)
 
 
+def _apply(connection: sqlite3.Connection, formats: Formats, found: int) -> None:
+    for statements in formats[found:]:
+        for statement in statements:
+            connection.execute(statement)
+        connection.execute(f"PRAGMA user_version = {len(formats)}")
+
+
+def _columns(connection: sqlite3.Connection) -> set[tuple[str, str]]:
+    query = "SELECT entry.name, field.name FROM sqlite_schema AS entry, pragma_table_info(entry.name) AS field"
+    return {*connection.execute(query)}
+
+
+@cache
+def _expected_columns(formats: Formats) -> set[tuple[str, str]]:
+    with closing(sqlite3.connect(":memory:")) as connection:
+        _apply(connection, formats, 0)
+        return _columns(connection)
+
+
+def _suggests_damage(error: Exception) -> bool:
+    return getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR) & 0xFF in DAMAGE_CODES
+
+
 class Database:
-    def __init__(self, path: Path, formats: Sequence[Sequence[str]] = FORMATS, mode: int = 0o644) -> None:
-        self._path = path
-        # Never opened if it exists: closing any descriptor of a database drops this process's locks on it.
-        with suppress(FileExistsError):
-            path.touch(mode, exist_ok=False)
-        with self.writing() as connection:
-            (found,) = connection.execute("PRAGMA user_version").fetchone()
-            if found > len(formats):
-                raise Refusal(f"This workspace has format {found}, from a newer vessel-tumor. Upgrade to open it.")
-            for statements in formats[found:]:
-                for statement in statements:
-                    connection.execute(statement)
-                connection.execute(f"PRAGMA user_version = {len(formats)}")
+    """An SQLite file, which is checked in full when it is opened. Damage raises `DamagedDatabase`, then or later."""
+
+    def __init__(self, path: Path, formats: Formats = FORMATS, mode: int = 0o644) -> None:
+        self._path, self._formats = path, formats
+        if not path.exists():
+            self._create(mode)
+        if self._checked_format() < len(formats):
+            with self.writing() as connection:
+                # Another process may have upgraded it meanwhile.
+                (found,) = connection.execute("PRAGMA user_version").fetchone()
+                _apply(connection, formats, found)
+
+    def _create(self, mode: int) -> None:
+        """The file appears with its tables or not at all, so one without them has been emptied."""
+        path = self._path
+        with FileLock(path.with_name("creation.lock")):
+            if path.exists():
+                return
+            if path.name == INDEX and any(any(path.parent.glob(sign)) for sign in SIGNS_OF_USE):
+                raise self._damaged("is missing")
+            with replacing(path) as partial:
+                partial.touch(mode)
+                with closing(sqlite3.connect(partial, isolation_level=None)) as connection:
+                    connection.execute("BEGIN")
+                    _apply(connection, self._formats, 0)
+                    connection.commit()
+
+    def _checked_format(self) -> int:
+        """Read the whole file, and return the number of its format."""
+        if not self._path.exists():
+            raise self._damaged("is missing")
+        try:
+            with self._connect() as connection:
+                connection.execute("BEGIN")
+                (verdict,) = connection.execute("PRAGMA integrity_check(1)").fetchone()
+                (found,) = connection.execute("PRAGMA user_version").fetchone()
+                columns = _columns(connection)
+        except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
+            if _suggests_damage(error):
+                raise self._damaged("is damaged") from None
+            raise
+        if found > len(self._formats):
+            raise Refusal(f"This workspace has format {found}, from a newer vessel-tumor. Upgrade to open it.")
+        if not columns:
+            raise self._damaged("is damaged: it has been emptied")
+        if verdict != "ok" or found < 1 or not _expected_columns(self._formats[:found]) <= columns:
+            raise self._damaged("is damaged")
+        return int(found)
+
+    def _damaged(self, how: str) -> DamagedDatabase:
+        damage = DamagedDatabase(self._path.name, how)
+        damage.add_note(f"The workspace is {self._path.parent}.")
+        return damage
 
     def _connect(self) -> closing[sqlite3.Connection]:
-        return closing(sqlite3.connect(self._path, timeout=LOCK_WAIT_SECONDS, isolation_level=None))
+        # This mode makes no empty file in place of one that has gone.
+        address = f"{self._path.absolute().as_uri()}?mode=rw"
+        return closing(sqlite3.connect(address, timeout=LOCK_WAIT_SECONDS, isolation_level=None, uri=True))
+
+    @contextmanager
+    def _connected(self) -> Iterator[sqlite3.Connection]:
+        try:
+            with self._connect() as connection:
+                yield connection
+        except sqlite3.DatabaseError as error:
+            if _suggests_damage(error) or not self._path.exists():
+                self._checked_format()
+            raise
 
     @contextmanager
     def writing(self) -> Iterator[sqlite3.Connection]:
         """One writer at a time, across threads and processes. An error undoes the transaction."""
-        with self._connect() as connection:
+        with self._connected() as connection:
             connection.execute("BEGIN IMMEDIATE")
             yield connection
             connection.commit()
 
     def read(self, query: str, *values: object) -> list[Any]:
-        with self._connect() as connection:
+        with self._connected() as connection:
             return connection.execute(query, values).fetchall()
 
     def write(self, statement: str, *values: object) -> None:

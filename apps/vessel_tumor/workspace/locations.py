@@ -1,15 +1,21 @@
 """Where studies come from, and where their workspace lies unless the admin moves it."""
 
 import hashlib
+import logging
 import re
+import shlex
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from vessel_tumor.errors import NotFound, Refusal
+from vessel_tumor.errors import Conflict, NotFound, Refusal
+from vessel_tumor.workspace.database import INDEX
 from vessel_tumor.workspace.listing import WORKSPACE_NAME
+from vessel_tumor.workspace.mounts import network_type
 
+logger = logging.getLogger(__name__)
 # A folder, a zip of DICOM, or a DICOMweb archive's address.
 Location = Path | str
+NETWORK_RISK = "where its locks may not hold, and two machines that use it can damage it"
 
 
 def location_of(text: str) -> Location:
@@ -31,7 +37,9 @@ def require_usable(studies: Location) -> None:
 
 def default_workspace(studies: Location) -> Path:
     if isinstance(studies, Path):
-        return studies.with_name(studies.name + WORKSPACE_NAME) if studies.is_file() else studies / WORKSPACE_NAME
+        # A zip that is being restored is not there yet.
+        zipped = studies.is_file() or (studies.suffix.lower() == ".zip" and not studies.exists())
+        return studies.with_name(studies.name + WORKSPACE_NAME) if zipped else studies / WORKSPACE_NAME
     from platformdirs import user_data_path
 
     address = urlsplit(studies)
@@ -39,3 +47,29 @@ def default_workspace(studies: Location) -> Path:
     place = address.netloc.lower() + address.path
     host = re.sub(r"[^\w.-]", "_", address.netloc.lower())
     return user_data_path("vessel-tumor") / "archives" / f"{host}-{hashlib.sha256(place.encode()).hexdigest()[:8]}"
+
+
+def require_safe_place(studies: Location, folder: Path | None, *, creating: bool = True) -> None:
+    """Refuse a workspace on a network file system unless the admin named it as `folder`.
+
+    Also refuse to begin a second one in place of moving it. A caller that is not `creating` one needs none.
+    """
+    usual = default_workspace(studies.resolve() if isinstance(studies, Path) else studies)
+    if kind := network_type(usual):
+        in_use = (usual / INDEX).exists()
+        keep = f"give --workspace {shlex.quote(str(usual))}"
+        launcher = "The launcher takes it as --conf workspace FOLDER."
+        if in_use and not (folder and (folder / INDEX).exists()):
+            raise Conflict(
+                f"The workspace {usual} lies on a network file system ({kind}), {NETWORK_RISK}. "
+                "Stop the server, move that folder to a local disk, and give its new path as --workspace. "
+                f"Or, if only this machine ever opens it, {keep}. {launcher}"
+            )
+        if creating and not folder:
+            raise Refusal(
+                f"The workspace would lie on a network file system ({kind}), {NETWORK_RISK}. "
+                "Give every command a folder on a local disk as --workspace. "
+                f"Or, if only this machine will ever open it, {keep}. {launcher}"
+            )
+    if folder and (kind := network_type(folder)):
+        logger.warning("The workspace lies on a network file system (%s). Open it from this machine only.", kind)

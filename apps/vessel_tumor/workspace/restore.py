@@ -4,40 +4,40 @@ import filecmp
 import json
 import os
 import shutil
-import sqlite3
 import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from vessel_tumor.errors import Conflict, Refusal
+from vessel_tumor.errors import Conflict, DamagedDatabase, Refusal
 from vessel_tumor.imaging.formats import read_header, split_name
 from vessel_tumor.imaging.names import folded
-from vessel_tumor.workspace import accounts
+from vessel_tumor.workspace.accounts import Accounts
 from vessel_tumor.workspace.backup import STUDIES, WORKSPACE, ZIP, kind_of
 from vessel_tumor.workspace.bundles import PRIVATE, Manifest, opened
-from vessel_tumor.workspace.database import Database, now
+from vessel_tumor.workspace.database import ACCOUNTS, INDEX, Database, now
 from vessel_tumor.workspace.files import UNFINISHED, unfinished
 from vessel_tumor.workspace.label_folder import LabelFolder
-from vessel_tumor.workspace.listing import WORKSPACE_NAME
-from vessel_tumor.workspace.locations import Location, default_workspace, require_usable
-from vessel_tumor.workspace.workspace import ACCOUNTS, INDEX
+from vessel_tumor.workspace.locations import Location, default_workspace, require_safe_place, require_usable
+from vessel_tumor.workspace.repair import Repaired, check_databases, repair_databases
 
 
 class Restored(NamedTuple):
     manifest: Manifest
     # Files of the studies that differ from the backup's, or labels that it lacks, which were left as they are.
     kept: list[Path]
+    repaired: list[Repaired]
 
 
-def restore(file: Path, studies: Location, folder: Path | None = None) -> Restored:
+def restore(file: Path, studies: Location, folder: Path | None = None, *, repair: bool = False) -> Restored:
+    """Make a workspace from a backup. One with a damaged database is refused, unless it is to `repair` that."""
     kind = kind_of(studies)
     if isinstance(studies, str):
         require_usable(studies)
     elif kind == "folder" and studies.is_file():
         raise Refusal(f"{studies} is a file, and no zip.")
-    # The zip may not be there yet.
-    folder = folder or (Path(f"{studies}{WORKSPACE_NAME}") if kind == "zip" else default_workspace(studies))
+    require_safe_place(studies, folder)
+    folder = folder or default_workspace(studies)
     root = studies if isinstance(studies, Path) and kind == "folder" else folder / STUDIES
     if _is_in_use(folder):
         raise Conflict(
@@ -53,11 +53,12 @@ def restore(file: Path, studies: Location, folder: Path | None = None) -> Restor
         _require_fitting(manifest, studies)
         for name in manifest.files:
             bundle.unpack(name, staging / name)
-        try:
-            index = Database(staging / WORKSPACE / INDEX)
-            _revoke_tokens(staging / WORKSPACE / ACCOUNTS)
-        except sqlite3.DatabaseError as error:
-            raise Refusal(f"The backup's index or accounts cannot be opened: {error}.") from None
+        repaired = repair_databases(staging / WORKSPACE) if repair else []
+        _require_sound(staging / WORKSPACE)
+        index = Database(staging / WORKSPACE / INDEX)
+        if (accounts := staging / WORKSPACE / ACCOUNTS).exists():
+            accounts.chmod(PRIVATE)
+            Accounts(accounts).lock_all()
         # Many times quicker than a flush for each file.
         os.sync()
         kept = []
@@ -68,7 +69,7 @@ def restore(file: Path, studies: Location, folder: Path | None = None) -> Restor
         if isinstance(studies, Path) and ZIP in manifest.files and not _place(staging / ZIP, studies):
             kept.append(studies)
         _place_workspace(staging / WORKSPACE, folder, private=kind != "folder")
-    return Restored(manifest, kept)
+    return Restored(manifest, kept, repaired)
 
 
 def _is_in_use(folder: Path) -> bool:
@@ -87,11 +88,14 @@ def _require_fitting(manifest: Manifest, studies: Location) -> None:
             raise Refusal(f"The backup holds {name!r}, which is no part of a workspace.")
 
 
-def _revoke_tokens(file: Path) -> None:
-    """Any of them may have been revoked since."""
-    if file.exists():
-        file.chmod(PRIVATE)
-        Database(file, accounts.FORMATS).write("DELETE FROM tokens")
+def _require_sound(staged: Path) -> None:
+    try:
+        check_databases(staged)
+    except DamagedDatabase as damage:
+        raise Refusal(
+            f"The backup's {damage.name} was damaged or emptied before it was backed up, so nothing was restored. "
+            "Use an earlier backup, or add --repair to keep what can still be read."
+        ) from None
 
 
 def _place(file: Path, target: Path) -> bool:
