@@ -27,4 +27,5 @@ HEALTHCHECK --start-period=5m --timeout=20s \
 # tini passes signals on, and reaps the processes that a stopped training run leaves.
 ENTRYPOINT ["tini", "--", "vessel-tumor"]
 # Until an account exists, the server refuses every request from outside the container.
-CMD ["serve", "/data", "--host", "0.0.0.0"]
+# Then it takes passwords without TLS only from those who ask for 127.0.0.1 or localhost, as the host does.
+CMD ["serve", "/data", "--host", "0.0.0.0", "--plain-http", "localhost"]

@@ -7,7 +7,7 @@ services:
     image: vessel-tumor
     # No registry holds this image, so one of that name would be a stranger's.
     pull_policy: build
-    command: [serve, "http://orthanc:8042/dicom-web", --host, 0.0.0.0]
+    command: [serve, "http://orthanc:8042/dicom-web", --host, 0.0.0.0, --plain-http, localhost]
     environment:
       MONAI_LABEL_DICOMWEB_USERNAME: archive
       MONAI_LABEL_DICOMWEB_PASSWORD: ${ORTHANC_PASSWORD:?put a password in .env, as docs/install.md shows}

@@ -118,9 +118,18 @@ def test_a_route_that_states_no_role_cannot_be_registered():
 
 
 def test_with_accounts_other_machines_and_proxies_are_answered_but_not_other_sites(api, tokens):
-    client = client_of(api, tokens[Role.CLINICIAN], ELSEWHERE, "http://scans.invalid")
+    client = client_of(api, tokens[Role.CLINICIAN], ELSEWHERE, "https://scans.invalid")
     assert client.get("/auth/me", headers={"X-Forwarded-For": "192.0.2.8"}).json()["name"] == "clinician1"
     assert client.get("/auth/me", headers={"Origin": "http://scans.invalid:81"}).status_code == 403
+
+
+def test_no_route_but_health_answers_another_machine_over_plain_http_unless_the_admin_asked(api, workspace, tokens):
+    client = client_of(api, tokens[Role.ADMIN], ELSEWHERE, "http://scans.invalid")
+    answered = {path for method, path in registered(api) if client.request(method, filled(path)).status_code != 403}
+    assert answered == {"/health"}
+    assert "--plain-http on" in sign_in(client).json()["detail"]
+    asked = create_api(Service(workspace, ServerOptions.parse({"plain_http": "on"})), dict)
+    assert sign_in(client_of(asked, "", ELSEWHERE, "http://scans.invalid")).status_code == 303
 
 
 def test_the_server_stays_shut_when_the_last_account_or_their_file_goes(api, workspace, tokens):
@@ -220,7 +229,7 @@ def test_nothing_is_shown_or_changed_while_the_audit_trail_cannot_be_written(api
 
     save_vessels(workspace.root, "angio1", 1, shape=(16, 16, 16))
     headers = {"Authorization": f"Bearer {tokens[Role.ADMIN]}"}
-    client = TestClient(api, "http://localhost", headers=headers, raise_server_exceptions=False)
+    client = TestClient(api, "http://localhost", headers=headers)
     monkeypatch.setattr(workspace.audit, "record", full)
     assert client.get("/datastore/image?image=angio1").status_code == 507
     assert client.put("/datastore/image/info?image=angio1", data={"info": '{"a": 1}'}).status_code == 507

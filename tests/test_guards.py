@@ -8,10 +8,17 @@ from vessel_tumor.server.callers import Callers
 from vessel_tumor.server.guards import LARGEST_OTHER_BODY, Guard, objection
 
 
-def scope(client="127.0.0.1", server="127.0.0.1", http_version="1.1", **headers):
+def scope(client="127.0.0.1", server="127.0.0.1", http_version="1.1", scheme="http", **headers):
     headers = {"host": "localhost:8000"} | headers
     encoded = [(name.replace("_", "-").encode(), value.encode()) for name, value in headers.items()]
-    return {"client": (client, 1), "server": (server, 8000), "http_version": http_version, "headers": encoded}
+    return {
+        "client": (client, 1),
+        "server": (server, 8000),
+        "http_version": http_version,
+        "headers": encoded,
+        "scheme": scheme,
+        "path": "/auth/token",
+    }
 
 
 @pytest.mark.parametrize(
@@ -45,6 +52,28 @@ def test_programs_on_this_machine_are_answered(request_):
 )
 def test_others_are_told_why_not(request_, cause):
     assert cause in objection(request_, accounts=False)
+
+
+BRIDGE = {"client": "172.17.0.1", "server": "172.17.0.2"}
+
+
+@pytest.mark.parametrize(
+    ("request_", "plain_http", "answered"),
+    [
+        (scope(), False, True),
+        (scope(client="192.0.2.7", scheme="https"), False, True),
+        (scope(client="192.0.2.7"), False, False),
+        (scope(client="192.0.2.7"), True, True),
+        (scope(client="192.0.2.7", x_forwarded_proto="https"), False, False),
+        (scope(client="unknown", x_forwarded_for="unknown"), False, False),
+        (scope(x_forwarded_proto="http"), False, False),
+        (scope(**BRIDGE, host="127.0.0.1:8000"), "localhost", True),
+        (scope(**BRIDGE, host="scans.invalid:8000"), "localhost", False),
+        (scope(**BRIDGE, host="127.0.0.1:8000", x_forwarded_for="192.0.2.7"), "localhost", False),
+    ],
+)
+def test_passwords_cross_a_network_only_under_tls(request_, plain_http, answered):
+    assert (objection(request_, accounts=True, plain_http=plain_http) is None) == answered
 
 
 @pytest.mark.parametrize("declared", [True, False])

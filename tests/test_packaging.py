@@ -20,6 +20,8 @@ from packaging.utils import canonicalize_name
 from dicom_support import save_dicom_tumor
 from orthanc import Orthanc
 from vessel_tumor.cli import _parser
+from vessel_tumor.server.guards import objection
+from vessel_tumor.workflows.options import ServerOptions
 from vessel_tumor.workspace.workspace import Workspace
 
 REPOSITORY = Path(__file__).resolve().parents[1]
@@ -100,6 +102,15 @@ def test_the_image_serves_its_volume_on_the_port_that_it_checks():
     args = _parser().parse_args(json.loads(re.search(r"^CMD (.*)", DOCKERFILE, re.MULTILINE)[1]))
     assert f"\nVOLUME {args.studies}\n" in DOCKERFILE
     assert f"http://127.0.0.1:{args.port}/health" in DOCKERFILE
+
+
+def test_the_host_of_a_container_may_sign_in_without_tls_and_no_other_machine():
+    in_image = json.loads(re.search(r"^CMD (.*)", DOCKERFILE, re.MULTILINE)[1])
+    for command in (in_image, yaml.safe_load(COMPOSE)["services"]["server"]["command"]):
+        options = ServerOptions.parse({"plain_http": _parser().parse_args(command).plain_http})
+        for host, answered in ((b"127.0.0.1:8000", True), (b"scans.invalid:8000", False)):
+            scope = {"client": ("172.17.0.1", 1), "scheme": "http", "path": "/auth/login", "headers": [(b"host", host)]}
+            assert (objection(scope, accounts=True, plain_http=options.plain_http) is None) == answered
 
 
 def test_composes_orthanc_admits_only_the_server_which_keeps_its_state_on_the_volume(

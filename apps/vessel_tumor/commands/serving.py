@@ -39,6 +39,9 @@ def register(commands: Commands) -> None:
     command.add_argument("--train-minutes", help="the budget of such a run (default: 10)")
     command.add_argument("--reserve-minutes", help="how long a case stays its annotator's (default: 240)")
     command.add_argument("--draft-ahead", metavar="on|off", help="score and draft in the background (default: on)")
+    command.add_argument(
+        "--plain-http", metavar="on|off|localhost", help="let other machines sign in without TLS (default: off)"
+    )
     command.set_defaults(run=serve)
 
     command = commands.add_parser("demo", help="generate small studies to try the app on")

@@ -11,6 +11,7 @@ from starlette.exceptions import HTTPException
 
 from vessel_tumor import __version__
 from vessel_tumor.errors import ArchiveFault, Busy, Conflict, Forbidden, NotFound, NotSignedIn, Refusal, TooLarge
+from vessel_tumor.server.faults import FaultBarrier, fault_response
 from vessel_tumor.server.guards import Guard
 from vessel_tumor.server.routes import (
     auth,
@@ -28,8 +29,7 @@ from vessel_tumor.server.routes import (
 )
 from vessel_tumor.server.service import Service
 from vessel_tumor.server.summary import Summary
-from vessel_tumor.workflows.retrain import failure_reason
-from vessel_tumor.workspace.files import FULL_DISK, disk_is_full
+from vessel_tumor.workspace.files import disk_is_full
 
 STATUS = {
     NotSignedIn: 401,
@@ -50,7 +50,8 @@ async def _refused(request: Request, error: Exception) -> Response:
     if signed_out and auth.opens_a_page(request):
         return auth.to_login(request)
     detail = str(error).encode(errors="replace").decode()
-    return JSONResponse({"detail": detail}, STATUS[type(error)], {"WWW-Authenticate": "Bearer"} if signed_out else None)
+    status = next(STATUS[kind] for kind in type(error).__mro__ if kind in STATUS)
+    return JSONResponse({"detail": detail}, status, {"WWW-Authenticate": "Bearer"} if signed_out else None)
 
 
 async def _malformed(request: Request, error: Exception) -> Response:
@@ -59,27 +60,21 @@ async def _malformed(request: Request, error: Exception) -> Response:
     return await _refused(request, Refusal(f"Bad request. {faults}."))
 
 
-async def _failed(request: Request, error: Exception) -> JSONResponse:
-    if disk_is_full(error):
-        return JSONResponse({"detail": FULL_DISK}, 507)
-    return JSONResponse({"detail": f"The server failed: {failure_reason(error)}"}, 500)
-
-
 async def _stopped(request: Request, error: Exception) -> Response:
     """FastAPI calls an upload malformed if it found no room for it."""
     assert isinstance(error, HTTPException)
-    return await (_failed(request, error) if disk_is_full(error) else http_exception_handler(request, error))
+    return fault_response(error) if disk_is_full(error) else await http_exception_handler(request, error)
 
 
 def create_api(service: Service, info: Callable[[], dict[str, Any]]) -> FastAPI:
     # FastAPI's own routes would be open to all, and its documentation pages load scripts from other hosts.
     api = FastAPI(title="vessel-tumor", version=__version__, openapi_url=None)
     api.state.service, api.state.summary = service, Summary(info, service.drafter.in_demand)
-    api.add_middleware(Guard, callers=service.callers)
+    api.add_middleware(Guard, callers=service.callers, plain_http=service.options.plain_http)
+    api.add_middleware(FaultBarrier)
     api.add_exception_handler(Refusal, _refused)
     api.add_exception_handler(RequestValidationError, _malformed)
     api.add_exception_handler(HTTPException, _stopped)
-    api.add_exception_handler(Exception, _failed)
     for module in ROUTES:
         api.include_router(module.router)
     return api

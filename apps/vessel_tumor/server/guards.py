@@ -11,6 +11,7 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from vessel_tumor.server.callers import Callers
+from vessel_tumor.workflows.options import PlainHttp
 
 LARGEST_UPLOAD = 2 << 30
 LARGEST_OTHER_BODY = 1 << 20
@@ -20,23 +21,38 @@ ONLY_LOCAL = (
     "This server holds patients' scans and has no accounts, so it answers only programs on its own machine. "
     "To work from other machines, make an account with `vessel-tumor users add`."
 )
+NEEDS_TLS = (
+    "This server takes no password or token from another machine over plain HTTP, where others could read it. "
+    "Use its https:// address. If it has none, its admin can give it a certificate, or put it behind a proxy that "
+    "sends X-Forwarded-Proto and is named in FORWARDED_ALLOW_IPS, or accept the risk with `--plain-http on` "
+    "(`--conf plain_http on` for the launcher)."
+)
 UPLOAD_PATHS = ("/infer/", "/datastore", "/session", "/model/", "/proxy/", "/app/")
 ALWAYS_SENT = {"X-Content-Type-Options": "nosniff", "Referrer-Policy": "same-origin"}
 
 
-def _is_this_machine(address: str, scope: Scope) -> bool:
+def _ip_address(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     try:
-        parsed = ipaddress.ip_address(address)
+        return ipaddress.ip_address(text)
     except ValueError:
+        return None
+
+
+def _is_this_machine(address: str, scope: Scope) -> bool:
+    if not (parsed := _ip_address(address)):
         return False
     return (getattr(parsed, "ipv4_mapped", None) or parsed).is_loopback or address == (scope.get("server") or [""])[0]
 
 
-def _names_this_machine(host: str, scope: Scope) -> bool:
+def _name_in(host: str) -> str:
     try:
-        name = urlsplit(f"//{host}").hostname or ""
+        return urlsplit(f"//{host}").hostname or ""
     except ValueError:
-        return False
+        return ""
+
+
+def _names_this_machine(host: str, scope: Scope) -> bool:
+    name = _name_in(host)
     return name in ("localhost", "0.0.0.0", socket.gethostname().lower()) or _is_this_machine(name, scope)
 
 
@@ -52,10 +68,31 @@ def _stranger(scope: Scope, headers: Headers) -> str | None:
     return None
 
 
-def objection(scope: Scope, *, accounts: bool) -> str | None:
+def _lacks_tls(scope: Scope, headers: Headers, plain_http: PlainHttp) -> bool:
+    """Whether the request crossed a network in the clear, against the admin's wish."""
+    if scope["scheme"] == "https" or plain_http is True:
+        return False
+    # From a trusted proxy, uvicorn has put these two headers into the scope.
+    peer = (scope.get("client") or [""])[0]
+    if "x-forwarded-for" in headers:
+        return not _is_this_machine(peer, scope)
+    if headers.get("x-forwarded-proto") == "http":
+        return True
+    # A peer without an IP address, as on a Unix socket, is on this machine.
+    if not _ip_address(peer) or _is_this_machine(peer, scope):
+        return False
+    # Docker forwards a port of the host's loopback from the address of its bridge.
+    return not (plain_http == "localhost" and _name_in(headers.get("host", "")) in ("localhost", "127.0.0.1", "::1"))
+
+
+def objection(scope: Scope, *, accounts: bool, plain_http: PlainHttp = False) -> str | None:
+    """Why the request is not answered, or None if it is."""
     headers = Headers(scope=scope)
     if not accounts and (reason := _stranger(scope, headers)):
         return f"{reason} {ONLY_LOCAL}"
+    # The login page is refused too, so that nobody is asked for a password.
+    if accounts and scope["path"] != "/health" and _lacks_tls(scope, headers, plain_http):
+        return NEEDS_TLS
     host = headers.get("host", "")
     foreign_origin = headers.get("origin", f"//{host}").partition("//")[2] != host
     foreign_site = headers.get("sec-fetch-site", "none") not in ("none", "same-origin")
@@ -93,15 +130,16 @@ class _Body:
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, callers: Callers) -> None:
-        self._app, self._callers = app, callers
+    def __init__(self, app: ASGIApp, callers: Callers, plain_http: PlainHttp = False) -> None:
+        self._app, self._callers, self._plain_http = app, callers, plain_http
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         caller = self._callers.identify(scope)
         scope.setdefault("state", {})["caller"] = caller
-        if reason := objection(scope, accounts=not caller or caller.way != "local"):
+        accounts = not caller or caller.way != "local"
+        if reason := objection(scope, accounts=accounts, plain_http=self._plain_http):
             return await JSONResponse({"detail": reason}, 403)(scope, receive, send)
         if (body := _Body(scope, receive)).too_large:
             return await JSONResponse({"detail": TOO_LARGE}, 413)(scope, receive, send)

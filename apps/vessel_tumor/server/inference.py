@@ -1,9 +1,8 @@
 """Segmentation as a MONAI Label infer task, for one scan or many."""
 
-import json
 import secrets
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,6 +14,7 @@ from vessel_tumor.imaging.formats import MODULES, split_name
 from vessel_tumor.imaging.geometry import Grid
 from vessel_tumor.learning.devices import device_names
 from vessel_tumor.server.jobs import Job
+from vessel_tumor.server.unknown_options import notes_on_unknown
 from vessel_tumor.tasks import Task
 from vessel_tumor.workflows import inputs, worker
 from vessel_tumor.workflows.drafts import Drafter, draft_cases
@@ -68,6 +68,8 @@ class Asked:
     stored: bool
     screen: Screen
     path: Path
+    # About the request, and not the scan.
+    notes: list[str]
 
     def written(self, result: Segmentation) -> str:
         if self.path.suffix == SEG_EXTENSION:
@@ -113,11 +115,13 @@ class DraftingTask(InferTask):
         if sequence := chosen_sequence(options.sequence):
             view, grid = View(view.case, sequence), None
         path = Path(request["output"], secrets.token_hex(8) + options.extension(view))
-        return Asked(options, view, grid or view.grid, stored, screen, path)
+        notes = notes_on_unknown(params, [*ResultOptions.model_fields, "sequences", *self.config()])
+        return Asked(options, view, grid or view.grid, stored, screen, path, notes)
 
     def _draft(self, asked: Asked, *, evidence: bool = False) -> Segmentation:
         version, device = self._workspace.versions.get(self._task, asked.options.version), asked.options.device
-        return self._drafter.draft(self._task, asked.view, version, device, stored=asked.stored, evidence=evidence)
+        draft = self._drafter.draft(self._task, asked.view, version, device, stored=asked.stored, evidence=evidence)
+        return replace(draft, notes=[*draft.notes, *asked.notes])
 
     def _note_sent(self, asked: Asked, draft: Segmentation) -> None:
         self._workspace.labels.note_draft(asked.view.case, draft.label)
@@ -155,21 +159,18 @@ class Segmenter(DraftingTask):
             raise Refusal("`series` chooses within one study, so a batch cannot take it.")
         tag, version = options.draft_tag(), workspace.versions.get(task, options.version)
         require_room_for(options.processes, options.device)
+        notes = notes_on_unknown(params, BatchOptions.model_fields)
         cases = [case for case in workspace.studies.catalog.cases.values() if case.task is task]
         labelled = workspace.labels.finished({case.id: case for case in cases})
         ids = [case.id for case in cases if images == "all" or (case.id in labelled) == (images == "labeled")]
 
         def in_processes(job: Job) -> Iterator[tuple[str, str | None]]:
-            order = {"cases": ids, "version": version.id, "device": options.device, "tag": tag}
-            with worker.running(workspace, task, job.stopping, processes=options.processes, **order) as process:
-                assert process.stdout
-                yield from (
-                    json.loads(line[len(worker.DRAFTED) :])
-                    for line in process.stdout
-                    if line.startswith(worker.DRAFTED)
-                )
-            if process.returncode and not job.stopping.is_set():
-                raise Refusal(f"A process crashed with exit status {process.returncode}. The finished drafts are kept.")
+            order: dict[str, Any] = {"cases": ids, "version": version.id, "device": options.device, "tag": tag}
+            with worker.running(workspace, task, job.stopping, processes=options.processes, **order) as drafting:
+                yield from drafting.progress()
+            if (status := drafting.process.returncode) and not job.stopping.is_set():
+                crash = "A process hung." if drafting.hung else f"A process crashed with exit status {status}."
+                raise Refusal(f"{drafting.failure or crash} The finished drafts are kept.")
 
         def work(job: Job) -> dict[str, Any]:
             done, skipped = [], {}
@@ -182,6 +183,6 @@ class Segmenter(DraftingTask):
                 job.say(f"{count} of {len(ids)}: {case_id}. {refusal or 'Drafted.'}")
                 if job.stopping.is_set():
                     break
-            return {"model_version": version.id, "segmented": done, "skipped": skipped}
+            return {"model_version": version.id, "segmented": done, "skipped": skipped, "notes": notes}
 
         return Job({"model": task.name, "images": images}, work)

@@ -1,6 +1,5 @@
 """Background work, one job at a time per queue, reported in the shape that stock clients read."""
 
-import logging
 import threading
 import uuid
 from collections import deque
@@ -8,10 +7,9 @@ from collections.abc import Callable
 from datetime import datetime
 from typing import Any
 
-from vessel_tumor.errors import Busy, NotFound, Refusal
-from vessel_tumor.workspace.files import FULL_DISK, disk_is_full
+from vessel_tumor.errors import Busy, NotFound
+from vessel_tumor.workflows.failures import failure_reason, log_failure
 
-logger = logging.getLogger(__name__)
 MOST_QUEUED = 8
 JOBS_REMEMBERED = 50
 LINES_REMEMBERED = 20
@@ -92,10 +90,8 @@ class JobQueue:
             result = {} if job.stopping.is_set() else job.work(job)
             outcome = {"status": result.get("status", "STOPPED" if job.stopping.is_set() else "DONE"), "result": result}
         except Exception as error:
-            if not isinstance(error, Refusal):
-                logger.exception("%s failed", self._activity)
-            reason = str(error) if isinstance(error, Refusal) else f"{type(error).__name__}: {error}"
-            reason = FULL_DISK if disk_is_full(error) else reason
+            log_failure(self._activity, error)
+            reason = failure_reason(error)
             job.say(reason)
             outcome = {"status": "ERROR", "error": reason}
         with self._lock:

@@ -13,12 +13,14 @@ from cachetools import TTLCache
 from vessel_tumor import __version__
 from vessel_tumor.errors import ArchiveFault
 from vessel_tumor.imaging.checked import MARKS
+from vessel_tumor.learning.devices import device_named, fallback_reason
 from vessel_tumor.server.archive_watch import PATIENCE_SECONDS, watch_archive
 from vessel_tumor.server.auto_training import AutoTraining
 from vessel_tumor.server.callers import Callers
 from vessel_tumor.server.datastore import StudiesDatastore
 from vessel_tumor.server.dropped import expire_regularly
 from vessel_tumor.server.groundwork import Groundwork
+from vessel_tumor.server.health import Health
 from vessel_tumor.server.inference import DraftingTask, Segmenter
 from vessel_tumor.server.interaction import Clicker, Scribbler, SliceSuggester
 from vessel_tumor.server.jobs import JobQueue
@@ -34,7 +36,8 @@ from vessel_tumor.workflows.lineup import STRATEGIES
 from vessel_tumor.workflows.options import ServerOptions
 from vessel_tumor.workflows.pick import Picker
 from vessel_tumor.workspace.files import remove_idle
-from vessel_tumor.workspace.locations import location_of
+from vessel_tumor.workspace.locations import location_of, require_safe_place
+from vessel_tumor.workspace.repair import check_databases
 from vessel_tumor.workspace.versions import starters_named
 from vessel_tumor.workspace.workspace import Workspace
 
@@ -47,8 +50,10 @@ AUDIT_AGAIN_SECONDS = 300
 
 class Service:
     def __init__(self, workspace: Workspace, options: ServerOptions) -> None:
-        self.workspace, self._options = workspace, options
+        self.workspace, self.options = workspace, options
+        check_databases(workspace.folder)
         workspace.clear_debris()
+        self.health = Health(workspace)
         self.callers, self.logins = Callers(workspace.accounts), Logins(workspace)
         self.recently_audited = TTLCache[tuple[str, ...], bool](10_000, AUDIT_AGAIN_SECONDS)
         # By account, case and tag: when the label that a reviewer last opened was saved. A verdict does not say.
@@ -77,7 +82,7 @@ class Service:
         self.sessions.expire()
 
     def start_background_work(self) -> None:
-        self._groundwork.start(drafting=self._options.draft_ahead)
+        self._groundwork.start(drafting=self.options.draft_ahead)
         self.auto_training.start()
         expire_regularly(self.workspace)
 
@@ -89,6 +94,7 @@ class Service:
             "name": NAME,
             "description": DESCRIPTION,
             "version": __version__,
+            "device": {"name": str(device_named("auto")), "note": fallback_reason()},
             "labels": self.label_names(),
             "models": {name: model.info() for name, model in self.models.items() if model.is_valid()},
             "trainers": {name: trainer.info() for name, trainer in self.trainers.items()},
@@ -121,6 +127,7 @@ class Service:
 def started_service(studies: str, conf: dict[str, str]) -> Service:
     options = ServerOptions.parse(conf)
     folder = Path(options.workspace) if options.workspace else None
+    require_safe_place(location_of(studies), folder)
     workspace = Workspace(location_of(studies), folder, starters_named(options.starters))
     service = Service(workspace, options)
     if workspace.archive:
@@ -133,6 +140,11 @@ def started_service(studies: str, conf: dict[str, str]) -> Service:
             "vessel-tumor users add %s NAME --role admin",
             place,
         )
+    if locked := workspace.accounts.locked():
+        logger.warning("%d accounts are locked. `vessel-tumor users unlock` opens one.", len(locked))
+    if options.plain_http is True:
+        logger.warning("plain_http is on: passwords and scans may cross the network in the clear.")
+    logger.info("The networks run on %s", device_named("auto"))
     service.start_background_work()
     catalog = workspace.studies.catalog
     logger.info("%d cases; %d files skipped (`vessel-tumor check` says why)", len(catalog.cases), len(catalog.skipped))

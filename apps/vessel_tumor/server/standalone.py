@@ -7,6 +7,7 @@ import uvicorn
 
 from vessel_tumor.errors import Refusal
 from vessel_tumor.server.api import create_api
+from vessel_tumor.server.faults import GRACE_SECONDS
 from vessel_tumor.server.service import started_service
 from vessel_tumor.workspace.locations import Location
 
@@ -23,4 +24,12 @@ def serve(
             raise Refusal(f"The certificate {certificate} and its key cannot be used: {error}") from None
     service = started_service(str(studies), conf)
     api = create_api(service, service.info)
-    uvicorn.run(api, host=host, port=port, access_log=False, ssl_certfile=certificate, ssl_keyfile=key)
+    uvicorn.run(
+        api,
+        host=host,
+        port=port,
+        access_log=False,
+        ssl_certfile=certificate,
+        ssl_keyfile=key,
+        timeout_graceful_shutdown=GRACE_SECONDS,
+    )

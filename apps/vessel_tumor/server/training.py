@@ -24,6 +24,8 @@ from vessel_tumor.workspace.workspace import Workspace
 logger = logging.getLogger(__name__)
 # Clients draw their bar from epochs, so each hundredth of the time budget is reported as one.
 EPOCHS = 100
+# Scoring a version reports nothing, and may take this share of the budget.
+SCORING_SHARE = 0.5
 UNCHANGED = "The served model is unchanged."
 
 
@@ -66,25 +68,28 @@ class Trainer(TrainTask):
             runs.record(task, Run())
         order = {"options": options.model_dump(), "processes": options.processes, "automatic": automatic}
         labels, served = label_state(self._workspace, task), self._workspace.versions.served_id(task)
-        with worker.running(self._workspace, task, job.stopping, **order) as process:
-            assert process.stdout
+        quiet_seconds = SCORING_SHARE * 60 * options.minutes
+        with worker.running(self._workspace, task, job.stopping, quiet_seconds, **order) as trainer:
             line = ""
-            for line in process.stdout:
-                job.say(line.rstrip())
-            process.wait()
+            for line in trainer.progress():
+                job.say(line)
+        status = trainer.process.returncode
         # It may have been cut off just after its version was promoted.
         now_served = self._workspace.versions.served_id(task)
         outcome = UNCHANGED if now_served == served else f"{now_served} is now served."
         if job.stopping.is_set():
             runs.close_unfinished("STOPPED", f"Stopped. {outcome}")
-        elif not process.returncode:
+        elif not status:
             # The disk was too full for it to say so itself.
-            runs.close_unfinished("DONE", line.strip())
-        elif process.returncode in (-signal.SIGKILL, 128 + signal.SIGKILL):
+            runs.close_unfinished("DONE", line)
+        elif trainer.hung:
+            silence = f"It reported nothing for {trainer.patience / 60:.0f} minutes, and was ended."
+            runs.close_unfinished("ERROR", f"Training hung. {silence} Ask again to resume it. {outcome}")
+        elif status in (-signal.SIGKILL, 128 + signal.SIGKILL):
             runs.close_unfinished("ERROR", f"Training was killed, most likely for lack of memory. {outcome}")
         else:
-            crash = f"Training crashed with exit status {process.returncode}. Its last output: {line.strip()}"
-            runs.close_unfinished("ERROR", crash)
+            reason = trainer.failure or f"It crashed with exit status {status}."
+            runs.close_unfinished("ERROR", f"Training failed: {reason} {outcome}")
         run = runs.latest()[task.name]
         if not automatic and run.status != "DONE":
             # Whoever asked may want to resume it, from the same served weights.
@@ -92,5 +97,5 @@ class Trainer(TrainTask):
                 runs.note_learned(task, labels)
         logger.info("Training %s ended: %s", task.name, run.status)
         if run.status in ("ERROR", "RUNNING"):
-            raise Refusal(run.message if run.status == "ERROR" else line.strip())
+            raise Refusal(run.message if run.status == "ERROR" else trainer.failure or line)
         return run.model_dump()

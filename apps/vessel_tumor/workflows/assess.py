@@ -3,18 +3,24 @@
 import logging
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
-from vessel_tumor.errors import Refusal
+from vessel_tumor.errors import ArchiveFault, Busy, Refusal
+from vessel_tumor.learning.devices import device_named
 from vessel_tumor.learning.features import features_of
 from vessel_tumor.learning.metrics import compared, mean_over_regions
 from vessel_tumor.tasks import TASKS
 from vessel_tumor.workflows.drafts import Drafter
 from vessel_tumor.workflows.examples import read_example
+from vessel_tumor.workflows.failures import failure_reason, log_failure
 from vessel_tumor.workflows.pick import Picker
+from vessel_tumor.workflows.segment import model_of
 from vessel_tumor.workspace.assessments import Assessment
 from vessel_tumor.workspace.cases import Case, View
+from vessel_tumor.workspace.files import unless_disk_is_full
 from vessel_tumor.workspace.reviews import Counted
+from vessel_tumor.workspace.versions import Version
 from vessel_tumor.workspace.workspace import Workspace
 
 logger = logging.getLogger(__name__)
@@ -29,11 +35,29 @@ DESCRIBED_FIRST = 100
 FETCHED_AHEAD = 20
 
 
+@contextmanager
+def _unless_case_is_refused() -> Iterator[None]:
+    """Suppresses a refusal of the case itself, which is then stored. One that will pass is let through."""
+    try:
+        yield
+    except (ArchiveFault, Busy):
+        raise
+    except Refusal:
+        pass
+
+
+def _require_loadable(version: Version) -> None:
+    """A fault of the model must not pass for the case's."""
+    model_of(version, device_named("auto"))
+
+
 class Assessor:
     def __init__(self, workspace: Workspace, picker: Picker, drafter: Drafter) -> None:
         self._workspace, self._picker, self._drafter = workspace, picker, drafter
         # By case id: when a case that failed may be tried again.
         self._resting: dict[str, float] = {}
+        with unless_disk_is_full():
+            workspace.assessments.forget_refusals()
 
     def look_for_cases(self) -> None:
         """So that a request finds a large folder's cases listed and ranked."""
@@ -80,6 +104,7 @@ class Assessor:
     def all_due(self) -> list[Step]:
         """For someone who asks: every case that is there by now, in an archive too."""
         self._resting.clear()
+        self._workspace.assessments.forget_refusals()
         self._workspace.studies.refresh()
         self._picker.line_up()
         return list(self.due(whole_archive=True))
@@ -93,39 +118,40 @@ class Assessor:
         self._drafter.give_way()
         try:
             work(self._workspace.studies.fetched(case))
-        # One case must not keep the others from their turn. The error's text may quote DICOM.
+        # One case must not keep the others from their turn.
         except Exception as error:
             self._resting[case.id] = time.monotonic() + RETRY_SECONDS
             logger.warning("Assessing the case %r failed with %s.", case.id, type(error).__name__)
-            return f"{case.id}: {error if isinstance(error, Refusal) else type(error).__name__}"
+            log_failure("Assessing", error)
+            return f"{case.id}: {failure_reason(error)}"
         return None
 
     def _describe(self, case: Case) -> None:
         if self._workspace.assessments.of(case).features is None:
-            try:
+            features = b""
+            with _unless_case_is_refused():
                 volumes = dict(zip(case.inputs, case.read().values(), strict=True))
                 channels = [
                     volumes[name].canonical().voxels if name in volumes else None for name in case.task.sequences
                 ]
                 features = features_of(channels, case.grids[case.reference]).tobytes()
-            except Refusal:
-                features = b""
             self._workspace.assessments.update(case, features=features)
 
     def _score(self, case: Case) -> None:
         self._describe(case)
         version = self._workspace.versions.served(case.task)
         if version and self._workspace.assessments.of(case).version != version.id:
-            try:
+            _require_loadable(version)
+            uncertainty = None
+            with _unless_case_is_refused():
                 uncertainty = self._drafter.ahead(View(case), version).uncertainty
-            except Refusal:
-                uncertainty = None
             self._workspace.assessments.update(case, version=version.id, uncertainty=uncertainty)
 
     def _compare(self, case: Case, label: Counted) -> None:
         task, version = case.task, self._workspace.versions.get(case.task)
         disagreement = trained_on = None
-        try:
+        _require_loadable(version)
+        with _unless_case_is_refused():
             draft = self._drafter.ahead(View(case), version).label.volume
             example = read_example(self._workspace, task, case, strip=version.card.skull_stripped_only)
             overlap = compared(task, draft.canonical().voxels, example.label.voxels, example.checked)
@@ -133,8 +159,6 @@ class Assessor:
                 1 - mean_over_regions(task, overlap.dice()),
                 version.card.has_seen(example.digests),
             )
-        except Refusal:
-            pass
         self._workspace.assessments.update(
             case, compared=label.beside(version.id), disagreement=disagreement, trained_on=trained_on
         )

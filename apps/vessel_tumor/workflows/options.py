@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from vessel_tumor.errors import Refusal
 
 LONGEST_RUN_MINUTES = 7 * 24 * 60
+PlainHttp = bool | Literal["localhost"]
 
 
 class Options(BaseModel):
@@ -73,3 +74,5 @@ class ServerOptions(Options):
     train_minutes: float = Field(default=TrainOptions().minutes, gt=0, le=LONGEST_RUN_MINUTES)
     reserve_minutes: float = Field(default=240.0, gt=0, le=LONGEST_RUN_MINUTES)
     draft_ahead: bool = True
+    # Whether other machines may sign in without TLS. "localhost" is for a container: only if they ask for that name.
+    plain_http: PlainHttp = False

@@ -9,11 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from vessel_tumor.errors import Conflict, Refusal
+from vessel_tumor.errors import Conflict, Refusal, SystemFault
 from vessel_tumor.imaging.geometry import Grid
 from vessel_tumor.learning.appearance import Traits, appearance_of, traits_of
+from vessel_tumor.learning.devices import ANY_DEVICE, fallback_reason
 from vessel_tumor.learning.model import SLAB_CONTEXT, Learned, Model
 from vessel_tumor.learning.patches import PatchBank
 from vessel_tumor.learning.prepare import prepare
@@ -24,6 +23,7 @@ from vessel_tumor.tasks import Task
 from vessel_tumor.workflows.assist import Assignment
 from vessel_tumor.workflows.checkpoint import Checkpoint
 from vessel_tumor.workflows.examples import Example, label_state, read_example
+from vessel_tumor.workflows.failures import failure_reason, log_failure
 from vessel_tumor.workflows.judge import Judge, Verdict
 from vessel_tumor.workflows.options import TrainOptions
 from vessel_tumor.workflows.plan import Plan, plan_training, voxel_range
@@ -32,7 +32,7 @@ from vessel_tumor.workspace.audit import BEGUN, DONE, REFUSED
 from vessel_tumor.workspace.cards import Card, CaseUse, Slab
 from vessel_tumor.workspace.cases import Case
 from vessel_tumor.workspace.database import now
-from vessel_tumor.workspace.files import FULL_DISK, disk_is_full, unless_disk_is_full
+from vessel_tumor.workspace.files import unless_disk_is_full
 from vessel_tumor.workspace.holdouts import Holdout
 from vessel_tumor.workspace.runs import Run
 from vessel_tumor.workspace.versions import Version
@@ -89,17 +89,6 @@ def retrain(
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def failure_reason(error: Exception) -> str:
-    if isinstance(error, Refusal):
-        return str(error)
-    if disk_is_full(error):
-        return FULL_DISK
-    text = str(error).strip().partition("\n")[0]
-    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in text:
-        return f"it ran out of memory. {text}"
-    return f"{type(error).__name__}: {text}"
-
-
 class _Training:
     def __init__(
         self,
@@ -140,6 +129,8 @@ class _Training:
         task, options, versions = self._task, self._options, self._workspace.versions
         self._plan = plan
         self._notes += plan.notes
+        if team.size == 1 and options.device in ANY_DEVICE and (why := fallback_reason()):
+            self._notes.append(why)
         self._bank, self._judge = PatchBank(folder, plan.recipe, options.seed), Judge(task, folder, plan.rival)
         checkpoint = self._checkpoint()
         self._gather(hold_out, checkpoint)
@@ -151,7 +142,7 @@ class _Training:
             trainer, step = self._train(folder, checkpoint, team)
         except FloatingPointError:
             checkpoint.discard()
-            raise
+            raise SystemFault("The loss is no longer finite. Try another seed, or other starting weights.") from None
 
         self.update(message="Scoring the new version", steps=step.count, training_dice=step.dice)
         model, int8 = trainer.model, self._quantised(trainer, folder)
@@ -289,6 +280,7 @@ class _Training:
             return quantised(trainer.model, trainer.next_batch, folder)
         # The copy only saves time, which is not worth a trained model.
         except Exception as error:
+            log_failure("Making the 8-bit copy", error)
             self._notes.append(f"It has no 8-bit copy: {failure_reason(error)}")
             return None
 

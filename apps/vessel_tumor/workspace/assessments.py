@@ -36,6 +36,13 @@ class AssessmentStore:
         rows = self._database.read("SELECT * FROM assessments WHERE case_id = ? AND stamp = ?", case.id, case.stamp)
         return Assessment(*rows[0][2:]) if rows else Assessment()
 
+    def forget_refusals(self) -> None:
+        """Have each refused case tried again: its cause may have lain in the machine, or in an earlier release."""
+        with self._database.writing() as connection:
+            connection.execute("UPDATE assessments SET features = NULL WHERE length(features) = 0")
+            connection.execute("UPDATE assessments SET version = NULL WHERE version NOT NULL AND uncertainty IS NULL")
+            connection.execute("UPDATE assessments SET compared = NULL WHERE compared NOT NULL AND disagreement ISNULL")
+
     def update(self, case: Case, **found: Any) -> None:
         with self._database.writing() as connection:
             if is_deleted(connection, case.id):

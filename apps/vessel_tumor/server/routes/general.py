@@ -1,10 +1,11 @@
 """What the server is, whether it is up, and its records."""
 
+import asyncio
 from datetime import date
 from typing import Annotated, Any
 
 from fastapi import Query, Request
-from fastapi.responses import PlainTextResponse, RedirectResponse
+from fastapi.responses import JSONResponse, PlainTextResponse, RedirectResponse
 
 from vessel_tumor.server.access import ADMIN, CLINICIAN, PUBLIC, guarded_router, needs
 from vessel_tumor.server.recent_log import RECENT_LOG
@@ -26,8 +27,12 @@ async def greeting(request: Request) -> Any:
 
 @router.get("/health")
 @needs(PUBLIC)
-async def health() -> dict[str, str]:
-    return {"status": "ok"}
+async def health(service: Served) -> JSONResponse:
+    """503 if one of the workspace's databases is damaged."""
+    # Not in the requests' threads, which may all be waiting for their turn to segment.
+    if fault := await asyncio.to_thread(service.health.fault):
+        return JSONResponse({"status": "damaged", "detail": fault}, 503)
+    return JSONResponse({"status": "ok"})
 
 
 @router.get("/info/")
