@@ -17,9 +17,9 @@ import requests
 from monailabel.client import MONAILabelClient
 
 from vessel_tumor.workspace.accounts import Accounts
+from vessel_tumor.workspace.database import ACCOUNTS
 from vessel_tumor.workspace.locations import default_workspace
 from vessel_tumor.workspace.roles import Role
-from vessel_tumor.workspace.workspace import ACCOUNTS
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 SCANS = Path(os.environ.get("VESSEL_TUMOR_SCANS", REPOSITORY.parent / "shared" / "data"))

@@ -30,14 +30,15 @@ ROUTES = {
     Role.CLINICIAN: """
         GET /, GET /info, GET /info/, GET /openapi.json, GET /auth/me, GET /auth/token/valid, GET /auth/account,
         POST /auth/logout, POST /auth/password, POST /auth/address, POST /auth/revoke,
-        POST /infer/{model}, PUT /session/, GET /session/{session_id}, DELETE /session/{session_id},
+        POST /infer/{model}, PUT /datastore/, PUT /datastore/image,
+        PUT /session/, GET /session/{session_id}, DELETE /session/{session_id},
         GET /datastore/image, HEAD /datastore/image, GET /datastore/image/info, GET /proxy/dicom/{address:path},
         GET /app/, GET /app/files/{name}, GET /app/setting, GET /app/cases, POST /app/uploads,
         POST /app/uploads/{upload}, POST /app/results, GET /app/results/{result}, GET /app/results/{result}/picture,
         GET /app/results/{result}/files/{name},
         GET /ohif, GET /ohif/tasks.json, GET /ohif/usual-series.json, GET /ohif/{address:path}""",
     Role.ANNOTATOR: """
-        GET /datastore/, POST /reload, PUT /datastore/, PUT /datastore/image, PUT /datastore/image/info,
+        GET /datastore/, POST /reload, PUT /datastore/image/info,
         GET /datastore/label, HEAD /datastore/label, PUT /datastore/label, GET /datastore/label/info,
         POST /activelearning, POST /activelearning/, POST /activelearning/{strategy}, DELETE /team/reservation,
         GET /train/, GET /batch/infer, GET /scoring/, POST /proxy/dicom/{address:path},

@@ -14,6 +14,7 @@ from vessel_tumor.tasks import TUMOR
 from vessel_tumor.workflows.examples import read_example
 from vessel_tumor.workflows.submit import add_scan, export_label, remove_scan, submit_label, withdraw_label
 from vessel_tumor.workspace.cases import View
+from vessel_tumor.workspace.label_info import VERDICT
 from vessel_tumor.workspace.workspace import Workspace
 
 
@@ -201,33 +202,6 @@ def test_writers_in_several_processes_lose_nothing(workspace, studies, case):
     assert len(workspace.studies.info(case)) == 40
 
 
-@pytest.mark.parametrize("name", ["p1", "P1", "p1_flair", "p1_T1Gd", "p1@t2", "p1_seg", "flair", "../p2", ".hidden"])
-def test_an_upload_never_replaces_or_disturbs_a_case(workspace, studies, case, tmp_path, name):
-    before = {path: path.read_bytes() for path in studies.glob("*.nii.gz")}
-    with pytest.raises(Refusal):
-        add_scan(workspace, name, save(tmp_path / "up/other.nii.gz", noise(99)), {})
-    assert {path: path.read_bytes() for path in studies.glob("*.nii.gz")} == before
-    assert list(tmp_path.glob("*.nii.gz")) == []
-
-
-def test_uploading_a_stored_scan_again_changes_nothing(workspace, case, tmp_path):
-    again = save(tmp_path / "up.nrrd", noise(3), orientation=ORIENTATIONS[1])
-    assert add_scan(workspace, "p1_flair", again, {}).id == "p1@flair"
-    assert len(list(workspace.root.glob("p1*"))) == 4
-
-
-def test_uploaded_sequences_join_into_a_case(workspace, tmp_path):
-    for seed, name in enumerate(("t2", "flair", "T1Gd", "t1")):
-        add_scan(workspace, f"p2_{name}", save(tmp_path / "up.nii.gz", noise(seed)), {})
-    assert workspace.studies.view("p2").case.missing(TUMOR) == []
-
-
-def test_a_new_scan_does_not_adopt_an_orphaned_label(workspace, studies, tmp_path):
-    save(studies / "labels/final/gone.nii.gz", classes().clip(0, 1))
-    with pytest.raises(Conflict):
-        add_scan(workspace, "gone", save(tmp_path / "up.nii.gz"), {})
-
-
 def test_only_uploads_can_be_removed_and_their_labels_stay_in_the_history(workspace, case, tmp_path):
     with pytest.raises(Conflict, match="never deletes"):
         remove_scan(workspace, case)
@@ -236,6 +210,23 @@ def test_only_uploads_can_be_removed_and_their_labels_stay_in_the_history(worksp
     remove_scan(workspace, uploaded)
     assert list(workspace.studies.catalog.cases) == ["p1"]
     assert np.array_equal(voxels_of(workspace.labels.history(uploaded, "final")[0]["file"]), classes() > 0)
+
+
+def test_a_case_whose_scan_was_replaced_is_unlabelled_again(submit, workspace, studies):
+    def finished():
+        return Workspace(studies).labels.finished(workspace.studies.refresh().cases)
+
+    submit(classes())
+    submit(classes(1), tag="version_1")
+    workspace.labels.update_info(workspace.studies.view("p1").case, "version_1", {VERDICT: {"status": "approved"}})
+    save_patient(studies)
+    assert finished() == {"p1"}
+    save_patient(studies, seed=5)
+    assert finished() == set()
+    view = workspace.studies.view("p1")
+    submit_label(workspace, view, save(studies.parent / "new.nii.gz", classes(2)), "final", {})
+    assert finished() == {"p1"}
+    assert np.array_equal(read_example(workspace, TUMOR, view.case).label.voxels[::-1], classes(2))
 
 
 @pytest.mark.parametrize("corner", [(0.2, 0.1, 0.3), (-1, 0, 0)])

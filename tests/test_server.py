@@ -311,7 +311,8 @@ def test_uploads_keep_their_dots_and_never_replace_a_scan(server, tmp_path):
         )
 
     assert [upload(f"sub.0{seed}.nii.gz", seed).json()["image"] for seed in (1, 2)] == ["sub.01", "sub.02"]
-    assert "already stored" in refusal(upload("sub.01.nii.gz", 3))
+    assert upload("sub.01.nii.gz", 3).json()["image"] == "sub.01_upload1"
+    assert server.request("DELETE", "/datastore/image?id=sub.01_upload1").ok
     assert np.array_equal(voxels_of(server.studies / "sub.01.nii.gz"), noise(1))
     assert server.request("DELETE", "/datastore/image?id=sub.02").ok
     assert "sub.02" not in server.client.datastore()["objects"]

@@ -30,6 +30,8 @@ class Task:
     # A scan with more tissue than this has its skull on. None where that makes no difference.
     largest_brain_ml: float | None
     recipes: Mapping[str, Recipe]
+    # Names that mean the outermost region when they are a label's only class.
+    outline_names: tuple[str, ...] = ()
     # Takes the default recipe's place for a microscope's voxels.
     microscopy: Recipe | None = None
     # Takes the default recipe's place when training from scratch on only a few cases.
@@ -248,6 +250,10 @@ TUMOR = Task(
         "whole_tumor": ("whole", "wt"),
         "tumor_core": ("core", "tc"),
     },
+    outline_names=(
+        *("tumor", "tumors", "brain tumor", "glioma", "glioblastoma", "gbm", "hgg", "lgg", "low grade glioma"),
+        *("high grade glioma", "lesion", "neoplasm", "mass", "cancer", "flair abnormality", "abnormality"),
+    ),
     other_values={4: "enhancing_tumor"},
     category=("49755003", "SCT", "Morphologically Abnormal Structure"),
     codes={

@@ -19,7 +19,7 @@ from proofs.trial import Trial
 from vessel_tumor.imaging.formats import write_volume
 from vessel_tumor.server.api import ROUTES
 from vessel_tumor.workflows.demo import tumor_phantom
-from vessel_tumor.workspace.workspace import ACCOUNTS
+from vessel_tumor.workspace.database import ACCOUNTS
 
 Schema = dict[str, Any]
 # The one patient who may be deleted.

@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -23,7 +22,8 @@ Legend = Sequence[tuple[str, Sequence[int]]]
 # Each name with its voxels, or None if it has none.
 Masks = Sequence[tuple[str, np.ndarray | None]]
 # Slicer keeps these as segments, but they are not part of a label.
-NOT_LABELS = ("background", "background_scribbles", "foreground_scribbles")
+BACKGROUND = "background"
+NOT_LABELS = (BACKGROUND, "background_scribbles", "foreground_scribbles")
 # In a dataset.json, nnU-Net's name for voxels that nobody labelled.
 IGNORE = "ignore"
 MOST_SEGMENTS = 255
@@ -43,6 +43,8 @@ class Label:
     checked: np.ndarray | None = None
     # Whether it came with the frames of suggested slices.
     framed: bool = False
+    # Whether its values had no names, and were read by the usual numbering.
+    unnamed: bool = False
 
     @property
     def names(self) -> dict[str, int]:
@@ -94,20 +96,24 @@ def read_label(
     if header.channels > 1 and not header.segments:
         raise Refusal(f"The label has {header.channels} channels without names. Save it as 3D, or as .seg.nrrd.")
     _require_room(header.channels, "layers", header.grid.shape, header.bytes_per_voxel)
-    voxels = read_voxels(path)
+    voxels, unnamed = read_voxels(path), False
     if header.segments:
         segments = [_named_as(corrected or {}, part, header) for part in header.segments]
         masks = _segment_masks(replace(header, segments=tuple(segments)), _whole_numbers(voxels))
     else:
         voxels = _whole_numbers(voxels[..., 0])
         own = [(name, [value]) for name, value in header.notes.get("labels", {}).items()]
-        masks = named_masks(voxels, stated or own or fallback or _only_reading(tasks[0], voxels, possible))
+        legend = stated or own or fallback or _only_reading(tasks[0], voxels, possible)
+        masks, unnamed = named_masks(voxels, legend), not (stated or own or fallback) and legend is not possible
     marks = [(name, mask) for name, mask in masks if name in MARKS and mask is not None]
     unlabelled = {IGNORE} & {name for name, _ in fallback or ()}
     ignored = [mask for name, mask in masks if name in unlabelled and mask is not None]
-    masks = [(name, mask) for name, mask in masks if name not in (*MARKS, *unlabelled)]
+    masks = [(name, mask) for name, mask in masks if name not in (*MARKS, *unlabelled, BACKGROUND)]
     drawn = [name for name, mask in masks if mask is not None]
-    task = next((task for task in tasks if all(meaning_of(task, name) for name in drawn)), tasks[0])
+    fitting = (
+        task for task in tasks if _is_outline_alone(task, masks) or all(meaning_of(task, name) for name in drawn)
+    )
+    task = next(fitting, tasks[0])
     grid = grids[sequence]
 
     def placed(mask: np.ndarray) -> np.ndarray:
@@ -127,7 +133,12 @@ def read_label(
         )
     known = np.logical_or.reduce(checked) if checked else None
     known = None if known is None or known.all() else known
-    return Label(task, Volume(classes, grid), sequence, header.notes, known, any(name == TO_CHECK for name, _ in marks))
+    framed = any(name == TO_CHECK for name, _ in marks)
+    return Label(task, Volume(classes, grid), sequence, header.notes, known, framed, unnamed)
+
+
+def values_in_file(path: Path) -> set[int]:
+    return _values_in(_whole_numbers(read_voxels(path)))
 
 
 def _require_room(count: int, things: str, shape: tuple[int, ...], bytes_each: int = 1) -> None:
@@ -165,11 +176,14 @@ def sequence_under(label: Header, grids: Mapping[str, Grid]) -> str:
 
 
 def _whole_numbers(voxels: np.ndarray) -> np.ndarray:
-    """A label saved through its scan's header is scaled, and comes back as 1.00002."""
-    rounded = np.rint(voxels) if voxels.dtype.kind == "f" else voxels
-    if len(_values_in(rounded)) > MOST_SEGMENTS or (rounded is not voxels and np.abs(voxels - rounded).max() > 0.02):
+    """A label saved through its scan's header is scaled, and comes back as 1.00002 or, in 8 bits, as 1.976."""
+    values = np.unique(voxels[voxels != 0])
+    whole = np.unique(np.rint(values))
+    # Scaling moves all of a class's voxels alike; interpolation and probabilities do not.
+    tolerance = 0.15 if len(whole) == len(values) and whole.all() else 0.02
+    if len(whole) > MOST_SEGMENTS + 1 or np.abs(values - np.rint(values)).max(initial=0) > tolerance:
         raise Refusal("The label's values are not a few whole numbers. It looks like a scan or a probability map.")
-    return rounded
+    return np.rint(voxels) if voxels.dtype.kind == "f" else voxels
 
 
 def _values_in(voxels: np.ndarray) -> set[int]:
@@ -191,12 +205,14 @@ def _only_reading(task: Task, voxels: np.ndarray, possible: Legend | None) -> Le
     present = _values_in(voxels)
     values, readings = np.array(sorted(present)), {}
     # This app's own outline, with its names lost, must not be read as a dataset's class.
-    if possible and present != {*task.outline.values()}:
-        with suppress(Refusal):
-            readings[classes_of(task, named_masks(values, possible), values.shape).tobytes()] = possible
+    if possible and present != {*task.outline.values()} and present <= {one for _, some in possible for one in some}:
+        masks = [(name, mask) for name, mask in named_masks(values, possible) if name not in (BACKGROUND, IGNORE)]
+        # A dataset that names none of the task's classes is another task's.
+        if _is_outline_alone(task, masks) or any(meaning_of(task, name) for name, _ in possible):
+            readings[classes_of(task, masks, values.shape).tobytes()] = possible
     try:
         usual = _usual_legend(task, present)
-        readings[classes_of(task, named_masks(values, usual), values.shape).tobytes()] = usual
+        readings.setdefault(classes_of(task, named_masks(values, usual), values.shape).tobytes(), usual)
     except Refusal:
         if not readings:
             raise
@@ -239,15 +255,28 @@ def _usual_legend(task: Task, present: set[int]) -> Legend:
     return [(name, [value]) for value, name in names.items()]
 
 
-def meaning_of(task: Task, name: str) -> str | None:
-    def key(text: str) -> tuple[str, ...]:
-        return words(text.lower().replace("tumour", "tumor").replace("nonenhancing", "non enhancing"))
+def _spelled(name: str) -> tuple[str, ...]:
+    return words(name.lower().replace("tumour", "tumor").replace("nonenhancing", "non enhancing"))
 
+
+def meaning_of(task: Task, name: str) -> str | None:
+    """The class or region that a name stands for."""
     known = (*task.labels, *task.regions)
-    return next((own for own in known if key(name) in map(key, (own, *task.synonyms.get(own, ())))), None)
+    return next((own for own in known if _spelled(name) in map(_spelled, (own, *task.synonyms.get(own, ())))), None)
+
+
+def _is_outline_alone(task: Task, masks: Masks) -> bool:
+    """Whether the one class is named for the whole target. Beside edema, "tumor" would mean the core."""
+    drawn = [name for name, mask in masks if mask is not None]
+    listed = {meaning_of(task, name) for name, _ in masks} & task.labels.keys()
+    # Slicer lists every class, drawn or not.
+    is_alone = len(drawn) == 1 and len(listed) in (0, len(task.labels))
+    return is_alone and _spelled(drawn[0]) in map(_spelled, task.outline_names)
 
 
 def classes_of(task: Task, masks: Masks, shape: tuple[int, ...]) -> np.ndarray:
+    if _is_outline_alone(task, masks):
+        masks = [(next(iter(task.outline)), mask) for _, mask in masks if mask is not None]
     listed = {meaning_of(task, name) for name, _ in masks}
     drawn: dict[str, np.ndarray] = {}
     for name, mask in masks:
@@ -256,7 +285,8 @@ def classes_of(task: Task, masks: Masks, shape: tuple[int, ...]) -> np.ndarray:
         if not (meaning := meaning_of(task, name)):
             raise Refusal(
                 f"The segment {name!r} is not part of a {task.name} label. "
-                f"Rename it to one of {', '.join(task.labels)}, or clear it, and submit again."
+                f"Rename it to one of {', '.join(task.labels)}, or clear it, and submit again. "
+                'In a dataset.json, list its value under "background" or "ignore".'
             )
         drawn[meaning] = drawn[meaning] | mask if meaning in drawn else mask
     regions = [region for region in task.regions if region in drawn and region not in task.labels]

@@ -2,40 +2,52 @@
 
 import re
 import unicodedata
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import NamedTuple
 
 from vessel_tumor.errors import Refusal
+from vessel_tumor.imaging.vocabulary import NOT_AN_INJECTION, is_technical, weighting_of, wording_of
 
 TITLES = {"t1": "T1", "t1c": "contrast T1", "t2": "T2", "flair": "FLAIR", "tof": "TOF angiogram"}
 UNKNOWN = "unknown"
 
 _GAP = r"[\s_.\-]"
-# Words about how a sequence was acquired or processed; they say nothing of whose it is.
+# The patterns here find where a name speaks of its sequence; the vocabulary says what that means. The rest of the name
+# becomes the case's id, which labels are filed under, so a word added here would rename cases.
 _DETAIL = (
     r"(?:ax|axial|tra|sag|cor|[23]d|t?se|fse|spgr|fspgr|mprage|space|fs|iso|weighted|mri?"
     r"|bias|n4|reg|registered|stripped|unstripped|bet)"
 )
-_CONTRAST = r"(?:c|ce|km|(?:with[\s_\-]?)?(?:gd|gad|gado|contrast)|post(?:[\s_\-]?(?:contrast|gd|gad))?)"
+_OF_CONTRAST = rf"(?!{_GAP}*{NOT_AN_INJECTION}(?![a-z]))(?:[\s_\-]?(?:contrast|gd|gad))?"
+_CONTRAST = rf"(?:c|ce|km|kl|ks|pg|(?:with[\s_\-]?)?(?:gd|gad|gado|contrast)|post{_OF_CONTRAST})"
 _T1 = r"(?:t1(?:wi?)?|mprage|spgr)"
-_SPELLINGS = {
-    "t1c": rf"{_T1}(?:{_GAP}+{_DETAIL})*{_GAP}*\+?{_GAP}*{_CONTRAST}|(?:c|(?:ce|gd|gad){_GAP}?){_T1}",
-    "flair": rf"(?:t2w?{_GAP}*)?(?:flair|dark{_GAP}?fluid)|t2f",
-    "t1": rf"{_T1}(?:(?:{_GAP}+{_DETAIL})*{_GAP}*(?:n|native|pre(?:[\s_\-]?contrast)?))?",
-    "t2": r"t2(?:wi?)?",
-    "tof": rf"(?:3d)?tof(?:3d)?(?:{_GAP}*(?:mra|angio))?|mra(?:{_GAP}*tof)?|angio(?:gram|graphy)?",
-}
+_PHRASES = "|".join(
+    (
+        rf"{_T1}(?:{_GAP}+{_DETAIL})*{_GAP}*\+?{_GAP}*{_CONTRAST}|(?:c|(?:ce|gd|gad){_GAP}?){_T1}",
+        rf"(?:t2w?{_GAP}*)?(?:flair|dark{_GAP}?fluid)|t2f",
+        rf"{_T1}(?:(?:{_GAP}+{_DETAIL})*{_GAP}*(?:n|native|pre{_OF_CONTRAST}))?",
+        r"t2(?:wi?)?",
+        rf"(?:3d)?tof(?:3d)?(?:{_GAP}*(?:mra|angio))?|mra(?:{_GAP}*tof)?|angio(?:gram|graphy)?",
+    )
+)
 _SEQUENCE = re.compile(
     # A word starts after anything but a letter, or at a capital, as in rT1.
-    rf"(?:(?<![^\W\d_])|(?-i:(?<=[a-z])(?=[A-Z])))(?:{_DETAIL}{_GAP}+)*?"
-    rf"(?:{'|'.join(f'(?P<{name}>{spelling})' for name, spelling in _SPELLINGS.items())})"
-    rf"(?:{_GAP}+{_DETAIL})*(?![^\W_])",
+    rf"(?:(?<![^\W\d_])|(?-i:(?<=[a-z])(?=[A-Z])))(?:{_DETAIL}{_GAP}+)*?(?:{_PHRASES})(?:{_GAP}+{_DETAIL})*(?![^\W_])",
     re.IGNORECASE,
 )
+_WORD = re.compile(r"[^\W_]+")
+# Letters and then a number, as in C3 or sub-01. The vocabulary would read contrast or a subtraction into those.
+_IDENTIFIER = re.compile(r"(?<![^\W_])(?:sub-[^\W_]+|(?!inv|t[12])[a-z]+\d+)(?![^\W_])", re.IGNORECASE)
+_BEFORE_OR_AFTER = re.compile(rf"{_GAP}+(pre|post)$", re.IGNORECASE)
 _BIDS_ENTITY = re.compile(r"_(acq|ce|rec|run|desc|space)-([a-z0-9]+)", re.IGNORECASE)
-_REGISTERED_TO = re.compile(rf"{_GAP}(?:to|in){_GAP}(?:{'|'.join(_SPELLINGS.values())})$", re.IGNORECASE)
+_REGISTERED_TO = re.compile(rf"{_GAP}(?:to|in){_GAP}(?:{_PHRASES})(?:{_GAP}?space)?(?![^\W_])", re.IGNORECASE)
 _LABEL = re.compile(
     rf"(?:^|{_GAP}+)(?:seg|segm|segmentation|labels?|gt|truth)\d?(?:{_GAP}+(?:corrected|edited|final|manual|v\d+))*$"
-    rf"|^(?:seg|label){_GAP}+",
+    # OT, for other, is the label in BraTS up to 2016.
+    rf"|^(?:seg|label){_GAP}+|(?-i:\.OT)(?=\.\d+$)",
     re.IGNORECASE,
 )
 _IMAGE = re.compile(rf"(?:^|{_GAP}+)(?:image|img|volume|scan|imaging)$|^(?:image|img){_GAP}+", re.IGNORECASE)
@@ -52,6 +64,11 @@ class Name:
     patient: str
     sequence: str = UNKNOWN
     is_label: bool = False
+    # The parts of `patient` that stand before and after the sequence's words.
+    before: str = ""
+    after: str = ""
+    # Whether it gives a plane, a technique or the like, as the names that converters make from a protocol do.
+    has_protocol: bool = False
 
 
 def folded(text: str) -> str:
@@ -60,7 +77,7 @@ def folded(text: str) -> str:
 
 
 def words(text: str) -> tuple[str, ...]:
-    return tuple(re.findall(r"[^\W_]+", folded(text)))
+    return tuple(_WORD.findall(folded(text)))
 
 
 def _joined(*parts: str) -> str:
@@ -73,32 +90,160 @@ def labelled_name(stem: str) -> str:
 
 
 def parse_name(stem: str) -> Name:
-    """Raises for a name that says the file is neither a usable scan nor a label."""
+    """What one name says by itself. Raises if it says that the file is neither a usable scan nor a label."""
+    return _readings(stem).whole.checked()
+
+
+def parse_names(stems: Iterable[str]) -> dict[str, Name | Refusal]:
+    """What each name in one folder says. Words that a patient's other sequences carry too are part of their name.
+
+    So p1_t1_flair is a T1-weighted FLAIR, unless it lies beside p1_t1_t2, and T1_CON_4 has contrast, unless it lies
+    beside FLAIR_CON_4.
+    """
+    names: dict[str, Name | Refusal] = {}
+    readings: dict[str, _Readings] = {}
+    sequences: dict[tuple[str, ...], set[str]] = defaultdict(set)
+    for stem in stems:
+        try:
+            readings[stem] = _readings(stem)
+        except Refusal as refusal:
+            names[stem] = refusal
+            continue
+        if (name := readings[stem].phrase).sequence in TITLES and not name.is_label:
+            sequences[words(name.patient)].add(name.sequence)
+    for stem, (phrase, whole, visit) in readings.items():
+        if visit and _names_a_visit(visit, sequences):
+            names[stem] = visit
+        elif phrase.patient and len(sequences[words(phrase.patient)] - {"tof"}) > 1:
+            names[stem] = phrase
+        else:
+            try:
+                names[stem] = whole.checked()
+            except Refusal as refusal:
+                names[stem] = refusal
+    return names
+
+
+def _names_a_visit(visit: Name, sequences: dict[tuple[str, ...], set[str]]) -> bool:
+    """Whether the pre or post of a T1 is before or after treatment, going by the files beside it."""
+    own = words(visit.patient)
+    if "post" not in own or "t1c" in sequences[own]:
+        return bool(sequences[own])
+    return bool(sequences[own] and sequences[tuple("pre" if word == "post" else word for word in own)])
+
+
+@dataclass(frozen=True)
+class _Description:
+    """A name as the vocabulary reads all of its technical words."""
+
+    name: Name
+    # Set if those say that it is none of the tasks' sequences.
+    other_kind: str | None = None
+
+    def checked(self) -> Name:
+        if self.other_kind and not self.name.is_label:
+            raise Refusal(f"Its name says that it is {self.other_kind}, which no model here uses.")
+        return self.name
+
+
+class _Readings(NamedTuple):
+    # By the last words that name a sequence, alone.
+    phrase: Name
+    whole: _Description
+    # For a T1 that is pre or post: with that word as part of the patient's name.
+    visit: Name | None = None
+
+
+@lru_cache(maxsize=1 << 16)
+def _readings(stem: str) -> _Readings:
     stem = unicodedata.normalize("NFC", stem)
     entities = {}
     if stem.lower().startswith("sub-"):
         entities = {key.lower(): value for key, value in _BIDS_ENTITY.findall(stem)}
         stem = _BIDS_ENTITY.sub("", stem)
-    stem, is_label = _LABEL.subn("", stem)
+    stem, label_words = _LABEL.subn("", stem)
+    is_label = bool(label_words)
     if not is_label and _OTHER_MASK.search(stem):
         raise Refusal("It is a mask of unknown meaning. If it is the case's label, end its name with _seg.")
-    if _SEQUENCE.search(moved := _REGISTERED_TO.sub("", stem)):
+    if _find_sequence(moved := _REGISTERED_TO.sub("", stem)):
         stem = moved
-    *_, found = None, *_SEQUENCE.finditer(stem)
+    found = _find_sequence(stem)
     if other := _OTHER_SEQUENCE.search(stem, found.end() if found else 0):
         raise Refusal(f"No model here uses {other[0]}.")
     if not found:
-        return Name(_joined(_IMAGE.sub("", stem)), is_label=bool(is_label))
-    sequence = str(found.lastgroup)
-    if sequence == "t1" and ("ce" in entities or re.fullmatch(_CONTRAST, entities.get("acq", ""), re.IGNORECASE)):
-        sequence = "t1" if entities.get("ce", "").lower() in ("none", "no", "pre") else "t1c"
-    return Name(_joined(stem[: found.start()], stem[found.end() :]), sequence, bool(is_label))
+        name = Name(_joined(_IMAGE.sub("", stem)), is_label=is_label)
+        return _Readings(name, _Description(name))
+    before, after = stem[: found.start()], stem[found.end() :]
+    sequence = _sequence_of(found[0])
+    if sequence == "t1" and _has_contrast(entities):
+        sequence = "t1c"
+    has_protocol = any(_is_protocol_word(word) for word in words(stem))
+    phrase = Name(_joined(before, after), sequence or UNKNOWN, is_label, _joined(before), _joined(after), has_protocol)
+    visit = None
+    if sequence in ("t1", "t1c") and (when := _BEFORE_OR_AFTER.search(found[0])):
+        rest = _joined(when[1], after)
+        visit = replace(phrase, patient=_joined(before, rest), sequence="t1", after=rest)
+    return _Readings(phrase, _described(phrase, f"{_technical_end(before)} {found[0]}{after}"), visit)
+
+
+def _find_sequence(stem: str) -> re.Match[str] | None:
+    """The last usual spelling of a sequence or, failing that, the last word that the vocabulary knows for one."""
+    if usual := list(_SEQUENCE.finditer(stem)):
+        return usual[-1]
+    # Arm, cow and Willis are too common as names.
+    known = [word for word in _WORD.finditer(stem) if "angiogram" not in wording_of(word[0]).weightings]
+    return next((word for word in reversed(known) if _sequence_of(word[0]) in TITLES), None)
+
+
+def _is_protocol_word(word: str) -> bool:
+    return len(word) > 1 and is_technical(word) and not re.fullmatch(rf"{_PHRASES}|{_CONTRAST}|fla|pre|mri?", word)
+
+
+def _has_contrast(entities: dict[str, str]) -> bool:
+    """Whether a BIDS name's entities say so."""
+    if "ce" in entities:
+        return entities["ce"].lower() not in ("none", "no", "pre")
+    return wording_of(entities.get("acq", "")).with_contrast
+
+
+def _technical_end(text: str) -> str:
+    """The technical words at the end of a text. After a patient's name, a lone pre, post or letter is part of that."""
+    found = words(text)
+    start = len(found)
+    while start and is_technical(found[start - 1]):
+        start -= 1
+    if start and len(found) - start == 1 and re.fullmatch(r"pre|post|[a-z]", found[-1]) and "+" not in text:
+        return ""
+    return " ".join(found[start:])
+
+
+def _sequence_of(description: str) -> str | None:
+    """The sequence or other kind of image that the words describe. None if they say none, or contradict each other."""
+    wording = wording_of(description)
+    weighting = weighting_of(wording.weightings)
+    if weighting == "t1" and wording.with_contrast:
+        return None if wording.without_contrast else "t1c"
+    return weighting
+
+
+def _described(phrase: Name, description: str) -> _Description:
+    if phrase.sequence == "tof":
+        return _Description(phrase)
+    description = _IDENTIFIER.sub(" ", description)
+    sequence = wording_of(description).other_kind or _sequence_of(description)
+    if sequence and sequence not in TITLES:
+        return _Description(phrase, sequence)
+    if not sequence or (phrase.sequence, sequence) == ("t1c", "t1"):
+        return _Description(phrase)
+    return _Description(replace(phrase, sequence=sequence))
 
 
 def sequence_named(text: str) -> str:
     """The sequence that a channel name or an option means, or UNKNOWN."""
-    found = _SEQUENCE.fullmatch(_joined(unicodedata.normalize("NFKC", text).strip()))
-    return str(found.lastgroup) if found else UNKNOWN
+    text = _joined(unicodedata.normalize("NFKC", text).strip())
+    is_all_technical = _SEQUENCE.fullmatch(text) or all(map(is_technical, words(text)))
+    sequence = _sequence_of(text) if is_all_technical and not wording_of(text).other_kind else None
+    return sequence if sequence in TITLES and sequence else UNKNOWN
 
 
 def titles(sequences: list[str] | tuple[str, ...], joint: str = ", ") -> str:

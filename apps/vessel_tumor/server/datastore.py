@@ -217,9 +217,7 @@ class StudiesDatastore(Datastore):
             path = folder / f"label{(params or {}).get('extension', '.nii.gz')}"
             view = self._studies.view(label_id)
             label = submit.export_label(self.workspace, view, checked_tag(label_tag), path)
-            Screen(self.workspace.shelf, view.case, ANYONE).show(
-                label.volume, label.sequence, label.notes.get("model_version")
-            )
+            Screen(self.workspace.shelf, view.case, ANYONE).show(label.volume, label.sequence, label.notes)
             return path.read_bytes()
 
     def get_label_info(self, label_id: str, label_tag: str) -> Info:

@@ -125,7 +125,7 @@ class DraftingTask(InferTask):
 
     def _note_sent(self, asked: Asked, draft: Segmentation) -> None:
         self._workspace.labels.note_draft(asked.view.case, draft.label)
-        asked.screen.show(draft.label.volume, draft.label.sequence, draft.model_version)
+        asked.screen.show(draft.label.volume, draft.label.sequence, draft.label.notes)
 
 
 class Segmenter(DraftingTask):

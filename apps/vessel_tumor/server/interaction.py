@@ -101,4 +101,5 @@ class Scribbler(_AtTheDesk):
         return self._written(asked, found, names, version), {
             "label_names": names,
             "model_version": version,
+            "notes": asked.notes,
         }

@@ -11,12 +11,12 @@ from fastapi import UploadFile
 
 from vessel_tumor.errors import NotFound, Refusal, TooLarge
 from vessel_tumor.imaging.formats import require_extension
-from vessel_tumor.workspace import datasets
 from vessel_tumor.workspace.files import remove_idle, safe_name
 
 MOST_FILES = 16
 DEEPEST_JSON = 32
-DICOM_EXTENSIONS = (".dcm", ".zip")
+# DICOM, and a dataset.json or a sidecar.
+OTHER_EXTENSIONS = (".dcm", ".zip", ".json")
 SESSION_IDLE_SECONDS = 3600
 
 
@@ -51,7 +51,7 @@ def file_name(upload: UploadFile) -> str:
 
 def receive(upload: UploadFile, folder: Path) -> Path:
     name = safe_name(file_name(upload))
-    if name != datasets.FILE_NAME and not name.lower().endswith(DICOM_EXTENSIONS):
+    if not name.lower().endswith(OTHER_EXTENSIONS):
         require_extension(name)
     path = folder / name
     if path.exists():

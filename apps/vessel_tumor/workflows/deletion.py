@@ -1,6 +1,7 @@
 """Deleting a patient. They are first marked as deleted, and the rest goes by the marks, so it can be repeated."""
 
 import json
+import os
 import re
 import sqlite3
 import time
@@ -51,11 +52,14 @@ class Traces:
 
 
 def traces_of(workspace: Workspace, marks: Marks) -> Traces:
-    root, folder, read = workspace.root, workspace.folder, workspace.database.read
+    root, folder = workspace.root, workspace.folder
     listing = list_files(root, folder)
-    scans, sent = marks.files_among(listing, root, ("file",)), dict(read("SELECT * FROM uploads"))
-    uploads = {file for file in scans if file.parent == root and file.name in sent and sent[file.name] == sha256(file)}
-    files = {*_label_files(workspace, marks), *_kept_files(workspace, marks), *uploads}
+    scans, sent = marks.files_among(listing, root, ("file",)), workspace.studies.uploaded_files()
+    named = marks.files_among(sent, workspace.writable_root, ("file",))
+    uploads = {file for file in named if file.exists() and sent[file] == sha256(file)}
+    labels = {*_label_files(workspace, marks)}
+    read_only = {file for file in labels if not file.is_relative_to(workspace.writable_root)}
+    files = {*(labels - read_only), *_kept_files(workspace, marks), *uploads}
     files |= {file for file in folder.glob("trash/*/*") if names_them(file, marks)}
     files |= {copy for copy in folder.glob("archive/*") if marks.has("uid", copy.name)}
     caches = (*folder.glob("drafts/*"), *folder.glob("page/results/*"))
@@ -63,7 +67,7 @@ def traces_of(workspace: Workspace, marks: Marks) -> Traces:
     if isinstance(zipped := workspace.location, Path) and zipped != root:
         listing[zipped] = stamp_of(zipped)
     dicom = workspace.dicom_index.holding(marks, listing)
-    theirs = (scans - uploads) | dicom.keys()
+    theirs = (scans - uploads) | dicom.keys() | read_only
     own = {file for file in theirs if dicom.get(file, True) and file.parent.resolve().is_relative_to(root)}
     strays = marks.files_among(listing, root, ("stray",)) | (theirs - own)
     return Traces(sorted(files), sorted(own), sorted(strays), dict(_rows(workspace, marks)))
@@ -73,7 +77,7 @@ def _label_files(workspace: Workspace, marks: Marks) -> Iterator[Path]:
     cases = workspace.studies.at_hand.cases.values()
     # A file's name may have passed to another case since.
     others = {name for case in cases if not marks.has("case", case.id) for name in (case.id.casefold(), *case.aliases)}
-    for file in workspace.root.glob("labels/*/*"):
+    for file in (file for folder in workspace.labels.folders for file in folder.glob("*/*")):
         stem = re.sub(rf"^({re.escape(UNFINISHED)}|\.)[0-9a-f]{{8}}-", "", split_name(file.name)[0])
         if marks.has("stem", stem) and stem.casefold() not in others:
             yield file
@@ -132,6 +136,8 @@ def trained_on(workspace: Workspace, marks: Marks) -> list[tuple[str, str, str]]
 
 def delete(workspace: Workspace, patient: Patient, by: str, *, own_files: bool) -> None:
     """A trainer holds copies of its cases, and would learn from them, so none may run."""
+    if own_files and not os.access(workspace.root, os.W_OK):
+        raise Refusal("The studies are read-only, so their files cannot be deleted from here. Leave out --scans.")
     workspace.runs.displace_automatic()
     with workspace.no_deletion(), workspace.runs.exclusive(), ExitStack() as entries:
         for case_id in patient.ids:

@@ -6,7 +6,7 @@ from pathlib import Path
 from vessel_tumor.errors import Refusal
 from vessel_tumor.imaging.formats import split_name
 from vessel_tumor.imaging.geometry import Grid
-from vessel_tumor.imaging.names import UNKNOWN, parse_name, titles, words
+from vessel_tumor.imaging.names import UNKNOWN, parse_name, titles
 from vessel_tumor.tasks import Task
 from vessel_tumor.workspace import datasets
 from vessel_tumor.workspace.cases import Case, View
@@ -16,7 +16,8 @@ from vessel_tumor.workspace.dicom_cases import requested_choices, with_choices
 from vessel_tumor.workspace.dicom_index import DicomIndex
 from vessel_tumor.workspace.discovery import Discovery
 from vessel_tumor.workspace.listing import IMAGE_FOLDERS, HeaderCache, list_files, stamp_of
-from vessel_tumor.workspace.studies import Studies, holds
+from vessel_tumor.workspace.studies import Studies
+from vessel_tumor.workspace.uploads import holds
 from vessel_tumor.workspace.workspace import Workspace
 
 MOST_REASONS = 20
@@ -43,7 +44,7 @@ def catalog_of(
             raise Refusal(f"`series` chooses within one DICOM study, and there are {len(studies)}.")
         choices[studies[0].uid] = dict(with_choices(studies[0], requested).chosen)
         discovery = Discovery(folder, listing, HeaderCache(), order, index, choices)
-    return Catalog(folder, discovery, {})
+    return Catalog([discovery], {})
 
 
 def likeliest(cases: list[Case]) -> list[Case]:
@@ -70,11 +71,11 @@ def only_case(catalog: Catalog, task: Task) -> Case:
 def view_of_file(path: Path, order: tuple[str, ...] = ()) -> View:
     """The case that a file belongs to, with the sequences beside it, on that file's grid."""
     folder = path.parent
-    files = [file for file in folder.glob("[!.]*") if split_name(file.name)[1] or file.name == datasets.FILE_NAME]
+    files = [file for file in folder.glob("[!.]*") if split_name(file.name)[1] or file.suffix == ".json"]
     if folder.name.lower() in IMAGE_FOLDERS:
         files += folder.parent.glob(datasets.FILE_NAME)
     listing = {file: stamp_of(file) for file in files}
-    catalog = Catalog(folder, Discovery(folder, listing, HeaderCache(), order), {})
+    catalog = Catalog([Discovery(folder, listing, HeaderCache(), order)], {})
     for case in catalog.cases.values():
         if names := [name for name, source in case.sequences.items() if source.path == path]:
             return View(case, names[0])
@@ -104,17 +105,10 @@ def view_of_upload(studies: Studies, task: Task, case: Case, name: str) -> tuple
     except Refusal:
         pass
     if case.reference == UNKNOWN:
-        case = Case(name, {_sequence_in_title(name): case.sequences[UNKNOWN]}, {})
+        case = Case(name, {parse_name(name).sequence: case.sequences[UNKNOWN]}, {})
     try:
         case.require_fit(task)
     except Refusal as refusal:
         advice = f"Load the {titles(task.needs_one_of, ' or ')} first, and give it a name that says which it is."
         raise Refusal(f"{refusal} {advice}" if task.needs_one_of else str(refusal)) from None
     return View(case), None
-
-
-def _sequence_in_title(title: str) -> str:
-    name = parse_name(title)
-    if name.sequence == "flair" and {"t1", "t1w"} & {*words(name.patient)}:
-        raise Refusal(f"{title!r} may be a T1-weighted FLAIR. Name it as either T1 or FLAIR.")
-    return name.sequence

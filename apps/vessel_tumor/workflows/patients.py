@@ -126,7 +126,7 @@ def _lookalikes(workspace: Workspace, catalog: Catalog, name: str) -> Iterator[t
         for other, group in catalog.groups.items():
             if _person(own) and _person(group) == _person(own):
                 yield other, "its files name the same patient"
-            elif not own.patient and own.folder != workspace.root and group.folder.is_relative_to(own.folder):
+            elif not own.patient and own.folder != own.root and group.folder.is_relative_to(own.folder):
                 yield other, "it lies in the same folder"
     if not (case := catalog.cases.get(name)):
         return
@@ -200,13 +200,14 @@ def _traits(workspace: Workspace, catalog: Catalog, name: str, patient: Patient)
 
 
 def _under(workspace: Workspace, file: Path) -> str:
-    return file.relative_to(workspace.root).as_posix()
+    root = workspace.writable_root if file.is_relative_to(workspace.writable_root) else workspace.root
+    return file.relative_to(root).as_posix()
 
 
 def _strays(workspace: Workspace, catalog: Catalog, own: Group) -> Iterator[Path]:
     """Files that were skipped beside the patient's scans. Without those, one could pass for a case."""
     neighbours = [group for group in catalog.groups.values() if group.folder == own.folder]
-    alone = own.folder != workspace.root and all(_person(group) == _person(own) for group in neighbours)
+    alone = own.folder != own.root and all(_person(group) == _person(own) for group in neighbours)
     longer = [_person(group) for group in neighbours if len(_person(group)) > len(_person(own))]
     others = {file for group in catalog.groups.values() for file in group.files}
     skipped = (entry.path for entry in catalog.skipped)

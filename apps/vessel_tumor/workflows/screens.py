@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass, replace
 
+from vessel_tumor.imaging.formats.header import Notes
 from vessel_tumor.imaging.geometry import Volume, resampled
 from vessel_tumor.workspace.cases import Case
+from vessel_tumor.workspace.labels import belongs_to
 from vessel_tumor.workspace.shelf import Shelf, Shelved, Slot
 
 # A download does not say who asks for it, so it may be anyone's. No annotator's name holds a line break.
@@ -25,10 +27,20 @@ class Screen:
         """Its facts may list the `clicks` last made on it, and those `spent`, whose effect it already holds."""
         return self.shelf.get(self.case, "shown", self.annotator) or self.shelf.get(self.case, "shown", ANYONE)
 
-    def show(self, mask: Volume, sequence: str, model_version: str | None = None) -> None:
-        """With `model_version`, it is the draft that the label will be compared with."""
-        slots: tuple[Slot, ...] = ("sent", "shown") if model_version else ("shown",)
-        self.shelf.put(self.case, slots, self.annotator, self._shelved(mask, sequence, model_version=model_version))
+    def show(self, mask: Volume, sequence: str, notes: Notes | None = None) -> None:
+        """A mask whose `notes` name a model version is the draft that the label will be compared with."""
+        facts = {name: (notes or {}).get(name) for name in ("model_version", "scan")}
+        slots: tuple[Slot, ...] = ("sent", "shown") if facts["model_version"] else ("shown",)
+        self.shelf.put(self.case, slots, self.annotator, self._shelved(mask, sequence, **facts))
+
+    def has_draft_of_replaced_scan(self) -> bool:
+        """Whether the last draft that the viewer was sent lay on a scan that the case no longer has."""
+        for key in (self.annotator, ANYONE):
+            if facts := self.shelf.outdated(self.case, "sent", key):
+                return bool(facts.get("scan")) and not belongs_to(self.case, Notes(scan=facts["scan"]))
+            if self.shelf.get(self.case, "sent", key):
+                break
+        return False
 
     def take_back(self, mask: Volume, sequence: str) -> None:
         """A mask from the viewer. Slicer goes on sending the points whose effect is in it."""
@@ -42,6 +54,8 @@ class Screen:
     def clear(self) -> None:
         for key in (self.annotator, ANYONE):
             self.shelf.drop(self.case, "shown", key)
+            if self.shelf.outdated(self.case, "sent", key):
+                self.shelf.drop(self.case, "sent", key)
 
     def _shelved(self, mask: Volume, sequence: str, **facts: object) -> Shelved:
         return Shelved(resampled(mask, self.case.grids[sequence], labels=True), sequence, facts)

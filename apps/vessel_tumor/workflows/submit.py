@@ -8,14 +8,16 @@ from typing import Any
 
 from vessel_tumor.errors import Conflict, NotFound, Refusal
 from vessel_tumor.imaging.checked import canonical_planes, mask_of_canonical
-from vessel_tumor.imaging.formats import split_name, write_volume
+from vessel_tumor.imaging.formats import read_header, split_name, write_volume
 from vessel_tumor.imaging.geometry import Volume, resampled
 from vessel_tumor.imaging.labels import Label, read_label, slicer_legend
-from vessel_tumor.imaging.names import folded, parse_name
 from vessel_tumor.workflows.provenance import carried, record_label
+from vessel_tumor.workflows.screens import Screen
 from vessel_tumor.workspace.cases import Case, View
 from vessel_tumor.workspace.dicom_cases import view_of_seg
+from vessel_tumor.workspace.label_info import annotator_of
 from vessel_tumor.workspace.labels import belongs_to, possible_tasks
+from vessel_tumor.workspace.numbering import require_plausible
 from vessel_tumor.workspace.seg_labels import SEG_EXTENSION, require_dicom, seg_in, write_label_as_seg
 from vessel_tumor.workspace.tags import CORRECTION, DRAFT, FINAL, SET_ASIDE
 from vessel_tumor.workspace.workspace import Workspace
@@ -24,13 +26,17 @@ from vessel_tumor.workspace.workspace import Workspace
 REVIEWED = (CORRECTION, SET_ASIDE)
 
 
+class ScanReplaced(Conflict):
+    """The annotator cannot mend this, and must leave the label to open the new scan."""
+
+
 def submit_label(workspace: Workspace, view: View, file: Path, tag: str, info: dict[str, Any]) -> tuple[str, list[str]]:
     """Gives the tag that it was stored under, and what the annotator should know."""
     try:
         case, label = _read_submission(workspace, view, file, tag, info)
         tag, label, notes = record_label(workspace, case, tag, label, info)
     except Refusal as refusal:
-        if not tag.startswith(REVIEWED):
+        if not (tag.startswith(REVIEWED) or isinstance(refusal, ScanReplaced)):
             raise
         kept = workspace.reviews.keep_refused(view.case, tag, file, str(refusal))
         raise type(refusal)(f"{refusal} The file is kept as {kept.name} in the workspace.") from None
@@ -45,6 +51,12 @@ def _read_submission(
     workspace: Workspace, view: View, file: Path, tag: str, info: dict[str, Any]
 ) -> tuple[Case, Label]:
     case = view.case
+    names_its_scan = not split_name(file.name)[1] or "scan" in read_header(file).notes
+    if not names_its_scan and Screen(workspace.shelf, case, annotator_of(info)).has_draft_of_replaced_scan():
+        raise ScanReplaced(
+            f"The scan of {case.id} has been replaced since you were sent its draft, so this label is of another "
+            "scan. Open the case again, and run the model on it."
+        )
     if split_name(file.name)[1]:
         label = read_label(
             file,
@@ -66,8 +78,9 @@ def _read_submission(
         if (case := view_of_seg(case.study, seg).case).id != view.case.id:
             raise Refusal(f"The segmentation belongs to the case {case.id}.")
         label = workspace.labels.read_seg(case, seg, checked=True)
-    if not belongs_to(case, label):
+    if not belongs_to(case, label.notes):
         raise Refusal(f"The label belongs to another scan: its header says that it was not made for {case.id}.")
+    require_plausible(case, label)
     if not label.task.can_be_empty and label.checked is None and not label.volume.voxels.any():
         raise Refusal(f"The label is empty, and every {label.task.name} case has something to mark.")
     return case, label
@@ -159,21 +172,17 @@ def withdraw_label(workspace: Workspace, case: Case, tag: str) -> None:
 
 
 def add_scan(workspace: Workspace, name: str, file: Path, info: dict[str, Any]) -> View:
-    # A label whose scan is gone must not attach itself to a new one.
-    known = {folded(case_id) for case_id in workspace.studies.refresh().cases}
-    orphans = {stem for tag in workspace.labels.tags() for stem in workspace.labels.files(tag)} - known
-    names = {folded(name), folded(parse_name(name).patient)}
-    view = workspace.studies.add(name, file, id_has_label=bool(names & orphans))
+    view = workspace.uploads.add(name, file, same_patient=info.get("same_patient") is True)
     workspace.studies.update_info(view.case, info)
     return view
 
 
 def remove_scan(workspace: Workspace, case: Case) -> None:
     """Take an uploaded case out of the studies. Its files go to the trash, and its labels stay in the history."""
-    if not workspace.studies.was_uploaded(case):
+    if not workspace.uploads.includes(case):
         raise Conflict(f"{case.id} was not uploaded to this server, which never deletes your own files.")
     for tag in workspace.labels.tags():
         workspace.labels.remove(case, tag)
     workspace.shelf.clear(case)
     workspace.reservations.release(case.id)
-    workspace.studies.remove(case, workspace.folder / "trash" / secrets.token_hex(4))
+    workspace.uploads.remove(case, workspace.folder / "trash" / secrets.token_hex(4))

@@ -53,7 +53,7 @@ def back_up(workspace: Workspace, path: Path, *, scans: bool) -> Manifest:
 
 def _snapshot(workspace: Workspace, staging: Path) -> None:
     """Labels are copied while saves go on. Saves wait only for those that changed meanwhile, and the index."""
-    labels, copies = workspace.root / "labels", staging / STUDIES / "labels"
+    labels, copies = workspace.writable_root / "labels", staging / STUDIES / "labels"
     copied = _mirror(labels, copies, {})
     with workspace.labels.placements.changing():
         _mirror(labels, copies, copied)
@@ -88,7 +88,7 @@ def _copy_database(source: Path, target: Path) -> None:
 
 def _lasting_files(workspace: Workspace, scans: bool) -> Iterator[tuple[str, Path]]:
     root, folder = workspace.root, workspace.folder
-    among_scans = {root / name for (name,) in workspace.database.read("SELECT path FROM uploads")}
+    among_scans = {*workspace.studies.uploaded_files()}
     # Labels that came with the scans, and the files that say what their values mean.
     catalog = workspace.studies.refresh()
     among_scans |= {group.label for group in catalog.groups.values() if group.label}
@@ -103,6 +103,11 @@ def _lasting_files(workspace: Workspace, scans: bool) -> Iterator[tuple[str, Pat
         wanted = scans or file in among_scans or file.name in (STOCK_INDEX, datasets.FILE_NAME)
         if wanted and file.is_relative_to(root) and file.is_file():
             yield f"{STUDIES}/{file.relative_to(root).as_posix()}", file
+    if workspace.writable_root != root:
+        yield from ((f"{STUDIES}/{file.name}", file) for file in sorted(workspace.studies.uploaded_files()))
+        labels = workspace.labels
+        shown = (file for tag in labels.tags() for files in labels.files(tag).values() for file in files)
+        yield from ((f"{STUDIES}/labels/{file.parent.name}/{file.name}", file) for file in shown)
     if scans and isinstance(workspace.location, Path) and workspace.location != root:
         yield ZIP, workspace.location
     # The archive may have purged a labelled study since.

@@ -2,14 +2,13 @@
 
 import unicodedata
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 from vessel_tumor.errors import NotFound, Refusal
 from vessel_tumor.imaging.formats import split_name
-from vessel_tumor.imaging.names import UNKNOWN, folded, parse_name, sequence_named, words
+from vessel_tumor.imaging.names import UNKNOWN, folded, parse_name, sequence_named
 from vessel_tumor.tasks import TASKS
 from vessel_tumor.workspace.cases import RIGHT_HANDED, SEQUENCE_MARK, Case, Study, View, task_of
 from vessel_tumor.workspace.deleted import DELETED
@@ -23,21 +22,24 @@ GENERIC_FOLDERS = IMAGE_FOLDERS | {"anat", "nifti", "nii", "mri", "scans", "data
 
 
 class Catalog:
-    """The studies at one moment. `remembered` maps groups to earlier ids, which labels are filed under."""
+    """The studies at one moment.
+
+    The first of the `discoveries` is of the studies, and any other of uploads that lie apart. `remembered` maps groups
+    to earlier ids, which labels are filed under.
+    """
 
     def __init__(
         self,
-        root: Path,
-        discovery: Discovery,
+        discoveries: Sequence[Discovery],
         remembered: Mapping[str, str],
         archived: tuple[Sequence[Study], Sequence[Case]] = ((), ()),
     ) -> None:
-        self._root = root
-        groups = {self._key(group): group for group in discovery.groups}
+        discovery = discoveries[0]
+        groups = _by_key([group for found in discoveries for group in found.groups], discovery.labelled)
         self.dicom_studies = [*discovery.dicom.studies, *archived[0]]
         self._of_series = {series.uid: study for study in self.dicom_studies for series in study.series}
         self.ids = self._assign_ids(groups, remembered)
-        self.skipped = list(discovery.skipped)
+        self.skipped = [entry for found in discoveries for entry in found.skipped]
         # A deleted patient's files may have been moved, or sent again.
         for key in [key for key, case_id in self.ids.items() if discovery.deleted.has("case", case_id)]:
             self.skipped += [Skipped(path, DELETED) for path in groups.pop(key).files]
@@ -53,7 +55,7 @@ class Catalog:
         for key, case_id in sorted(self.ids.items(), key=lambda entry: entry[1]):
             group = groups[key]
             aliases = {stem: sequence for stem, sequence in _stems(group).items() if stem not in taken}
-            if fault := group.fault or _doubtful_sequences(group):
+            if fault := group.fault or _mixed_sequences(group):
                 self._faults |= dict.fromkeys((folded(case_id), *aliases), f"{case_id} cannot be used. {fault}")
                 self.skipped += [Skipped(path, fault) for path in group.files]
                 continue
@@ -97,6 +99,14 @@ class Catalog:
                 return View(found.case, parsed.sequence)
         raise NotFound(f"There is no case {name!r} in the studies.")
 
+    def knows(self, name: str) -> bool:
+        """Whether the name means a case, usable or not."""
+        try:
+            self.view(name)
+        except Refusal as refusal:
+            return not isinstance(refusal, NotFound)
+        return True
+
     def _view_of_series(self, study: Study, uid: str) -> View:
         view = view_of_series(study, uid)
         if not (usual := self.cases.get(view.case.id)) or usual.study is not study:
@@ -105,9 +115,6 @@ class Catalog:
             raise NotFound(f"{usual.id} has not been fetched from the archive.")
         stamp = usual.fixed_stamp if usual.aliases == view.case.aliases else ""
         return replace(view, case=replace(view.case, label_file=usual.label_file, fixed_stamp=stamp))
-
-    def _key(self, group: Group) -> str:
-        return f"{group.folder.relative_to(self._root).as_posix()}/{folded(group.name)}{'/*' * group.is_prefix}"
 
     def _assign_ids(self, groups: Mapping[str, Group], remembered: Mapping[str, str]) -> dict[str, str]:
         ids = {key: remembered[key] for key in groups if key in remembered}
@@ -132,8 +139,8 @@ class Catalog:
 
     def _choices(self, group: Group, *, alone: bool) -> list[str]:
         """Three ids, best first, each less likely to clash than the one before."""
-        parts = [part for part in group.folder.relative_to(self._root).parts if part.lower() not in GENERIC_FOLDERS]
-        folder = parts[-1] if parts else group.name or self._root.name
+        parts = [part for part in group.folder.relative_to(group.root).parts if part.lower() not in GENERIC_FOLDERS]
+        folder = parts[-1] if parts else group.name or group.root.name
         names_a_patient = any(map(str.isdigit, group.name)) if group.is_prefix else group.patient
         if group.name and (names_a_patient or not alone):
             choices = [group.name, folder if alone else "_".join([*parts[-1:], group.name])]
@@ -157,9 +164,21 @@ def _stems(group: Group) -> dict[str, str | None]:
     return {folded(split_name(path.name)[0]): sequence if several else None for path, sequence in group.files.items()}
 
 
-def _doubtful_sequences(group: Group) -> str | None:
+def _mixed_sequences(group: Group) -> str | None:
     if len({task_of(sequence).name for sequence in group.sequences}) != 1:
         return "Its channels are not the sequences of one task."
-    if list(group.sequences) == ["flair"] and words(group.name)[-1:] in (("t1",), ("t1w",)):
-        return "It may be a T1-weighted FLAIR. Name it as either T1 or FLAIR."
     return None
+
+
+def _by_key(groups: list[Group], labelled: Collection[str]) -> dict[str, Group]:
+    """Each group by its own key, unless its files were labelled under another: a label's case keeps its id."""
+    taken = {group.keys[0] for group in groups}
+    keyed = {}
+    for group in groups:
+        free = (key for key in group.keys if key in labelled and (key == group.keys[0] or key not in taken))
+        key = next(free, group.keys[0])
+        while key in keyed:
+            key += "+"
+        taken.add(key)
+        keyed[key] = group
+    return keyed

@@ -42,7 +42,7 @@ def can_read_dicom() -> bool:
 class DicomIndex:
     def __init__(self, file: Path | None = None) -> None:
         """With a `file`, which is safe to delete, the headers outlive the process."""
-        self._file = file
+        self._file, self._is_checked = file, False
         self._known: dict[Path, tuple[Stamp, list[Instance] | str]] = {}
         self._last: tuple[tuple[Listing, Marks], Contents] | None = None
         self._lock = threading.Lock()
@@ -83,12 +83,26 @@ class DicomIndex:
                     found[path] = not any(members) or _members(path) <= members
         return found
 
+    def _connect(self) -> sqlite3.Connection:
+        """A damaged file is begun again: all of it can be read anew."""
+        if self._file and not self._is_checked:
+            try:
+                with closing(sqlite3.connect(self._file, LOCK_WAIT_SECONDS)) as connection:
+                    is_sound = connection.execute("PRAGMA quick_check(1)").fetchone() == ("ok",)
+            except sqlite3.DatabaseError:
+                is_sound = False
+            if not is_sound:
+                self._file.unlink(missing_ok=True)
+            self._is_checked = True
+        connection = sqlite3.connect(self._file or ":memory:", LOCK_WAIT_SECONDS)
+        connection.execute(HEADERS)
+        return connection
+
     def forget(self, deleted: Marks) -> None:
         """Drop what is stored of these patients' studies, from the file's free pages too."""
         if not (self._file and self._file.exists()):
             return
-        with closing(sqlite3.connect(self._file, LOCK_WAIT_SECONDS)) as connection:
-            connection.execute(HEADERS)
+        with closing(self._connect()) as connection:
             query = """
                 SELECT DISTINCT headers.path, json_extract(value, '$.study_uid')
                 FROM headers, json_each(CAST(instances AS TEXT))"""
@@ -103,8 +117,7 @@ class DicomIndex:
         if not listing:
             return
         coder: TypeAdapter[list[Instance]] = TypeAdapter(list[Instance])
-        with closing(sqlite3.connect(self._file or ":memory:", LOCK_WAIT_SECONDS)) as connection:
-            connection.execute(HEADERS)
+        with closing(self._connect()) as connection:
             rows = []
             for path, stamp in listing.items():
                 key = bytes(path), repr((RECORD_VERSION, stamp))

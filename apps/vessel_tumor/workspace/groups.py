@@ -1,11 +1,11 @@
-"""The files of one case before it has an id, and the rules that join or drop such groups."""
+"""The files of one case before it has an id, and the volumes among them that are no cases."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from vessel_tumor.imaging.labels import Legend
-from vessel_tumor.imaging.names import UNKNOWN, titles, words
-from vessel_tumor.workspace.cases import Source, task_of
+from vessel_tumor.imaging.names import UNKNOWN, Name, folded, titles, words
+from vessel_tumor.workspace.cases import Source
 
 
 @dataclass(frozen=True)
@@ -22,12 +22,21 @@ class Skipped:
 
 @dataclass
 class Group:
+    # The folder that was searched, and the one under it that the files belong to.
+    root: Path
     folder: Path
     name: str
     # The name without its sequence words.
     patient: str
     # Whether `name` is a prefix shared by a file per sequence, rather than one file's own name.
     is_prefix: bool
+    # What its first file's name says.
+    parsed: Name
+    # What its id is remembered by: its own key, then those that its files had while they were grouped otherwise.
+    keys: list[str] = field(default_factory=list)
+    # The study that its sidecars name, if any.
+    study: str = ""
+    uploaded: bool = False
     # Each file with its sequence, if it holds just one.
     files: dict[Path, str | None] = field(default_factory=dict)
     sequences: dict[str, Source] = field(default_factory=dict)
@@ -36,30 +45,14 @@ class Group:
     legend_is_certain: bool = False
     fault: str | None = None
 
+    def key_for(self, name: str, *, is_prefix: bool, folder: Path | None = None) -> str:
+        place = (folder or self.folder).relative_to(self.root).as_posix()
+        return f"{place}/{folded(name)}{'/*' if is_prefix else ''}"
+
     def add(self, sequence: str, source: Source) -> None:
         if other := self.sequences.get(sequence):
             self.fault = f"{other.path.name} and {source.path.name} are both its {titles([sequence])}. Keep one."
         self.sequences[sequence] = source
-
-
-def joined_across_series_numbers(groups: list[Group]) -> list[Group]:
-    """dcm2niix numbers each series. Sequences alike but for that are one case if they are all, or in its folder."""
-    parts = [group for group in groups if group.is_prefix]
-    if not parts or any(group.fault or len(group.sequences) != 1 for group in parts):
-        return groups
-    sequences = [sequence for group in parts for sequence in group.sequences]
-    names = {tuple(word for word in words(group.name) if not word.isdigit()) for group in parts}
-    first = parts[0]
-    shared = [word for word in words(first.name) if all(word in words(group.name) for group in parts)]
-    is_full = len(sequences) == len(task_of(sequences[0]).sequences)
-    is_own_folder = len(parts) > 1 and tuple(shared) == words(first.folder.name)
-    if len(names) > 1 or len(set(sequences)) < len(sequences) or not (is_full or is_own_folder):
-        return groups
-    whole = Group(first.folder, "_".join(shared), "_".join(shared), True, legend=first.legend)
-    for group in parts:
-        whole.files |= group.files
-        whole.sequences |= group.sequences
-    return [whole, *(group for group in groups if not group.is_prefix)]
 
 
 def strays(groups: list[Group]) -> list[Group]:
@@ -70,5 +63,6 @@ def strays(groups: list[Group]) -> list[Group]:
         group
         for group in groups
         if list(group.sequences) == [UNKNOWN]
+        and not group.uploaded
         and (is_patient_folder or any(words(group.name)[:end] in patients for end in range(1, len(words(group.name)))))
     ]

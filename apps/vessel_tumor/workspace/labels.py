@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -25,9 +25,13 @@ from vessel_tumor.workspace.label_folder import Files, LabelFolder
 from vessel_tumor.workspace.label_history import LabelHistory
 from vessel_tumor.workspace.label_info import APPROVED, Info, author_of, status_of, with_review_time
 from vessel_tumor.workspace.listing import stamp_of
+from vessel_tumor.workspace.memo import Memo
+from vessel_tumor.workspace.numbering import Numbering, require_plausible
 from vessel_tumor.workspace.placements import Change, Placements
-from vessel_tumor.workspace.seg_labels import label_of_seg, repeats_a_draft, require_by_a_person
+from vessel_tumor.workspace.seg_labels import UNCHANGED_DRAFT, label_of_seg, repeats_a_draft, require_by_a_person
 from vessel_tumor.workspace.tags import CORRECTION, DRAFT, FINAL, PARTIAL, SET_ASIDE, is_tag, tag_order
+
+Cases = Mapping[str, Case]
 
 
 def possible_tasks(case: Case) -> list[Task]:
@@ -36,34 +40,45 @@ def possible_tasks(case: Case) -> list[Task]:
     return [case.task, *(others if case.reference == UNKNOWN else [])]
 
 
-def belongs_to(case: Case, label: Label, volumes: Mapping[str, Volume] | None = None) -> bool:
-    """False if the label's file names a scan that is not among the case's."""
-    if "scan" not in label.notes:
+def belongs_to(case: Case, notes: Notes, volumes: Mapping[str, Volume] | None = None) -> bool:
+    """False if a label's notes name a scan that is not among the case's."""
+    if "scan" not in notes:
         return True
-    named, digest = label.notes["scan"]
+    named, digest = notes["scan"]
     likeliest_first = sorted(case.sequences, key=lambda sequence: sequence != named)
     return any((volumes or case.read([sequence]))[sequence].digest() == digest for sequence in likeliest_first)
 
 
 class LabelStore:
-    def __init__(self, studies: Path, database: Database, history: Path) -> None:
-        self._folder = studies / "labels"
+    def __init__(
+        self, studies: Path, writable_root: Path, workspace: Path, database: Database, cases: Callable[[], Cases]
+    ) -> None:
+        """Labels are written under `writable_root`. Where that is not the studies, they hide those that lie there."""
+        self._folder = writable_root / "labels"
+        self.folders = list(dict.fromkeys([studies / "labels", self._folder]))
         self._fits: dict[Path, tuple[object, bool]] = {}
-        self._listed: dict[str, LabelFolder] = {}
+        self._listed: dict[Path, LabelFolder] = {}
         self._seg_refusals: dict[str, str | None] = {}
-        self._database = database
+        self._database, self._all_cases = database, cases
+        self._memo, history = Memo(workspace / "checks"), workspace / "history"
+        self._numberings: dict[str, tuple[Cases, object, Numbering]] = {}
         self._history = LabelHistory(history, database)
         self.placements = Placements(database, self._folder, history)
 
     def tags(self) -> list[str]:
-        found = (path.name for path in self._folder.glob("[!.]*") if path.is_dir() and is_tag(path.name))
+        paths = (path for folder in self.folders for path in folder.glob("[!.]*"))
+        found = (path.name for path in paths if path.is_dir() and is_tag(path.name))
         return sorted({FINAL, *found}, key=tag_order)
 
     def files(self, tag: str) -> Files:
         """The tag's files by folded stem."""
-        folder = self._listed.get(tag) or LabelFolder(self._folder / tag)
+        own = self._files_in(self._folder / tag)
+        return own if len(self.folders) == 1 else self._files_in(self.folders[0] / tag) | own
+
+    def _files_in(self, path: Path) -> Files:
+        folder = self._listed.get(path) or LabelFolder(path)
         if files := folder.files():
-            self._listed[tag] = folder
+            self._listed[path] = folder
         return files
 
     def find(self, cases: Iterable[Case], tag: str) -> dict[str, list[Path]]:
@@ -99,7 +114,7 @@ class LabelStore:
         return self._seg_refusals[key]
 
     def finished(self, cases: Mapping[str, Case]) -> set[str]:
-        """The ids of the cases whose final label, going by its header, can be used."""
+        """The ids of the cases whose final label, going by its header, is one of their present scans."""
         found = self.find(cases.values(), FINAL)
         return {case_id for case_id, paths in found.items() if len(paths) == 1 and self._fit(cases[case_id], paths[0])}
 
@@ -111,10 +126,21 @@ class LabelStore:
             try:
                 header = read_header(path)
                 sequence_under(header, case.grids)
-                self._fits[path] = state, not _is_prediction(path, header.notes) and "checked" not in header.notes
+                is_whole = not _is_prediction(path, header.notes) and "checked" not in header.notes
+                self._fits[path] = state, is_whole and self._is_on_scan(case, header.notes)
             except Refusal:
                 self._fits[path] = state, False
         return self._fits[path][1]
+
+    def _is_on_scan(self, case: Case, notes: Notes) -> bool:
+        question = ("scan", case.id, case.stamp, *notes.get("scan", ()))
+        return "scan" not in notes or self._memo.answer(question, lambda: belongs_to(case, notes))
+
+    def was_replaced_under(self, case: Case, path: Path) -> bool:
+        """Whether a label was drawn on a scan that the case no longer has."""
+        with suppress(Refusal):
+            return case.fetched and not self._is_on_scan(case, _notes(path))
+        return False
 
     def read(self, case: Case, tag: str = FINAL, volumes: Mapping[str, Volume] | None = None) -> Label:
         """`volumes` spares reading the case's scans again."""
@@ -156,19 +182,41 @@ class LabelStore:
         )
         if label.checked is None and tag != FINAL and "checked_slices" in self.info(case, tag):
             raise Refusal(f"{tag}/{path.name} no longer says which slices were checked. Submit it again.")
-        if not belongs_to(case, label, volumes):
+        if not belongs_to(case, label.notes, volumes):
             raise Conflict(f"The label of {case.id} was drawn on another scan. Was the scan replaced?")
+        require_plausible(case, label, volumes)
+        if label.unnamed and label.task.parts_need:
+            self._numbering(label.task).require_settled(path)
         return label
+
+    def _numbering(self, task: Task) -> Numbering:
+        """Of the task's final labels whose values have no names."""
+        cases, stamps = self._all_cases(), [stamp_of(folder / FINAL) for folder in self.folders]
+        known = self._numberings.get(task.name)
+        if not known or known[0] is not cases or known[1] != stamps:
+            found = self.find((case for case in cases.values() if case.task is task), FINAL)
+            labels = [(cases[case_id], paths[0]) for case_id, paths in found.items()]
+            unnamed = [(case, path) for case, path in labels if not self._has_names(case, path)]
+            known = self._numberings[task.name] = cases, stamps, Numbering(unnamed, self._memo)
+        return known[2]
+
+    def _has_names(self, case: Case, path: Path) -> bool:
+        with suppress(Refusal):
+            header = read_header(path)
+            return bool(header.segments or header.notes or case.legend or self._recorded_legend(case, FINAL, path))
+        return True
 
     def read_seg(self, case: Case, seg: Seg, *, checked: bool = False) -> Label:
         """A DICOM segmentation as a person's label. They may have `checked` a draft that needed no change."""
         require_by_a_person(seg)
         label = label_of_seg(case, seg)
-        query = "SELECT 1 FROM drafts WHERE case_id = ? AND digest = ?"
+        given_out = {
+            digest for (digest,) in self._database.read("SELECT digest FROM drafts WHERE case_id = ?", case.id)
+        }
         if not checked and (
-            self._database.read(query, case.id, label.volume.digest()) or repeats_a_draft(case, seg, label)
+            label.volume.digest() in given_out or repeats_a_draft(case, seg, label, others_given_out=bool(given_out))
         ):
-            raise Refusal("It is a model's draft, saved unchanged, so it does not count as a person's label.")
+            raise Refusal(UNCHANGED_DRAFT)
         return label
 
     def note_draft(self, case: Case, draft: Label) -> None:
@@ -212,6 +260,7 @@ class LabelStore:
     def _written(self, case: Case, label: Label, info: Info, model_version: str | None) -> Iterator[tuple[Path, str]]:
         """The label as a passing file, and its record."""
         digest = case.read([label.sequence])[label.sequence].digest()
+        self._memo.answer(("scan", case.id, case.stamp, label.sequence, digest), lambda: True)
         # An empty draft may still say that it is only an outline.
         classes = label.notes["labels"] if model_version else label.names
         notes = Notes(labels=classes, scan=(label.sequence, digest), model_version=model_version)
@@ -254,7 +303,7 @@ class LabelStore:
         info = written | {"saved_at": ""} | before | {"label_info": written["label_info"]}
         tags = (f"{SET_ASIDE}{number}" for number in itertools.count(1))
         self._file(
-            change, case, next(tag for tag in tags if not self._filed_under_id(case, tag)), file, json.dumps(info)
+            change, case, next(tag for tag in tags if folded(case.id) not in self.files(tag)), file, json.dumps(info)
         )
 
     def remove(self, case: Case, tag: str) -> bool:
@@ -297,7 +346,7 @@ class LabelStore:
             connection.execute("REPLACE INTO label_info VALUES (?, ?, ?)", (case.id, tag, merged))
 
     def _filed_under_id(self, case: Case, tag: str) -> list[Path]:
-        return self.files(tag).get(folded(case.id), [])
+        return self._files_in(self._folder / tag).get(folded(case.id), [])
 
     @staticmethod
     def _is_draft(path: Path) -> bool:
@@ -310,7 +359,7 @@ class LabelStore:
     def _recorded_legend(self, case: Case, tag: str, path: Path) -> Legend | None:
         """The names that a server kept for a file which has none of its own."""
         # Editing one of this store's files in another program drops the names in its header.
-        if path.parent == self._folder / tag and (names := self.info(case, tag).get("label_info")):
+        if path.parent.parent in self.folders and (names := self.info(case, tag).get("label_info")):
             return slicer_legend(names)
         return record.legend if (record := stock.record_of(path)) else None
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from vessel_tumor.errors import Refusal
-from vessel_tumor.imaging.formats import read_header
+from vessel_tumor.imaging.formats import read_header, split_name
 from vessel_tumor.imaging.formats.header import Header
 from vessel_tumor.workspace import datasets
 
@@ -25,6 +25,12 @@ def stamp_of(path: Path) -> Stamp:
         # A dangling link, or a file that has just gone. Reading it gives the reason.
         return ()
     return status.st_size, status.st_mtime_ns
+
+
+def home_of(path: Path, root: Path) -> Path:
+    """The folder that a file belongs to. Some downloads wrap each file in a folder of its own name."""
+    is_wrapped = path.parent != root and path.parent.name in (path.name, split_name(path.name)[0])
+    return path.parent.parent if is_wrapped else path.parent
 
 
 def list_files(root: Path, ignored: Path | None = None) -> dict[Path, Stamp]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import os
 import re
 import shlex
 from pathlib import Path
@@ -27,7 +28,8 @@ def require_usable(studies: Location) -> None:
         if not re.fullmatch(r"https?://[^/@?#\s]+(/[^?#\s]*)?", studies, re.IGNORECASE):
             raise Refusal(
                 "An archive's address has a host and a path, and no more. "
-                "Its login goes in MONAI_LABEL_DICOMWEB_USERNAME and MONAI_LABEL_DICOMWEB_PASSWORD."
+                "Its login goes in MONAI_LABEL_DICOMWEB_USERNAME and MONAI_LABEL_DICOMWEB_PASSWORD, "
+                "or MONAI_LABEL_DICOMWEB_TOKEN."
             )
     elif not studies.exists():
         raise NotFound(f"The studies folder {studies} does not exist.")
@@ -47,6 +49,13 @@ def default_workspace(studies: Location) -> Path:
     place = address.netloc.lower() + address.path
     host = re.sub(r"[^\w.-]", "_", address.netloc.lower())
     return user_data_path("vessel-tumor") / "archives" / f"{host}-{hashlib.sha256(place.encode()).hexdigest()[:8]}"
+
+
+def writable_root(studies: Path, workspace: Path) -> Path:
+    """Where labels and uploads go: into the studies or, if those are read-only or ever were, into the workspace."""
+    apart = workspace / "studies"
+    places = [place for place in (studies, studies / "labels") if place.exists()]
+    return studies if not apart.exists() and all(os.access(place, os.W_OK) for place in places) else apart
 
 
 def require_safe_place(studies: Location, folder: Path | None, *, creating: bool = True) -> None:

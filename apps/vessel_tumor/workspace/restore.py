@@ -18,7 +18,13 @@ from vessel_tumor.workspace.bundles import PRIVATE, Manifest, opened
 from vessel_tumor.workspace.database import ACCOUNTS, INDEX, Database, now
 from vessel_tumor.workspace.files import UNFINISHED, unfinished
 from vessel_tumor.workspace.label_folder import LabelFolder
-from vessel_tumor.workspace.locations import Location, default_workspace, require_safe_place, require_usable
+from vessel_tumor.workspace.locations import (
+    Location,
+    default_workspace,
+    require_safe_place,
+    require_usable,
+    writable_root,
+)
 from vessel_tumor.workspace.repair import Repaired, check_databases, repair_databases
 
 
@@ -62,9 +68,10 @@ def restore(file: Path, studies: Location, folder: Path | None = None, *, repair
         # Many times quicker than a flush for each file.
         os.sync()
         kept = []
-        if kind == "folder":
+        if kind == "folder" and writable_root(root, folder) == root:
             kept = _place_studies(staging / STUDIES, root, index)
         elif (staging / STUDIES).exists():
+            _drop_those_present(staging / STUDIES, root)
             (staging / STUDIES).rename(staging / WORKSPACE / STUDIES)
         if isinstance(studies, Path) and ZIP in manifest.files and not _place(staging / ZIP, studies):
             kept.append(studies)
@@ -104,6 +111,14 @@ def _place(file: Path, target: Path) -> bool:
         return target.is_file() and filecmp.cmp(file, target, shallow=False)
     Path(shutil.move(file, unfinished(target))).rename(target)
     return True
+
+
+def _drop_those_present(staged: Path, studies: Path) -> None:
+    """Read-only studies need no second copy of what they still hold, but a label that differs there must be hidden."""
+    for file in [file for file in staged.rglob("*") if file.is_file()]:
+        name = file.relative_to(staged)
+        if (studies / name).is_file() and (name.parts[0] != "labels" or filecmp.cmp(file, studies / name, False)):
+            file.unlink()
 
 
 def _place_studies(staged: Path, root: Path, index: Database) -> list[Path]:

@@ -44,6 +44,13 @@ class Reviews:
         verdicts, labels = self.verdicts(), self._labels
         approved = [key for key, status in verdicts.items() if approvals and status == APPROVED]
         found = {tag: labels.find(cases, tag) for tag in {FINAL, PARTIAL, *(tag for _, tag in approved)}}
+        by_id = {case.id: case for case in cases}
+        # An approval lapses with its scan, or it would stand in the way of the new scan's label.
+        approved = [
+            (case_id, tag)
+            for case_id, tag in approved
+            if case_id in found[tag] and not labels.was_replaced_under(by_id[case_id], found[tag][case_id][0])
+        ]
         partly = found[PARTIAL].keys() & labels.checked_counts().keys()
         both = {case.id: case for case in cases if case.id in partly and case.id in found[FINAL]}
         whole = labels.finished(both) if both else set()

@@ -6,6 +6,7 @@ import json
 import shutil
 import zipfile
 import zlib
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -19,6 +20,7 @@ from vessel_tumor.workspace.files import replacing
 
 # By sequence, a draft that is `waiting`. By annotator, the draft that was `sent`, and what has been `shown` since.
 Slot = Literal["waiting", "sent", "shown"]
+UNREADABLE = (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error)
 
 
 @dataclass(frozen=True)
@@ -67,9 +69,16 @@ class Shelf:
                 grid = case.grids[sequence]
                 voxels = np.zeros(np.prod(grid.shape), np.uint8)
                 voxels[np.cumsum(stored["steps"], dtype=np.int64)] = stored["values"]
-        except (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error):
+        except UNREADABLE:
             return None
         return Shelved(Volume(voxels.reshape(grid.shape, order="F"), grid), sequence, facts)
+
+    def outdated(self, case: Case, slot: Slot, key: str) -> dict[str, Any] | None:
+        """The facts of a mask that was made before the case's files changed, if there is one."""
+        with suppress(*UNREADABLE), np.load(self._path(case, slot, key)) as stored:
+            stamp, _, facts = json.loads(str(stored["about"]))
+            return facts if stamp != case.stamp else None
+        return None
 
     def drop(self, case: Case, slot: Slot, key: str) -> None:
         self._path(case, slot, key).unlink(missing_ok=True)

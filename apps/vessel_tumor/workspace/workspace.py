@@ -1,5 +1,6 @@
 """Everything stored for one set of studies."""
 
+import errno
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,27 +14,27 @@ from vessel_tumor.errors import NotFound, Refusal
 from vessel_tumor.workspace.adoption import adopt_stock_metadata
 from vessel_tumor.workspace.assessments import AssessmentStore
 from vessel_tumor.workspace.audit import AuditTrail
-from vessel_tumor.workspace.database import Database
+from vessel_tumor.workspace.database import ACCOUNTS, AUDIT, INDEX, Database
 from vessel_tumor.workspace.debris import Presence, debris, remove
 from vessel_tumor.workspace.deleted import Deletions
 from vessel_tumor.workspace.dicom_index import DicomIndex
 from vessel_tumor.workspace.files import unless_disk_is_full
 from vessel_tumor.workspace.holdouts import HoldoutStore
 from vessel_tumor.workspace.labels import LabelStore
-from vessel_tumor.workspace.locations import Location, default_workspace, require_usable
+from vessel_tumor.workspace.locations import Location, default_workspace, require_usable, writable_root
 from vessel_tumor.workspace.reservations import ReservationStore
 from vessel_tumor.workspace.results import OwnedFolders
 from vessel_tumor.workspace.reviews import Reviews
 from vessel_tumor.workspace.runs import RunStore
 from vessel_tumor.workspace.shelf import Shelf
 from vessel_tumor.workspace.studies import Studies
+from vessel_tumor.workspace.upload_titles import UploadTitles
+from vessel_tumor.workspace.uploads import Uploads
 from vessel_tumor.workspace.versions import SHIPPED_STARTERS, VersionStore
 
 if TYPE_CHECKING:
     from vessel_tumor.workspace.accounts import Accounts
     from vessel_tumor.workspace.archive import Archive
-
-INDEX, ACCOUNTS, AUDIT = "index.sqlite", "accounts.sqlite", "audit.sqlite"
 
 
 class Workspace:
@@ -48,18 +49,30 @@ class Workspace:
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
             self.root = self.folder / "studies"
             self.root.mkdir(exist_ok=True)
+        self.writable_root = writable_root(self.root, self.folder)
         self.alignments = self.folder / "alignments"
         self.starters = starters.resolve() if starters else None
         self.scratch = self.folder / "scratch"
-        self.scratch.mkdir(parents=True, exist_ok=True)
+        try:
+            self.scratch.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            if error.errno not in (errno.EROFS, errno.EACCES):
+                raise
+            raise Refusal(
+                f"The workspace {self.folder} cannot be written. For read-only studies, put it elsewhere with "
+                "`--workspace DIR` or `--conf workspace DIR`."
+            ) from None
         self._presence = Presence(self.folder / "open.lock")
         self.database = Database(self.folder / INDEX)
-        self.labels = LabelStore(self.root, self.database, self.folder / "history")
+        self.labels = LabelStore(
+            self.root, self.writable_root, self.folder, self.database, lambda: self.studies.at_hand.cases
+        )
         self.reviews = Reviews(self.database, self.labels, self.folder / "refused")
         self.reservations = ReservationStore(self.database)
         self.assessments = AssessmentStore(self.database)
         self.deletions = Deletions(self.database)
         self.shelf = Shelf(self.folder / "drafts", self.deletions)
+        self.upload_titles = UploadTitles(self.folder / "upload-titles")
         self.results = OwnedFolders(self.folder / "page" / "results", "result", most_each=12)
         self.dropped = OwnedFolders(self.folder / "page" / "uploads", "upload", most_each=3)
         self.versions = VersionStore(self.folder / "models", self.database, self.starters)
@@ -85,10 +98,16 @@ class Workspace:
     @cached_property
     def studies(self) -> Studies:
         zipped = self.location if isinstance(self.location, Path) and self.location != self.root else None
-        studies = Studies(self.root, self.database, self.folder, self.dicom_index, zipped or self.archive)
+        studies = Studies(
+            self.root, self.writable_root, self.database, self.folder, self.dicom_index, zipped or self.archive
+        )
         with unless_disk_is_full():
             adopt_stock_metadata(self.database, self.labels, studies.at_hand.cases.values())
         return studies
+
+    @property
+    def uploads(self) -> Uploads:
+        return Uploads(self.studies, self.labels, self.database)
 
     def catch_up(self, patience: float | None = None) -> None:
         """Take in the studies and corrections that an archive has gained."""
@@ -99,7 +118,7 @@ class Workspace:
         """Delete what killed processes left half-written, unless it may be a live one's."""
         with self._presence.alone() as alone:
             if alone:
-                for path in debris(self.folder, self.scratch, self.root) - self.labels.placements.staged():
+                for path in debris(self.folder, self.scratch, self.writable_root) - self.labels.placements.staged():
                     remove(path)
 
     def no_deletion(self) -> FileLock:

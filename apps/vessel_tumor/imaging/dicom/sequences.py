@@ -7,11 +7,13 @@ from typing import Literal
 from pydicom import Dataset
 from pydicom.uid import UID
 
-from vessel_tumor.imaging.dicom import tags, vocabulary
+from vessel_tumor.imaging import vocabulary
+from vessel_tumor.imaging.dicom import tags
 from vessel_tumor.imaging.dicom.tags import FrameTags
-from vessel_tumor.imaging.dicom.vocabulary import Wording, wording_of
 from vessel_tumor.imaging.names import TITLES, UNKNOWN
+from vessel_tumor.imaging.vocabulary import Wording, weighting_of, wording_of
 
+NOT_STATED = "Neither its description nor its tags say which sequence it is."
 _COMPONENT = "the real or imaginary part of an image"
 # Values of Image Type, Complex Image Component and Acquisition Contrast that mark one image, whatever its series is.
 _MARKS = {
@@ -173,25 +175,8 @@ def _weighting_by_timing(timing: _Timing) -> str | None:
 
 
 def _weighting_by_words(said: frozenset[str], timed: str | None, timing: _Timing) -> str | None:
-    if "tof" in said or ("angiogram" in said and not said & {"t1", "t2", "flair"}):
-        return "tof"
-    if {"t1", "t2"} <= said:
-        return None
-    if "t1" in said:
-        return "t1"
-    if "flair" in said:
-        # A FLAIR with a short inversion time is T1 FLAIR.
-        return "t1" if timed == "t1" and timing.inversion and "t2" not in said else "flair"
-    if "tirm" in said:
-        return timed if timing.inversion else "flair"
-    if "pd" in said:
-        # Both echoes of a dual-echo series share one description.
-        return "t2" if timed == "t2" else vocabulary.PROTON_DENSITY
-    if "t2" in said:
-        if "gradient echo" in said or ("GR" in timing.terms and "SE" not in timing.terms and timed != "t1"):
-            return vocabulary.SUSCEPTIBILITY
-        return "flair" if timed == "flair" else "t2"
-    return "t1" if "t1 technique" in said else None
+    gradient_echo = "GR" in timing.terms and "SE" not in timing.terms
+    return weighting_of(said, timed, inverted=bool(timing.inversion), gradient_echo=gradient_echo)
 
 
 def _weighting(frame: FrameTags, wording: Wording, timing: _Timing) -> str:
@@ -207,7 +192,7 @@ def _weighting(frame: FrameTags, wording: Wording, timing: _Timing) -> str:
     stated = _STATED.get(tags.text(frame["MRImageFrameTypeSequence"], "AcquisitionContrast"))
     if found := said or ("tof" if flagged else None) or timed or stated:
         return found
-    raise _Unused("Neither its description nor its tags say which sequence it is.")
+    raise _Unused(NOT_STATED)
 
 
 def _agent(frame: FrameTags) -> Literal["given", "withheld", "named", "unstated"]:
@@ -217,6 +202,7 @@ def _agent(frame: FrameTags) -> Literal["given", "withheld", "named", "unstated"
         return "given" if "YES" in usage else "withheld"
     coded = tags.items(dataset, "ContrastBolusAgentSequence")
     names = [tags.text(dataset, "ContrastBolusAgent"), *(tags.text(code, "CodeMeaning") for code in coded)]
+    names.append(tags.text(dataset, "ContrastBolusIngredient"))
     doses = [
         dose
         for holder in (dataset, *coded)

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from fastapi import Form, Query, Response, UploadFile
+from fastapi import Form, Query, Request, Response, UploadFile
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import FileResponse, JSONResponse
 from starlette.background import BackgroundTask
@@ -14,6 +14,7 @@ from vessel_tumor.errors import Conflict, NotFound
 from vessel_tumor.imaging.formats import split_name
 from vessel_tumor.server.access import ADMIN, ANNOTATOR, CLINICIAN, REVIEWER, Who, guarded_router, needs
 from vessel_tumor.server.routes import Served
+from vessel_tumor.server.titles import Titles
 from vessel_tumor.server.uploads import file_name, json_object, receive
 from vessel_tumor.workflows.submit import submit_label
 from vessel_tumor.workspace.files import sha256
@@ -51,12 +52,22 @@ def look_for_new_files(service: Served) -> dict[str, Any]:
 
 @router.put("/datastore/image")
 @router.put("/datastore/", include_in_schema=False)
-@needs(ANNOTATOR, did="added scan")
-def add_image(service: Served, who: Who, file: UploadFile, image: str = "", params: Json = "{}") -> dict[str, str]:
+@needs(CLINICIAN, did="added scan")
+def add_image(
+    service: Served, who: Who, request: Request, file: UploadFile, image: str = "", params: Json = "{}"
+) -> dict[str, str]:
+    title, info = image or split_name(file_name(file))[0], json_object(params)
+    titles = Titles.of(service.workspace, request, who, info)
+    # Newer Slicer plugins upload the volume whenever Run is pressed, and a clinician adds nothing to the studies.
+    if who.role < ANNOTATOR:
+        titles.note_session(title, service.sessions.create([file]))
+        who.detail = "to a session"
+        return {"image": title, "note": "The scan is not added to the studies. It is kept until an idle hour passes."}
     with service.workspace.temporary_folder() as folder:
-        name = image or split_name(file_name(file))[0]
-        added = service.datastore.add_image(name, str(receive(file, folder)), json_object(params))
-    who.subject = service.workspace.studies.view(added).case.id
+        added = service.datastore.add_image(title, str(receive(file, folder)), info)
+    view = service.workspace.studies.view(added)
+    titles.note_stored(title, view)
+    who.subject = view.case.id
     return {"image": added}
 
 
@@ -99,15 +110,21 @@ def update_image_info(service: Served, image: str, info: Json = "{}") -> None:
 @router.put("/datastore/label")
 @needs(ANNOTATOR, did="saved label")
 def save_label(
-    service: Served, who: Who, image: str, label: UploadFile, tag: str = "", params: Json = "{}"
+    service: Served, who: Who, request: Request, image: str, label: UploadFile, tag: str = "", params: Json = "{}"
 ) -> dict[str, str]:
     tag, info = checked_tag(tag or FINAL), who.signed(json_object(params))
     if tag not in (FINAL, PARTIAL, DRAFT):
         who.require(REVIEWER, f"Saving under the tag {tag!r}")
     if status_of(info):
         who.require(REVIEWER, "A verdict")
+    meant, session_id = image, ""
+    # The Reviewer, which saves under the other tags, opens only stored cases.
+    if tag in (FINAL, PARTIAL):
+        meant, session_id = Titles.of(service.workspace, request, who, info).resolve(image)
+    if session_id:
+        raise Conflict(f"{image!r} was uploaded by a clinician, and is not among the studies. Upload it again.")
     with service.drafter.interactive(), service.workspace.temporary_folder() as folder:
-        file, view = receive(label, folder), service.workspace.studies.view(image)
+        file, view = receive(label, folder), service.workspace.studies.view(meant)
         stored, notes = submit_label(service.workspace, view, file, tag, judged_by(who.name, {}, info))
     who.subject, who.detail = view.case.id, stored
     return {"image": image, "label": view.case.id, "tag": stored} | ({"note": " ".join(notes)} if notes else {})

@@ -1,10 +1,11 @@
 """Inference, and the sessions that hold a volume loaded in Slicer."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from fastapi import File, Form, Response, UploadFile
+from fastapi import File, Form, Request, Response, UploadFile
 from fastapi.responses import JSONResponse
 from requests_toolbelt import MultipartEncoder
 
@@ -13,6 +14,7 @@ from vessel_tumor.server.access import ANNOTATOR, CLINICIAN, REVIEWER, Who, guar
 from vessel_tumor.server.callers import Caller
 from vessel_tumor.server.inference import ResultOptions
 from vessel_tumor.server.routes import Served
+from vessel_tumor.server.titles import Titles
 from vessel_tumor.server.uploads import SESSION_IDLE_SECONDS, json_object, receive, receive_all
 from vessel_tumor.workspace.seg_labels import SEG_EXTENSION
 from vessel_tumor.workspace.tags import DRAFT
@@ -37,6 +39,7 @@ def _allowed(who: Caller, options: dict[str, Any], *, stored: bool) -> dict[str,
 def infer(
     service: Served,
     who: Who,
+    request: Request,
     model: str,
     image: str = "",
     session_id: str = "",
@@ -49,9 +52,14 @@ def infer(
         raise NotFound(f"There is no model {model!r}. Choose from: {', '.join(service.models)}.")
     if model not in service.segmenters:
         who.require(ANNOTATOR, f"The model {model}, which builds on people's labels,")
-    options, who.detail = _allowed(who, json_object(params), stored=not (session_id or file)), model
+    options, who.detail = json_object(params), model
     if options.get("image", image) != image or options.get("model", model) != model:
         raise Refusal("The image and the model are named in the URL; params cannot replace them.")
+    if not (session_id or file):
+        image, session_id = Titles.of(service.workspace, request, who, options).resolve(image)
+        with suppress(Refusal):
+            who.subject = "" if session_id else service.workspace.studies.at_hand.view(image).case.id
+    options = _allowed(who, options, stored=not (session_id or file))
     if not (image or session_id or file):
         raise Refusal("Name a case in `image`, or send a file or a session_id.")
     if output == "dicom_seg":
@@ -62,8 +70,8 @@ def infer(
             upload = folder / "upload"
             upload.mkdir()
             receive_all(file, upload)
-        request = {"image": image, "params": options, "upload": upload, "label": label and receive(label, folder)}
-        path, result = service.models[model](request | {"output": folder})
+        asked = {"image": image, "params": options, "upload": upload, "label": label and receive(label, folder)}
+        path, result = service.models[model](asked | {"output": folder})
         name, mask = Path(path).name, Path(path).read_bytes()
     who.detail = f"{model} {result.get('model_version', '')}".strip()
     if output == "json":

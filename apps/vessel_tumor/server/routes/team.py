@@ -1,13 +1,14 @@
 """The next sample, and where the team stands."""
 
-from typing import Annotated, Any
+from typing import Any
 
-from fastapi import Header
+from fastapi import Request
 from fastapi.concurrency import run_in_threadpool
 
 from vessel_tumor.errors import NotFound
 from vessel_tumor.server.access import ANNOTATOR, REVIEWER, Who, guarded_router, needs
 from vessel_tumor.server.routes import Params, Served
+from vessel_tumor.server.titles import Titles
 from vessel_tumor.workflows.lineup import DEFAULT_STRATEGY
 from vessel_tumor.workflows.options import PickOptions
 from vessel_tumor.workflows.overview import overview
@@ -18,11 +19,9 @@ router = guarded_router()
 
 @router.post("/activelearning/{strategy}")
 @needs(ANNOTATOR, did="took case")
-async def next_sample(
-    service: Served, who: Who, strategy: str, params: Params, referer: Annotated[str, Header()] = ""
-) -> dict[str, Any]:
+async def next_sample(service: Served, who: Who, request: Request, strategy: str, params: Params) -> dict[str, Any]:
     # OHIF's stock panel, as a browser may still hold it, asks for random whatever its user wants, and gives no id.
-    if strategy == "random" and "client_id" not in params and "/ohif/" in referer:
+    if strategy == "random" and "client_id" not in params and "/ohif/" in request.headers.get("referer", ""):
         strategy = DEFAULT_STRATEGY
     if strategy not in service.strategies:
         raise NotFound(f"There is no strategy {strategy!r}. Choose from: {', '.join(service.strategies)}.")
@@ -32,6 +31,7 @@ async def next_sample(
     if "id" not in sample:
         return sample
     who.subject = service.workspace.studies.at_hand.view(sample["id"]).case.id
+    Titles.of(service.workspace, request, who, params).forget(sample["id"])
     if who.way == "header" and PickOptions.parse(params).download_ticket:
         sample["id"] = service.callers.with_ticket(who, sample["id"])
     return sample
@@ -40,8 +40,8 @@ async def next_sample(
 @router.post("/activelearning/")
 @router.post("/activelearning", include_in_schema=False)
 @needs(ANNOTATOR, did="took case")
-async def next_sample_by_default(service: Served, who: Who, params: Params) -> dict[str, Any]:
-    return await next_sample(service, who, DEFAULT_STRATEGY, params)
+async def next_sample_by_default(service: Served, who: Who, request: Request, params: Params) -> dict[str, Any]:
+    return await next_sample(service, who, request, DEFAULT_STRATEGY, params)
 
 
 @router.delete("/team/reservation")

@@ -19,7 +19,7 @@ from vessel_tumor.server.routes import Served
 from vessel_tumor.tasks import TASKS
 from vessel_tumor.workflows.overview import timestamp
 from vessel_tumor.workflows.provenance import carried
-from vessel_tumor.workspace.dicom_cases import case_id
+from vessel_tumor.workspace.dicom_cases import case_id, described
 from vessel_tumor.workspace.tags import FINAL, PARTIAL
 
 router = guarded_router(include_in_schema=False)
@@ -122,7 +122,7 @@ def usual_series(service: Served, study: str) -> str:
             labels = service.workspace.labels
             drawn_on = (labels.info(view.case, FINAL) or labels.info(view.case, PARTIAL)).get("sequence", "")
             if series := view.case.sequences.get(drawn_on, view.source).series:
-                return series.uid
+                return str(described(series)["SeriesInstanceUID"])
     raise NotFound("No series of this study is known as one that a model uses. Say what they are under Choose series.")
 
 

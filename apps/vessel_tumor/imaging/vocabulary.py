@@ -1,4 +1,4 @@
-"""What a series' description says, as vendors and radiographers write it in many languages."""
+"""The words in series descriptions and file names, as vendors and radiographers write them in many languages."""
 
 import re
 import unicodedata
@@ -58,7 +58,7 @@ _OTHER_KINDS = {
 _WEIGHTINGS = {
     "t1": _any(r"t1"),
     "t2": _any(r"t2"),
-    "flair": _any(r"flair|dark fl(?:uid)?|da fl|fluid att\w*"),
+    "flair": _any(r"flair|fla|t2 f|dark fl(?:uid)?|da fl|fluid att\w*"),
     "tirm": _any(r"tirm"),
     "pd": _any(r"[a-z]?pdw?|dp|proton\w*"),
     "tof": _any(r"tof|time of flight|temps de vol|(?:tiempo de vuelo|tempo d[ie] vol?o)|motsa|inflow|3 di"),
@@ -69,7 +69,7 @@ _WEIGHTINGS = {
 }
 
 _AGENT = (
-    r"(?:[ck]ontrast\w*|contr|cont|con|gd|gad\w*|gdt|km|mdc|mc|cm|ce|c|cte|ctr|civ|iv|pdc|inj\w*|dota\w*|magnevist"
+    r"(?:[ck]ontrast\w*|contr|cont|con|gd|gad\w*|gdt|km|kl|ks|mdc|mc|cm|ce|c|cte|ctr|civ|iv|pdc|inj\w*|dota\w*|magnevist"
     r"|multihance|prohance|omniscan|clariscan|elucirem|vueway|enh\w*|контраст\w*|ку)"
 )
 _WITHOUT = r"(?:without|w o|wo|no|non|pre|prae?|before|ohne|vor|sans|avant|sin|sem|antes|senza|zonder|voor"
@@ -84,12 +84,17 @@ _ENHANCED = _any(
     # Alone, MC may be motion correction.
     _AGENT.replace("|mc|", "|"),
     rf"(?:post|pos|p|w|with|mit|nach|avec|apres|con|com|dopo|met|na|med) {_AGENT}",
-    r"post|pos|m km|plus$|with$|增强|造影",
+    r"post|pos|pg|m km|plus$|with$|增强|造影",
+)
+# What else "pre" and "post" may refer to.
+NOT_AN_INJECTION = (
+    r"(?:op|oper[a-z]*|surg[a-z]*|chir[a-z]*|cirur[a-z]*|quir[a-z]*|c?rt|rtx|radi[a-z]*|treat[a-z]*|th?erap[a-z]*|tx"
+    r"|chemo[a-z]*|biop[a-z]*|rese[ck][a-z]*|proc[a-z]*|scan|sat|fossa|trauma[a-z]*|ictal|embol[a-z]*|coil[a-z]*"
+    r"|srs|gamma|gk|mortem|partum|natal|norm[a-z]*|n4|bias|reg|registration|bet|baseline)"
 )
 # Phrases whose words would otherwise read as contrast, or as another kind of image.
 _BESIDE_THE_POINT = _any(
-    r"(?:pre|post?|prae?) (?:op|oper\w*|surg\w*|chir\w*|cirur\w*|quir\w*|rt|radi\w*|treat\w*|th?erap\w*|tx|biop\w*"
-    r"|rese[ck]\w*|proc\w*|scan|sat|fossa|trauma\w*|ictal|embol\w*|coil\w*|srs|gamma|gk)",
+    rf"(?:pre|post?|prae?) {NOT_AN_INJECTION}",
     r"(?:without|wo|sans|con) (?:fs|fat\w*|sat\w*|sup\w*|spir|spair)",
     r"foss?[ae] post|ac pc|ca cp|\d+ cm|cont d",
 )
@@ -112,9 +117,18 @@ _ELSEWHERE = _any(
     r"whole body|fo?etal",
 )
 
+# How an image was acquired or processed. Such words say nothing of whose it is.
+_TECHNICAL = re.compile(
+    r"ax|axi?a?le?|tra|trans\w*|sag|sagitt?\w*|cor|coronal\w*|obl|[23]d|[tf]?se|frfse|f?spgr|ir|fs|fat|sat|fatsat|spir"
+    r"|spair|space|spc|cube|vista|view|brainview|propeller|prop|blade|multivane|mv|sense|clear|cs|wip|shc|iso|hr|mrhr"
+    r"|hires|nd|mpr|ns|dis[23]d|e\d|\d+mm|mm|thin|nav|navi|neuronav|stealth|brain|head|mri?|weighted|[a-z]|eq|tilt"
+    r"|bias|n4|n4itk|reg|coreg|registered|resampled|resliced|warped|bet|hdbet|ss|skull|(?:skull|un)?stripped|defaced"
+    r"|norm|normali[sz]ed|corr|corrected|denoised|crop|cropped|reoriented|mni|sri|ras|lps"
+)
+
 # Words that are often written with no gap around them.
 _GLUED = re.compile(
-    r"(?<![a-z])((?:[sedrcv]|ax|sag|cor|tra|obl|t?se|fse|ce|gd|pre|post)??)(t[12])(?:w(?!o|ith|at)i?)?(?=\D|[23]d|$)"
+    r"(?<![a-z])((?:[sedrcv]|ax|sag|cor|tra|obl|t?se|fse|ce|gd|gad|pre|post)??)(t[12])(?:w(?!o|ith|at)i?)?(?=\D|[23]d|$)"
 )
 
 
@@ -163,3 +177,43 @@ def wording_of(description: str) -> Wording:
         part_of_head=bool(_PART_OF_HEAD.search(text)),
         elsewhere=bool(_ELSEWHERE.search(text)),
     )
+
+
+def is_technical(word: str) -> bool:
+    """Whether one lower-case word says how an image was acquired or processed, or which kind it is."""
+    if _TECHNICAL.fullmatch(word):
+        return True
+    # C3 and con12 are names.
+    if re.fullmatch(r"[a-z]+\d+", word) and word not in ("t1", "t2"):
+        return False
+    wording = wording_of(word)
+    return bool(wording.weightings or wording.with_contrast or wording.without_contrast)
+
+
+def weighting_of(
+    said: frozenset[str], timed: str | None = None, *, inverted: bool = False, gradient_echo: bool = False
+) -> str | None:
+    """The sequence, or the other kind of image, that a description's weightings add up to.
+
+    The header settles what words leave open: `timed` is the weighting that its timing suggests, and `inverted`
+    whether it gives an inversion time.
+    """
+    if "tof" in said or ("angiogram" in said and not said & {"t1", "t2", "flair"}):
+        return "tof"
+    if {"t1", "t2"} <= said:
+        return None
+    if "t1" in said:
+        return "t1"
+    if "flair" in said:
+        # A FLAIR with a short inversion time is T1 FLAIR.
+        return "t1" if timed == "t1" and inverted and "t2" not in said else "flair"
+    if "tirm" in said:
+        return timed if inverted else "flair"
+    if "pd" in said:
+        # Both echoes of a dual-echo series share one description.
+        return "t2" if timed == "t2" else PROTON_DENSITY
+    if "t2" in said:
+        if "gradient echo" in said or (gradient_echo and timed != "t1"):
+            return SUSCEPTIBILITY
+        return "flair" if timed == "flair" else "t2"
+    return "t1" if "t1 technique" in said else None
