@@ -10,7 +10,7 @@ import tifffile
 from support import AFFINE, ORIENTATIONS, SHAPE, itk_affine, itk_voxels, noise, save, tilted
 from vessel_tumor.errors import Refusal, TooLarge
 from vessel_tumor.imaging.formats import read_channels, read_header, write_volume
-from vessel_tumor.imaging.geometry import Grid, Volume
+from vessel_tumor.imaging.geometry import Grid, Volume, resampled, same_voxels
 
 EXTENSIONS = [".nii", ".nii.gz", ".nrrd", ".mha"]
 
@@ -38,6 +38,92 @@ def test_nifti_transforms_that_disagree_are_read_as_itk_reads_them(tmp_path, qfo
     assert np.allclose(grid.affine, itk_affine(tmp_path / "scan.nii"), rtol=1e-4, atol=1e-6 * grid.spacing[0])
     write_volume(tmp_path / "mask.nii", Volume(noise(), grid))
     assert np.allclose(nib.load(tmp_path / "mask.nii").affine, nib.load(tmp_path / "scan.nii").affine)
+
+
+def with_pixdim(path, sform, pixdim, codes=(0, 2)):
+    """A NIfTI file whose pixdim need not fit its transforms."""
+    image = nib.Nifti1Image(noise(), None)
+    image.set_qform(sform, codes[0])
+    image.set_sform(sform, codes[1])
+    content = image.to_bytes()
+    path.write_bytes(content[:80] + np.array(pixdim, "<f4").tobytes() + content[92:])
+    return path
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_pixdim_gives_the_voxel_size_as_in_itk_and_a_mask_lies_there_too(tmp_path, seed):
+    random = np.random.default_rng(seed)
+    sform = tilted(AFFINE, random.uniform(-180, 180, 3))
+    pixdim = random.uniform(0.3, 3, 3) * random.choice([1, 1, 1, -1], 3)
+    codes = random.choice([0, 1, 2]), random.choice([0, 1, 2, 4])
+    scan = with_pixdim(tmp_path / "scan.nii", sform, pixdim, tuple(map(int, codes)))
+    grid = read_header(scan).grid
+    assert np.allclose(grid.affine, itk_affine(scan), atol=1e-3)
+    for mask in (tmp_path / "mask.nii", tmp_path / "mask.nrrd"):
+        write_volume(mask, Volume(noise(), grid))
+        assert np.allclose(itk_affine(mask), itk_affine(scan), atol=1e-3)
+
+
+def nrrd_with(path, line):
+    fields = {"space": "left-posterior-superior", "space directions": np.diag([1.0, 2, 5]), "space origin": [7, 0, 0]}
+    nrrd.write(str(path), noise(), fields)
+    path.write_bytes(path.read_bytes().replace(b"\nencoding", b"\n" + line + b"\nencoding", 1))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("line", "millimetres"),
+    [
+        (b'space units: "microns" "microns" "microns"', 1e-3),
+        ('space units: "µm" "µm" "µm"'.encode(), 1e-3),
+        ('space units: "µm" "µm" "µm"'.encode("latin-1"), 1e-3),
+        (b'units: "um" "um" "um"', 1e-3),
+        (b'space units: "cm" "cm" "cm"', 10),
+        (b'space units: "m" "m" "m"', 1000),
+        (b'space units: "mm" "mm" "mm"', 1),
+        (b'space units: "" "" ""', 1),
+        (b'space units: "pixel" "pixel" "pixel"', None),
+    ],
+)
+def test_nrrd_units(tmp_path, line, millimetres):
+    scan = nrrd_with(tmp_path / "scan.nrrd", line)
+    header, voxels = read_channels(scan)
+    assert np.array_equal(voxels[..., 0], noise())
+    assert header.grid.measured == bool(millimetres)
+    assert np.allclose(header.grid.affine[:3], (millimetres or 1) * np.c_[np.diag([-1, -2, 5]), [-7, 0, 0]])
+    write_volume(mask := tmp_path / "mask.nrrd", Volume(noise(), header.grid))
+    assert np.allclose(read_header(mask).grid.affine, header.grid.affine)
+    # ITK ignores the units, and must still find the mask on its scan.
+    assert np.allclose(itk_affine(mask), np.r_[np.c_[np.diag([-1, -2, 5]), [-7, 0, 0]], [[0, 0, 0, 1]]])
+
+
+def imagej_without_spacing(path):
+    tifffile.imwrite(path, noise().T, imagej=True, resolution=(2, 2), metadata={"axes": "ZYX", "unit": "micron"})
+    return path
+
+
+def test_imagej_leaves_out_a_step_of_one(tmp_path):
+    grid = read_header(imagej_without_spacing(tmp_path / "stack.tif")).grid
+    assert grid.measured and np.allclose(grid.spacing, [0.0005, 0.0005, 0.001])
+
+
+@pytest.mark.parametrize("kind", ["pixdim", "flipped", "nrrd", "imagej"])
+def test_a_label_placed_by_another_reading_of_its_scans_header_lies_on_the_scan(tmp_path, kind):
+    scan, affine = {
+        "pixdim": lambda: (with_pixdim(tmp_path / "scan.nii", AFFINE, (0.5, 0.5, 0.7)), AFFINE),
+        "flipped": lambda: (with_pixdim(tmp_path / "scan.nii", AFFINE, (-1, 1.2, 2)), AFFINE),
+        "nrrd": lambda: (
+            nrrd_with(tmp_path / "scan.nrrd", b'space units: "um" "um" "um"'),
+            nib.affines.from_matvec(np.diag([-1.0, -2, 5]), [-7, 0, 0]),
+        ),
+        "imagej": lambda: (imagej_without_spacing(tmp_path / "scan.tif"), np.diag([-1.0, -1, 1, 1])),
+    }[kind]()
+    grid = read_header(scan).grid
+    header, voxels = read_channels(save(tmp_path / "label.nii.gz", noise(1), affine, ORIENTATIONS[29]))
+    assert not np.allclose(grid.affine, affine)
+    assert same_voxels(header.grid, grid)
+    assert np.array_equal(resampled(Volume(voxels[..., 0], header.grid), grid, labels=True).voxels, noise(1))
+    assert not same_voxels(Grid(SHAPE, affine @ np.diag([1.3, 1, 1, 1])), grid)
 
 
 def test_an_upper_case_extension_reads(tmp_path):

@@ -33,10 +33,19 @@ class Grid:
     nifti_header: nib.Nifti1Header | None = None
     # False where the file does not say which way its axes run in the patient.
     oriented: bool = True
+    # Where programs that read its header otherwise put the same voxels. A label that one of them made lies there.
+    other_affine: np.ndarray | None = None
+    # The unit of an NRRD file's numbers. ITK ignores it, so a mask repeats it to lie on its scan there too.
+    nrrd_unit: str = "mm"
 
     def __post_init__(self) -> None:
         if not np.isfinite(self.affine).all() or np.linalg.matrix_rank(self.affine[:3, :3]) < 3:
             raise Refusal("its header has no usable voxel size or orientation")
+
+    @property
+    def affines(self) -> list[np.ndarray]:
+        """Each way to read its header, the one that counts first."""
+        return [self.affine] if self.other_affine is None else [self.affine, self.other_affine]
 
     @property
     def spacing(self) -> np.ndarray:
@@ -93,14 +102,21 @@ def _corners(shape: tuple[int, ...]) -> np.ndarray:
 
 def _whole_voxel_map(source: Grid, target: Grid, tolerance: float = ROUNDING_VOXELS) -> np.ndarray | None:
     """Source index to target index, if that only swaps, flips and shifts by whole voxels."""
-    exact = np.linalg.inv(target.affine) @ source.affine
-    whole = np.rint(exact)
-    steps = np.abs(whole[:3, :3])
-    if (steps.sum(axis=0) != 1).any() or (steps.sum(axis=1) != 1).any():
-        return None
-    if np.abs((exact - whole) @ _corners(source.shape)).max() > tolerance:
-        return None
-    return whole.astype(int)
+    found = []
+    for own, other in itertools.product(source.affines, target.affines):
+        exact = np.linalg.inv(other) @ own
+        whole = np.rint(exact)
+        steps = np.abs(whole[:3, :3])
+        one_to_one = (steps.sum(axis=0) == 1).all() and (steps.sum(axis=1) == 1).all()
+        if one_to_one and np.abs((exact - whole) @ _corners(source.shape)).max() <= tolerance:
+            found.append(whole.astype(int))
+    # Where two readings of a header differ by a flip, both fit, but only one puts the source within the target.
+    return max(found, key=lambda mapping: _lies_within(mapping, source, target), default=None)
+
+
+def _lies_within(mapping: np.ndarray, part: Grid, whole: Grid) -> bool:
+    corners = (mapping @ _corners(part.shape))[:3]
+    return bool((corners.min(axis=1) >= 0).all() and (corners.max(axis=1) < whole.shape).all())
 
 
 def same_voxels(first: Grid, second: Grid) -> bool:
@@ -115,10 +131,7 @@ def same_voxels(first: Grid, second: Grid) -> bool:
 def is_crop(part: Grid, whole: Grid) -> bool:
     """Whether a grid is a box of another's voxels. Any offset is near a whole one, so the match must be close."""
     mapping = _whole_voxel_map(part, whole, CROP_VOXELS)
-    if mapping is None:
-        return False
-    corners = (mapping @ _corners(part.shape))[:3]
-    return bool((corners.min(axis=1) >= 0).all() and (corners.max(axis=1) < whole.shape).all())
+    return mapping is not None and _lies_within(mapping, part, whole)
 
 
 def rearranged(volume: Volume, target: Grid) -> Volume | None:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Annotated, BinaryIO
@@ -17,6 +18,15 @@ from vessel_tumor.imaging.geometry import Grid
 # NRRD and MetaImage files, like all of ITK, count towards left and posterior. The flip is its own inverse.
 LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
 NOTES_KEY = "vessel_tumor"
+# The second is how ImageJ escapes the micro sign.
+MICRO = ("µ", "\\u00b5", "μ")
+UNITS = {
+    1e-6: ("nm", "nanometer", "nanometre"),
+    1e-3: ("um", "micron", "micrometer", "micrometre"),
+    1.0: ("mm", "millimeter", "millimetre"),
+    10.0: ("cm", "centimeter", "centimetre"),
+    1000.0: ("m", "meter", "metre"),
+}
 
 
 class Notes(TypedDict, total=False):
@@ -74,6 +84,12 @@ def notes_text(notes: Notes) -> str:
 
 def notes_in(text: str) -> Notes:
     return _NOTES.validate_json(text)[NOTES_KEY] if text.startswith(f'{{"{NOTES_KEY}"') else {}
+
+
+def millimetres_in(unit: str) -> float | None:
+    """The length of a unit, however it is spelled. None for what is no unit of length, such as a pixel."""
+    name = re.sub("|".join(map(re.escape, MICRO)), "u", unit.strip().lower()).removesuffix("s")
+    return next((length for length, names in UNITS.items() if name in names), None)
 
 
 def require_volume(shape: tuple[int, ...]) -> None:

@@ -11,14 +11,14 @@ from typing import Any
 
 import nibabel as nib
 import numpy as np
+from nibabel.affines import voxel_sizes
 from nibabel.volumeutils import apply_read_scaling
 
 from vessel_tumor.errors import Refusal
-from vessel_tumor.imaging.formats.header import LPS, Header, Notes, notes_in, notes_text, require_volume
+from vessel_tumor.imaging.formats.header import LPS, Header, Notes, millimetres_in, notes_in, notes_text, require_volume
 from vessel_tumor.imaging.formats.unpacking import exactly, require_short_header
 from vessel_tumor.imaging.geometry import Grid, Volume
 
-MILLIMETRES = {"meter": 1000.0, "micron": 0.001}
 SCANNER_SPACE = 1
 MOST_PADDING = 1 << 20
 PLACEMENT_FIELDS = (
@@ -56,18 +56,32 @@ def _is_sheared(affine: np.ndarray) -> bool:
     return not np.allclose(axes.T @ axes, np.eye(3), atol=1e-4)
 
 
-def _affine(header: nib.Nifti1Header, stated: nib.Nifti1Header) -> np.ndarray:
+def _grid(shape: tuple[int, ...], header: nib.Nifti1Header, pixdim: np.ndarray) -> Grid:
+    """`pixdim` is the voxel size as the file states it, which nibabel mends in the header."""
+    to_mm = np.diag([millimetres_in(header.get_xyzt_units()[0]) or 1.0] * 3 + [1.0])
+    transform = _transform(header, pixdim)
+    # A mask repeats this header, and a negative size flips its axis.
+    header["pixdim"][1:4] = np.copysign(header["pixdim"][1:4], pixdim)
+    sizes = voxel_sizes(transform)
+    # ITK cannot read a sheared transform, and makes up 1 mm for a size of 0. There the transform stands.
+    usable = pixdim.all() and np.isfinite(pixdim).all() and not _is_sheared(transform)
+    if not usable or np.allclose(pixdim, sizes, rtol=1e-5, atol=0):
+        return Grid(shape, to_mm @ transform, nifti_header=header)
+    # ITK takes only the directions and the origin from the transform. nibabel takes all of it.
+    resized = transform @ np.diag([*(pixdim / sizes), 1])
+    return Grid(shape, to_mm @ resized, nifti_header=header, other_affine=to_mm @ transform)
+
+
+def _transform(header: nib.Nifti1Header, pixdim: np.ndarray) -> np.ndarray:
+    """The sform or the qform, whichever ITK chooses."""
     sform, sform_code = header.get_sform(coded=True)
     qform, qform_code = header.get_qform(coded=True)
     preferred = sform_code == SCANNER_SPACE and not _is_sheared(sform)
     if sform_code and (preferred or not qform_code or np.allclose(sform, qform, atol=1e-3)):
-        affine = sform
-    elif not stated["pixdim"][1:4].all():
-        # nibabel and ITK make up 1 mm.
+        return sform
+    if not pixdim.all():
         raise Refusal("its header states a voxel size of 0")
-    else:
-        affine = qform if qform_code else LPS @ np.diag([*header.get_zooms()[:3], 1])
-    return np.diag([MILLIMETRES.get(header.get_xyzt_units()[0], 1.0)] * 3 + [1.0]) @ affine
+    return qform if qform_code else LPS @ np.diag([*header.get_zooms()[:3], 1])
 
 
 def read_header(path: Path) -> Header:
@@ -86,7 +100,7 @@ def _header_in(front: bytes) -> Header:
     require_volume(image.shape)
     comments = (part.content.decode(errors="replace") for part in header.extensions if part.get_code() == 6)
     notes = next(filter(None, map(notes_in, comments)), Notes())
-    grid = Grid(image.shape[:3], _affine(header, stated), nifti_header=header)
+    grid = _grid(image.shape[:3], header, stated["pixdim"][1:4])
     return Header(grid, math.prod(image.shape[3:]), notes, bytes_per_voxel=header.get_data_dtype().itemsize)
 
 
@@ -105,6 +119,7 @@ def write(path: Path, volume: Volume, notes: Notes, *, compress: bool) -> None:
     if source := volume.grid.nifti_header:
         for name in PLACEMENT_FIELDS:
             image.header[name] = source[name]
+        image.header["pixdim"][1:4] = np.abs(source["pixdim"][1:4])
     else:
         image.set_qform(volume.grid.affine, SCANNER_SPACE)
         image.set_sform(volume.grid.affine, SCANNER_SPACE)
@@ -112,4 +127,9 @@ def write(path: Path, volume: Volume, notes: Notes, *, compress: bool) -> None:
     if notes:
         image.header.extensions.append(nib.nifti1.Nifti1Extension("comment", notes_text(notes).encode()))
     content = image.to_bytes()
+    if source and (source["pixdim"][1:4] < 0).any():
+        # nibabel will not write a negative voxel size.
+        signed = nib.Nifti1Header(content[: nib.Nifti1Header.sizeof_hdr], check=False)
+        signed["pixdim"] = source["pixdim"]
+        content = signed.binaryblock + content[signed.sizeof_hdr :]
     path.write_bytes(gzip.compress(content, 1, mtime=0) if path.suffix.lower() == ".gz" else content)

@@ -3,9 +3,10 @@
 import bz2
 import itertools
 import math
+import re
 from io import BytesIO
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import nrrd
 import numpy as np
@@ -19,6 +20,7 @@ from vessel_tumor.imaging.formats.header import (
     Segment,
     affine_of,
     header_lines,
+    millimetres_in,
     notes_in,
     notes_text,
     require_volume,
@@ -31,11 +33,31 @@ TO_RAS = {
     **dict.fromkeys(("left-anterior-superior", "las"), np.diag([-1.0, 1.0, 1.0, 1.0])),
 }
 OWN_SPACE = ("left-posterior-superior", "lps")
+# In UTF-8, as Greek mu in UTF-8, and in Latin-1.
+MICRO_SIGN = re.compile(rb"\xc2\xb5|\xce\xbc|\xb5")
 # pynrrd would unpack all that there is, however little the header states.
 UNPACKERS: dict[str, Any] = {
     **dict.fromkeys(("gzip", "gz"), inflated),
     **dict.fromkeys(("bzip2", "bz2"), lambda file, size: exactly(bz2.open(file), size)),  # noqa: SIM115
 }
+
+
+def _fields(file: BinaryIO) -> dict[str, Any]:
+    """Reads up to the voxels. pynrrd drops all but ASCII, which would turn micrometres into metres."""
+    return nrrd.read_header(MICRO_SIGN.sub(b"u", line) if b"units" in line else line for line in header_lines(file))
+
+
+def _units(fields: dict[str, Any], axes: list[int]) -> list[str]:
+    """Those of the world's three axes, or else those of the file's own."""
+    if "space units" in fields:
+        units = fields["space units"][:3]
+    else:
+        stated = fields.get("units", [])
+        units = [stated[axis] for axis in axes] if len(stated) == fields["dimension"] else stated[:3]
+    if len(units) not in (0, 1, 3):
+        raise Refusal(f"its header gives {len(units)} units for 3 axes")
+    # "???" is the format's word for unknown.
+    return [unit.strip("?") or "mm" for unit in np.broadcast_to(units or [""], 3).tolist()]
 
 
 def _spatial_axes(fields: dict[str, Any]) -> list[int]:
@@ -66,9 +88,28 @@ def _voxel_type(fields: dict[str, Any]) -> np.dtype:
     return nrrd.read_data(wanted | {"dimension": 1, "sizes": np.zeros(1, int)}, BytesIO()).dtype
 
 
+def _grid(fields: dict[str, Any], axes: list[int], shape: tuple[int, ...]) -> Grid:
+    if "space directions" in fields:
+        directions = fields["space directions"][axes, :3].T
+    else:
+        directions = np.diag(fields["spacings"][axes] if "spacings" in fields else np.ones(3))
+    stated = affine_of(directions, fields.get("space origin", np.zeros(3))[:3])
+    space, units = fields.get("space", "").lower(), _units(fields, axes)
+    lengths = [millimetres_in(unit) for unit in units]
+    to_ras = TO_RAS.get(space, LPS)
+    return Grid(
+        shape,
+        to_ras @ np.diag([*(length or 1 for length in lengths), 1]) @ stated,
+        measured=("space directions" in fields or "spacings" in fields) and all(lengths),
+        oriented="space directions" in fields and space in (*TO_RAS, *OWN_SPACE),
+        other_affine=to_ras @ stated if {*lengths} - {1, None} else None,
+        nrrd_unit=units[0] if len({*lengths}) == 1 and lengths[0] != 1 else "mm",
+    )
+
+
 def read_header(path: Path) -> Header:
     with path.open("rb") as file:
-        fields = nrrd.read_header(header_lines(file))
+        fields = _fields(file)
     if "data file" in fields or "datafile" in fields:
         raise Refusal("its voxels are in another file; save it as one .nrrd")
     skips = ("line skip", "lineskip", *(("byte skip", "byteskip") if fields["encoding"] in UNPACKERS else ()))
@@ -80,24 +121,14 @@ def read_header(path: Path) -> Header:
     # Slicer may crop a segmentation to a single slice.
     if not segments or len(shape) < 3:
         require_volume(shape)
-    if "space directions" in fields:
-        directions = fields["space directions"][axes, :3].T
-    else:
-        directions = np.diag(fields["spacings"][axes] if "spacings" in fields else np.ones(3))
-    affine = affine_of(directions, fields.get("space origin", np.zeros(3))[:3])
-    grid = Grid(
-        shape,
-        TO_RAS.get(fields.get("space", "").lower(), LPS) @ affine,
-        measured="space directions" in fields or "spacings" in fields,
-        oriented="space directions" in fields and fields.get("space", "").lower() in (*TO_RAS, *OWN_SPACE),
-    )
     channels = math.prod(np.delete(fields["sizes"], axes).tolist())
-    return Header(grid, channels, notes_in(fields.get(NOTES_KEY, "")), segments, _voxel_type(fields).itemsize)
+    notes = notes_in(fields.get(NOTES_KEY, ""))
+    return Header(_grid(fields, axes, shape), channels, notes, segments, _voxel_type(fields).itemsize)
 
 
 def read_voxels(path: Path) -> np.ndarray:
     with path.open("rb") as file:
-        fields = nrrd.read_header(header_lines(file))
+        fields = _fields(file)
         if unpacker := UNPACKERS.get(fields["encoding"]):
             kind, shape = _voxel_type(fields), fields["sizes"].tolist()
             voxels = np.frombuffer(unpacker(file, math.prod(shape) * kind.itemsize), kind)
@@ -109,7 +140,8 @@ def read_voxels(path: Path) -> np.ndarray:
 
 
 def write(path: Path, volume: Volume, notes: Notes, *, compress: bool) -> None:
-    affine = LPS @ volume.grid.affine
+    unit = volume.grid.nrrd_unit
+    affine = LPS @ volume.grid.affine / (millimetres_in(unit) or 1)
     fields = {
         "space": "left-posterior-superior",
         "space directions": affine[:3, :3].T,
@@ -117,6 +149,8 @@ def write(path: Path, volume: Volume, notes: Notes, *, compress: bool) -> None:
         "space origin": affine[:3, 3],
         "encoding": "gzip" if compress else "raw",
     }
+    if unit != "mm":
+        fields["space units"] = [unit] * 3
     if notes:
         fields[NOTES_KEY] = notes_text(notes)
     if path.name.lower().endswith(".seg.nrrd"):

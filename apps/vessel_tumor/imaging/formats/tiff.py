@@ -13,14 +13,10 @@ import numpy as np
 import tifffile
 
 from vessel_tumor.errors import Refusal, TooLarge
-from vessel_tumor.imaging.formats.header import LPS, Header, Notes, notes_in, notes_text, require_volume
+from vessel_tumor.imaging.formats.header import LPS, Header, Notes, millimetres_in, notes_in, notes_text, require_volume
 from vessel_tumor.imaging.formats.unpacking import ALWAYS_ALLOWED_BYTES
 from vessel_tumor.imaging.geometry import Grid, Volume
 
-MILLIMETRES = {
-    **dict.fromkeys(("micron", "microns", "um", "µm", "μm", "\\u00B5m"), 1e-3),
-    **{"nm": 1e-6, "mm": 1.0, "cm": 10.0},
-}
 MOST_PAGES = 50_000
 MOST_OME_PLANES = 1_000_000
 CUT_SHORT = "it is cut short, or some of its slices are missing"
@@ -91,19 +87,20 @@ def _require_pictures_within(
 
 def _spacing(file: tifffile.TiffFile) -> list[float] | None:
     imagej = file.imagej_metadata or {}
-    if "spacing" in imagej and (unit := MILLIMETRES.get(imagej.get("unit", ""))):
+    if unit := millimetres_in(str(imagej.get("unit", ""))):
+        y_unit, z_unit = (millimetres_in(str(imagej.get(key, ""))) or unit for key in ("yunit", "zunit"))
         per_unit_x, per_unit_y = file.pages.first.resolution
-        return [
-            unit / per_unit_x,
-            unit / per_unit_y,
-            imagej["spacing"] * MILLIMETRES.get(imagej.get("zunit", ""), unit),
-        ]
+        # ImageJ leaves out a step of 1.
+        return [unit / per_unit_x, y_unit / per_unit_y, imagej.get("spacing", 1) * z_unit]
     if file.ome_metadata:
         image = tifffile.xml2dict(file.ome_metadata)["OME"]["Image"]
         pixels = (image[0] if isinstance(image, list) else image)["Pixels"]
-        sizes = [(pixels.get(f"PhysicalSize{axis}"), pixels.get(f"PhysicalSize{axis}Unit", "µm")) for axis in "XYZ"]
-        if all(size and name in MILLIMETRES for size, name in sizes):
-            return [size * MILLIMETRES[name] for size, name in sizes]
+        sizes = [
+            pixels.get(f"PhysicalSize{axis}", 0) * (millimetres_in(pixels.get(f"PhysicalSize{axis}Unit", "µm")) or 0)
+            for axis in "XYZ"
+        ]
+        if all(sizes):
+            return sizes
     return None
 
 
@@ -128,7 +125,9 @@ def read_header(path: Path) -> Header:
         shape = tuple(stored[axis] for axis in order)
         require_volume(shape)
         spacing = _spacing(file)
-        grid = Grid(shape[:3], LPS @ np.diag([*(spacing or [1, 1, 1]), 1.0]), measured=bool(spacing), located=False)
+        affine = LPS @ np.diag([*(spacing or [1, 1, 1]), 1.0])
+        # Many programs read no voxel size from a TIFF.
+        grid = Grid(shape[:3], affine, measured=bool(spacing), located=False, other_affine=LPS)
         notes = notes_in(str((file.imagej_metadata or {}).get("Info", "")))
         return Header(grid, math.prod(shape[3:]), notes, bytes_per_voxel=file.series[0].dtype.itemsize)
 
