@@ -92,7 +92,7 @@ def test_what_cannot_be_a_brain_passes_through():
     small = {name: Volume(noise(seed), Grid(noise().shape, AFFINE)) for seed, name in enumerate(TUMOR.sequences)}
     huge = Grid(noise().shape, np.diag([20.0, 20, 20, 1]))
     unmeasured = {name: Volume(one.voxels, replace(huge, measured=False)) for name, one in small.items()}
-    for task, volumes in ((TUMOR, small), (TUMOR, unmeasured), (VESSEL, {"unknown": Volume(noise(), huge)})):
+    for task, volumes in ((TUMOR, small), (TUMOR, unmeasured), (VESSEL, {"tof": Volume(noise(), huge)})):
         assert same_channels(align(task, volumes, None).scan(next(iter(volumes))), Scan.of(volumes))
 
 

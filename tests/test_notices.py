@@ -110,6 +110,13 @@ def test_a_scan_or_a_mask_that_is_cut_off():
     assert "FLAIR misses 33%" in texts(np.s_[:], flair=1 / 3)
 
 
+@pytest.mark.parametrize(("kept", "cut"), [(64, False), (32, True)])
+def test_missing_slices_that_were_left_blank_count_as_cut_off(kept, cut):
+    whole = example_of(TUMOR, 1, (72, 72, 64)).scan
+    scan = Scan(tuple(channel * (np.arange(64) < kept) for channel in whole.channels), whole.grid)
+    assert bool(list(notices.cut_off(TUMOR, scan, np.zeros(scan.grid.shape)))) == cut
+
+
 def test_only_slices_over_7_mm_apart_are_called_thick():
     grids = {name: Grid((9, 9, 9), AFFINE @ np.diag([1, 1, mm / 2, 1])) for name, mm in (("flair", 9), ("t2", 7.2))}
     (notice,) = notices.thick_slices(grids)

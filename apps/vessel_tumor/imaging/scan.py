@@ -24,25 +24,18 @@ def is_absent(channel: np.ndarray) -> bool:
     return not thinned(channel).any() and not channel.any()
 
 
-def air_level(voxels: np.ndarray) -> float:
-    """Zero, unless earlier processing has pushed the background below it."""
-    sample = thinned(voxels)
-    return 0.0 if np.mean(sample == 0) > 0.1 else min(0.0, float(np.percentile(sample, 0.5)))
-
-
 def tissue_mask(voxels: np.ndarray) -> np.ndarray:
-    air = air_level(voxels)
-    margin = TISSUE_LEVEL * float(np.percentile(np.abs(thinned(voxels).astype(np.float32) - air), 99))
-    low, high = air - margin, air + margin
+    """The voxels that stand out from air, in a channel whose intensities are in standard form."""
+    margin = TISSUE_LEVEL * float(np.percentile(np.abs(thinned(voxels).astype(np.float32)), 99))
     if voxels.dtype.kind in "iu":
         # Comparing whole numbers spares converting the volume.
-        low, high = math.ceil(low), math.floor(high)
-    return voxels > high if voxels.min() >= low else (voxels > high) | (voxels < low)
+        margin = math.floor(margin)
+    return voxels > margin if voxels.min() >= -margin else np.abs(voxels) > margin
 
 
 @dataclass(frozen=True, eq=False)
 class Scan:
-    """Channels in the task's order, all on one sequence's grid with its axes made canonical."""
+    """Channels in the task's order, in standard form, on one sequence's grid with its axes made canonical."""
 
     channels: tuple[np.ndarray, ...]
     grid: Grid

@@ -29,12 +29,13 @@ LARGEST_UNSHARED_VOLUME = 0.05
 
 @dataclass(frozen=True)
 class Levels:
-    """Undoes shifts and z-scores: air becomes 0, and all tissue is above it."""
+    """The brightness of air and of bright tissue, in a sequence whose intensities are in standard form."""
 
+    # Noise lifts it a little above 0.
     air: float
-    # Whether air has exactly one value, as after stripping.
+    # Whether much of the air has exactly one value, as after stripping.
     blank: bool
-    # Below `air` only where the tissue alone was z-scored.
+    # Below `air` where much of the noise is.
     darkest: float
     bright: float
 
@@ -49,15 +50,16 @@ class Levels:
         return cls(air, blank, darkest, float(np.percentile(rest, 95)) - darkest or 1.0)
 
     def lifted(self, voxels: np.ndarray) -> np.ndarray:
+        """The voxels with air at 0."""
         lifted = voxels.astype(np.float32) - np.float32(self.darkest)
         if self.darkest != self.air:
             lifted[voxels == self.air] = 0
         return lifted.clip(0, out=lifted)
 
 
-def _directions() -> np.ndarray:
-    """Evenly spread, by the golden angle."""
-    height, turn = np.linspace(-1, 1, RAYS + 2)[1:-1], np.arange(RAYS) * np.pi * (3 - np.sqrt(5))
+def spread_directions(count: int) -> np.ndarray:
+    """Unit vectors, evenly spread by the golden angle."""
+    height, turn = np.linspace(-1, 1, count + 2)[1:-1], np.arange(count) * np.pi * (3 - np.sqrt(5))
     across = np.sqrt(1 - height**2)
     return np.stack([across * np.cos(turn), across * np.sin(turn), height], axis=1)
 
@@ -79,7 +81,7 @@ class Survey:
     def _rays(self, centre: np.ndarray) -> np.ndarray:
         """Brightness outwards from a point, as (ray, step). NaN outside the field of view."""
         inverse = np.linalg.inv(self.volume.grid.affine)
-        steps = (inverse[:3, :3] @ _directions().T)[..., None] * np.arange(0, REACH_MM, STEP_MM)
+        steps = (inverse[:3, :3] @ spread_directions(RAYS).T)[..., None] * np.arange(0, REACH_MM, STEP_MM)
         places = np.rint(steps + (inverse @ [*centre, 1])[:3, None, None]).astype(int)
         seen = ((places >= 0) & (places < np.reshape(self.volume.grid.shape, (3, 1, 1)))).all(axis=0)
         rays = np.full(seen.shape, np.nan, np.float32)
@@ -93,7 +95,7 @@ class Survey:
     @cached_property
     def bony_share(self) -> float:
         """Of the rays that end in air, the share that cross a dark layer under a bright one on the way."""
-        rays, directions = self._own_rays, _directions()
+        rays, directions = self._own_rays, spread_directions(RAYS)
         smooth = ndimage.uniform_filter1d(np.nan_to_num(rays), 3, axis=1)
         scalp, bone, brain = (round(depth / STEP_MM) for depth in (THINNEST_SCALP_MM, DEEPEST_BONE_MM, BRAIN_DEPTH_MM))
         surface = _last(smooth > 1.5 * TISSUE_LEVEL)

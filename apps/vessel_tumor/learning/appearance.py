@@ -6,7 +6,7 @@ from itertools import combinations
 
 import numpy as np
 
-from vessel_tumor.imaging.scan import Scan, air_level, thinned
+from vessel_tumor.imaging.scan import Scan, thinned
 from vessel_tumor.recipes import MICROSCOPY_MM, Appearance
 from vessel_tumor.tasks import Task
 
@@ -69,14 +69,11 @@ def _likeness_to_neighbours(channel: np.ndarray, scan: Scan, bulk: tuple[float, 
 
 def _inflow(channel: np.ndarray, tissue: np.ndarray) -> Traits:
     """In an angiogram, a few voxels in the head's middle are far brighter than the brain, and little else is."""
-    middle, air = (
-        thinned(channel[tuple(slice(size // 4, size - size // 4) for size in channel.shape)]),
-        air_level(channel),
-    )
-    brain, brightest = np.percentile(middle.astype(np.float32), [75, 99.9]) - air
+    middle = thinned(channel[tuple(slice(size // 4, size - size // 4) for size in channel.shape)])
+    brain, brightest = np.percentile(middle.astype(np.float32), [75, 99.9])
     return {
         "peaks middle": math.log(min(brightest / brain, BRIGHT_ENOUGH) if brain > 0 else BRIGHT_ENOUGH),
-        "glare tissue": float(np.mean(tissue - air > GLARING * brain)),
+        "glare tissue": float(np.mean(tissue > GLARING * brain)),
     }
 
 

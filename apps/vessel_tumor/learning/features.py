@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from vessel_tumor.imaging.geometry import Grid
+from vessel_tumor.imaging.geometry import Grid, Volume
+from vessel_tumor.imaging.intensities import standardised
 from vessel_tumor.imaging.scan import thinned, tissue_mask
 
 # Lesions and vessels lie in the tails.
@@ -15,9 +16,10 @@ PER_SEQUENCE = len(QUANTILES) + 3
 def features_of(channels: Sequence[np.ndarray | None], grid: Grid) -> np.ndarray:
     """The voxel size and the amount of tissue and, per sequence, its contrast, grain and asymmetry.
 
-    None of them depends on the scanner's intensity scale. Each channel has canonical axes, or is None if the scan
-    lacks it. They need not be registered; `grid` is the first one's.
+    None of them depends on the scanner's intensity scale or offset. Each channel has canonical axes, or is None if the
+    scan lacks it. They need not be registered; `grid` is the first one's.
     """
+    channels = [None if voxels is None else standardised(Volume(voxels, grid)).voxels for voxels in channels]
     first = next(channel for channel in channels if channel is not None)
     tissue_ml = max(np.mean(tissue_mask(thinned(first))) * first.size, 1) * grid.voxel_ml
     size = np.log([*grid.canonical().spacing, tissue_ml])

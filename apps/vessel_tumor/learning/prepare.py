@@ -10,7 +10,7 @@ from skimage import exposure
 from torch.nn import functional
 
 from vessel_tumor.errors import TooLarge
-from vessel_tumor.imaging.scan import Scan, air_level, is_absent, thinned
+from vessel_tumor.imaging.scan import Scan, is_absent, thinned
 from vessel_tumor.recipes import MICROSCOPY_MM, Preparation
 
 Box = tuple[slice, ...]
@@ -90,11 +90,11 @@ def prepare(scan: Scan, settings: Preparation) -> Prepared:
         if settings.intensity == "z_score":
             voxels = _z_score(voxels, inside, skip_gaps=settings.skip_gaps)
         elif settings.intensity == "inflow":
-            voxels = _inflow(voxels.sub_(air_level(channel)), inside)
+            voxels = _inflow(voxels, inside)
         elif settings.intensity == "glow":
             voxels = _glow(voxels)
         elif settings.intensity == "saturated":
-            voxels = _saturated(voxels.sub_(air_level(channel)), inside)
+            voxels = _saturated(voxels, inside)
         else:
             voxels = _masked_range(voxels.numpy(), microscopy=bool(scan.grid.spacing.min() < MICROSCOPY_MM))
         image[index] = _resized(voxels, shape)
@@ -175,5 +175,7 @@ def _masked_range(voxels: np.ndarray, *, microscopy: bool) -> torch.Tensor:
     if microscopy:
         levels = exposure.rescale_intensity(voxels, out_range=(0.0, 1.0))
         return _tensor(np.stack([exposure.equalize_adapthist(plane) for plane in levels]))
-    masked = voxels * ndimage.grey_closing(voxels >= 10, size=(1, 9, 9))
+    # The published level is 10, on a scale of at least 8 bits.
+    level = 10 * min(1.0, float(voxels.max()) / 255)
+    masked = voxels * ndimage.grey_closing(voxels >= level, size=(1, 9, 9))
     return _tensor(masked / (masked.max() or 1))

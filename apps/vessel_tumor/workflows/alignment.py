@@ -1,4 +1,4 @@
-"""Making a raw study look like prepared data: its sequences registered, and nothing but the brain left.
+"""Making a raw study look like prepared data: standard intensities, one position, and nothing but the brain.
 
 SimpleITK and the brain extractor are imported on use, because prepared data needs neither and a training host may
 lack them.
@@ -22,9 +22,12 @@ from nibabel.affines import apply_affine, from_matvec
 from scipy import ndimage
 
 from vessel_tumor.errors import Refusal
+from vessel_tumor.imaging.angiograms import looks_like_angiogram
 from vessel_tumor.imaging.geometry import Grid, Volume, resampled
+from vessel_tumor.imaging.intensities import standardised
 from vessel_tumor.imaging.masks import reaches_edge
-from vessel_tumor.imaging.names import titles
+from vessel_tumor.imaging.names import UNKNOWN, titles
+from vessel_tumor.imaging.noisy_air import with_quiet_air
 from vessel_tumor.imaging.scan import Scan, thinned
 from vessel_tumor.imaging.skull import Survey
 from vessel_tumor.tasks import Task
@@ -46,13 +49,17 @@ STILL = 0.3
 NOTED_GAP, LARGE_GAP, LARGEST_GAP = 0.01, 0.2, 0.8
 # The share of a mask that must lie in a large gap for that sequence to be of no use to it.
 HIDDEN_SHARE = 0.1
-NOTED_CUT_MM2 = 3000
+WHICH_SEQUENCE = (
+    "The scan's name does not say which sequence it is, and its voxels do not look like an angiogram's. Which "
+    "sequence is it? End its name with _flair, _t2, _t1c, _t1 or _tof, as in scan7_flair.nii.gz, or state it with "
+    "`sequences`."
+)
 Arrays = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True, eq=False)
 class Aligned:
-    """Sequences that need no more than one grid."""
+    """Sequences, with intensities in standard form, that need no more than one grid."""
 
     task: Task
     volumes: Mapping[str, Volume]
@@ -166,7 +173,13 @@ class _Registered(Aligned):
 
 
 def align(task: Task, volumes: Mapping[str, Volume], cache: Path | None, *, strip: bool = True) -> Aligned:
-    """Register the sequences and, with `strip`, remove the skull. `cache` is a folder that may be deleted at will."""
+    """Standardise and register the sequences and, with `strip`, remove the skull.
+
+    Every scan passes here on its way to a model. `cache` is a folder that may be deleted at will.
+    """
+    volumes = {name: standardised(volume) for name, volume in volumes.items()}
+    if UNKNOWN in volumes and not looks_like_angiogram(volumes[UNKNOWN]):
+        raise Refusal(WHICH_SEQUENCE)
     if task.largest_brain_ml is None or not all(_could_be_a_head(volume.grid) for volume in volumes.values()):
         return Aligned(task, volumes)
     for name, volume in volumes.items():
@@ -175,6 +188,7 @@ def align(task: Task, volumes: Mapping[str, Volume], cache: Path | None, *, stri
                 f"The {titles([name])} spans {span:,.0f} mm from corner to corner, and the limit for a head is "
                 f"{WIDEST_VIEW_MM} mm. Check the file's voxel size: it has {volume.grid}."
             )
+    volumes = with_quiet_air(volumes)
     surveys = {name: Survey(volume) for name, volume in volumes.items()}
     heads = [name for name, survey in surveys.items() if survey.has_skull(task.largest_brain_ml)]
     first, *others = surveys.values()
@@ -212,8 +226,6 @@ class _RawStudy:
         ]
         if extract:
             notes.append(f"The brain was extracted ({np.count_nonzero(brain.voxels) * brain.grid.voxel_ml:.0f} ml).")
-        if extract and masks["cut_mm2"] > NOTED_CUT_MM2:
-            notes.append("Part of the brain lies outside every sequence.")
         missed = dict(zip(self.surveys, masks["missed"].tolist(), strict=True))
         misses = {name: f"The {titles([name])} misses {share:.0%} of the brain" for name, share in missed.items()}
         needed = [name for name in missed if name in self.task.needs_one_of]
@@ -315,7 +327,7 @@ class _RawStudy:
         return f"{registered}: it had moved by {millimetres:.1f} mm and {degrees:.1f}°."
 
     def _masks(self, motions: Arrays, extract: bool) -> Arrays:
-        from vessel_tumor.imaging.registration import WORKING_MM, averaged, corners, moved, upright_grid
+        from vessel_tumor.imaging.registration import averaged, corners, moved, upright_grid
 
         sketches = self._sketches
 
@@ -342,7 +354,6 @@ class _RawStudy:
         # Masks differ at the surface, which is no lack of coverage.
         deep = ndimage.binary_erosion(brain, iterations=2)
         missed = [np.count_nonzero(deep & ~one) / max(1, np.count_nonzero(deep)) for one in shown.values()]
-        cut = brain & ~ndimage.binary_erosion(reduce(np.logical_or, shown.values()))
         if not self.heads:
             # Whoever stripped the scans chose their outline.
             brain = ndimage.binary_dilation(brain)
@@ -352,7 +363,6 @@ class _RawStudy:
             "affine": frame.affine @ from_matvec(np.eye(3), [side.start for side in box]),
             "gaps": np.stack([(brain & ~one)[box] for one in shown.values()]),
             "missed": np.array(missed),
-            "cut_mm2": np.array(np.count_nonzero(cut) * WORKING_MM**2),
         }
 
     @cached_property

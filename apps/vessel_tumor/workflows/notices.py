@@ -5,7 +5,8 @@ from typing import Literal, NotRequired, TypedDict
 
 import numpy as np
 
-from vessel_tumor.imaging.geometry import Grid
+from vessel_tumor.imaging.angiograms import is_plainly_no_angiogram
+from vessel_tumor.imaging.geometry import Grid, Volume
 from vessel_tumor.imaging.masks import faces, reaches_edge
 from vessel_tumor.imaging.names import title_of, titles
 from vessel_tumor.imaging.pictures import states_directions
@@ -13,6 +14,7 @@ from vessel_tumor.imaging.scan import Scan
 from vessel_tumor.learning.appearance import Traits, oddities
 from vessel_tumor.learning.metrics import ExpectedError
 from vessel_tumor.learning.model import PossibleLesion
+from vessel_tumor.learning.prepare import bounding_box
 from vessel_tumor.tasks import Task
 from vessel_tumor.workspace.cards import Card
 
@@ -34,6 +36,8 @@ THIRDS = (("left", "near the midline", "right"), ("posterior", "", "anterior"), 
 THICK_SLICE_MM = 7.2
 # The area of brain in a scan's outermost slice beyond which more than the brain stem is cut.
 CUT_BRAIN_MM2 = 3000
+# A whole brain shows this much more in its own last slice for each mm that the slice is thick.
+DOME_MM2_PER_MM = 600
 
 
 class Place(TypedDict):
@@ -61,6 +65,16 @@ def unlike(card: Card, traits: Traits) -> Iterator[Notice]:
             kind="unlike",
             text=f"This scan is unlike those that the model learned from, in {'; '.join([*ways][:MOST_DIFFERENCES])}. "
             "Check that each sequence is what its name says. The result may be wrong.",
+        )
+
+
+def misnamed(volumes: Mapping[str, Volume]) -> Iterator[Notice]:
+    """Warn of a volume that is named as an angiogram and plainly is none."""
+    if "tof" in volumes and is_plainly_no_angiogram(volumes["tof"]):
+        yield Notice(
+            kind="unlike",
+            text="The scan is named as a TOF angiogram, but shows next to no bright vessels. Check which sequence it "
+            "is. If it is another, the result is wrong.",
         )
 
 
@@ -114,13 +128,22 @@ def cut_off(task: Task, scan: Scan, mask: np.ndarray) -> Iterator[Notice]:
     if not task.largest_brain_ml:
         return
     causes = [f"The {titles([name])} misses {share:.0%} of the brain." for name, share in scan.large_gaps.items()]
-    areas = scan.grid.spacing.prod() / scan.grid.spacing * scan.grid.measured
     if reaches_edge(mask):
         causes.append("The mask reaches the edge of the scan.")
-    elif any(np.count_nonzero(face) * areas[axis] > CUT_BRAIN_MM2 for axis, face in faces(scan.tissue)):
+    elif scan.grid.measured and _ends_inside_brain(scan):
         causes.append("The scan ends inside the brain.")
     if causes:
         yield Notice(kind="cut_off", text=f"{' '.join(causes)} What is not shown may be missing from the mask.")
+
+
+def _ends_inside_brain(scan: Scan) -> bool:
+    """Whether the brain ends in a large flat face: at the scan's edge, or where missing slices were left blank."""
+    areas = scan.grid.spacing.prod() / scan.grid.spacing
+    if any(np.count_nonzero(face) * areas[axis] > CUT_BRAIN_MM2 for axis, face in faces(scan.tissue)):
+        return True
+    limits = CUT_BRAIN_MM2 + DOME_MM2_PER_MM * scan.grid.spacing
+    last_slices = faces(scan.tissue[bounding_box(scan.tissue, 0)])
+    return any(np.count_nonzero(face) * areas[axis] > limits[axis] for axis, face in last_slices)
 
 
 def thick_slices(grids: Mapping[str, Grid]) -> Iterator[Notice]:

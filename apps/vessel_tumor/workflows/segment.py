@@ -18,7 +18,7 @@ from vessel_tumor.imaging.formats import write_volume
 from vessel_tumor.imaging.formats.header import Notes
 from vessel_tumor.imaging.geometry import Grid, Volume, resampled
 from vessel_tumor.imaging.labels import Label, by_position
-from vessel_tumor.imaging.names import titles
+from vessel_tumor.imaging.names import UNKNOWN, titles
 from vessel_tumor.imaging.scan import Scan
 from vessel_tumor.learning.appearance import traits_of
 from vessel_tumor.learning.devices import device_named, is_out_of_memory
@@ -156,8 +156,10 @@ def segment(
     case, card = view.case, version.card
     case.require_fit(task)
     card.require_sequences(task, case.inputs)
-    for own in case.grids.values():
-        card.require_voxel_size(own)
+    for name, own in case.grids.items():
+        # An unnamed volume may be no scan for this model at all, which is the better thing to be told.
+        if name != UNKNOWN:
+            card.require_voxel_size(own)
     target = device_named(device)
     with nullcontext() if pause else turn():
         volumes = case.read()
@@ -174,6 +176,7 @@ def segment(
         volume = resampled(prediction.labels, view.source.header.grid, labels=True)
         origin = (view.sequence, volumes[view.sequence].digest())
         warnings = [
+            *notices.misnamed(aligned.volumes),
             *notices.unlike(card, traits_of(task, scan)),
             *notices.cut_off(task, scan, prediction.labels.voxels),
             *notices.thick_slices({name: volume.grid for name, volume in aligned.volumes.items()}),
@@ -188,7 +191,7 @@ def segment(
         if name in card.sequences and name not in scan.missing
     }
     caveats = _caveats(task, aligned, scan.missing, version, outline_only=prediction.outline_only)
-    notes = [*caveats, *case.notes, *aligned.notes]
+    notes = [*caveats, *case.notes, *aligned.notes, *_header_notes(case)]
     return Segmentation(label, version.id, prediction.uncertainty, inputs, notes, warnings, prediction.evidence)
 
 
@@ -224,6 +227,12 @@ def _caveats(
         yield f"Segmented without {titles(missing)}."
     if unseen := [name for name in task.sequences if name not in (*missing, *version.card.sequences)]:
         yield f"Version {version.id} was not trained on {titles(unseen)}, and left it out."
+
+
+def _header_notes(case: Case) -> Iterator[str]:
+    for source in case.sequences.values():
+        if source.header.grid.nifti_header and source.header.grid.other_affine is not None:
+            yield f"The header of {source} contradicts itself. Its voxel size is taken from pixdim, as in 3D Slicer."
 
 
 def store_draft(workspace: Workspace, case: Case, result: Segmentation, tag: str = DRAFT) -> None:

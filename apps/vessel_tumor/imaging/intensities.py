@@ -1,0 +1,89 @@
+"""The standard form of a sequence's intensities, which all that reads a scan's brightness relies on.
+
+In it, no signal is 0, so is any padding, and tissue is positive. That is how a scanner writes them. The scale is free.
+"""
+
+import itertools
+
+import numpy as np
+
+from vessel_tumor.imaging.geometry import Volume
+from vessel_tumor.imaging.scan import thinned
+
+# Padding fills this share of a volume's edges, and is this many times as common as the values next to it.
+LEAST_PADDED_SHARE, LEAST_SPIKE = 0.1, 4
+NEIGHBOURS = 4
+MOST_AIR_VALUES = 8
+RARE_SHARE = 0.002
+# Saturated vessels are also one value, but fill less of the edges than this.
+SURELY_PADDED_SHARE = 0.5
+# With fewer values than this, a picture is a drawing, and its brightest value may well stand alone.
+FEWEST_MEASURED_VALUES = 32
+# Of the range of values: how far noise, interpolation and compression take air from the level of no signal.
+SLACK = 0.05
+# How far under the darkest voxels that level may lie, in widths of the darkest sixth of the voxels. Stripping may
+# take the darkest ones away, and then leaves no long tail of dark values.
+REACH, STRIPPED_REACH = 2.5, 6.0
+# The width of that sixth against the way from there to the median. Noise alone gives 1.7.
+DARK_TAIL = 2.1
+
+
+def standardised(volume: Volume) -> Volume:
+    """The volume with any offset, z-score or padding undone. One that is in standard form is returned as it is."""
+    voxels = volume.voxels
+    values, counts = np.unique(thinned(voxels).astype(np.float32), return_counts=True)
+    if len(values) == 1:
+        return volume
+    padded = _is_padding(values, counts, edges_of(voxels))
+    padding = values[padded].tolist()
+    measured = np.repeat(values[~padded], counts[~padded])
+    zero = _level_of_no_signal(padding, measured)
+    if not any([zero, *padding]):
+        return volume
+    shifted = voxels.astype(np.float32)
+    for value in {*padding} - {zero}:
+        shifted[voxels == value] = zero
+    shifted -= np.float32(zero)
+    return Volume(shifted, volume.grid)
+
+
+def edges_of(voxels: np.ndarray) -> np.ndarray:
+    """The voxels along a volume's twelve edges, where padding lies if there is any."""
+    ends = itertools.product(range(3), (0, -1), (0, -1))
+    return np.concatenate([np.moveaxis(voxels, axis, 0)[:, one, other] for axis, one, other in ends])
+
+
+def _is_padding(values: np.ndarray, counts: np.ndarray, edges: np.ndarray) -> np.ndarray:
+    """Which of these sorted values were filled in round the scan, or round a mask, and not measured."""
+    padded, last = np.zeros(len(values), bool), len(values) - 1
+    span = values[-2] - values[1]
+    outer, outer_counts = np.unique(edges.astype(np.float32), return_counts=True)
+    common = (outer_counts >= LEAST_PADDED_SHARE * edges.size) & np.isin(outer, values)
+    for index, count in zip(np.searchsorted(values, outer[common]), outer_counts[common], strict=True):
+        near = np.r_[counts[max(0, index - NEIGHBOURS) : index], counts[index + 1 : index + 1 + NEIGHBOURS]]
+        saturated = index == last and count < SURELY_PADDED_SHARE * edges.size
+        # A coarse scale rounds most of the air to one of its lowest values.
+        flat_air = 0 < index <= MOST_AIR_VALUES and values[index] != 0 and values[index] - values[1] < SLACK * span
+        padded[index] = counts[index] > LEAST_SPIKE * np.median(near) and not saturated and not flat_air
+    if len(values) >= FEWEST_MEASURED_VALUES:
+        padded[0] |= values[1] - values[0] > SLACK * span and counts[0] > RARE_SHARE * counts.sum()
+        padded[-1] |= values[-1] - values[-2] > span
+    return padded
+
+
+def _level_of_no_signal(padding: list[float], measured: np.ndarray) -> float:
+    """0 or a padding value, whichever lies closer under the darkest voxels. If neither is near, those voxels' level."""
+    ranks = np.array([0, 0.005, 0.05, 1 / 6, 0.5, 0.99]) * len(measured)
+    lowest, darker, dark, sixth, median, bright = measured[ranks.astype(int)].tolist()
+    if lowest == bright:
+        return min([lowest, *padding])
+    # In air, ringing takes a few voxels far under the rest. In tissue, the few darkest are the best guide to 0.
+    in_air = sixth - darker < SLACK * (bright - darker)
+    darkest = max(lowest, darker - (sixth - darker)) if in_air else lowest
+    slack = SLACK * (bright - darkest)
+    levels = [value for value in padding if value <= max(dark + slack, sixth)]
+    if darkest >= 0 or (darker >= 0 and not levels):
+        levels.append(0.0)
+    has_dark_tail = sixth - darker > DARK_TAIL * (median - sixth)
+    reach = (STRIPPED_REACH if padding and not has_dark_tail else REACH) * (sixth - darkest)
+    return max(levels) if levels and darkest - max(levels) <= max(reach, slack) else darkest
