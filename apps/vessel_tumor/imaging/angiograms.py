@@ -26,6 +26,7 @@ SMALLEST_MIDDLE_MM = 50
 COARSE_PIXEL_MM, COARSE_SLICE_MM = 0.8, 1.5
 # A smaller field of view shows too little to judge by, and a larger one is no head's.
 SMALLEST_VIEW_MM, LARGEST_VIEW_MM = 30, 400
+FEWEST_VOXELS_ACROSS = 100
 
 
 def looks_like_angiogram(volume: Volume) -> bool:
@@ -52,6 +53,8 @@ def _shows_a_head(volume: Volume) -> bool:
     if grid.measured:
         view = np.median(grid.shape * grid.spacing)
         return bool(grid.spacing.min() > MICROSCOPY_MM and SMALLEST_VIEW_MM <= view <= LARGEST_VIEW_MM)
+    if np.median(grid.shape) < FEWEST_VOXELS_ACROSS:
+        return False
     middle = thinned(volume.voxels[tuple(slice(size // 3, size - size // 3) for size in grid.shape)])
     return bool(np.percentile(edges_of(volume.voxels), 75) < DARK * np.percentile(middle, 25))
 

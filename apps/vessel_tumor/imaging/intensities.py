@@ -13,7 +13,9 @@ from vessel_tumor.imaging.scan import thinned
 # Padding fills this share of a volume's edges, and is this many times as common as the values next to it.
 LEAST_PADDED_SHARE, LEAST_SPIKE = 0.1, 4
 NEIGHBOURS = 4
-MOST_AIR_VALUES = 8
+# Air is among this many lowest values, or spills this share of its voxels into the next value on each side.
+MOST_AIR_VALUES, AIR_SPILL = 8, 0.02
+# A lowest value with a smaller share of the voxels is an outlier.
 RARE_SHARE = 0.002
 # Saturated vessels are also one value, but fill less of the edges than this.
 SURELY_PADDED_SHARE = 0.5
@@ -23,7 +25,7 @@ FEWEST_MEASURED_VALUES = 32
 SLACK = 0.05
 # How far under the darkest voxels that level may lie, in widths of the darkest sixth of the voxels. Stripping may
 # take the darkest ones away, and then leaves no long tail of dark values.
-REACH, STRIPPED_REACH = 2.5, 6.0
+AIR_REACH, REACH, STRIPPED_REACH = 1.0, 2.5, 6.0
 # The width of that sixth against the way from there to the median. Noise alone gives 1.7.
 DARK_TAIL = 2.1
 
@@ -56,19 +58,28 @@ def edges_of(voxels: np.ndarray) -> np.ndarray:
 def _is_padding(values: np.ndarray, counts: np.ndarray, edges: np.ndarray) -> np.ndarray:
     """Which of these sorted values were filled in round the scan, or round a mask, and not measured."""
     padded, last = np.zeros(len(values), bool), len(values) - 1
-    span = values[-2] - values[1]
     outer, outer_counts = np.unique(edges.astype(np.float32), return_counts=True)
     common = (outer_counts >= LEAST_PADDED_SHARE * edges.size) & np.isin(outer, values)
     for index, count in zip(np.searchsorted(values, outer[common]), outer_counts[common], strict=True):
         near = np.r_[counts[max(0, index - NEIGHBOURS) : index], counts[index + 1 : index + 1 + NEIGHBOURS]]
         saturated = index == last and count < SURELY_PADDED_SHARE * edges.size
-        # A coarse scale rounds most of the air to one of its lowest values.
-        flat_air = 0 < index <= MOST_AIR_VALUES and values[index] != 0 and values[index] - values[1] < SLACK * span
-        padded[index] = counts[index] > LEAST_SPIKE * np.median(near) and not saturated and not flat_air
+        spike = counts[index] > LEAST_SPIKE * np.median(near)
+        padded[index] = spike and not saturated and not _is_flat_air(values, counts, index)
     if len(values) >= FEWEST_MEASURED_VALUES:
+        span = values[-2] - values[1]
         padded[0] |= values[1] - values[0] > SLACK * span and counts[0] > RARE_SHARE * counts.sum()
         padded[-1] |= values[-1] - values[-2] > span
     return padded
+
+
+def _is_flat_air(values: np.ndarray, counts: np.ndarray, index: int) -> bool:
+    """Whether a common value among the others is air that a coarse scale has rounded to one or two values."""
+    if index in (0, len(values) - 1) or values[index] == 0:
+        return False
+    dark = index <= MOST_AIR_VALUES and values[index] - values[1] < SLACK * (values[-2] - values[1])
+    # A phase-sensitive scan has grey air.
+    noisy = min(counts[index - 1], counts[index + 1]) > AIR_SPILL * counts[index]
+    return bool(dark or noisy)
 
 
 def _level_of_no_signal(padding: list[float], measured: np.ndarray) -> float:
@@ -85,5 +96,9 @@ def _level_of_no_signal(padding: list[float], measured: np.ndarray) -> float:
     if darkest >= 0 or (darker >= 0 and not levels):
         levels.append(0.0)
     has_dark_tail = sixth - darker > DARK_TAIL * (median - sixth)
-    reach = (STRIPPED_REACH if padding and not has_dark_tail else REACH) * (sixth - darkest)
+    if padding:
+        widths = REACH if has_dark_tail else STRIPPED_REACH
+    else:
+        widths = AIR_REACH if sixth - darkest < 2 * SLACK * (bright - darkest) else REACH
+    reach = widths * (sixth - darkest)
     return max(levels) if levels and darkest - max(levels) <= max(reach, slack) else darkest

@@ -231,7 +231,8 @@ def _caveats(
 
 def _header_notes(case: Case) -> Iterator[str]:
     for source in case.sequences.values():
-        if source.header.grid.nifti_header and source.header.grid.other_affine is not None:
+        grid = source.header.grid
+        if grid.nifti_header and not np.allclose(grid.affines[-1], grid.affine, rtol=0.01, atol=0):
             yield f"The header of {source} contradicts itself. Its voxel size is taken from pixdim, as in 3D Slicer."
 
 

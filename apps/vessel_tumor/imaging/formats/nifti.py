@@ -67,6 +67,7 @@ def _grid(shape: tuple[int, ...], header: nib.Nifti1Header, pixdim: np.ndarray) 
     usable = pixdim.all() and np.isfinite(pixdim).all() and not _is_sheared(transform)
     if not usable or np.allclose(pixdim, sizes, rtol=1e-5, atol=0):
         return Grid(shape, to_mm @ transform, nifti_header=header)
+    Grid(shape, to_mm @ transform).require_plausible()
     # ITK takes only the directions and the origin from the transform. nibabel takes all of it.
     resized = transform @ np.diag([*(pixdim / sizes), 1])
     return Grid(shape, to_mm @ resized, nifti_header=header, other_affine=to_mm @ transform)
