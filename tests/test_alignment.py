@@ -261,12 +261,6 @@ def test_a_real_case_moved_in_a_skull_keeps_its_tumour_and_loses_the_skull(patie
     label = aligned.carried(in_header(patient.tumor, motion), "t2", "flair")
     assert np.linalg.norm(centre_of(label) - centre_of(patient.tumor)) < 1
 
-    # Registered to a stripped sequence, and left whole.
-    whole = align(TUMOR, {"flair": patient.volumes["flair"], "t2": volumes["t2"]}, None, strip=False)
-    assert has_skull(Volume(whole.scan("t2").channels[T2], volumes["t2"].grid))
-    label = whole.carried(in_header(patient.tumor, motion), "t2", "flair")
-    assert np.linalg.norm(centre_of(label) - centre_of(patient.tumor)) < 1.5
-
 
 def test_the_real_heads_skull_is_seen_and_removed(real_head):
     voxels, grid = real_head.voxels, real_head.grid

@@ -167,7 +167,7 @@ def test_a_backup_with_a_damaged_database_is_restored_only_with_a_repair(folder,
 
 def test_restored_accounts_of_the_first_format_are_locked_until_opened(folder, studies, run, tmp_path):
     run("backup", studies, "--output", file := tmp_path / "backup.zip")
-    earlier = Database(tmp_path / ACCOUNTS, accounts.FORMATS[:1])
+    earlier = Database(tmp_path / ACCOUNTS, {1: accounts.FORMATS[1]})
     (row,) = execute(folder / ACCOUNTS, "SELECT key, name, role, password FROM accounts")
     earlier.write("INSERT INTO accounts VALUES (?, ?, ?, ?)", *row)
     place = tmp_path / "new"

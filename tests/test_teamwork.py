@@ -87,10 +87,9 @@ def trained_on(server, case):
 def test_cases_are_scored_unasked_and_each_pick_says_why(server):
     assert list(server.client.info()["strategies"]) == ["auto", "uncertainty", "diversity", "random", "first"]
     wait_for(lambda: len(list((server.studies / ".vessel_tumor/drafts").rglob("waiting-*"))) == 3)
-    from_ohif = {"headers": {"Referer": f"{server.url}/ohif/monai-label?StudyInstanceUIDs=1"}}
     picks = [
-        server.request("POST", "/activelearning/random", json={}, **from_ohif).json(),
-        server.request("POST", "/activelearning/random", json={"client_id": "ohif"}, **from_ohif).json(),
+        server.request("POST", "/activelearning/auto", json={}).json(),
+        server.request("POST", "/activelearning/random", json={"client_id": "ohif"}).json(),
         server.request("POST", "/activelearning", json={"client_id": "one"}).json(),
     ]
     assert [pick["strategy"] for pick in picks] == ["auto", "random", "auto"]

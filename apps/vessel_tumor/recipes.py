@@ -16,7 +16,7 @@ class Settings(BaseModel):
 
 
 class Preparation(Settings):
-    intensity: Literal["z_score", "inflow", "glow", "saturated", "masked_range"]
+    intensity: Literal["z_score", "inflow", "glow", "masked_range"]
     # Working voxel size in mm (x, y, z). None becomes the median of the training scans.
     spacing: Triple | None = None
     # That median is multiplied by this.

@@ -28,6 +28,8 @@ SLACK = 0.05
 AIR_REACH, REACH, STRIPPED_REACH = 1.0, 2.5, 6.0
 # The width of that sixth against the way from there to the median. Noise alone gives 1.7.
 DARK_TAIL = 2.1
+# Against the range of the tissue's values.
+GROSS_OFFSET = 0.75
 
 
 def standardised(volume: Volume) -> Volume:
@@ -84,10 +86,13 @@ def _is_flat_air(values: np.ndarray, counts: np.ndarray, index: int) -> bool:
 
 def _level_of_no_signal(padding: list[float], measured: np.ndarray) -> float:
     """0 or a padding value, whichever lies closer under the darkest voxels. If neither is near, those voxels' level."""
-    ranks = np.array([0, 0.005, 0.05, 1 / 6, 0.5, 0.99]) * len(measured)
-    lowest, darker, dark, sixth, median, bright = measured[ranks.astype(int)].tolist()
+    ranks = np.array([0, 0.005, 0.05, 1 / 6, 0.5, 0.99, 0.999]) * len(measured)
+    lowest, darker, dark, sixth, median, bright, brightest = measured[ranks.astype(int)].tolist()
     if lowest == bright:
         return min([lowest, *padding])
+    # A mask may leave no dark tissue at all, so within one it takes a gross offset to be sure of any.
+    if padding == [0] and 0 < lowest < GROSS_OFFSET * (brightest - lowest):
+        return 0.0
     # In air, ringing takes a few voxels far under the rest. In tissue, the few darkest are the best guide to 0.
     in_air = sixth - darker < SLACK * (bright - darker)
     darkest = max(lowest, darker - (sixth - darker)) if in_air else lowest

@@ -125,7 +125,7 @@ def read_label(
     if checked_slices is not None:
         checked.append(placed(mask_of_planes([[], [], checked_slices], header.grid.shape)))
     if not checked and "checked" in header.notes:
-        checked.append(mask_of_canonical(header.notes["checked"], grid))
+        checked.append(placed(mask_of_canonical(header.notes["checked"], header.grid if header.grid.located else grid)))
     if marks and not checked:
         raise Refusal(
             f"The label still has suggested slices, and does not say which were checked. Paint a dab of {CHECKED} on "

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save
 from torch import nn
 from torch.nn import functional
 
-from vessel_tumor.errors import Refusal
+from vessel_tumor.errors import SystemFault
 from vessel_tumor.imaging.geometry import Grid, Volume
 from vessel_tumor.imaging.lesions import SMALLEST_LESION_ML
 from vessel_tumor.imaging.scan import Scan
@@ -131,7 +131,7 @@ class Model:
             for region, opinion, vote in zip(regions, coarse, recipe.coarse.votes, strict=False):
                 region[wanted].lerp_(opinion[wanted], vote)
         if not regions.sum().isfinite():
-            raise Refusal("The model's output is not finite: its weights are damaged.")
+            raise SystemFault("The model's output is not finite: its weights are damaged.")
         errors = expected_errors(task, recipe, [region.numpy() for region in regions[: len(values)]])
         evidence = Evidence.of(prepared, regions[: len(values)], scan.grid)
         dropped = drop_doubtful_pieces(regions[0].numpy(), recipe)

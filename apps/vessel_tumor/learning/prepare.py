@@ -15,7 +15,6 @@ from vessel_tumor.recipes import MICROSCOPY_MM, Preparation
 
 Box = tuple[slice, ...]
 CROP_MARGIN = 4
-INFLOW_RATIO = 3
 BRIGHTEST_INFLOW = 40
 # Over all channels. A whole head takes a fifth of this with either starter.
 MOST_ENLARGED_VOXELS = 1 << 28
@@ -93,8 +92,6 @@ def prepare(scan: Scan, settings: Preparation) -> Prepared:
             voxels = _inflow(voxels, inside)
         elif settings.intensity == "glow":
             voxels = _glow(voxels)
-        elif settings.intensity == "saturated":
-            voxels = _saturated(voxels, inside)
         else:
             voxels = _masked_range(voxels.numpy(), microscopy=bool(scan.grid.spacing.min() < MICROSCOPY_MM))
         image[index] = _resized(voxels, shape)
@@ -160,14 +157,6 @@ def _glow(voxels: torch.Tensor) -> torch.Tensor:
     """Fluorescence spans decades, from a dim capillary to a pial vessel, so its scale is logarithmic."""
     dark, bright = np.percentile(thinned(voxels.numpy()), [5, 99.5])
     return voxels.sub_(float(dark)).mul_(30 / (float(bright - dark) or 1.0)).asinh_()
-
-
-def _saturated(voxels: torch.Tensor, tissue: np.ndarray) -> torch.Tensor:
-    """Scale to 0..4, clipping inflow at a few times still tissue, so that clipped and unclipped scans look alike."""
-    sample = _tissue_sample(voxels, tissue)
-    still = np.median(sample[sample >= sample.mean()])
-    ceiling = float(min(INFLOW_RATIO * still, np.percentile(sample, 99.95))) or 1.0
-    return voxels.div_(ceiling).clamp_(0, 1).mul_(4)
 
 
 def _masked_range(voxels: np.ndarray, *, microscopy: bool) -> torch.Tensor:

@@ -124,7 +124,6 @@ class _Registered(Aligned):
     # In the anchor's world and on one grid: the brain, and the part of it that each sequence does not show.
     brain: Volume
     gaps: Arrays
-    brain_only: bool
 
     def hides(self, name: str, mask: Volume, reference: str) -> bool:
         from vessel_tumor.imaging.registration import averaged, moved
@@ -145,10 +144,8 @@ class _Registered(Aligned):
         from vessel_tumor.imaging.registration import averaged, corners, moved
 
         grid, brain = self.volumes[reference].grid.canonical(), moved(self.brain, self.motions[reference])
-        low, high = np.zeros(3, int), np.array(grid.shape)
-        if self.brain_only:
-            reach = apply_affine(np.linalg.inv(grid.affine), corners(brain.grid))
-            low, high = reach.min(axis=0).astype(int).clip(0), np.minimum(reach.max(axis=0).astype(int) + 2, high)
+        reach = apply_affine(np.linalg.inv(grid.affine), corners(brain.grid))
+        low, high = reach.min(axis=0).astype(int).clip(0), np.minimum(reach.max(axis=0).astype(int) + 2, grid.shape)
         part = Grid(tuple((high - low).tolist()), grid.affine @ from_matvec(np.eye(3), low))
 
         def on_part(name: str) -> np.ndarray:
@@ -161,7 +158,7 @@ class _Registered(Aligned):
         channels = {}
         for name, voxels in parts.items():
             unseen = np.isnan(voxels)
-            np.copyto(voxels, 0, where=unseen | ~inside if self.brain_only else unseen)
+            np.copyto(voxels, 0, where=unseen | ~inside)
             if self.gaps[name].any():
                 unseen |= (voxels == 0) & (averaged(Volume(self.gaps[name], brain.grid), part) > 0)
             if (gap := tissue & unseen).any():
@@ -172,8 +169,8 @@ class _Registered(Aligned):
         return channels
 
 
-def align(task: Task, volumes: Mapping[str, Volume], cache: Path | None, *, strip: bool = True) -> Aligned:
-    """Standardise and register the sequences and, with `strip`, remove the skull.
+def align(task: Task, volumes: Mapping[str, Volume], cache: Path | None) -> Aligned:
+    """Standardise and register the sequences, and remove the skull.
 
     Every scan passes here on its way to a model. `cache` is a folder that may be deleted at will.
     """
@@ -192,9 +189,9 @@ def align(task: Task, volumes: Mapping[str, Volume], cache: Path | None, *, stri
     surveys = {name: Survey(volume) for name, volume in volumes.items()}
     heads = [name for name, survey in surveys.items() if survey.has_skull(task.largest_brain_ml)]
     first, *others = surveys.values()
-    if not (heads and (strip or others)) and all(map(first.lies_on, others)):
+    if not heads and all(map(first.lies_on, others)):
         return Aligned(task, volumes)
-    return _RawStudy(task, task.largest_brain_ml, surveys, heads, cache).aligned(strip)
+    return _RawStudy(task, task.largest_brain_ml, surveys, heads, cache).aligned()
 
 
 def _could_be_a_head(grid: Grid) -> bool:
@@ -210,13 +207,12 @@ class _RawStudy:
     heads: list[str]
     cache: Path | None
 
-    def aligned(self, strip: bool) -> Aligned:
-        extract = strip and bool(self.heads)
+    def aligned(self) -> Aligned:
         fits = self._cached("motions", self._fits)
         if not fits["found"].all():
-            return self._without_the_odd_one(fits["found"], strip)
+            return self._without_the_odd_one(fits["found"])
         motions = dict(zip(self.surveys, fits["motions"], strict=True))
-        masks = self._cached("brain" if extract else "outline", lambda: self._masks(motions, extract))
+        masks = self._cached("brain", lambda: self._masks(motions))
         brain = Volume(masks["brain"], Grid(masks["brain"].shape, masks["affine"]))
         notes = [self._motion_note(name, motions[name]) for name in self.surveys if name != self._anchor]
         notes += [
@@ -224,7 +220,7 @@ class _RawStudy:
             for name, weak in zip(self.surveys, fits["weak"], strict=True)
             if weak
         ]
-        if extract:
+        if self.heads:
             notes.append(f"The brain was extracted ({np.count_nonzero(brain.voxels) * brain.grid.voxel_ml:.0f} ml).")
         missed = dict(zip(self.surveys, masks["missed"].tolist(), strict=True))
         misses = {name: f"The {titles([name])} misses {share:.0%} of the brain" for name, share in missed.items()}
@@ -245,7 +241,6 @@ class _RawStudy:
             motions=motions,
             brain=brain,
             gaps=dict(zip(self.surveys, masks["gaps"], strict=True)),
-            brain_only=strip or not self.heads,
         )
 
     @cached_property
@@ -301,7 +296,7 @@ class _RawStudy:
             "weak": np.array([fit.match < WEAK_MATCH for fit in each]),
         }
 
-    def _without_the_odd_one(self, found: np.ndarray, strip: bool) -> Aligned:
+    def _without_the_odd_one(self, found: np.ndarray) -> Aligned:
         """One ruined or misfiled sequence need not cost the study, if the others vouch for each other."""
         failed, matched = list(compress(self.surveys, ~found)), list(compress(self.surveys, found))
         # The anchor may itself be the odd one.
@@ -313,7 +308,7 @@ class _RawStudy:
         if len(odd) > 1 or len(others) < 2 or not self.task.can_use(others):
             raise Refusal(reason)
         heads = [name for name in self.heads if name in others]
-        rest = replace(self, surveys={name: self.surveys[name] for name in others}, heads=heads).aligned(strip)
+        rest = replace(self, surveys={name: self.surveys[name] for name in others}, heads=heads).aligned()
         if rest.odd_one:
             raise Refusal(reason)
         note = f"The {titles(odd)} does not match the others, and was left out. Is it blurred, or another patient's?"
@@ -326,7 +321,7 @@ class _RawStudy:
         registered = f"The {titles([name])} was registered to the {titles([self._anchor])}"
         return f"{registered}: it had moved by {millimetres:.1f} mm and {degrees:.1f}°."
 
-    def _masks(self, motions: Arrays, extract: bool) -> Arrays:
+    def _masks(self, motions: Arrays) -> Arrays:
         from vessel_tumor.imaging.registration import averaged, corners, moved, upright_grid
 
         sketches = self._sketches
@@ -341,15 +336,12 @@ class _RawStudy:
 
         shown = {name: framed(name, one.shown) >= 0.5 for name, one in sketches.items()}
         pieces = [framed(name, one.body) >= 0.5 for name, one in sketches.items() if not one.has_skull]
-        if extract:
+        if self.heads:
             from vessel_tumor.learning.brain import brain_of
 
             heads = {name: framed(name, sketches[name].volume.voxels) for name in self.heads}
             heads = {name: np.where(shown[name], head, np.nan) for name, head in heads.items()}
             pieces.append(brain_of(heads, self.largest_brain_ml))
-        elif not pieces:
-            # Near enough to the brain to judge coverage by.
-            pieces = [framed(name, one.core) >= 0.5 for name, one in sketches.items()]
         brain = reduce(np.logical_or, pieces)
         # Masks differ at the surface, which is no lack of coverage.
         deep = ndimage.binary_erosion(brain, iterations=2)

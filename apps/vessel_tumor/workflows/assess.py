@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from functools import partial
 
 from vessel_tumor.errors import ArchiveFault, Busy, Refusal
-from vessel_tumor.learning.devices import device_named
 from vessel_tumor.learning.features import features_of
 from vessel_tumor.learning.metrics import compared, mean_over_regions
 from vessel_tumor.tasks import TASKS
@@ -15,12 +14,10 @@ from vessel_tumor.workflows.drafts import Drafter
 from vessel_tumor.workflows.examples import read_example
 from vessel_tumor.workflows.failures import failure_reason, log_failure
 from vessel_tumor.workflows.pick import Picker
-from vessel_tumor.workflows.segment import model_of
 from vessel_tumor.workspace.assessments import Assessment
 from vessel_tumor.workspace.cases import Case, View
 from vessel_tumor.workspace.files import unless_disk_is_full
 from vessel_tumor.workspace.reviews import Counted
-from vessel_tumor.workspace.versions import Version
 from vessel_tumor.workspace.workspace import Workspace
 
 logger = logging.getLogger(__name__)
@@ -44,11 +41,6 @@ def _unless_case_is_refused() -> Iterator[None]:
         raise
     except Refusal:
         pass
-
-
-def _require_loadable(version: Version) -> None:
-    """A fault of the model must not pass for the case's."""
-    model_of(version, device_named("auto"))
 
 
 class Assessor:
@@ -141,7 +133,6 @@ class Assessor:
         self._describe(case)
         version = self._workspace.versions.served(case.task)
         if version and self._workspace.assessments.of(case).version != version.id:
-            _require_loadable(version)
             uncertainty = None
             with _unless_case_is_refused():
                 uncertainty = self._drafter.ahead(View(case), version).uncertainty
@@ -150,10 +141,9 @@ class Assessor:
     def _compare(self, case: Case, label: Counted) -> None:
         task, version = case.task, self._workspace.versions.get(case.task)
         disagreement = trained_on = None
-        _require_loadable(version)
         with _unless_case_is_refused():
             draft = self._drafter.ahead(View(case), version).label.volume
-            example = read_example(self._workspace, task, case, strip=version.card.skull_stripped_only)
+            example = read_example(self._workspace, task, case)
             overlap = compared(task, draft.canonical().voxels, example.label.voxels, example.checked)
             disagreement, trained_on = (
                 1 - mean_over_regions(task, overlap.dice()),

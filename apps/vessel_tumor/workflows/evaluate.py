@@ -52,7 +52,7 @@ def evaluate(
     model = model_of(version, device_named(device))
     for case in cases:
         try:
-            example = read_example(workspace, task, case, strip=version.card.skull_stripped_only)
+            example = read_example(workspace, task, case)
             if example.checked is not None:
                 raise Refusal("Only some of its slices were checked.")
             require_known_input(task, version, example.scan)

@@ -64,7 +64,7 @@ def _fetched_if_possible(workspace: Workspace, case: Case) -> Case:
         return case
 
 
-def read_example(workspace: Workspace, task: Task, case: Case, *, strip: bool = True) -> Example:
+def read_example(workspace: Workspace, task: Task, case: Case) -> Example:
     """With the label that counts."""
     case.require_fit(task)
     if not (counted := workspace.reviews.counted([case]).get(case.id)):
@@ -75,7 +75,7 @@ def read_example(workspace: Workspace, task: Task, case: Case, *, strip: bool = 
         raise Refusal(f"Its label is for the {label.task.name} model, but its name does not say which sequence it is.")
     if not task.can_be_empty and label.checked is None and not label.volume.voxels.any():
         raise Refusal("Its label is empty.")
-    aligned = align(task, volumes, workspace.alignments, strip=strip)
+    aligned = align(task, volumes, workspace.alignments)
     scan, volume = aligned.scan(case.reference), aligned.carried(label.volume, label.sequence, case.reference)
     aligned.require_room(volume, case.reference)
     checked = None

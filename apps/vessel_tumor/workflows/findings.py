@@ -38,7 +38,7 @@ class Findings:
         task, volumes = result.label.task, view.case.read()
         if volumes[view.sequence].digest() != result.label.notes["scan"][1]:
             raise Conflict(f"The files of {view.case.id} changed while it was segmented. Try again.")
-        return cls(view, result, align(task, volumes, alignments, strip=version.card.skull_stripped_only))
+        return cls(view, result, align(task, volumes, alignments))
 
     @property
     def task(self) -> Task:

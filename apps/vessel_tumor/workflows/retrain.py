@@ -300,7 +300,6 @@ class _Training:
             labels=dict(task.labels),
             voxel_range=voxel_range(model.recipe, self._grids),
             appearance=appearance_of(self._traits, parent.card.appearance if parent else None),
-            skull_stripped_only=bool(task.largest_brain_ml),
             started_from=parent.id if parent else "scratch",
             options=self._options.model_dump() | {"device": str(model.device)},
             steps=step.count,

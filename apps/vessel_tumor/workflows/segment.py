@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from safetensors import SafetensorError
 
-from vessel_tumor.errors import Busy, Refusal
+from vessel_tumor.errors import Busy, SystemFault
 from vessel_tumor.imaging.formats import write_volume
 from vessel_tumor.imaging.formats.header import Notes
 from vessel_tumor.imaging.geometry import Grid, Volume, resampled
@@ -103,9 +103,9 @@ def _loaded(
     try:
         model = Model(task_named(task), recipe, device, weights)
     except (OSError, SafetensorError, RuntimeError) as error:
-        if is_out_of_memory(error):
+        if is_out_of_memory(error) or (isinstance(error, RuntimeError) and device.type == "cuda"):
             raise
-        raise Refusal(f"The weights of version {weights.parent.name} are missing or damaged.") from error
+        raise SystemFault(f"The weights of version {weights.parent.name} are missing or damaged.") from error
     model.learned = learned
     if int8:
         try:
@@ -165,7 +165,7 @@ def segment(
         volumes = case.read()
         if pause:
             pause()
-        aligned = align(task, volumes, alignments, strip=card.skull_stripped_only)
+        aligned = align(task, volumes, alignments)
         scan = aligned.scan(view.sequence)
         require_known_input(task, version, scan)
         prediction = _predicted(version, target, scan, pause)
@@ -201,9 +201,8 @@ def _predicted(version: Version, device: torch.device, scan: Scan, pause: Callab
         try:
             return model_of(version, device).segment(scan, pause=pause)
         except RuntimeError as error:
-            if not is_out_of_memory(error):
-                raise
-            logger.info("The GPU is full, so this scan is segmented on the CPU.")
+            fault = "is full" if is_out_of_memory(error) else "failed"
+            logger.warning("The GPU %s, so this scan is segmented on the CPU.", fault)
         finally:
             # What torch holds in reserve is of no use to a trainer in another process.
             torch.cuda.empty_cache()

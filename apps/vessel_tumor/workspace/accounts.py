@@ -19,15 +19,15 @@ from vessel_tumor.workspace.database import Database
 from vessel_tumor.workspace.label_info import SHARED_IDS
 from vessel_tumor.workspace.roles import Role
 
-FORMATS = (
-    (
+FORMATS = {
+    1: (
         # A removed account keeps its row, without a password, for the spelling that its labels bear.
         "CREATE TABLE accounts (key TEXT PRIMARY KEY, name TEXT NOT NULL, role TEXT NOT NULL, password TEXT)",
         "CREATE TABLE tokens (id INTEGER PRIMARY KEY AUTOINCREMENT, digest TEXT UNIQUE, account TEXT, kind TEXT, "
         "expires REAL)",
     ),
-    ("ALTER TABLE accounts ADD COLUMN locked INTEGER NOT NULL DEFAULT 0",),
-)
+    2: ("ALTER TABLE accounts ADD COLUMN locked INTEGER NOT NULL DEFAULT 0",),
+}
 # An `address` is a personal token that was made to be part of the server's address.
 Kind = Literal["login", "personal", "address"]
 LOGIN_SECONDS = 12 * 3600

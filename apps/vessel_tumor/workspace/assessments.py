@@ -37,7 +37,7 @@ class AssessmentStore:
         return Assessment(*rows[0][2:]) if rows else Assessment()
 
     def forget_refusals(self) -> None:
-        """Have each refused case tried again: its cause may have lain in the machine, or in an earlier release."""
+        """Have each refused case tried again: its cause may have lain in the machine."""
         with self._database.writing() as connection:
             connection.execute("UPDATE assessments SET features = NULL WHERE length(features) = 0")
             connection.execute("UPDATE assessments SET version = NULL WHERE version NOT NULL AND uncertainty IS NULL")

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from vessel_tumor.workspace.database import Database, now
 
-FORMATS = (
-    (
+FORMATS = {
+    1: (
         "CREATE TABLE entries (id INTEGER PRIMARY KEY, at TEXT, who TEXT, action TEXT, subject TEXT, detail TEXT, "
         "outcome TEXT, address TEXT)",
         "CREATE INDEX entries_of_subject ON entries (subject)",
     ),
-)
+}
 DONE, BEGUN, REFUSED, FAILED = "done", "begun", "refused", "failed"
 LONGEST_FIELD = 250
 

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
+from pydantic import Field
 
 from vessel_tumor.errors import Refusal
 from vessel_tumor.imaging.geometry import Grid
@@ -51,7 +52,8 @@ class Card(Settings):
     labels: dict[str, int]
     # The smallest and largest voxel it accepts, in mm along x, y, z. None if its scans stated no size.
     voxel_range: tuple[Triple, Triple] | None
-    skull_stripped_only: bool
+    # Release 0.5.0 wrote this, which follows from the task.
+    skull_stripped_only: bool = Field(default=False, exclude=True)
     started_from: str
     options: dict[str, Any]
     steps: int
@@ -68,7 +70,7 @@ class Card(Settings):
     int8_dice_lost: float | None = None
     # Whether none of its labels gave the outermost region's parts.
     outline_only: bool = False
-    # How the scans that it or its ancestors trained on looked. None on the cards of earlier releases.
+    # How the scans that it or its ancestors trained on looked.
     appearance: Appearance | None = None
     # If it was imported, its id where it was trained. Its case ids are then that server's.
     imported_as: str | None = None

@@ -125,7 +125,9 @@ class Case:
     def require_fit(self, task: Task) -> None:
         if not task.can_use(self.inputs):
             needed = titles(task.needs_one_of, " or ") or titles(task.sequences)
-            advice = "" if task is self.task or self.reference == UNKNOWN else f" Use the {self.task.name} model."
+            advice = "" if task is self.task else f" Use the {self.task.name} model."
+            if self.reference == UNKNOWN:
+                advice = f" End its name with its sequence, as in {self.id}_{(task.needs_one_of or task.sequences)[0]}."
             reason = f"The {task.name} model needs {needed}, but {self.id} has {titles(list(self.sequences))}.{advice}"
             raise Refusal(" ".join([reason, *(self.notes if task is self.task else ())]))
         if self.doubts:

@@ -1,10 +1,9 @@
 """The workspace's index, and checked access to it. SQLite's write lock also orders changes to the files it indexes."""
 
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from datetime import UTC, datetime
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,49 +13,41 @@ from vessel_tumor.errors import DamagedDatabase, Refusal
 from vessel_tumor.workspace.files import replacing
 
 INDEX, ACCOUNTS, AUDIT = "index.sqlite", "accounts.sqlite", "audit.sqlite"
-Formats = tuple[tuple[str, ...], ...]
+Formats = Mapping[int, tuple[str, ...]]
 
-# What each format changes in the one before.
-FORMAT_1 = (
-    "CREATE TABLE case_ids (key TEXT PRIMARY KEY, id TEXT NOT NULL)",
-    "CREATE TABLE case_info (case_id TEXT PRIMARY KEY, info TEXT NOT NULL)",
-    "CREATE TABLE uploads (path TEXT PRIMARY KEY, sha256 TEXT NOT NULL)",
-    "CREATE TABLE label_info (case_id TEXT, tag TEXT, info TEXT NOT NULL, PRIMARY KEY (case_id, tag))",
-    "CREATE TABLE label_history (id INTEGER PRIMARY KEY, case_id TEXT, tag TEXT, file TEXT, saved_at TEXT, info TEXT)",
-    "CREATE TABLE holdouts (task TEXT, scan TEXT, role TEXT NOT NULL, start INTEGER, stop INTEGER, "
-    "PRIMARY KEY (task, scan))",
-    "CREATE TABLE served (id INTEGER PRIMARY KEY, task TEXT, version TEXT, since TEXT, "
-    "undone INTEGER NOT NULL DEFAULT 0)",
-    "CREATE TABLE runs (task TEXT PRIMARY KEY, updated REAL, state TEXT NOT NULL)",
-    "CREATE TABLE uncertainty (case_id TEXT PRIMARY KEY, stamp TEXT, version TEXT, value REAL)",
-    "CREATE TABLE handouts (case_id TEXT PRIMARY KEY, at REAL NOT NULL)",
-    "CREATE INDEX history_of_case ON label_history (case_id, tag)",
-)
-FORMAT_2 = (
-    "CREATE TABLE series_choices (study TEXT, sequence TEXT, series TEXT NOT NULL, PRIMARY KEY (study, sequence))",
-    "CREATE TABLE drafts (case_id TEXT, digest TEXT, PRIMARY KEY (case_id, digest))",
-    "CREATE TABLE segs (uid TEXT PRIMARY KEY, refusal TEXT)",
-    "CREATE TABLE segs_read (study TEXT PRIMARY KEY, state TEXT NOT NULL)",
-    "CREATE TABLE archive_series (id INTEGER PRIMARY KEY AUTOINCREMENT, uid TEXT UNIQUE, study TEXT, modality TEXT, "
-    "instances INTEGER, number INTEGER, description TEXT, sequence TEXT, unused TEXT)",
-    "CREATE INDEX series_of_study ON archive_series (study)",
-)
-FORMAT_3 = (
-    "CREATE TABLE reservations (case_id TEXT PRIMARY KEY, annotator TEXT NOT NULL, until REAL NOT NULL)",
-    "INSERT INTO reservations SELECT case_id, '', at + 3600 FROM handouts",
-    "DROP TABLE handouts",
-    "CREATE TABLE skips (annotator TEXT, case_id TEXT, at REAL NOT NULL, PRIMARY KEY (annotator, case_id))",
-    # Its scores were on another scale.
-    "DROP TABLE uncertainty",
-    "CREATE TABLE assessments (case_id TEXT PRIMARY KEY, stamp TEXT, features BLOB, version TEXT, uncertainty REAL, "
-    "compared TEXT, disagreement REAL, trained_on INTEGER)",
-    "CREATE TABLE refused (file TEXT PRIMARY KEY, case_id TEXT, tag TEXT, at TEXT, reason TEXT)",
-    "CREATE TABLE learned (task TEXT PRIMARY KEY, labels TEXT NOT NULL)",
-    "CREATE INDEX labels_of_tag ON label_info (tag)",
-)
-FORMAT_4 = ("CREATE TABLE deleted (digest TEXT PRIMARY KEY, at REAL NOT NULL, settled INTEGER NOT NULL)",)
-FORMAT_5 = ("CREATE TABLE moves (folder TEXT NOT NULL, move TEXT NOT NULL)",)
-FORMATS = (FORMAT_1, FORMAT_2, FORMAT_3, FORMAT_4, FORMAT_5)
+# By number: what each format changes in the one before. The first makes the tables.
+FORMATS: Formats = {
+    5: (
+        "CREATE TABLE case_ids (key TEXT PRIMARY KEY, id TEXT NOT NULL)",
+        "CREATE TABLE case_info (case_id TEXT PRIMARY KEY, info TEXT NOT NULL)",
+        "CREATE TABLE uploads (path TEXT PRIMARY KEY, sha256 TEXT NOT NULL)",
+        "CREATE TABLE deleted (digest TEXT PRIMARY KEY, at REAL NOT NULL, settled INTEGER NOT NULL)",
+        "CREATE TABLE label_info (case_id TEXT, tag TEXT, info TEXT NOT NULL, PRIMARY KEY (case_id, tag))",
+        "CREATE INDEX labels_of_tag ON label_info (tag)",
+        "CREATE TABLE label_history (id INTEGER PRIMARY KEY, case_id TEXT, tag TEXT, file TEXT, saved_at TEXT, "
+        "info TEXT)",
+        "CREATE INDEX history_of_case ON label_history (case_id, tag)",
+        "CREATE TABLE moves (folder TEXT NOT NULL, move TEXT NOT NULL)",
+        "CREATE TABLE refused (file TEXT PRIMARY KEY, case_id TEXT, tag TEXT, at TEXT, reason TEXT)",
+        "CREATE TABLE drafts (case_id TEXT, digest TEXT, PRIMARY KEY (case_id, digest))",
+        "CREATE TABLE reservations (case_id TEXT PRIMARY KEY, annotator TEXT NOT NULL, until REAL NOT NULL)",
+        "CREATE TABLE skips (annotator TEXT, case_id TEXT, at REAL NOT NULL, PRIMARY KEY (annotator, case_id))",
+        "CREATE TABLE assessments (case_id TEXT PRIMARY KEY, stamp TEXT, features BLOB, version TEXT, "
+        "uncertainty REAL, compared TEXT, disagreement REAL, trained_on INTEGER)",
+        "CREATE TABLE holdouts (task TEXT, scan TEXT, role TEXT NOT NULL, start INTEGER, stop INTEGER, "
+        "PRIMARY KEY (task, scan))",
+        "CREATE TABLE served (id INTEGER PRIMARY KEY, task TEXT, version TEXT, since TEXT, "
+        "undone INTEGER NOT NULL DEFAULT 0)",
+        "CREATE TABLE runs (task TEXT PRIMARY KEY, updated REAL, state TEXT NOT NULL)",
+        "CREATE TABLE learned (task TEXT PRIMARY KEY, labels TEXT NOT NULL)",
+        "CREATE TABLE series_choices (study TEXT, sequence TEXT, series TEXT NOT NULL, PRIMARY KEY (study, sequence))",
+        "CREATE TABLE segs (uid TEXT PRIMARY KEY, refusal TEXT)",
+        "CREATE TABLE segs_read (study TEXT PRIMARY KEY, state TEXT NOT NULL)",
+        "CREATE TABLE archive_series (id INTEGER PRIMARY KEY AUTOINCREMENT, uid TEXT UNIQUE, study TEXT, "
+        "modality TEXT, instances INTEGER, number INTEGER, description TEXT, sequence TEXT, unused TEXT)",
+        "CREATE INDEX series_of_study ON archive_series (study)",
+    ),
+}
 LOCK_WAIT_SECONDS = 60
 # A workspace with any of these has had an index.
 SIGNS_OF_USE = ("history/*", AUDIT)
@@ -69,10 +60,10 @@ def now(precision: str = "seconds") -> str:
 
 
 def _apply(connection: sqlite3.Connection, formats: Formats, found: int) -> None:
-    for statements in formats[found:]:
-        for statement in statements:
+    for number in (number for number in formats if number > found):
+        for statement in formats[number]:
             connection.execute(statement)
-        connection.execute(f"PRAGMA user_version = {len(formats)}")
+        connection.execute(f"PRAGMA user_version = {number}")
 
 
 def _columns(connection: sqlite3.Connection) -> set[tuple[str, str]]:
@@ -80,10 +71,9 @@ def _columns(connection: sqlite3.Connection) -> set[tuple[str, str]]:
     return {*connection.execute(query)}
 
 
-@cache
-def _expected_columns(formats: Formats) -> set[tuple[str, str]]:
+def _expected_columns(formats: Formats, found: int) -> set[tuple[str, str]]:
     with closing(sqlite3.connect(":memory:")) as connection:
-        _apply(connection, formats, 0)
+        _apply(connection, {number: formats[number] for number in formats if number <= found}, 0)
         return _columns(connection)
 
 
@@ -98,7 +88,7 @@ class Database:
         self._path, self._formats = path, formats
         if not path.exists():
             self._create(mode)
-        if self._checked_format() < len(formats):
+        if self._checked_format() < max(formats):
             with self.writing() as connection:
                 # Another process may have upgraded it meanwhile.
                 (found,) = connection.execute("PRAGMA user_version").fetchone()
@@ -133,11 +123,11 @@ class Database:
             if _suggests_damage(error):
                 raise self._damaged("is damaged") from None
             raise
-        if found > len(self._formats):
+        if found > max(self._formats):
             raise Refusal(f"This workspace has format {found}, from a newer vessel-tumor. Upgrade to open it.")
         if not columns:
             raise self._damaged("is damaged: it has been emptied")
-        if verdict != "ok" or found < 1 or not _expected_columns(self._formats[:found]) <= columns:
+        if verdict != "ok" or found not in self._formats or not _expected_columns(self._formats, found) <= columns:
             raise self._damaged("is damaged")
         return int(found)
 

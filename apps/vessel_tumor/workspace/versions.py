@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from vessel_tumor.errors import Conflict, NotFound, Refusal
+from vessel_tumor.errors import Conflict, NotFound, SystemFault
 from vessel_tumor.tasks import Task
 from vessel_tumor.workspace.cards import Card
 from vessel_tumor.workspace.database import Database, now
@@ -161,5 +161,5 @@ class VersionStore:
             try:
                 self._opened[folder] = Version(Card.model_validate_json((folder / CARD).read_bytes()), folder / WEIGHTS)
             except (OSError, ValidationError):
-                raise Refusal(f"The card of version {folder.name} is damaged, or from a newer release.") from None
+                raise SystemFault(f"The card of version {folder.name} is damaged, or from a newer release.") from None
         return self._opened[folder]

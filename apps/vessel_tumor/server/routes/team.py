@@ -20,12 +20,9 @@ router = guarded_router()
 @router.post("/activelearning/{strategy}")
 @needs(ANNOTATOR, did="took case")
 async def next_sample(service: Served, who: Who, request: Request, strategy: str, params: Params) -> dict[str, Any]:
-    # OHIF's stock panel, as a browser may still hold it, asks for random whatever its user wants, and gives no id.
-    if strategy == "random" and "client_id" not in params and "/ohif/" in request.headers.get("referer", ""):
-        strategy = DEFAULT_STRATEGY
     if strategy not in service.strategies:
         raise NotFound(f"There is no strategy {strategy!r}. Choose from: {', '.join(service.strategies)}.")
-    # That panel cannot submit, so under a name it would be handed its reserved case for ever.
+    # OHIF's stock panel cannot submit, so under a name it would be handed its reserved case for ever.
     signed = params if params.get("client_id") == "ohif" else who.signed(params)
     sample = await run_in_threadpool(service.strategies[strategy], signed, service.datastore)
     if "id" not in sample:

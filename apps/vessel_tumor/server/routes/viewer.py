@@ -33,7 +33,7 @@ POLICY = "default-src 'self' 'unsafe-inline' 'unsafe-eval' blob: data:; frame-an
 
 
 def _query_for(mends: dict[str, str]) -> str:
-    """A browser may hold the script as a stock server on this port, or an earlier release, sent it."""
+    """A browser may hold the script as a stock server on this port sent it, without the mends."""
     return f"?mended={zlib.crc32(repr(mends).encode()):x}"
 
 
