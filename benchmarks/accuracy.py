@@ -10,19 +10,19 @@ import pools
 from bench import GRADES, Bench, note_progress
 from figures import Result, figure
 from loop import run_loop
+from vessel_tumor.cli.evaluation_tables import evaluation_record
+from vessel_tumor.evaluation.case_metrics import measure
+from vessel_tumor.evaluation.cross_validation import assign_folds, cross_validate
+from vessel_tumor.evaluation.evaluate import CaseScore
 from vessel_tumor.imaging.formats import read_channels
 from vessel_tumor.imaging.geometry import Volume, resampled
-from vessel_tumor.learning.measures import measure
+from vessel_tumor.inference.segment import model_of
 from vessel_tumor.learning.metrics import Overlap, as_number
 from vessel_tumor.learning.model import Model
-from vessel_tumor.reports import evaluation_record
+from vessel_tumor.options import TrainOptions
+from vessel_tumor.store.workspace import Workspace, visiting
 from vessel_tumor.tasks import TUMOR, VESSEL
-from vessel_tumor.workflows.cross_validation import assign_folds, cross_validate
-from vessel_tumor.workflows.evaluate import CaseScore
-from vessel_tumor.workflows.examples import labelled_cases, read_example
-from vessel_tumor.workflows.options import TrainOptions
-from vessel_tumor.workflows.segment import model_of
-from vessel_tumor.workspace.workspace import Workspace, visiting
+from vessel_tumor.training.examples import labelled_cases, read_example
 
 FEW_LABELS, FEW_LABELS_MINUTES = 4, 10
 VESSEL_MINUTES = 5

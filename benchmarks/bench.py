@@ -12,16 +12,16 @@ import pools
 from figures import Result
 from harness import SCANS, glioma_split, unpack
 from loop import ANGIOGRAMS, Patient, angiogram
-from vessel_tumor.reports import evaluation_record
+from vessel_tumor.cli.evaluation_tables import evaluation_record
+from vessel_tumor.evaluation.evaluate import evaluate
+from vessel_tumor.options import TrainOptions
+from vessel_tumor.store.models.runs import Run
+from vessel_tumor.store.models.versions import SHIPPED_STARTERS, Version
+from vessel_tumor.store.workspace import Workspace, visiting
 from vessel_tumor.tasks import Task
-from vessel_tumor.workflows.evaluate import evaluate
-from vessel_tumor.workflows.examples import Example, labelled_cases
-from vessel_tumor.workflows.options import TrainOptions
-from vessel_tumor.workflows.plan import plan_training
-from vessel_tumor.workflows.retrain import retrain
-from vessel_tumor.workspace.runs import Run
-from vessel_tumor.workspace.versions import SHIPPED_STARTERS, Version
-from vessel_tumor.workspace.workspace import Workspace, visiting
+from vessel_tumor.training.examples import Example, labelled_cases
+from vessel_tumor.training.plan import plan_training
+from vessel_tumor.training.run import retrain
 
 GRADES = {name: "low grade" if name in glioma_split("low_grade") else "high grade" for name in glioma_split("test")}
 

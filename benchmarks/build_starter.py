@@ -8,14 +8,14 @@ import pools
 from harness import unpack
 from low_grade_cores import with_cores
 from rendering.studies import real_appearance, write_training_scans
+from vessel_tumor.cli.terminal import ProgressBar
+from vessel_tumor.options import TrainOptions
+from vessel_tumor.store.files import sha256
+from vessel_tumor.store.models.cards import Card
+from vessel_tumor.store.models.versions import CARD, INT8, SHIPPED_STARTERS, STARTER, WEIGHTS
+from vessel_tumor.store.workspace import Workspace
 from vessel_tumor.tasks import TASKS, VESSEL
-from vessel_tumor.terminal import ProgressBar
-from vessel_tumor.workflows.options import TrainOptions
-from vessel_tumor.workflows.retrain import retrain
-from vessel_tumor.workspace.cards import Card
-from vessel_tumor.workspace.files import sha256
-from vessel_tumor.workspace.versions import CARD, INT8, SHIPPED_STARTERS, STARTER, WEIGHTS
-from vessel_tumor.workspace.workspace import Workspace
+from vessel_tumor.training.run import retrain
 
 
 def public_studies(model: str, scratch: Path, *, validate: bool) -> Path:

@@ -15,13 +15,13 @@ from clicker import next_click
 from figures import Result, figure
 from harness import Server, voxels_of
 from loop import CLASSES, Patient, add_scans
+from vessel_tumor.inference.segment import model_of
 from vessel_tumor.learning.devices import device_named
 from vessel_tumor.learning.metrics import Overlap, mean_over_regions
+from vessel_tumor.store.models.versions import Version
+from vessel_tumor.store.workspace import Workspace, visiting
 from vessel_tumor.tasks import TUMOR, VESSEL, Task
-from vessel_tumor.workflows.examples import labelled_cases, read_example
-from vessel_tumor.workflows.segment import model_of
-from vessel_tumor.workspace.versions import Version
-from vessel_tumor.workspace.workspace import Workspace, visiting
+from vessel_tumor.training.examples import labelled_cases, read_example
 
 CLICKS = 5
 AS_SLICER = {"result_extension": ".nrrd", "result_dtype": "uint8"}

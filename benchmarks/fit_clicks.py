@@ -13,17 +13,17 @@ from torch import nn
 from torch.nn import functional
 
 from clicker import next_click
-from vessel_tumor.learning.clicks import applied
+from vessel_tumor.annotation.clicks.correction import applied
+from vessel_tumor.annotation.clicks.gestures import Gesture, Patch, Seeds, box_round, corner
+from vessel_tumor.annotation.clicks.lesion_cues import Surroundings, movable, ranks
+from vessel_tumor.annotation.clicks.lesions import JUDGES, Judge, LesionProposer
+from vessel_tumor.inference.segment import model_of
 from vessel_tumor.learning.evidence import CERTAIN, Evidence
-from vessel_tumor.learning.gestures import Gesture, Patch, Seeds, box_round, corner
-from vessel_tumor.learning.lesion_clicks import JUDGES, Judge, LesionProposer
-from vessel_tumor.learning.lesion_cues import Surroundings, movable, ranks
 from vessel_tumor.learning.metrics import as_outline
 from vessel_tumor.learning.prepare import bounding_box
+from vessel_tumor.store.workspace import Workspace
 from vessel_tumor.tasks import TUMOR
-from vessel_tumor.workflows.examples import labelled_cases, read_example
-from vessel_tumor.workflows.segment import model_of
-from vessel_tumor.workspace.workspace import Workspace
+from vessel_tumor.training.examples import labelled_cases, read_example
 
 CLICKS = 6
 POINTS = 500

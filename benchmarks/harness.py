@@ -16,10 +16,10 @@ import numpy as np
 import requests
 from monailabel.client import MONAILabelClient
 
-from vessel_tumor.workspace.accounts import Accounts
-from vessel_tumor.workspace.database import ACCOUNTS
-from vessel_tumor.workspace.locations import default_workspace
-from vessel_tumor.workspace.roles import Role
+from vessel_tumor.store.accounts.roles import Role
+from vessel_tumor.store.accounts.store import Accounts
+from vessel_tumor.store.database import ACCOUNTS
+from vessel_tumor.store.locations import default_workspace
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 SCANS = Path(os.environ.get("VESSEL_TUMOR_SCANS", REPOSITORY.parent / "shared" / "data"))

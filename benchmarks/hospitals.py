@@ -14,12 +14,12 @@ from loop import Patient
 from raw_studies import scored
 from vessel_tumor.errors import Refusal
 from vessel_tumor.imaging.geometry import Grid, Volume, resampled
+from vessel_tumor.inference.segment import model_of, segment
 from vessel_tumor.learning.devices import device_named
+from vessel_tumor.store.cases.case import View
+from vessel_tumor.store.workspace import visiting
 from vessel_tumor.tasks import TUMOR
-from vessel_tumor.workflows.examples import labelled_cases, read_example
-from vessel_tumor.workflows.segment import model_of, segment
-from vessel_tumor.workspace.cases import View
-from vessel_tumor.workspace.workspace import visiting
+from vessel_tumor.training.examples import labelled_cases, read_example
 
 GOOD, POOR = 0.85, 0.7
 

@@ -13,9 +13,9 @@ import pools
 from loop import Patient
 from vessel_tumor.imaging.formats import read_header, write_volume
 from vessel_tumor.imaging.geometry import Volume
+from vessel_tumor.store.workspace import visiting
 from vessel_tumor.tasks import TUMOR
-from vessel_tumor.workflows.examples import Example, labelled_cases, read_example
-from vessel_tumor.workspace.workspace import visiting
+from vessel_tumor.training.examples import Example, labelled_cases, read_example
 
 # The share of the tumour that is core in those two patients is 0.49 and 0.67.
 CORE_SHARE = 0.58

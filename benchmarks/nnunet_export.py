@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from peer import nnunet_python
+from vessel_tumor.admin.nnunet_export import Exported, export_dataset
+from vessel_tumor.store.workspace import Workspace, visiting
 from vessel_tumor.tasks import TASKS, Task
-from vessel_tumor.workflows.examples import read_example
-from vessel_tumor.workflows.nnunet import Exported, export_dataset
-from vessel_tumor.workspace.workspace import Workspace, visiting
+from vessel_tumor.training.examples import read_example
 
 CHECK = (
     "import sys; from nnunetv2.experiment_planning.verify_dataset_integrity import verify_dataset_integrity; "

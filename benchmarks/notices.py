@@ -13,14 +13,14 @@ import torch
 import shifts
 from harness import SCANS, unpack
 from vessel_tumor.imaging.scan import Scan
+from vessel_tumor.inference import inputs
+from vessel_tumor.inference.notices import unlike, unsure
+from vessel_tumor.inference.segment import model_of
 from vessel_tumor.learning.appearance import appearance_of, oddities, traits_of
 from vessel_tumor.learning.metrics import compared, mean_over_regions
+from vessel_tumor.store.workspace import Workspace, visiting
 from vessel_tumor.tasks import TUMOR, VESSEL, Task
-from vessel_tumor.workflows import inputs
-from vessel_tumor.workflows.examples import Example, labelled_cases, read_example
-from vessel_tumor.workflows.notices import unlike, unsure
-from vessel_tumor.workflows.segment import model_of
-from vessel_tumor.workspace.workspace import Workspace, visiting
+from vessel_tumor.training.examples import Example, labelled_cases, read_example
 
 DRAWS = 500
 # Of the test patients, this many are also spoilt in each way.

@@ -12,11 +12,11 @@ from figures import Result, figure
 from harness import dice
 from raw_scans import Study
 from vessel_tumor.errors import Refusal
+from vessel_tumor.inference.segment import model_of
 from vessel_tumor.learning.devices import device_named
 from vessel_tumor.learning.model import Model
+from vessel_tumor.preprocessing.alignment import align
 from vessel_tumor.tasks import TUMOR
-from vessel_tumor.workflows.alignment import align
-from vessel_tumor.workflows.segment import model_of
 
 MOST_LOST = {"moved": 0.02, "5 mm slices": 0.05, "without either T1": 0.03, "skull": 0.03}
 SUBSETS = {

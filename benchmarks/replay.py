@@ -16,21 +16,21 @@ from scipy import ndimage
 
 from bench import Bench
 from harness import glioma_split
+from vessel_tumor.active_learning.features import features_of
+from vessel_tumor.active_learning.ranking import combined, coverage_gain
+from vessel_tumor.annotation.suggested_slices import doubt_per_slice, suggest
 from vessel_tumor.imaging.geometry import Grid, Volume, resampled
 from vessel_tumor.imaging.scan import Scan
 from vessel_tumor.learning.devices import device_named
-from vessel_tumor.learning.features import features_of
 from vessel_tumor.learning.metrics import Overlap, mean_over_regions
 from vessel_tumor.learning.model import Model, Prediction
 from vessel_tumor.learning.patches import PatchBank
 from vessel_tumor.learning.prepare import prepare
-from vessel_tumor.learning.ranking import combined, coverage_gain
-from vessel_tumor.learning.suggestions import doubt_per_slice, suggest
 from vessel_tumor.learning.training import Trainer
 from vessel_tumor.recipes import Recipe
+from vessel_tumor.store.workspace import visiting
 from vessel_tumor.tasks import TUMOR, VESSEL, Task
-from vessel_tumor.workflows.examples import Example, labelled_cases, read_example
-from vessel_tumor.workspace.workspace import visiting
+from vessel_tumor.training.examples import Example, labelled_cases, read_example
 
 SEEDS = (0, 1, 2)
 FULL = "full pool"

@@ -10,7 +10,7 @@ from scipy import stats
 
 from figures import Result, table
 from replay import FULL
-from vessel_tumor.reports import figure_text
+from vessel_tumor.cli.evaluation_tables import figure_text
 from vessel_tumor.tasks import TUMOR
 
 COSTS = {"cases": "Cases labelled", "share_of_slices": "Share of the slices checked", "voxels": "Voxels corrected"}

@@ -10,13 +10,13 @@ from bench import Bench
 from figures import Result, figure
 from harness import dice
 from loop import Patient
+from vessel_tumor.inference.segment import model_of, require_known_input
 from vessel_tumor.learning.devices import device_named
 from vessel_tumor.learning.metrics import Overlap, as_number
+from vessel_tumor.store.models.versions import Version
+from vessel_tumor.store.workspace import visiting
 from vessel_tumor.tasks import TUMOR, VESSEL, Task
-from vessel_tumor.workflows.examples import Example, labelled_cases, read_example
-from vessel_tumor.workflows.segment import model_of, require_known_input
-from vessel_tumor.workspace.versions import Version
-from vessel_tumor.workspace.workspace import visiting
+from vessel_tumor.training.examples import Example, labelled_cases, read_example
 
 MOST_LOST = 0.03
 # By shift: each case's Dice without it and with it.

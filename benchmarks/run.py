@@ -20,7 +20,7 @@ import thin_vessels
 from bench import Bench
 from figures import all_met
 from vessel_tumor.learning.devices import device_named
-from vessel_tumor.workspace.versions import SHIPPED_STARTERS
+from vessel_tumor.store.models.versions import SHIPPED_STARTERS
 
 # In order: `nnunet` is compared with `few-labels`; `vessel-fine-tuning` uses `angiograms`' models.
 PARTS = {

@@ -10,12 +10,12 @@ import pools
 from bench import Bench
 from figures import Result, figure
 from vessel_tumor.imaging.scan import Scan
+from vessel_tumor.inference.segment import model_of
 from vessel_tumor.learning.devices import device_named
 from vessel_tumor.learning.model import Model
+from vessel_tumor.store.workspace import visiting
 from vessel_tumor.tasks import TUMOR
-from vessel_tumor.workflows.examples import Example, labelled_cases, read_example
-from vessel_tumor.workflows.segment import model_of
-from vessel_tumor.workspace.workspace import visiting
+from vessel_tumor.training.examples import Example, labelled_cases, read_example
 
 PLACES = 2
 # In voxels of 1 mm: a copy lies this deep in the brain, and this far from the tumour.

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from vessel_tumor.imaging.geometry import Grid, Volume
 from vessel_tumor.imaging.scan import Scan
-from vessel_tumor.workflows.examples import Example
+from vessel_tumor.training.examples import Example
 
 Shift = Callable[[Example], Example]
 Box = tuple[slice, ...]

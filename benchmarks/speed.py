@@ -21,9 +21,9 @@ from vessel_tumor.learning.model import Model
 from vessel_tumor.learning.patches import PatchBank
 from vessel_tumor.learning.prepare import prepare
 from vessel_tumor.learning.training import Trainer
+from vessel_tumor.store.workspace import visiting
 from vessel_tumor.tasks import TUMOR, VESSEL, Task
-from vessel_tumor.workflows.examples import Example, labelled_cases, read_example
-from vessel_tumor.workspace.workspace import visiting
+from vessel_tumor.training.examples import Example, labelled_cases, read_example
 
 CLINICAL_SHAPE = (560, 560, 200)
 TIMED_STEPS = 60

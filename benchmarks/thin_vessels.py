@@ -15,14 +15,14 @@ from harness import dice
 from rendering import studies
 from rendering.heads import SURFACE_MM, Head
 from rendering.tof import Rendering
-from vessel_tumor.imaging.centrelines import skeleton
+from vessel_tumor.evaluation.case_metrics import centre_line_dice
 from vessel_tumor.imaging.geometry import Volume
-from vessel_tumor.imaging.registration import averaged
+from vessel_tumor.imaging.morphometry.centrelines import skeleton
 from vessel_tumor.imaging.scan import Scan
+from vessel_tumor.inference.segment import model_of
 from vessel_tumor.learning.devices import device_named
-from vessel_tumor.learning.measures import centre_line_dice
+from vessel_tumor.preprocessing.registration import averaged
 from vessel_tumor.tasks import VESSEL
-from vessel_tumor.workflows.segment import model_of
 
 THIN_MM, DIMMEST = 1.0, 1.5
 # The rivals' settings, of which each gets the best on the very scan that is scored.

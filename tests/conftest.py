@@ -4,14 +4,14 @@ import pytest
 
 import harness
 import orthanc
+from vessel_tumor.admin.demo import write_demo
 from vessel_tumor.cli import main
 from vessel_tumor.learning.training import Trainer
+from vessel_tumor.options import TrainOptions
+from vessel_tumor.store.workspace import Workspace
 from vessel_tumor.tasks import TUMOR
-from vessel_tumor.workflows import plan
-from vessel_tumor.workflows.demo import write_demo
-from vessel_tumor.workflows.options import TrainOptions
-from vessel_tumor.workflows.retrain import retrain
-from vessel_tumor.workspace.workspace import Workspace
+from vessel_tumor.training import plan
+from vessel_tumor.training.run import retrain
 
 
 @pytest.fixture

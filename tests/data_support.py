@@ -6,8 +6,8 @@ import zipfile
 from hashlib import sha256
 
 from support import save
+from vessel_tumor.annotation.submit import submit_label
 from vessel_tumor.imaging.geometry import Volume, resampled
-from vessel_tumor.workflows.submit import submit_label
 
 SMALL = {"shape": (16, 18, 12)}
 

@@ -9,8 +9,8 @@ from pydicom.sr.coding import Code
 
 from dicom_writer import write_study
 from support import SEQUENCES
+from vessel_tumor.admin.demo import tumor_phantom
 from vessel_tumor.tasks import TUMOR
-from vessel_tumor.workflows.demo import tumor_phantom
 
 
 def save_dicom_tumor(folder, seed, sequences=SEQUENCES, *, shape=(40, 44, 40), **tags):

@@ -9,12 +9,12 @@ import numpy as np
 import SimpleITK as sitk
 from scipy.spatial.transform import Rotation
 
+from vessel_tumor.admin.demo import tumor_phantom, vessel_phantom
 from vessel_tumor.imaging.scan import Scan
 from vessel_tumor.learning.patches import PatchBank
 from vessel_tumor.learning.prepare import prepare
 from vessel_tumor.tasks import TUMOR
-from vessel_tumor.workflows.demo import tumor_phantom, vessel_phantom
-from vessel_tumor.workflows.examples import Example
+from vessel_tumor.training.examples import Example
 
 SHAPE = (12, 10, 8)
 AFFINE = np.array([[-1.0, 0, 0, 20], [0, 1.2, 0, -7], [0, 0, 2.0, 3], [0, 0, 0, 1]])

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from support import bank_of, example_of
+from vessel_tumor.learning.distributed import joined
 from vessel_tumor.learning.model import Model
-from vessel_tumor.learning.team import joined
 from vessel_tumor.learning.training import Trainer
 from vessel_tumor.recipes import Adversary
 from vessel_tumor.tasks import TUMOR, VESSEL

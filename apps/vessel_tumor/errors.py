@@ -1,5 +1,10 @@
 """Faults that the user can mend. Each message names the cause and, where there is one, the remedy."""
 
+import errno
+import sqlite3
+
+FULL_DISK = "The server's disk is full. Free some space and try again."
+
 
 class Refusal(Exception):
     """The input is wrong or ambiguous."""
@@ -50,3 +55,12 @@ class DamagedDatabase(SystemFault):
             "what can still be read, or move the workspace away and run `vessel-tumor restore STUDIES BACKUP`."
         )
         self.name = name
+
+
+def disk_is_full(error: BaseException | None) -> bool:
+    """Libraries often raise an error of their own on top of the system's."""
+    return error is not None and (
+        getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+        or getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
+        or disk_is_full(error.__cause__ or error.__context__)
+    )

@@ -16,10 +16,10 @@ from figures import Result, figure
 from harness import PASSWORD, PlainServer, Server
 from proofs.samples.volumes import AFFINE, LABEL, SCAN, nifti
 from proofs.trial import Trial
+from vessel_tumor.admin.demo import tumor_phantom
 from vessel_tumor.imaging.formats import write_volume
 from vessel_tumor.server.api import ROUTES
-from vessel_tumor.workflows.demo import tumor_phantom
-from vessel_tumor.workspace.database import ACCOUNTS
+from vessel_tumor.store.database import ACCOUNTS
 
 Schema = dict[str, Any]
 # The one patient who may be deleted.

@@ -11,9 +11,9 @@ import requests
 import schemathesis
 
 from proofs.samples.volumes import LABEL, nifti
+from vessel_tumor.active_learning.strategies import STRATEGIES
+from vessel_tumor.store.accounts.store import Accounts
 from vessel_tumor.tasks import TASKS
-from vessel_tumor.workflows.lineup import STRATEGIES
-from vessel_tumor.workspace.accounts import Accounts
 
 # What proofs/api.py has set up.
 STAGE = json.loads(os.environ["API_PROOF"])

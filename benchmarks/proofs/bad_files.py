@@ -20,7 +20,7 @@ from proofs.samples.sample import Sample
 from proofs.samples.volumes import AFFINE, LABEL, SCAN, bad_volumes, harmless_volumes, nifti
 from proofs.trial import Trial
 from proofs.ways_in import WaysIn
-from vessel_tumor.workspace.files import sha256
+from vessel_tumor.store.files import sha256
 
 # Beyond what the server holds once it has segmented a scan. Most bombs unpack to four times this.
 ALLOWANCE = 512 << 20

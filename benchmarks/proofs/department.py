@@ -15,12 +15,12 @@ from harness import PlainServer
 from proofs.ledger import Ledger
 from proofs.members import Member, nifti_bytes
 from proofs.moments import WATCHED_FOLDERS, Moment, awaited, signal_at
+from vessel_tumor.admin.demo import vessel_phantom
 from vessel_tumor.learning.model import Model
+from vessel_tumor.store.database import INDEX, Database
+from vessel_tumor.store.models.versions import SHIPPED_STARTERS, VersionStore
+from vessel_tumor.store.workspace import Workspace
 from vessel_tumor.tasks import VESSEL
-from vessel_tumor.workflows.demo import vessel_phantom
-from vessel_tumor.workspace.database import INDEX, Database
-from vessel_tumor.workspace.versions import SHIPPED_STARTERS, VersionStore
-from vessel_tumor.workspace.workspace import Workspace
 
 # The starter does well enough on these phantoms for one training step to be promoted.
 PHANTOMS, SHAPE = range(4, 8), (48, 48, 48)

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from proofs.members import nifti_bytes
+from vessel_tumor.admin.demo import tumor_phantom
 from vessel_tumor.imaging.geometry import Grid, Volume
-from vessel_tumor.workflows.demo import tumor_phantom
 
 CLINICAL_SHAPE = (240, 240, 155)
 # Doubled, it is a brain of 1.4 litres.

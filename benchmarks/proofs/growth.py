@@ -12,10 +12,10 @@ from harness import PlainServer
 from proofs.gliomas import Glioma
 from proofs.members import Member, nifti_bytes
 from proofs.trial import Trial
+from vessel_tumor.admin.demo import tumor_phantom
 from vessel_tumor.imaging.labels import Label
+from vessel_tumor.store.workspace import Workspace
 from vessel_tumor.tasks import TUMOR
-from vessel_tumor.workflows.demo import tumor_phantom
-from vessel_tumor.workspace.workspace import Workspace
 
 FACTOR = 10
 # Work that is just proportional to the cases measures a little over or under the factor. A square would give 100.

@@ -8,9 +8,9 @@ from nibabel.affines import apply_affine
 from scipy import ndimage
 
 from vessel_tumor.imaging.geometry import Volume
-from vessel_tumor.imaging.registration import Sketch, averaged
-from vessel_tumor.imaging.skull import Survey
-from vessel_tumor.learning.brain import brain_of
+from vessel_tumor.preprocessing.brain_extraction import brain_of
+from vessel_tumor.preprocessing.registration import Sketch, averaged
+from vessel_tumor.preprocessing.skull import Survey
 
 LARGEST_BRAIN_ML = 2300
 # Vessels run this far outside the brain.

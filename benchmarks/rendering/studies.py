@@ -12,9 +12,9 @@ from rendering.tof import Protocol, Rendering, render
 from rendering.trees import Tree
 from vessel_tumor.imaging.formats import read_channels, write_volume
 from vessel_tumor.imaging.geometry import Grid, Volume
-from vessel_tumor.imaging.registration import averaged
 from vessel_tumor.imaging.scan import Scan
 from vessel_tumor.learning.appearance import appearance_of, traits_of
+from vessel_tumor.preprocessing.registration import averaged
 from vessel_tumor.recipes import Appearance
 from vessel_tumor.tasks import VESSEL
 

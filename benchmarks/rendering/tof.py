@@ -12,7 +12,7 @@ from scipy.spatial import KDTree
 from rendering.heads import SURFACE_MM, Head
 from rendering.trees import Tree
 from vessel_tumor.imaging.geometry import Grid, Volume
-from vessel_tumor.imaging.registration import averaged
+from vessel_tumor.preprocessing.registration import averaged
 
 SUBVOXELS = np.array(list(itertools.product((-1 / 3, 0, 1 / 3), repeat=3)))
 # Arteries of this radius pass through the skull base. Thinner ones are rendered only beside the brain.

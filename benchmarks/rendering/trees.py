@@ -9,8 +9,8 @@ from scipy import sparse
 from scipy.sparse import csgraph
 from scipy.spatial import KDTree
 
-from vessel_tumor.imaging.centrelines import centreline_tree
 from vessel_tumor.imaging.geometry import Volume
+from vessel_tumor.imaging.morphometry.centrelines import centreline_tree
 from vessel_tumor.learning.augmentation.trees import strides
 
 POINTS_PER_LINK = 3

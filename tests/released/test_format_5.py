@@ -11,11 +11,11 @@ from fastapi.testclient import TestClient
 
 from harness import dice
 from released import phantoms
+from vessel_tumor.options import ServerOptions
 from vessel_tumor.server.api import create_api
 from vessel_tumor.server.service import Service
+from vessel_tumor.store.workspace import Workspace
 from vessel_tumor.tasks import TASKS
-from vessel_tumor.workflows.options import ServerOptions
-from vessel_tumor.workspace.workspace import Workspace
 
 PASSWORD = "for the frozen workspace only"
 DRAFTED = {"tumor": "g5", "vessel": "a2_tof"}

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from vessel_tumor.errors import SystemFault
 from vessel_tumor.imaging.geometry import Grid, Volume
-from vessel_tumor.imaging.lesions import SMALLEST_LESION_ML
+from vessel_tumor.imaging.morphometry.lesions import SMALLEST_LESION_ML
 from vessel_tumor.imaging.scan import Scan
 from vessel_tumor.learning.coarse import coarse_probabilities
 from vessel_tumor.learning.engines import fastest_engine, torch_engine

@@ -13,11 +13,11 @@ from torch.nn import functional
 from vessel_tumor.learning.augmentation.slices import Augmenter
 from vessel_tumor.learning.augmentation.whole_brain import CoarseAugmenter
 from vessel_tumor.learning.devices import mixed_precision
+from vessel_tumor.learning.distributed import ALONE, Team
 from vessel_tumor.learning.losses import dice_and_cross_entropy, dice_terms, mask_loss
 from vessel_tumor.learning.model import Model
 from vessel_tumor.learning.optimiser import Optimiser
 from vessel_tumor.learning.patches import Batch, PatchBank
-from vessel_tumor.learning.team import ALONE, Team
 from vessel_tumor.networks.uur_cgan import Discriminator, tanh_mask
 from vessel_tumor.recipes import Adversary
 

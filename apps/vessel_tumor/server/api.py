@@ -10,9 +10,20 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from vessel_tumor import __version__
-from vessel_tumor.errors import ArchiveFault, Busy, Conflict, Forbidden, NotFound, NotSignedIn, Refusal, TooLarge
+from vessel_tumor.errors import (
+    ArchiveFault,
+    Busy,
+    Conflict,
+    Forbidden,
+    NotFound,
+    NotSignedIn,
+    Refusal,
+    TooLarge,
+    disk_is_full,
+)
+from vessel_tumor.server.auth.guards import Guard
 from vessel_tumor.server.faults import FaultBarrier, fault_response
-from vessel_tumor.server.guards import Guard
+from vessel_tumor.server.info_cache import Summary
 from vessel_tumor.server.routes import (
     auth,
     datastore,
@@ -28,8 +39,6 @@ from vessel_tumor.server.routes import (
     viewer,
 )
 from vessel_tumor.server.service import Service
-from vessel_tumor.server.summary import Summary
-from vessel_tumor.workspace.files import disk_is_full
 
 STATUS = {
     NotSignedIn: 401,

@@ -6,9 +6,8 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from vessel_tumor.errors import SystemFault
-from vessel_tumor.workflows.failures import failure_reason, log_failure
-from vessel_tumor.workspace.files import FULL_DISK, disk_is_full
+from vessel_tumor.errors import FULL_DISK, SystemFault, disk_is_full
+from vessel_tumor.failures import failure_reason, log_failure
 
 # How long requests may go on after SIGTERM. Docker kills at 10 s.
 GRACE_SECONDS = 8

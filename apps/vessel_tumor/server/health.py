@@ -4,8 +4,8 @@ import threading
 import time
 
 from vessel_tumor.errors import DamagedDatabase
-from vessel_tumor.workspace.repair import check_databases
-from vessel_tumor.workspace.workspace import Workspace
+from vessel_tumor.store.repair import check_databases
+from vessel_tumor.store.workspace import Workspace
 
 # Anyone may ask, so a check that takes longer than this is followed by a rest of so many times its length.
 QUICK_SECONDS = 0.1

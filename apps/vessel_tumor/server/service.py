@@ -11,35 +11,35 @@ from typing import Any
 from cachetools import TTLCache
 
 from vessel_tumor import __version__
+from vessel_tumor.active_learning.next_case import Picker
+from vessel_tumor.active_learning.scoring import Assessor
+from vessel_tumor.active_learning.strategies import STRATEGIES
+from vessel_tumor.annotation.interaction import BACKGROUND
 from vessel_tumor.errors import ArchiveFault
 from vessel_tumor.imaging.checked import MARKS
+from vessel_tumor.inference.drafts import Drafter
 from vessel_tumor.learning.devices import device_named, fallback_reason
-from vessel_tumor.server.archive_watch import PATIENCE_SECONDS, watch_archive
-from vessel_tumor.server.auto_training import AutoTraining
-from vessel_tumor.server.callers import Callers
-from vessel_tumor.server.datastore import StudiesDatastore
-from vessel_tumor.server.dropped import expire_regularly
-from vessel_tumor.server.groundwork import Groundwork
+from vessel_tumor.options import ServerOptions
+from vessel_tumor.server.auth.callers import Callers
+from vessel_tumor.server.auth.logins import Logins
+from vessel_tumor.server.background.archive_watch import PATIENCE_SECONDS, watch_archive
+from vessel_tumor.server.background.auto_training import AutoTraining
+from vessel_tumor.server.background.jobs import JobQueue
+from vessel_tumor.server.background.scoring import Groundwork
 from vessel_tumor.server.health import Health
-from vessel_tumor.server.inference import DraftingTask, Segmenter
-from vessel_tumor.server.interaction import Clicker, Scribbler, SliceSuggester
-from vessel_tumor.server.jobs import JobQueue
-from vessel_tumor.server.logins import Logins
-from vessel_tumor.server.selection import NextSample, UncertaintyScoring
-from vessel_tumor.server.training import Trainer
+from vessel_tumor.server.monailabel.datastore import StudiesDatastore
+from vessel_tumor.server.monailabel.inference import DraftingTask, Segmenter
+from vessel_tumor.server.monailabel.interaction import Clicker, Scribbler, SliceSuggester
+from vessel_tumor.server.monailabel.selection import NextSample, UncertaintyScoring
+from vessel_tumor.server.monailabel.training import Trainer
+from vessel_tumor.server.page_uploads import expire_regularly
 from vessel_tumor.server.uploads import Sessions
+from vessel_tumor.store.files import remove_idle
+from vessel_tumor.store.locations import location_of, require_safe_place
+from vessel_tumor.store.models.versions import starters_named
+from vessel_tumor.store.repair import check_databases
+from vessel_tumor.store.workspace import Workspace
 from vessel_tumor.tasks import TASKS, Task
-from vessel_tumor.workflows.assess import Assessor
-from vessel_tumor.workflows.drafts import Drafter
-from vessel_tumor.workflows.interaction import BACKGROUND
-from vessel_tumor.workflows.lineup import STRATEGIES
-from vessel_tumor.workflows.options import ServerOptions
-from vessel_tumor.workflows.pick import Picker
-from vessel_tumor.workspace.files import remove_idle
-from vessel_tumor.workspace.locations import location_of, require_safe_place
-from vessel_tumor.workspace.repair import check_databases
-from vessel_tumor.workspace.versions import starters_named
-from vessel_tumor.workspace.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 NAME = "vessel-tumor"

@@ -9,7 +9,7 @@ from vessel_tumor.errors import Refusal
 from vessel_tumor.server.api import create_api
 from vessel_tumor.server.faults import GRACE_SECONDS
 from vessel_tumor.server.service import started_service
-from vessel_tumor.workspace.locations import Location
+from vessel_tumor.store.locations import Location
 
 
 def serve(

@@ -11,7 +11,7 @@ from fastapi import UploadFile
 
 from vessel_tumor.errors import NotFound, Refusal, TooLarge
 from vessel_tumor.imaging.formats import require_extension
-from vessel_tumor.workspace.files import remove_idle, safe_name
+from vessel_tumor.store.files import remove_idle, safe_name
 
 MOST_FILES = 16
 DEEPEST_JSON = 32

@@ -18,8 +18,8 @@ from dicom_writer import write_study
 from proofs.samples.sample import HUGE, Sample, deflated_zeros, flipped
 from proofs.samples.volumes import AFFINE, CUT, EXPANDS, LABEL, SCAN, nifti
 from vessel_tumor.imaging.dicom.seg_writer import write_seg
+from vessel_tumor.inference.inputs import catalog_of, only_case
 from vessel_tumor.tasks import VESSEL
-from vessel_tumor.workflows.inputs import catalog_of, only_case
 
 NO_GEOMETRY = "state no position"
 NO_SCAN = "not DICOM|no usable scan"

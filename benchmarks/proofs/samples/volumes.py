@@ -15,7 +15,7 @@ import numpy as np
 import tifffile
 
 from proofs.samples.sample import HUGE, Sample, deflated_zeros, flipped, gzipped_zeros
-from vessel_tumor.workflows.demo import vessel_phantom
+from vessel_tumor.admin.demo import vessel_phantom
 
 SHAPE, MM = (48, 48, 32), 0.6
 SCAN, LABEL = (volume.voxels for volume in vessel_phantom(1, SHAPE))

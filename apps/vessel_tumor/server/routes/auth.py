@@ -8,12 +8,12 @@ from fastapi import Form, Query, Request, Response
 from fastapi.responses import RedirectResponse
 
 from vessel_tumor.errors import Busy, Conflict, NotSignedIn, Refusal
-from vessel_tumor.server.access import CLINICIAN, PUBLIC, Who, guarded_router, needs
-from vessel_tumor.server.account_pages import account_page, login_page
-from vessel_tumor.server.callers import Caller, cookie_name
+from vessel_tumor.server.auth.access import CLINICIAN, PUBLIC, Who, guarded_router, needs
+from vessel_tumor.server.auth.account_pages import account_page, login_page
+from vessel_tumor.server.auth.callers import Caller, cookie_name
 from vessel_tumor.server.routes import Served
 from vessel_tumor.server.service import Service
-from vessel_tumor.workspace.accounts import LOGIN_SECONDS, PERSONAL_DAYS, Account, Token
+from vessel_tumor.store.accounts.store import LOGIN_SECONDS, PERSONAL_DAYS, Account, Token
 
 router = guarded_router(prefix="/auth")
 Field = Annotated[str, Form()]

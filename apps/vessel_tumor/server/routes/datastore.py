@@ -10,16 +10,16 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import FileResponse, JSONResponse
 from starlette.background import BackgroundTask
 
+from vessel_tumor.annotation.submit import submit_label
 from vessel_tumor.errors import Conflict, NotFound
 from vessel_tumor.imaging.formats import split_name
-from vessel_tumor.server.access import ADMIN, ANNOTATOR, CLINICIAN, REVIEWER, Who, guarded_router, needs
+from vessel_tumor.server.auth.access import ADMIN, ANNOTATOR, CLINICIAN, REVIEWER, Who, guarded_router, needs
 from vessel_tumor.server.routes import Served
-from vessel_tumor.server.titles import Titles
+from vessel_tumor.server.upload_titles import Titles
 from vessel_tumor.server.uploads import file_name, json_object, receive
-from vessel_tumor.workflows.submit import submit_label
-from vessel_tumor.workspace.files import sha256
-from vessel_tumor.workspace.label_info import author_of, judged_by, status_of
-from vessel_tumor.workspace.tags import DRAFT, FINAL, PARTIAL, checked_tag
+from vessel_tumor.store.files import sha256
+from vessel_tumor.store.labels.record import author_of, judged_by, status_of
+from vessel_tumor.store.labels.tags import DRAFT, FINAL, PARTIAL, checked_tag
 
 router = guarded_router()
 Json = Annotated[str, Form()]

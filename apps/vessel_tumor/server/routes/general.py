@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from fastapi import Query, Request
 from fastapi.responses import JSONResponse, PlainTextResponse, RedirectResponse
 
-from vessel_tumor.server.access import ADMIN, CLINICIAN, PUBLIC, guarded_router, needs
+from vessel_tumor.server.auth.access import ADMIN, CLINICIAN, PUBLIC, guarded_router, needs
 from vessel_tumor.server.recent_log import RECENT_LOG
 from vessel_tumor.server.routes import Served
 from vessel_tumor.server.routes.auth import opens_a_page

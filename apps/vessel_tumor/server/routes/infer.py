@@ -10,14 +10,14 @@ from fastapi.responses import JSONResponse
 from requests_toolbelt import MultipartEncoder
 
 from vessel_tumor.errors import NotFound, Refusal
-from vessel_tumor.server.access import ANNOTATOR, CLINICIAN, REVIEWER, Who, guarded_router, needs
-from vessel_tumor.server.callers import Caller
-from vessel_tumor.server.inference import ResultOptions
+from vessel_tumor.server.auth.access import ANNOTATOR, CLINICIAN, REVIEWER, Who, guarded_router, needs
+from vessel_tumor.server.auth.callers import Caller
+from vessel_tumor.server.monailabel.inference import ResultOptions
 from vessel_tumor.server.routes import Served
-from vessel_tumor.server.titles import Titles
+from vessel_tumor.server.upload_titles import Titles
 from vessel_tumor.server.uploads import SESSION_IDLE_SECONDS, json_object, receive, receive_all
-from vessel_tumor.workspace.seg_labels import SEG_EXTENSION
-from vessel_tumor.workspace.tags import DRAFT
+from vessel_tumor.store.labels.seg_labels import SEG_EXTENSION
+from vessel_tumor.store.labels.tags import DRAFT
 
 router = guarded_router()
 BINARY = "application/octet-stream"

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from vessel_tumor.errors import Conflict, NotFound, Refusal
-from vessel_tumor.server.access import ANNOTATOR, REVIEWER, guarded_router, needs
-from vessel_tumor.server.jobs import Job, JobQueue
+from vessel_tumor.server.auth.access import ANNOTATOR, REVIEWER, guarded_router, needs
+from vessel_tumor.server.background.jobs import Job, JobQueue
 from vessel_tumor.server.routes import Params, Served
 from vessel_tumor.server.service import Service
 from vessel_tumor.tasks import task_named

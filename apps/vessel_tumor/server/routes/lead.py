@@ -5,11 +5,11 @@ from typing import Any
 import torch
 
 from vessel_tumor.errors import Conflict
-from vessel_tumor.server.access import ADMIN, REVIEWER, Who, guarded_router, needs
+from vessel_tumor.inference.segment import model_of
+from vessel_tumor.reporting import dashboard
+from vessel_tumor.server.auth.access import ADMIN, REVIEWER, Who, guarded_router, needs
 from vessel_tumor.server.routes import Served
 from vessel_tumor.tasks import task_named
-from vessel_tumor.workflows import standing
-from vessel_tumor.workflows.segment import model_of
 
 router = guarded_router(prefix="/app")
 
@@ -17,13 +17,13 @@ router = guarded_router(prefix="/app")
 @router.get("/team")
 @needs(REVIEWER, saw="team")
 def team(service: Served) -> dict[str, Any]:
-    return standing.standing(service.workspace)
+    return dashboard.standing(service.workspace)
 
 
 @router.get("/training")
 @needs(REVIEWER)
 def training(service: Served) -> list[dict[str, Any]]:
-    return standing.training(service.workspace)
+    return dashboard.training(service.workspace)
 
 
 @router.post("/models/{model}/promote")

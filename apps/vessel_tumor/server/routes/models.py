@@ -5,10 +5,10 @@ from typing import Any
 from fastapi import HTTPException, Response, UploadFile
 from fastapi.responses import FileResponse
 
-from vessel_tumor.server.access import ADMIN, REVIEWER, Who, guarded_router, needs
+from vessel_tumor.admin.model_file import export_model, import_model
+from vessel_tumor.server.auth.access import ADMIN, REVIEWER, Who, guarded_router, needs
 from vessel_tumor.server.routes import Served
 from vessel_tumor.tasks import task_named
-from vessel_tumor.workflows.model_file import export_model, import_model
 
 router = guarded_router()
 

@@ -9,21 +9,23 @@ from fastapi.responses import FileResponse
 
 from vessel_tumor.errors import NotFound
 from vessel_tumor.imaging.names import UNKNOWN, folded, titles
-from vessel_tumor.server.access import CLINICIAN, Who, guarded_router, needs
-from vessel_tumor.server.callers import Caller
-from vessel_tumor.server.dropped import receive_batch, scans_in
+from vessel_tumor.inference import inputs
+from vessel_tumor.inference.segment import segment, turn
+from vessel_tumor.reporting.findings import Findings
+from vessel_tumor.reporting.page_result import Shown, write_shown
+from vessel_tumor.server.auth.access import CLINICIAN, Who, guarded_router, needs
+from vessel_tumor.server.auth.callers import Caller
+from vessel_tumor.server.page_uploads import receive_batch, scans_in
 from vessel_tumor.server.routes import Served
 from vessel_tumor.server.routes.viewer import MEDIA_TYPES
 from vessel_tumor.server.service import Service
+from vessel_tumor.store.cases.case import Case, View
 from vessel_tumor.tasks import VESSEL
-from vessel_tumor.workflows import inputs
-from vessel_tumor.workflows.findings import Findings
-from vessel_tumor.workflows.segment import segment, turn
-from vessel_tumor.workflows.showing import Shown, write_shown
-from vessel_tumor.workspace.cases import Case, View
 
 router = guarded_router(prefix="/app")
-FILES = {path.name: path for path in (Path(__file__).parents[1] / "page").iterdir() if path.suffix in MEDIA_TYPES}
+FILES = {
+    path.name: path for path in (Path(__file__).parents[1] / "static" / "page").iterdir() if path.suffix in MEDIA_TYPES
+}
 HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
     "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",

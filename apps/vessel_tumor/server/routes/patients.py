@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from vessel_tumor.admin import deletion
+from vessel_tumor.admin.patients import Patient, patient_of
 from vessel_tumor.errors import Conflict
-from vessel_tumor.server.access import ADMIN, Who, guarded_router, needs
+from vessel_tumor.server.auth.access import ADMIN, Who, guarded_router, needs
 from vessel_tumor.server.routes import Served
-from vessel_tumor.workflows import deletion
-from vessel_tumor.workflows.patients import Patient, patient_of
-from vessel_tumor.workspace.workspace import Workspace
+from vessel_tumor.store.workspace import Workspace
 
 router = guarded_router()
 

@@ -8,15 +8,15 @@ from fastapi import Depends, Header, Request, Response
 from requests_toolbelt import MultipartDecoder
 from requests_toolbelt.multipart.decoder import ImproperBodyPartContentException, NonMultipartContentTypeException
 
+from vessel_tumor.annotation.submit import take_saved_seg
 from vessel_tumor.errors import ArchiveFault, NotFound, Refusal
-from vessel_tumor.server.access import ANNOTATOR, CLINICIAN, Who, guarded_router, needs
+from vessel_tumor.server.auth.access import ANNOTATOR, CLINICIAN, Who, guarded_router, needs
 from vessel_tumor.server.routes import Served
 from vessel_tumor.server.service import Service
+from vessel_tumor.store.archive.dicomweb import DicomWeb
+from vessel_tumor.store.cases.dicom_cases import case_id
+from vessel_tumor.store.labels.seg_labels import SEG_EXTENSION, seg_in
 from vessel_tumor.tasks import TASKS
-from vessel_tumor.workflows.submit import take_saved_seg
-from vessel_tumor.workspace.dicom_cases import case_id
-from vessel_tumor.workspace.dicomweb import DicomWeb
-from vessel_tumor.workspace.seg_labels import SEG_EXTENSION, seg_in
 
 router = guarded_router(prefix="/proxy/dicom")
 # No part may be dots alone, which would lead to the archive's other interfaces.

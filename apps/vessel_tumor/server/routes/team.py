@@ -5,14 +5,14 @@ from typing import Any
 from fastapi import Request
 from fastapi.concurrency import run_in_threadpool
 
+from vessel_tumor.active_learning.strategies import DEFAULT_STRATEGY
 from vessel_tumor.errors import NotFound
-from vessel_tumor.server.access import ANNOTATOR, REVIEWER, Who, guarded_router, needs
+from vessel_tumor.options import PickOptions
+from vessel_tumor.reporting.team import overview
+from vessel_tumor.server.auth.access import ANNOTATOR, REVIEWER, Who, guarded_router, needs
 from vessel_tumor.server.routes import Params, Served
-from vessel_tumor.server.titles import Titles
-from vessel_tumor.workflows.lineup import DEFAULT_STRATEGY
-from vessel_tumor.workflows.options import PickOptions
-from vessel_tumor.workflows.overview import overview
-from vessel_tumor.workspace.label_info import annotator_of
+from vessel_tumor.server.upload_titles import Titles
+from vessel_tumor.store.labels.record import annotator_of
 
 router = guarded_router()
 

@@ -11,20 +11,20 @@ import monailabel
 from fastapi import Response
 from fastapi.responses import FileResponse, RedirectResponse
 
+from vessel_tumor.annotation.provenance import carried
 from vessel_tumor.errors import NotFound
 from vessel_tumor.imaging.checked import whole_slices
 from vessel_tumor.imaging.geometry import Volume, resampled
-from vessel_tumor.server.access import ANNOTATOR, CLINICIAN, guarded_router, needs
+from vessel_tumor.reporting.team import timestamp
+from vessel_tumor.server.auth.access import ANNOTATOR, CLINICIAN, guarded_router, needs
 from vessel_tumor.server.routes import Served
+from vessel_tumor.store.cases.dicom_cases import case_id, described
+from vessel_tumor.store.labels.tags import FINAL, PARTIAL
 from vessel_tumor.tasks import TASKS
-from vessel_tumor.workflows.overview import timestamp
-from vessel_tumor.workflows.provenance import carried
-from vessel_tumor.workspace.dicom_cases import case_id, described
-from vessel_tumor.workspace.tags import FINAL, PARTIAL
 
 router = guarded_router(include_in_schema=False)
 BUNDLED = Path(monailabel.__file__).parent / "endpoints" / "static" / "ohif"
-OWN = Path(__file__).parents[1] / "viewer"
+OWN = Path(__file__).parents[1] / "static" / "ohif"
 # Browsers refuse modules of another type, and some systems register .js as plain text.
 MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".wasm": "application/wasm"}
 FROM_OTHER_HOSTS = re.compile(r'<link [^>]*href="https://[^>]*>|@import url\(https://[^)]*\);')

@@ -1,0 +1,1 @@
+"""Scoring unlabelled cases, and choosing the next one."""

@@ -1,0 +1,165 @@
+"""Choosing the next case to label, and reserving it."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+
+from vessel_tumor.active_learning.strategies import DEFAULT_STRATEGY, UNASSESSED, Lineup
+from vessel_tumor.annotation.viewer_state import Screen
+from vessel_tumor.errors import ArchiveFault, Refusal
+from vessel_tumor.options import PickOptions, ServerOptions
+from vessel_tumor.store.cases.assessments import Assessment
+from vessel_tumor.store.cases.case import Case, View
+from vessel_tumor.store.cases.catalog import chosen_sequence
+from vessel_tumor.store.labels.record import annotator_of
+from vessel_tumor.store.labels.reservations import Reservation
+from vessel_tumor.store.labels.tags import PARTIAL
+from vessel_tumor.store.workspace import Workspace
+from vessel_tumor.tasks import TASKS, task_named
+
+MOST_ARCHIVE_FAULTS = 3
+FEW_CASES, MANY_CASES = 50, 500
+IN_USE_SECONDS = 24 * 3600
+
+
+@dataclass(frozen=True)
+class Pick:
+    view: View | None
+    reason: str
+    # The cases found unreadable on the way, and why.
+    skipped: dict[str, str]
+    reservation: Reservation | None = None
+
+
+class Picker:
+    def __init__(self, workspace: Workspace, options: ServerOptions | None = None) -> None:
+        self._workspace, self._reserve_seconds = workspace, 60 * (options or ServerOptions()).reserve_minutes
+        # By case stamp, so that a mended file is tried again.
+        self._unreadable: set[str] = set()
+        self._lineups: dict[str, Lineup] = {}
+        self._last_used: dict[str, float] = {}
+
+    def line_up(self) -> None:
+        """Rank the cases ahead of time, by the default strategy and those in use. Many take longer than a pick may."""
+        cases = self._workspace.studies.at_hand.cases
+        candidates, used = self._needs_label(cases), {DEFAULT_STRATEGY}
+        used |= {strategy for strategy, at in list(self._last_used.items()) if time.monotonic() - at < IN_USE_SECONDS}
+        self._lineups = {strategy: Lineup(self._workspace, strategy, cases, candidates) for strategy in used}
+
+    def line(self) -> list[Case]:
+        """As last lined up, the cases in the order in which they are handed out by default."""
+        lineup = self._lineups[DEFAULT_STRATEGY]
+        return sorted(lineup.cases, key=lambda case: case.id in lineup.reserved)
+
+    def _lineup(self, strategy: str) -> Lineup:
+        cases, ready = self._workspace.studies.last_catalog.cases, self._lineups.get(strategy)
+        self._last_used[strategy] = time.monotonic()
+        if ready and ready.everything is cases and len(ready.cases) > MANY_CASES:
+            return ready
+        self._lineups[strategy] = lineup = Lineup(self._workspace, strategy, cases, self._needs_label(cases))
+        return lineup
+
+    def is_nearly_ready(self, strategy: str, model: str) -> bool:
+        """Whether the strategy lacks what it ranks by, but for a few cases only."""
+        workspace = self._workspace
+        if len(everything := workspace.studies.last_catalog.cases) > FEW_CASES:
+            return False
+        found = workspace.assessments.of_all(everything)
+        served = {name: workspace.versions.served_id(task) for name, task in TASKS.items()}
+        return any(
+            one.features is None or (strategy != "diversity" and served[case.task.name] not in (None, one.version))
+            for case in self._needs_label(everything)
+            if model in ("any", case.task.name) and case.fetched and (one := found.get(case.id, UNASSESSED))
+        )
+
+    def _needs_label(self, cases: Mapping[str, Case]) -> list[Case]:
+        labelled = self._workspace.labels.finished(cases)
+        return [
+            case
+            for case in cases.values()
+            if case.id not in labelled
+            and case.task.can_use(case.inputs)
+            and not (self._unreadable and case.stamp in self._unreadable)
+        ]
+
+    def pick(self, strategy: str, options: PickOptions) -> Pick:
+        reservations, annotator = self._workspace.reservations, annotator_of({"client_id": options.client_id})
+        if options.case:
+            return self._by_name(options, annotator)
+        own = [case_id for case_id, one in reservations.current().items() if annotator and one.annotator == annotator]
+        while options.skip and own:
+            reservations.skip(own.pop(), annotator)
+        task, passed = None if options.model == "any" else task_named(options.model), reservations.skipped(annotator)
+        lineup, failures = self._lineup(strategy), 0
+        # A case that has come back since the lineup was made may be partly labelled by now.
+        order = sorted(lineup.cases, key=lambda case: (passed.get(case.id, 0), case.id in lineup.reserved))
+        left = {case.id: case for case in order if not task or case.task is task}
+        skipped: dict[str, str] = {}
+        while case_id := next(filter(left.get, own), None) or reservations.take(left, annotator, self._reserve_seconds):
+            case = left.pop(case_id)
+            lineup.reserved.add(case_id)
+            try:
+                opened = self._opened(case, lineup.assessment(case_id))
+            except ArchiveFault:
+                # Another study may be whole, or here already.
+                if (failures := failures + 1) >= MOST_ARCHIVE_FAULTS or not left:
+                    reservations.release(case_id)
+                    raise
+                opened = None
+            except Refusal as refusal:
+                self._unreadable.add(case.stamp)
+                skipped[case_id], opened = str(refusal), None
+            if not opened:
+                reservations.release(case_id)
+                continue
+            if case_id in own:
+                reservations.renew(case_id, annotator, self._reserve_seconds)
+                reason = "It is still reserved for you. Submit it, or skip it."
+            else:
+                reason = lineup.reason(case)
+            # Further slices must be of the grid that the first were checked on.
+            begun = self._workspace.labels.info(opened, PARTIAL).get("sequence")
+            sequence = chosen_sequence(options.sequence) or (begun if begun != opened.reference else None)
+            view = View(opened, sequence if sequence in opened.sequences else None)
+            return self._handed_out(view, options, annotator, reason, skipped)
+        if self._workspace.archive and self._workspace.archive.fault:
+            raise ArchiveFault(str(self._workspace.archive.fault))
+        return Pick(None, f"All {len(left)} unlabelled cases are reserved." if left else "No case is left.", skipped)
+
+    def _opened(self, case: Case, found: Assessment) -> Case | None:
+        """None if it has been labelled meanwhile, or fetching it has shown that it lacks what its metadata promised."""
+        opened = self._workspace.studies.view(case.id).case
+        if not found.features or opened.stamp != case.stamp:
+            opened.read()
+        return opened if self._needs_label({opened.id: opened}) else None
+
+    def _by_name(self, options: PickOptions, annotator: str) -> Pick:
+        view, reservations = self._workspace.studies.view(options.case), self._workspace.reservations
+        if not view.series_uid:
+            view = replace(view, chosen=chosen_sequence(options.sequence) or view.sequence)
+        reason, held = "Asked for by name.", reservations.current().get(view.case.id)
+        if held and (held.annotator != annotator or not annotator):
+            until = datetime.fromtimestamp(held.until, UTC)
+            reason += f" It is reserved for {held.annotator or 'an unnamed annotator'} until {until:%H:%M} UTC."
+        elif self._needs_label({view.case.id: view.case}):
+            reservations.take([view.case.id], annotator, self._reserve_seconds)
+        return self._handed_out(view, options, annotator, reason, {})
+
+    def _handed_out(
+        self, view: View, options: PickOptions, annotator: str, reason: str, skipped: dict[str, str]
+    ) -> Pick:
+        # The viewer opens the case afresh, so clicks must not go on from what it once showed.
+        Screen(self._workspace.shelf, view.case, annotator).clear()
+        reservation = self._workspace.reservations.current().get(view.case.id)
+        return Pick(view.made_right_handed() if options.right_handed else view, reason, skipped, reservation)
+
+    def scores(self) -> dict[str, float]:
+        """The served versions' expected error on the unlabelled cases that have a score."""
+        served = {name: self._workspace.versions.served_id(task) for name, task in TASKS.items()}
+        cases = {case.id: case for case in self._needs_label(self._workspace.studies.catalog.cases)}
+        return {
+            case_id: one.uncertainty
+            for case_id, one in self._workspace.assessments.of_all(cases).items()
+            if one.uncertainty is not None and one.version == served[cases[case_id].task.name]
+        }

@@ -1,0 +1,1 @@
+"""Looking after the data: checks, backups, deleting a patient, exports, moving a model."""

@@ -1,0 +1,1 @@
+"""Saving a label, what a viewer shows, and help with drawing."""

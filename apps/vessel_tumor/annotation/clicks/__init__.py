@@ -1,0 +1,1 @@
+"""Turning clicks and scribbles into changes of a mask."""

@@ -1,0 +1,114 @@
+"""How far a gesture on a lesion's mask reaches: a small fitted network judges each point round it."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import ClassVar
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from safetensors.numpy import load_file
+
+from vessel_tumor.annotation.clicks.gestures import (
+    Gesture,
+    Patch,
+    Seeds,
+    filtered,
+    interpolation,
+    joined_to,
+    marked,
+    widened,
+)
+from vessel_tumor.annotation.clicks.lesion_cues import STEP_MM, Lattice, Surroundings, movable
+from vessel_tumor.learning.evidence import Evidence
+from vessel_tumor.learning.prepare import Box, bounding_box
+from vessel_tumor.tasks import Task
+
+# Fitted by benchmarks/fit_clicks.py.
+JUDGES = Path(__file__).parents[2] / "weights" / "clicks"
+LIKELY = 0.55
+# A skin is a change that is no thicker than the second, further than the first from its seeds.
+SKIN_REACH_MM, THINNEST_MM = 6.0, 1.0
+# Each takes up to 8 MB.
+KEPT_CLICKS = 16
+# A point of the lattice takes about as long as this many voxels of a vessel's box.
+POINT_EFFORT = 6
+
+
+@dataclass(frozen=True, eq=False)
+class Judge:
+    weights: Mapping[str, np.ndarray]
+
+    def chance(self, cues: np.ndarray, shared: np.ndarray) -> np.ndarray:
+        """For each point, that the gesture's class would be an improvement there."""
+        first, second, last = (self.weights[f"{layer}.weight"] for layer in (0, 2, 4))
+        hidden = first[:, : len(cues)] @ cues
+        hidden += (first[:, len(cues) :] @ shared + self.weights["0.bias"])[:, None]
+        hidden = second @ np.maximum(hidden, 0, out=hidden)
+        hidden += self.weights["2.bias"][:, None]
+        return 0.5 + 0.5 * np.tanh((last[0] @ np.maximum(hidden, 0, out=hidden) + self.weights["4.bias"][0]) / 2)
+
+
+@cache
+def shipped_judge(task_name: str) -> Judge:
+    return Judge(load_file(JUDGES / f"{task_name}.safetensors"))
+
+
+class LesionProposer:
+    """Viewers resend every click, so the surroundings of the last request's clicks are kept for the next."""
+
+    _last: ClassVar[WeakKeyDictionary[Evidence, dict[Hashable, Surroundings]]] = WeakKeyDictionary()
+
+    def __init__(self, task: Task, judge: Judge, evidence: Evidence, labels: np.ndarray) -> None:
+        self._task, self._judge, self._evidence, self._labels = task, judge, evidence, labels
+        self._earlier = self._last.get(evidence, {})
+        self._kept: dict[Hashable, Surroundings] = {}
+        LesionProposer._last = WeakKeyDictionary({evidence: self._kept})
+
+    def __call__(self, gesture: Gesture, seeds: Seeds) -> Patch:
+        around = self.surroundings(gesture)
+        chance = np.zeros(around.lattice.shape, np.float32)
+        chance[around.judged] = self._judge.chance(around.cues(self._labels, seeds), around.shared)
+        chance[around.seeds] = 1
+        box, likely = _on_scan(chance, around, self._labels.shape)
+        change = likely & movable(self._task, gesture).take(self._labels[box])
+        if around.model_was_sure:
+            # Such an error says nothing about where the rest of the edge lies.
+            change = _without_skin(change, marked(gesture.voxels, box), STEP_MM / around.lattice.step)
+        return Patch(box, change, POINT_EFFORT * chance.size)
+
+    def surroundings(self, gesture: Gesture) -> Surroundings:
+        if not gesture.is_click:
+            return Surroundings(self._task, self._evidence, self._labels, gesture)
+        seen = Lattice.round(gesture, self._evidence).nearest(self._labels)
+        key = (gesture.wanted, gesture.voxels.tobytes(), seen.tobytes())
+        around = self._kept.get(key) or self._earlier.get(key)
+        around = around or Surroundings(self._task, self._evidence, self._labels, gesture)
+        if len(self._kept) < KEPT_CLICKS:
+            self._kept[key] = around
+        return around
+
+
+def _on_scan(chance: np.ndarray, around: Surroundings, shape: tuple[int, ...]) -> tuple[Box, np.ndarray]:
+    """The likely points that are joined to the seeds, interpolated to the scan's voxels."""
+    near = bounding_box(joined_to(chance > LIKELY, around.seeds), 1)
+    box, weights = [], []
+    for along, side, seeded, size in zip(
+        around.lattice.positions, near, around.gesture.box(0, shape), shape, strict=True
+    ):
+        low, high = np.clip([np.ceil(along[side.start]), along[side.stop - 1] + 1], 0, size).astype(int)
+        voxels = np.arange(min(low, seeded.start), max(high, seeded.stop))
+        box.append(slice(int(voxels[0]), int(voxels[-1]) + 1))
+        count = side.stop - side.start
+        weights.append(interpolation(np.interp(voxels, along[side], np.arange(count)), count))
+    return tuple(box), filtered(chance[near], weights) > LIKELY
+
+
+def _without_skin(change: np.ndarray, seeds: np.ndarray, size: np.ndarray) -> np.ndarray:
+    thick, steps = change.copy(), np.rint(THINNEST_MM / size).astype(int)
+    for axis, count in enumerate(steps):
+        planes = np.moveaxis(thick, axis, 0)
+        for _ in range(count):
+            planes[:-1] &= planes[1:]
+    return change & (widened(thick, steps) | widened(seeds, (SKIN_REACH_MM / size).astype(int)))

@@ -1,0 +1,189 @@
+"""How far a gesture on a vessel mask reaches: along a missed branch by its brightness, or a false one to its forks."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import ndimage
+from scipy.spatial import KDTree
+from skimage.morphology import skeletonize
+
+from vessel_tumor.annotation.clicks.gestures import (
+    TOUCHING,
+    Gesture,
+    Patch,
+    Seeds,
+    blurred,
+    joined_to,
+    marked,
+    sampled,
+    voxel_size,
+    widened,
+)
+from vessel_tumor.learning.evidence import CERTAIN, Evidence
+from vessel_tumor.learning.prepare import Box, bounding_box
+
+# The wider box is searched only if the branch leaves the narrower.
+REACHES_MM = (16.0, 44.0)
+# A gesture whose box would hold more voxels than this counts as drawn.
+LARGEST_BOX = 8_000_000
+# The scale at which the tissue round a vessel is averaged.
+BACKGROUND_MM = 4.0
+# A vessel's wall lies at this share of its middle's contrast.
+WALL = 0.55
+# Shares of the clicked vessel's contrast down to which it may be followed, boldest first.
+FOLLOWED = (0.6, 0.75, 0.9)
+# What is followed stands out by this many times the tissue's own texture.
+LEAST_CONTRAST = 2.5
+# Following has leaked into other tissue if it fills more than this share of any cube of this side.
+LARGEST_FILL, CUBE_MM = 0.12, 16.0
+# How far a gesture on a vessel's wall moves that wall.
+WALL_MM = 3.0
+# A free end of the centre line with fewer voxels than this is a bump, not a branch.
+SHORTEST_BRANCH = 5
+# What hangs on a false branch goes with it, up to this many times its size.
+LARGEST_LOAD = 4
+
+
+@dataclass(frozen=True, eq=False)
+class _Scene:
+    mask: np.ndarray
+    seeds: np.ndarray
+    size: np.ndarray
+    contrast: np.ndarray
+    texture: float
+    believed: np.ndarray
+
+    @classmethod
+    def of(cls, evidence: Evidence, labels: np.ndarray, gesture: Gesture, box: Box, size: np.ndarray) -> "_Scene":
+        positions = [np.arange(side.start, side.stop) for side in box]
+        (image,) = sampled(evidence, evidence.prepared.image.numpy()[:1], positions)
+        rough = blurred(image, BACKGROUND_MM / size)
+        texture = float(np.percentile(np.abs(image - rough)[::2, ::2, ::2], 68))
+        # Bright vessels are capped, or they would hide the faint ones beside them.
+        contrast = image - blurred(np.minimum(image, rough + 2 * texture), BACKGROUND_MM / size)
+        believed = sampled(evidence, evidence.beliefs, positions)[0] > CERTAIN / 2
+        return cls(labels[box] > 0, marked(gesture.voxels, box), size, contrast, texture, believed)
+
+    def near(self, mask: np.ndarray) -> np.ndarray:
+        return widened(mask, np.maximum(1, np.rint(WALL_MM / self.size)).astype(int))
+
+
+def vessel_patch(evidence: Evidence, labels: np.ndarray, gesture: Gesture, seeds: Seeds) -> Patch:
+    size = voxel_size(evidence.grid, usual_mm=0.6, finest_mm=0.45)
+    box = gesture.box(0, labels.shape)
+    patch = Patch(box, marked(gesture.voxels, box))
+    for reach in REACHES_MM:
+        box = gesture.box(np.ceil(reach / size).astype(int), labels.shape)
+        if math.prod(side.stop - side.start for side in box) > LARGEST_BOX:
+            break
+        scene, faces = _Scene.of(evidence, labels, gesture, box, size), _cut_faces(box, labels.shape)
+        if gesture.wanted:
+            branch, may_go_on = _missed_branch(scene), False
+        else:
+            vouched = marked(seeds.get(gesture.found, gesture.voxels[:0]), box)
+            branch, may_go_on = _with_its_load(_false_branch(scene, vouched), scene.mask, faces)
+        patch = Patch(box, branch, patch.effort + branch.size)
+        if not (may_go_on or (branch & faces).any()):
+            break
+    return patch
+
+
+def _cut_faces(box: Box, shape: tuple[int, ...]) -> np.ndarray:
+    """The box's outermost voxels, where the scan goes on beyond them."""
+    faces = np.zeros([side.stop - side.start for side in box], bool)
+    for axis, (side, size) in enumerate(zip(box, shape, strict=True)):
+        planes = np.moveaxis(faces, axis, 0)
+        planes[0] |= side.start > 0
+        planes[-1] |= side.stop < size
+    return faces
+
+
+def _missed_branch(scene: _Scene) -> np.ndarray:
+    contrast, free = scene.contrast, ~scene.mask
+    # The rim of what is marked already is no way to go: it would lead along the whole tree.
+    clear = ~widened(scene.mask, 1)
+    crest = widened(contrast, 1)
+    lumen = free & (contrast > WALL * crest)
+    peak = float(np.percentile(widened(contrast * free, 1)[scene.seeds], 75))
+    floor, starts = LEAST_CONTRAST * scene.texture, widened(scene.seeds, 1)
+    believed = scene.believed & free
+    for share in (*FOLLOWED, np.inf):
+        bright = believed | (lumen & (contrast > max(share * max(peak, 1e-6), floor)))
+        branch = joined_to(bright & clear, starts & bright & clear)
+        if not _has_leaked(branch & ~believed, scene.size):
+            break
+    wall = free & (contrast > max(WALL * peak, floor)) & scene.near(scene.seeds)
+    return branch | (bright & widened(branch, 1)) | (wall & lumen)
+
+
+def _has_leaked(branch: np.ndarray, size: np.ndarray) -> bool:
+    cube = np.maximum(1, np.rint(CUBE_MM / size)).astype(int)
+    if np.count_nonzero(branch) <= LARGEST_FILL * cube.prod():
+        return False
+    fill = ndimage.uniform_filter(branch[bounding_box(branch, 0)].astype(np.float32), cube, mode="constant")
+    return bool(fill.max() > LARGEST_FILL)
+
+
+def _false_branch(scene: _Scene, vouched: np.ndarray) -> np.ndarray:
+    """A seed inside a vessel takes its stretch between forks. One on the dim wall only trims that wall."""
+    piece = joined_to(scene.mask, scene.seeds)
+    line = skeletonize(piece)
+    if not line.any():
+        return piece & scene.near(scene.seeds)
+    points, voxels = np.argwhere(line), np.argwhere(piece)
+    distance, owner = KDTree(points * scene.size).query(voxels * scene.size)
+    contrast = scene.contrast[piece]
+    on_wall = (contrast < WALL * scene.contrast[line][owner]) & (distance > 0)
+    seeded = scene.seeds[piece]
+    # Seeds of both classes side by side draw the wall of a true vessel.
+    chosen = owner[seeded & ~on_wall & ~widened(vouched, 2)[piece]]
+    stretch = _stretches(line, points[chosen])[line]
+    false = np.isin(stretch, stretch[chosen]) & (stretch > 0)
+    removed = false[owner]
+    if removed.any() and not false.all():
+        # The vessel that it leaves keeps its full width.
+        outside = KDTree(np.argwhere(widened(piece, 1) & ~piece) * scene.size)
+        kept = points[~false] * scene.size
+        gap, nearest = KDTree(kept).query(voxels[removed] * scene.size)
+        removed[removed] = gap >= outside.query(kept[nearest])[0]
+    branch = np.zeros_like(piece)
+    branch[piece] = seeded & on_wall
+    branch[piece] = removed | (on_wall & scene.near(branch)[piece])
+    return branch
+
+
+def _stretches(line: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    """Number the centre line's stretches between forks. A bump joins its stretch, unless it holds a chosen point."""
+    pieces, count, neighbours = _cut_at_forks(line)
+    bump = np.zeros(count + 1, bool)
+    bump[pieces[neighbours == 1]] = True
+    bump &= np.bincount(pieces[line], minlength=count + 1) < SHORTEST_BRANCH
+    bump[0] = bump[pieces[tuple(chosen.T)]] = False
+    pruned = skeletonize(line & ~bump[pieces])
+    pieces = _cut_at_forks(pruned)[0]
+    if (lost := line & ~pruned).any() and pruned.any():
+        pieces[lost] = pieces[pruned][KDTree(np.argwhere(pruned)).query(np.argwhere(lost))[1]]
+    return pieces
+
+
+def _cut_at_forks(line: np.ndarray) -> tuple[np.ndarray, int, np.ndarray]:
+    points = np.argwhere(line)
+    neighbours = np.zeros(line.shape, np.uint8)
+    neighbours[line] = KDTree(points).query_ball_point(points, 1, p=np.inf, return_length=True) - 1
+    pieces, count = ndimage.label(line & (neighbours <= 2), TOUCHING)
+    return pieces, count, neighbours
+
+
+def _with_its_load(branch: np.ndarray, mask: np.ndarray, faces: np.ndarray) -> tuple[np.ndarray, bool]:
+    """The branch with what only it joined to the tree, and whether a wider box might show more of that."""
+    rest, count = ndimage.label(mask & ~branch, TOUCHING)
+    sizes = np.bincount(rest[mask], minlength=count + 1)
+    sizes[0] = 0
+    hanging = np.zeros(count + 1, bool)
+    hanging[rest[widened(branch, 1)]] = True
+    hanging[[0, (sizes * hanging).argmax()]] = False
+    hanging &= sizes <= LARGEST_LOAD * np.count_nonzero(branch)
+    unsure = hanging[rest[faces]].any()
+    hanging[rest[faces]] = False
+    return branch | hanging[rest], bool(unsure)

@@ -1,1 +1,0 @@
-"""The commands. Each imports what it needs, so that help and `check` start without torch."""

@@ -1,0 +1,1 @@
+"""Metrics over cases, cross-validation and error maps."""

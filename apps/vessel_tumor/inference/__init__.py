@@ -1,0 +1,1 @@
+"""Segmenting a case, its notices, and the draft cache."""

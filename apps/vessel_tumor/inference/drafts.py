@@ -1,0 +1,151 @@
+"""Drafts: made once for the served version, kept waiting, and made ahead of time when no request needs the cores."""
+
+import threading
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from vessel_tumor import __version__
+from vessel_tumor.errors import Refusal
+from vessel_tumor.inference.segment import Segmentation, segment, store_draft
+from vessel_tumor.learning.devices import device_named
+from vessel_tumor.learning.evidence import Evidence
+from vessel_tumor.store.cases.case import View
+from vessel_tumor.store.models.versions import Version
+from vessel_tumor.store.workspace import Workspace
+from vessel_tumor.tasks import Task
+
+# The evidence of some fifteen gliomas or six angiograms.
+EVIDENCE_BYTES = 400_000_000
+
+
+def _key(view: View, version: Version) -> tuple[object, ...]:
+    return view.source.path, view.case.stamp, view.sequence, version.weights, version.card.created
+
+
+class Drafter:
+    """Every draft lies on its sequence's own grid."""
+
+    def __init__(self, workspace: Workspace, evidence_bytes: int = EVIDENCE_BYTES) -> None:
+        self._workspace, self._evidence_bytes = workspace, evidence_bytes
+        self._recent: OrderedDict[object, Segmentation] = OrderedDict()
+        self._changed = threading.Condition()
+        self._requests = 0
+        self._awaited: Counter[object] = Counter()
+        self._in_background: object = None
+
+    @contextmanager
+    def interactive(self) -> Iterator[None]:
+        """Background work pauses while any request is within this."""
+        with self._changed:
+            self._requests += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._requests -= 1
+                self._changed.notify_all()
+
+    def in_demand(self) -> bool:
+        return bool(self._requests)
+
+    def give_way(self, key: object = None) -> None:
+        """Wait for the requests to end, unless one of them is waiting for this very draft."""
+        with self._changed:
+            self._changed.wait_for(lambda: not self._requests or self._awaited[key])
+
+    def draft(
+        self, task: Task, view: View, version: Version, device: str, *, stored: bool = True, evidence: bool = False
+    ) -> Segmentation:
+        """Only a `stored` case's draft is kept on disk. With `evidence`, the result is sure to have that."""
+        view.case.require_fit(task)
+        device_named(device)
+        key = _key(view, version)
+        if not (result := self._known(view, version, stored=stored, evidence=evidence)):
+            with self._changed:
+                self._awaited[key] += 1
+                self._changed.notify_all()
+                self._changed.wait_for(lambda: self._in_background != key)
+                self._awaited -= Counter([key])
+            result = self._known(view, version, stored=stored, evidence=evidence) or self._keep(
+                view, version, segment(task, view, version, device, self._workspace.alignments), stored=stored
+            )
+        return result
+
+    def ahead(self, view: View, version: Version, *, evidence: bool = False) -> Segmentation:
+        """The same in the background, one case at a time. It stops for each request within a batch of slices."""
+        key = _key(view, version)
+        with self._changed:
+            self._changed.wait_for(lambda: not self._requests and self._in_background is None)
+            self._in_background = key
+        try:
+            if known := self._known(view, version, stored=True, evidence=evidence):
+                return known
+            pause = partial(self.give_way, key)
+            result = segment(view.case.task, view, version, "auto", self._workspace.alignments, pause)
+            return self._keep(view, version, result, stored=True, remember=evidence)
+        finally:
+            with self._changed:
+                self._in_background = None
+                self._changed.notify_all()
+
+    def _known(self, view: View, version: Version, *, stored: bool, evidence: bool) -> Segmentation | None:
+        with self._changed:
+            if (key := _key(view, version)) in self._recent and (stored or evidence):
+                self._recent.move_to_end(key)
+                return self._recent[key]
+        waiting = self._workspace.shelf.get(view.case, "waiting", view.sequence) if stored and not evidence else None
+        if waiting and waiting.facts["made_by"] == _maker(version):
+            return Segmentation.unshelved(view.case.task, waiting)
+        return None
+
+    def _keep(
+        self, view: View, version: Version, result: Segmentation, *, stored: bool, remember: bool = True
+    ) -> Segmentation:
+        case, workspace = view.case, self._workspace
+        if stored and version.id == workspace.versions.served_id(case.task):
+            workspace.shelf.put(case, ("waiting",), view.sequence, result.shelved(made_by=_maker(version)))
+            if view.sequence == case.reference:
+                workspace.assessments.update(case, version=version.id, uncertainty=result.uncertainty)
+        with self._changed:
+            if self._evidence_bytes and (remember or self._bytes() + _size(result) <= self._evidence_bytes):
+                self._recent[_key(view, version)] = result
+                # A case that was only scored must not push out one that someone is clicking on.
+                self._recent.move_to_end(_key(view, version), last=remember)
+            while len(self._recent) > 1 and self._bytes() > self._evidence_bytes:
+                self._recent.popitem(last=False)
+        return result
+
+    def _bytes(self) -> int:
+        return sum(map(_size, self._recent.values()))
+
+
+def _size(result: Segmentation) -> int:
+    return result.label.volume.voxels.nbytes + evidence_of(result).nbytes
+
+
+def _maker(version: Version) -> list[str]:
+    return [version.id, version.card.created, __version__]
+
+
+def evidence_of(result: Segmentation) -> Evidence:
+    assert result.evidence
+    return result.evidence
+
+
+def draft_cases(
+    workspace: Workspace, task: Task, case_ids: Iterable[str], version: Version, device: str, tag: str
+) -> Iterator[tuple[str, str | None]]:
+    """Store each case's draft as a label. Gives each case, with the reason if it was refused."""
+    drafter = Drafter(workspace, evidence_bytes=0)
+    for case_id in case_ids:
+        try:
+            view = workspace.studies.view(case_id)
+            result = drafter.draft(task, view, version, device)
+            workspace.labels.note_draft(view.case, result.label)
+            store_draft(workspace, view.case, result, tag)
+        except Refusal as refusal:
+            yield case_id, str(refusal)
+        else:
+            yield case_id, None

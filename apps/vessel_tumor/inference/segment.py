@@ -1,0 +1,241 @@
+"""Segmenting a case."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+
+from vessel_tumor.errors import Busy, SystemFault
+from vessel_tumor.imaging.formats import write_volume
+from vessel_tumor.imaging.formats.header import Notes
+from vessel_tumor.imaging.geometry import Grid, Volume, resampled
+from vessel_tumor.imaging.labels import Label, by_position
+from vessel_tumor.imaging.names import UNKNOWN, titles
+from vessel_tumor.imaging.scan import Scan
+from vessel_tumor.inference import notices
+from vessel_tumor.inference.notices import Notice
+from vessel_tumor.learning.appearance import traits_of
+from vessel_tumor.learning.devices import device_named, is_out_of_memory
+from vessel_tumor.learning.evidence import Evidence
+from vessel_tumor.learning.model import Learned, Model, Prediction
+from vessel_tumor.preprocessing.alignment import Aligned, align
+from vessel_tumor.recipes import Recipe
+from vessel_tumor.store.cases.case import Case, View
+from vessel_tumor.store.cases.dicom_cases import described
+from vessel_tumor.store.cases.listing import stamp_of
+from vessel_tumor.store.labels.mask_cache import Shelved
+from vessel_tumor.store.labels.tags import DRAFT
+from vessel_tumor.store.models.versions import Version
+from vessel_tumor.store.workspace import Workspace
+from vessel_tumor.tasks import Task, task_named
+
+logger = logging.getLogger(__name__)
+MOST_WAITING = 24
+_waiting = threading.BoundedSemaphore(MOST_WAITING)
+_running = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Segmentation:
+    # Its notes name the classes that were assessed.
+    label: Label
+    model_version: str
+    uncertainty: float
+    # By sequence: what identifies its DICOM series, or None for a file.
+    inputs: Mapping[str, dict[str, Any] | None]
+    notes: list[str]
+    notices: list[Notice]
+    # None once it has been on the shelf.
+    evidence: Evidence | None = None
+
+    def on(self, grid: Grid) -> "Segmentation":
+        """For a client that holds the same voxels in another order."""
+        return replace(self, label=replace(self.label, volume=resampled(self.label.volume, grid, labels=True)))
+
+    def shelved(self, **facts: Any) -> Shelved:
+        own = [self.label.notes, self.model_version, self.uncertainty, self.inputs, self.notes, self.notices]
+        return Shelved(self.label.volume, self.label.sequence, facts | {"segmentation": own})
+
+    @classmethod
+    def unshelved(cls, task: Task, mask: Shelved) -> "Segmentation":
+        notes, *rest = mask.facts["segmentation"]
+        return cls(Label(task, mask.volume, mask.sequence, notes), *rest)
+
+    def summary(self) -> dict[str, Any]:
+        task, volume, names = self.label.task, self.label.volume, self.label.notes["labels"]
+        voxels = volume.voxels.ravel("K")
+        counts = np.bincount(voxels[voxels > 0], minlength=len(task.names) + 1)
+        # A file that states no voxel size has no volume in ml.
+        volumes = {
+            name: float(f"{counts[task.values_of(name)].sum() * volume.grid.voxel_ml:.6g}")
+            if volume.grid.measured
+            else None
+            for name in (names if names == task.outline else (*task.labels, *task.regions))
+        }
+        return {
+            "label_names": by_position(task, names),
+            "model_version": self.model_version,
+            "volumes_ml": volumes,
+            "uncertainty": round(self.uncertainty, 4),
+            "sequences": list(self.inputs),
+            "series": {sequence: series for sequence, series in self.inputs.items() if series},
+            "notes": self.notes,
+            "notices": self.notices,
+        }
+
+    def write(self, path: Path, dtype: str = "uint8", *, compress: bool = True) -> None:
+        volume = Volume(self.label.volume.voxels.astype(dtype, copy=False), self.label.volume.grid)
+        write_volume(path, volume, self.label.notes, compress=compress)
+
+
+@lru_cache(maxsize=4)
+def _loaded(
+    task: str, recipe: Recipe, learned: Learned, weights: Path, int8: Path | None, device: torch.device, _stamp: object
+) -> Model:
+    try:
+        model = Model(task_named(task), recipe, device, weights)
+    except (OSError, SafetensorError, RuntimeError) as error:
+        if is_out_of_memory(error) or (isinstance(error, RuntimeError) and device.type == "cuda"):
+            raise
+        raise SystemFault(f"The weights of version {weights.parent.name} are missing or damaged.") from error
+    model.learned = learned
+    if int8:
+        try:
+            return model.finish(int8.read_bytes())
+        # ONNX Runtime's errors share no base class.
+        except Exception:
+            logger.warning("The 8-bit copy of version %s is unusable, so it runs more slowly.", weights.parent.name)
+    return model.finish()
+
+
+def model_of(version: Version, device: torch.device) -> Model:
+    # A workspace that was replaced or restored may hold other weights under the same name.
+    card, stamp = version.card, stamp_of(version.weights)
+    learned = Learned(card.sequences, card.outline_only)
+    return _loaded(card.task, card.recipe, learned, version.weights, version.int8, device, stamp)
+
+
+def require_known_input(task: Task, version: Version, scan: Scan) -> None:
+    version.card.require_voxel_size(scan.grid)
+    version.card.require_coverage(scan.large_gaps)
+    version.card.require_sequences(task, [name for name in task.sequences if name not in scan.missing])
+
+
+@contextmanager
+def turn() -> Iterator[None]:
+    """One scan at a time: each uses every core, and a gigabyte of memory."""
+    if not _waiting.acquire(blocking=False):
+        raise Busy(f"{MOST_WAITING} segmentations are already waiting. Try again in a minute.")
+    try:
+        with _running:
+            yield
+    finally:
+        _waiting.release()
+
+
+def segment(
+    task: Task,
+    view: View,
+    version: Version,
+    device: str = "auto",
+    alignments: Path | None = None,
+    pause: Callable[[], None] | None = None,
+) -> Segmentation:
+    """The mask on the grid of the view's sequence. Registration and brain extraction are cached in `alignments`.
+
+    Background work gives a `pause`, which it calls often, in place of taking a turn.
+    """
+    case, card = view.case, version.card
+    case.require_fit(task)
+    card.require_sequences(task, case.inputs)
+    for name, own in case.grids.items():
+        # An unnamed volume may be no scan for this model at all, which is the better thing to be told.
+        if name != UNKNOWN:
+            card.require_voxel_size(own)
+    target = device_named(device)
+    with nullcontext() if pause else turn():
+        volumes = case.read()
+        if pause:
+            pause()
+        aligned = align(task, volumes, alignments)
+        scan = aligned.scan(view.sequence)
+        require_known_input(task, version, scan)
+        prediction = _predicted(version, target, scan, pause)
+        aligned.require_room(prediction.labels, view.sequence)
+        if task.parts_need and aligned.hides(task.parts_need, prediction.labels, view.sequence):
+            scan = scan.without(task.sequences.index(task.parts_need), task.parts_need)
+            prediction = _predicted(version, target, scan, pause)
+        volume = resampled(prediction.labels, view.source.header.grid, labels=True)
+        origin = (view.sequence, volumes[view.sequence].digest())
+        warnings = [
+            *notices.misnamed(aligned.volumes),
+            *notices.unlike(card, traits_of(task, scan)),
+            *notices.cut_off(task, scan, prediction.labels.voxels),
+            *notices.thick_slices({name: volume.grid for name, volume in aligned.volumes.items()}),
+            *notices.unsure(prediction.errors, empty=not volume.voxels.any()),
+            *notices.possible_lesions(prediction.left_out, volume.grid),
+        ]
+    names = task.outline if prediction.outline_only else dict(task.labels)
+    label = Label(task, volume, view.sequence, Notes(labels=names, scan=origin, model_version=version.id))
+    inputs = {
+        name: described(source.series) if source.series else None
+        for name, source in zip(case.inputs, case.sequences.values(), strict=True)
+        if name in card.sequences and name not in scan.missing
+    }
+    caveats = _caveats(task, aligned, scan.missing, version, outline_only=prediction.outline_only)
+    notes = [*caveats, *case.notes, *aligned.notes, *_header_notes(case)]
+    return Segmentation(label, version.id, prediction.uncertainty, inputs, notes, warnings, prediction.evidence)
+
+
+def _predicted(version: Version, device: torch.device, scan: Scan, pause: Callable[[], None] | None) -> Prediction:
+    """A trainer may have filled the GPU. The annotator then gets the mask from the CPU."""
+    if device.type == "cuda":
+        try:
+            return model_of(version, device).segment(scan, pause=pause)
+        except RuntimeError as error:
+            fault = "is full" if is_out_of_memory(error) else "failed"
+            logger.warning("The GPU %s, so this scan is segmented on the CPU.", fault)
+        finally:
+            # What torch holds in reserve is of no use to a trainer in another process.
+            torch.cuda.empty_cache()
+    return model_of(version, torch.device("cpu")).segment(scan, pause=pause)
+
+
+def _caveats(
+    task: Task, aligned: Aligned, missing: tuple[str, ...], version: Version, *, outline_only: bool
+) -> Iterator[str]:
+    if outline_only:
+        cause = f"Version {version.id} has learned only outlines"
+        if task.parts_need and task.parts_need in missing:
+            title = titles([task.parts_need])
+            cause = (
+                f"The {title} misses part of the lesion"
+                if task.parts_need in aligned.volumes
+                else f"There is no {title}"
+            )
+        yield f"{cause}, so enhancement was not assessed: the mask is {next(iter(task.outline))} only."
+    if missing:
+        yield f"Segmented without {titles(missing)}."
+    if unseen := [name for name in task.sequences if name not in (*missing, *version.card.sequences)]:
+        yield f"Version {version.id} was not trained on {titles(unseen)}, and left it out."
+
+
+def _header_notes(case: Case) -> Iterator[str]:
+    for source in case.sequences.values():
+        grid = source.header.grid
+        if grid.nifti_header and not np.allclose(grid.affines[-1], grid.affine, rtol=0.01, atol=0):
+            yield f"The header of {source} contradicts itself. Its voxel size is taken from pixdim, as in 3D Slicer."
+
+
+def store_draft(workspace: Workspace, case: Case, result: Segmentation, tag: str = DRAFT) -> None:
+    # Slicer takes a draft's segment names from params.label_names.
+    info = {"model": result.label.task.name, "params": result.summary()}
+    workspace.labels.save(case, tag, result.label, info, result.model_version)

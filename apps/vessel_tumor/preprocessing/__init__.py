@@ -1,0 +1,1 @@
+"""Making a raw study look like prepared data: registration and brain extraction."""

@@ -1,0 +1,383 @@
+"""Making a raw study look like prepared data: standard intensities, one position, and nothing but the brain.
+
+SimpleITK and the brain extractor are imported on use, because prepared data needs neither and a training host may
+lack them.
+"""
+
+import hashlib
+import logging
+import os
+import zipfile
+import zlib
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from functools import cached_property, reduce
+from itertools import compress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from nibabel.affines import apply_affine, from_matvec
+from scipy import ndimage
+
+from vessel_tumor.errors import Refusal
+from vessel_tumor.imaging.geometry import Grid, Volume, resampled
+from vessel_tumor.imaging.intensities import standardised
+from vessel_tumor.imaging.masks import reaches_edge
+from vessel_tumor.imaging.names import UNKNOWN, titles
+from vessel_tumor.imaging.scan import Scan, thinned
+from vessel_tumor.preprocessing.angiograms import looks_like_angiogram
+from vessel_tumor.preprocessing.noisy_air import with_quiet_air
+from vessel_tumor.preprocessing.skull import Survey
+from vessel_tumor.store.files import remove_idle, replacing
+from vessel_tumor.tasks import Task
+
+if TYPE_CHECKING:
+    from vessel_tumor.preprocessing.registration import Sketch
+
+logger = logging.getLogger(__name__)
+# Raise it with any change to what registration or brain extraction gives.
+METHOD_VERSION = 8
+CACHE_SECONDS = 30 * 24 * 3600
+SMALLEST_HEAD_MM = 70
+# From corner to corner. Registration takes memory by the field of view, however few voxels it has.
+WIDEST_VIEW_MM = 900
+# In mm and degrees. Less is within the registration's own error, and not worth the blur of interpolating.
+STILL = 0.3
+# Shares of the brain that a sequence misses: worth a note, worth a notice, and too much to find a lesion by.
+NOTED_GAP, LARGE_GAP, LARGEST_GAP = 0.01, 0.2, 0.8
+# The share of a mask that must lie in a large gap for that sequence to be of no use to it.
+HIDDEN_SHARE = 0.1
+WHICH_SEQUENCE = (
+    "The scan's name does not say which sequence it is, and its voxels do not look like an angiogram's. Which "
+    "sequence is it? End its name with _flair, _t2, _t1c, _t1 or _tof, as in scan7_flair.nii.gz, or state it with "
+    "`sequences`."
+)
+Arrays = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True, eq=False)
+class Aligned:
+    """Sequences, with intensities in standard form, that need no more than one grid."""
+
+    task: Task
+    volumes: Mapping[str, Volume]
+    notes: list[str] = field(default_factory=list)
+    # Why one of the study's sequences is not among `volumes`.
+    odd_one: str = ""
+    # The sequences that miss much of the brain, with the share.
+    large_gaps: Mapping[str, float] = field(default_factory=dict)
+
+    def hides(self, name: str, mask: Volume, reference: str) -> bool:
+        """Whether much of a mask on the reference's voxels lies in a large gap of this sequence."""
+        return False
+
+    def require_room(self, mask: Volume, reference: str) -> None:
+        """Refuse a mask on a short sequence's grid, if its lesion may go on where a longer one shows it."""
+        fuller = [name for name in self.task.needs_one_of if name in self.volumes and name not in self.large_gaps]
+        if reference in self.large_gaps and fuller and (reaches_edge(mask.voxels) or not mask.voxels.any()):
+            raise Refusal(
+                f"The mask would lie on the {titles([reference])}, which misses {self.large_gaps[reference]:.0%} of "
+                f"the brain and may cut the lesion off. Give all of its slices, leave it out, or ask for the mask on "
+                f"the sequence {fuller[0]}."
+            )
+
+    def scan(self, reference: str) -> Scan:
+        """On that sequence's canonical grid, with the channels in the task's order."""
+        self._require(reference)
+        grid, channels = self.volumes[reference].grid.canonical(), self._channels(reference)
+        if len(self.task.sequences) == 1:
+            return Scan(tuple(channels.values()), grid)
+        blank = np.broadcast_to(np.uint8(0), grid.shape)
+        missing = tuple(name for name in self.task.sequences if name not in channels)
+        return Scan(tuple(channels.get(name, blank) for name in self.task.sequences), grid, missing, self.large_gaps)
+
+    def carried(self, label: Volume, source: str, target: str) -> Volume:
+        """A label that lies on one sequence's voxels, on another's canonical grid."""
+        self._require(source, target)
+        grid = self.volumes[target].grid.canonical()
+        return resampled(self._placed(label, source, target), grid, labels=True)
+
+    def shown(self, name: str, reference: str) -> Volume:
+        """A sequence for a person to look at, skull and all, on another's canonical grid."""
+        grid = self.volumes[reference].grid.canonical()
+        return resampled(self._placed(self.volumes[name], name, reference), grid, labels=False)
+
+    def _require(self, *names: str) -> None:
+        if not self.volumes.keys() >= {*names}:
+            raise Refusal(self.odd_one)
+
+    def _channels(self, reference: str) -> Arrays:
+        ordered = {reference: self.volumes[reference], **self.volumes}
+        return dict(zip(ordered, Scan.of(ordered).channels, strict=True))
+
+    def _placed(self, volume: Volume, source: str, target: str) -> Volume:
+        return volume
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Registered(Aligned):
+    surveys: Mapping[str, Survey]
+    # From the anchor's world to each sequence's.
+    motions: Arrays
+    # In the anchor's world and on one grid: the brain, and the part of it that each sequence does not show.
+    brain: Volume
+    gaps: Arrays
+
+    def hides(self, name: str, mask: Volume, reference: str) -> bool:
+        from vessel_tumor.preprocessing.registration import averaged, moved
+
+        if name not in self.large_gaps:
+            return False
+        marked = averaged(
+            moved(Volume(mask.voxels > 0, mask.grid), np.linalg.inv(self.motions[reference])), self.brain.grid
+        )
+        return bool(marked[self.gaps[name]].sum() > HIDDEN_SHARE * marked.sum())
+
+    def _placed(self, volume: Volume, source: str, target: str) -> Volume:
+        from vessel_tumor.preprocessing.registration import moved
+
+        return volume if source == target else moved(volume, self.motions[target] @ np.linalg.inv(self.motions[source]))
+
+    def _channels(self, reference: str) -> Arrays:
+        from vessel_tumor.preprocessing.registration import averaged, corners, moved
+
+        grid, brain = self.volumes[reference].grid.canonical(), moved(self.brain, self.motions[reference])
+        reach = apply_affine(np.linalg.inv(grid.affine), corners(brain.grid))
+        low, high = reach.min(axis=0).astype(int).clip(0), np.minimum(reach.max(axis=0).astype(int) + 2, grid.shape)
+        part = Grid(tuple((high - low).tolist()), grid.affine @ from_matvec(np.eye(3), low))
+
+        def on_part(name: str) -> np.ndarray:
+            return averaged(self._placed(self.surveys[name].lifted(), name, reference), part, np.nan)
+
+        with ThreadPoolExecutor() as workers:
+            parts = dict(zip(self.volumes, workers.map(on_part, self.volumes), strict=True))
+        inside = averaged(brain, part) >= 0.5
+        tissue = inside & reduce(np.logical_or, (voxels > 0 for voxels in parts.values()))
+        channels = {}
+        for name, voxels in parts.items():
+            unseen = np.isnan(voxels)
+            np.copyto(voxels, 0, where=unseen | ~inside)
+            if self.gaps[name].any():
+                unseen |= (voxels == 0) & (averaged(Volume(self.gaps[name], brain.grid), part) > 0)
+            if (gap := tissue & unseen).any():
+                # The median is what `prepare` turns into zero, as it does a missing sequence.
+                voxels[gap] = np.median(thinned(voxels)[thinned(tissue & ~unseen)])
+            channels[name] = np.zeros(grid.shape, np.float32, order="F")
+            channels[name][tuple(map(slice, low, high))] = voxels
+        return channels
+
+
+def align(task: Task, volumes: Mapping[str, Volume], cache: Path | None) -> Aligned:
+    """Standardise and register the sequences, and remove the skull.
+
+    Every scan passes here on its way to a model. `cache` is a folder that may be deleted at will.
+    """
+    volumes = {name: standardised(volume) for name, volume in volumes.items()}
+    if UNKNOWN in volumes and not looks_like_angiogram(volumes[UNKNOWN]):
+        raise Refusal(WHICH_SEQUENCE)
+    if task.largest_brain_ml is None or not all(_could_be_a_head(volume.grid) for volume in volumes.values()):
+        return Aligned(task, volumes)
+    for name, volume in volumes.items():
+        if (span := np.linalg.norm(volume.grid.shape * volume.grid.spacing)) > WIDEST_VIEW_MM:
+            raise Refusal(
+                f"The {titles([name])} spans {span:,.0f} mm from corner to corner, and the limit for a head is "
+                f"{WIDEST_VIEW_MM} mm. Check the file's voxel size: it has {volume.grid}."
+            )
+    volumes = with_quiet_air(volumes)
+    surveys = {name: Survey(volume) for name, volume in volumes.items()}
+    heads = [name for name, survey in surveys.items() if survey.has_skull(task.largest_brain_ml)]
+    first, *others = surveys.values()
+    if not heads and all(map(first.lies_on, others)):
+        return Aligned(task, volumes)
+    return _RawStudy(task, task.largest_brain_ml, surveys, heads, cache).aligned()
+
+
+def _could_be_a_head(grid: Grid) -> bool:
+    return grid.measured and bool(np.median(grid.shape * grid.spacing) >= SMALLEST_HEAD_MM)
+
+
+@dataclass(frozen=True, eq=False)
+class _RawStudy:
+    task: Task
+    largest_brain_ml: float
+    surveys: Mapping[str, Survey]
+    # The sequences that show the skull.
+    heads: list[str]
+    cache: Path | None
+
+    def aligned(self) -> Aligned:
+        fits = self._cached("motions", self._fits)
+        if not fits["found"].all():
+            return self._without_the_odd_one(fits["found"])
+        motions = dict(zip(self.surveys, fits["motions"], strict=True))
+        masks = self._cached("brain", lambda: self._masks(motions))
+        brain = Volume(masks["brain"], Grid(masks["brain"].shape, masks["affine"]))
+        notes = [self._motion_note(name, motions[name]) for name in self.surveys if name != self._anchor]
+        notes += [
+            f"The {titles([name])} matches the rest only weakly: check that it is this patient's, and not blurred."
+            for name, weak in zip(self.surveys, fits["weak"], strict=True)
+            if weak
+        ]
+        if self.heads:
+            notes.append(f"The brain was extracted ({np.count_nonzero(brain.voxels) * brain.grid.voxel_ml:.0f} ml).")
+        missed = dict(zip(self.surveys, masks["missed"].tolist(), strict=True))
+        misses = {name: f"The {titles([name])} misses {share:.0%} of the brain" for name, share in missed.items()}
+        needed = [name for name in missed if name in self.task.needs_one_of]
+        if needed and all(missed[name] > LARGEST_GAP for name in needed):
+            raise Refusal(f"{misses[needed[0]]}, which leaves too little to find a lesion in. Give all of its slices.")
+        notes += [
+            f"{misses[name]}, where only the other sequences were used."
+            for name, share in missed.items()
+            if NOTED_GAP < share <= LARGE_GAP
+        ]
+        return _Registered(
+            self.task,
+            {name: survey.volume for name, survey in self.surveys.items()},
+            notes,
+            large_gaps={name: share for name, share in missed.items() if share > LARGE_GAP},
+            surveys=self.surveys,
+            motions=motions,
+            brain=brain,
+            gaps=dict(zip(self.surveys, masks["gaps"], strict=True)),
+        )
+
+    @cached_property
+    def _anchor(self) -> str:
+        """The sequence that the others are registered to: the sharpest of those that show most."""
+        names = self.heads or list(self.surveys)
+        most = max(self.surveys[name].tissue_ml for name in names)
+        whole = [name for name in names if self.surveys[name].tissue_ml >= 0.7 * most]
+        return min(whole, key=lambda name: round(self.surveys[name].volume.grid.spacing.max()))
+
+    @cached_property
+    def _sketches(self) -> dict[str, "Sketch"]:
+        from vessel_tumor.preprocessing.registration import Sketch
+
+        with ThreadPoolExecutor() as workers:
+            sketches = workers.map(lambda name: Sketch.of(self.surveys[name], name in self.heads), self.surveys)
+            return dict(zip(self.surveys, sketches, strict=True))
+
+    def _fits(self) -> Arrays:
+        from vessel_tumor.preprocessing.registration import WEAK_MATCH, Fit, extent_of, register
+
+        sketches, anchor = self._sketches, self._anchor
+        fits, go_betweens = {anchor: Fit(np.eye(4), 1.0)}, [anchor]
+        stripped: dict[str, Sketch] = {}
+
+        def like(name: str, other: str) -> "Sketch":
+            """A head's outline would mislead the search for a stripped brain."""
+            if name not in self.heads or other in self.heads:
+                return sketches[name]
+            from vessel_tumor.preprocessing.brain_extraction import brain_of
+
+            if name not in stripped:
+                head = np.where(sketches[name].shown, sketches[name].volume.voxels, np.nan)
+                stripped[name] = sketches[name].stripped(brain_of({name: head}, self.largest_brain_ml))
+            return stripped[name]
+
+        # Two contrasts may share too little to be sure of, and yet each match a third.
+        for via in go_betweens:
+            left = [name for name in sketches if name not in fits]
+            pairs = [(like(via, name), like(name, via)) for name in left]
+            with ThreadPoolExecutor() as workers:
+                found = workers.map(lambda pair: register(*pair), pairs)
+            for name, fit in zip(left, found, strict=True):
+                if fit:
+                    fits[name] = Fit(fit.motion @ fits[via].motion, fit.match)
+                    go_betweens.append(name)
+        each, centre = [fits.get(name, fits[anchor]) for name in sketches], self.surveys[anchor].centre
+        return {
+            "found": np.array([name in fits for name in sketches]),
+            "motions": np.array(
+                [fit.motion if max(extent_of(fit.motion, centre)) >= STILL else np.eye(4) for fit in each]
+            ),
+            "weak": np.array([fit.match < WEAK_MATCH for fit in each]),
+        }
+
+    def _without_the_odd_one(self, found: np.ndarray) -> Aligned:
+        """One ruined or misfiled sequence need not cost the study, if the others vouch for each other."""
+        failed, matched = list(compress(self.surveys, ~found)), list(compress(self.surveys, found))
+        # The anchor may itself be the odd one.
+        odd, others = sorted((failed, matched), key=len)
+        reason = (
+            f"The sequences do not line up: {titles(odd)} could not be registered to {titles(others)}. "
+            "Check that they show the same patient's head, with left and right alike, or leave out the odd one."
+        )
+        if len(odd) > 1 or len(others) < 2 or not self.task.can_use(others):
+            raise Refusal(reason)
+        heads = [name for name in self.heads if name in others]
+        rest = replace(self, surveys={name: self.surveys[name] for name in others}, heads=heads).aligned()
+        if rest.odd_one:
+            raise Refusal(reason)
+        note = f"The {titles(odd)} does not match the others, and was left out. Is it blurred, or another patient's?"
+        return replace(rest, notes=[note, *rest.notes], odd_one=reason)
+
+    def _motion_note(self, name: str, motion: np.ndarray) -> str:
+        from vessel_tumor.preprocessing.registration import extent_of
+
+        millimetres, degrees = extent_of(motion, self.surveys[self._anchor].centre)
+        registered = f"The {titles([name])} was registered to the {titles([self._anchor])}"
+        return f"{registered}: it had moved by {millimetres:.1f} mm and {degrees:.1f}°."
+
+    def _masks(self, motions: Arrays) -> Arrays:
+        from vessel_tumor.preprocessing.registration import averaged, corners, moved, upright_grid
+
+        sketches = self._sketches
+
+        def placed(name: str, voxels: np.ndarray) -> Volume:
+            return moved(sketches[name].placed(voxels), np.linalg.inv(motions[name]))
+
+        frame = upright_grid(np.vstack([corners(placed(name, one.shown).grid) for name, one in sketches.items()]))
+
+        def framed(name: str, voxels: np.ndarray) -> np.ndarray:
+            return averaged(placed(name, voxels), frame)
+
+        shown = {name: framed(name, one.shown) >= 0.5 for name, one in sketches.items()}
+        pieces = [framed(name, one.body) >= 0.5 for name, one in sketches.items() if not one.has_skull]
+        if self.heads:
+            from vessel_tumor.preprocessing.brain_extraction import brain_of
+
+            heads = {name: framed(name, sketches[name].volume.voxels) for name in self.heads}
+            heads = {name: np.where(shown[name], head, np.nan) for name, head in heads.items()}
+            pieces.append(brain_of(heads, self.largest_brain_ml))
+        brain = reduce(np.logical_or, pieces)
+        # Masks differ at the surface, which is no lack of coverage.
+        deep = ndimage.binary_erosion(brain, iterations=2)
+        missed = [np.count_nonzero(deep & ~one) / max(1, np.count_nonzero(deep)) for one in shown.values()]
+        if not self.heads:
+            # Whoever stripped the scans chose their outline.
+            brain = ndimage.binary_dilation(brain)
+        (box,) = ndimage.find_objects(ndimage.binary_dilation(brain).view(np.uint8))
+        return {
+            "brain": brain[box],
+            "affine": frame.affine @ from_matvec(np.eye(3), [side.start for side in box]),
+            "gaps": np.stack([(brain & ~one)[box] for one in shown.values()]),
+            "missed": np.array(missed),
+        }
+
+    @cached_property
+    def _key(self) -> str:
+        key = hashlib.sha256(f"{METHOD_VERSION} {self.heads}".encode())
+        for name, survey in self.surveys.items():
+            key.update(f"{name} {survey.volume.digest()}".encode() + survey.volume.grid.canonical().affine.tobytes())
+        return key.hexdigest()[:32]
+
+    def _cached(self, name: str, compute: Callable[[], Arrays]) -> Arrays:
+        if self.cache is None:
+            return compute()
+        path = self.cache / "aligned" / self._key / f"{name}.npz"
+        try:
+            with np.load(path) as stored:
+                arrays = dict(stored)
+            os.utime(path.parent)
+        except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error):
+            arrays = compute()
+            try:
+                remove_idle(path.parent.parent, CACHE_SECONDS)
+                with replacing(path) as hidden:
+                    np.savez_compressed(hidden, **arrays)
+            except OSError as error:
+                logger.warning("An alignment could not be cached: %s", error.strerror)
+        return arrays

@@ -1,0 +1,1 @@
+"""Measures, output files, the PDF and the team's dashboard."""

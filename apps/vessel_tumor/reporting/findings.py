@@ -1,0 +1,115 @@
+"""What a clinician is told of one mask: its measures, and the scan to see it on."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vessel_tumor.errors import Conflict
+from vessel_tumor.imaging.geometry import Volume
+from vessel_tumor.imaging.masks import cropped
+from vessel_tumor.imaging.morphometry.centrelines import centreline_mm
+from vessel_tumor.imaging.morphometry.lesions import largest_lesions
+from vessel_tumor.imaging.names import title_of
+from vessel_tumor.imaging.pictures import COLOURS, grey_levels
+from vessel_tumor.inference.segment import Segmentation
+from vessel_tumor.preprocessing.alignment import Aligned, align
+from vessel_tumor.store.cases.case import View
+from vessel_tumor.store.models.versions import Version
+from vessel_tumor.tasks import Task
+
+RESEARCH_ONLY = "Research software, not a medical device. Do not use it for diagnosis or treatment."
+MOST_LESIONS = 3
+# A row's name and value.
+Row = tuple[str, str]
+
+
+@dataclass(frozen=True, eq=False)
+class Findings:
+    view: View
+    result: Segmentation
+    aligned: Aligned
+
+    @classmethod
+    def of(cls, view: View, version: Version, result: Segmentation, alignments: Path | None) -> "Findings":
+        task, volumes = result.label.task, view.case.read()
+        if volumes[view.sequence].digest() != result.label.notes["scan"][1]:
+            raise Conflict(f"The files of {view.case.id} changed while it was segmented. Try again.")
+        return cls(view, result, align(task, volumes, alignments))
+
+    @property
+    def task(self) -> Task:
+        return self.result.label.task
+
+    @cached_property
+    def mask(self) -> Volume:
+        """With canonical axes."""
+        return self.result.label.volume.canonical()
+
+    @cached_property
+    def _marked(self) -> Volume:
+        own = self.result.label.volume
+        return cropped(own).canonical() if own.voxels.any() else self.mask
+
+    def region(self, name: str) -> Volume:
+        """Within the box round all that is marked."""
+        return Volume(np.isin(np.arange(256), self.task.values_of(name))[self._marked.voxels], self._marked.grid)
+
+    def levels(self, sequence: str) -> np.ndarray:
+        """One of `aligned`'s sequences in grey, on the mask's voxels."""
+        return grey_levels(self.aligned.shown(sequence, self.view.sequence).voxels)
+
+    @cached_property
+    def summary(self) -> dict[str, Any]:
+        """A class that was not assessed is left out. Without a voxel size, each measure is None."""
+        summary, measured = self.result.summary(), self.mask.grid.measured
+        regions = [name for name in self.task.regions if name in summary["volumes_ml"]]
+        if self.task.tubular:
+            summary["length_mm"] = _rounded(centreline_mm(self.region(regions[0]))) if measured else None
+        else:
+            summary["lesions"] = {name: self._lesions(name) if measured else None for name in regions}
+        return summary
+
+    def _lesions(self, region: str) -> dict[str, Any]:
+        count, largest = largest_lesions(self.region(region), MOST_LESIONS)
+        sizes = [{name: _rounded(value) for name, value in asdict(lesion).items()} for lesion in largest]
+        return {"count": count, "largest": sizes}
+
+    def legend(self) -> dict[str, str]:
+        """Each class that the mask may hold, with its colour."""
+        names = self.result.label.notes["labels"]
+        return {title_of(name): f"#{COLOURS[value].tobytes().hex()}" for name, value in names.items()}
+
+    def tables(self) -> dict[str, list[Row]]:
+        """The measures in words, alike on the page and in the report."""
+        if not self.mask.grid.measured:
+            return {"Measures": [("None", "the file states no voxel size")]}
+        volumes = self.summary["volumes_ml"]
+        rows = [
+            (title_of(name), f"{_figure(volumes[name])} ml" if name in volumes else "not assessed")
+            for name in dict.fromkeys((*self.task.regions, *self.task.labels))
+        ]
+        if self.task.tubular:
+            return {"Volume": rows, "Length": [("Centre lines", f"{_figure(self.summary['length_mm'])} mm")]}
+        return {"Volumes": rows, "Largest diameters": list(self._diameters())}
+
+    def _diameters(self) -> Iterator[Row]:
+        for depth, (name, lesions) in enumerate(self.summary["lesions"].items()):
+            if not lesions["count"]:
+                yield title_of(name), "none marked"
+            # An inner region is often in many fragments.
+            for number, one in enumerate(lesions["largest"][: 1 if depth else None], 1):
+                which = f", {'largest' if depth else number} of {lesions['count']}" if lesions["count"] > 1 else ""
+                longest, axial, across = (_figure(one[f"{kind}_mm"]) for kind in ("longest", "axial", "perpendicular"))
+                yield title_of(name) + which, f"{longest} mm in 3D, axial {axial} by {across} mm"
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.4g}")
+
+
+def _figure(value: float) -> str:
+    return f"{value:.0f}" if value >= 100 else f"{value:.1f}" if value >= 1 else f"{value:.2g}"

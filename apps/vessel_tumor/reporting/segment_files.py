@@ -1,0 +1,156 @@
+"""Segmenting files on disk into files on disk."""
+
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from vessel_tumor.errors import Conflict, Refusal
+from vessel_tumor.imaging.formats import SUPPORTED, split_name
+from vessel_tumor.inference import inputs
+from vessel_tumor.inference.segment import segment
+from vessel_tumor.learning.distributed import Team
+from vessel_tumor.reporting.findings import Findings
+from vessel_tumor.reporting.outputs import Output, is_mask, is_seg, is_unedited_prediction, outputs_of, write_mask
+from vessel_tumor.reporting.written_files import is_as_written, recorded
+from vessel_tumor.store.cases.case import View
+from vessel_tumor.store.cases.catalog import chosen_sequence
+from vessel_tumor.store.cases.groups import Skipped
+from vessel_tumor.store.files import replacing, sha256
+from vessel_tumor.store.labels.seg_labels import SEG_EXTENSION, require_dicom
+from vessel_tumor.store.models.versions import Version
+from vessel_tumor.store.workspace import Workspace
+from vessel_tumor.tasks import Task
+
+Target = tuple[View, Path]
+STAYS = "It exists, and was edited or is not from this command, so it stays."
+
+
+@dataclass(frozen=True)
+class MaskPlan:
+    targets: list[Target]
+    skipped: list[Skipped]
+    # What goes beside each mask.
+    extras: list[Output]
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    reports: list[dict[str, Any]]
+    # By case id, the reason.
+    failures: dict[str, str]
+
+
+def plan_masks(
+    task: Task,
+    source: Path,
+    output: Path,
+    workspace: Workspace,
+    sequences: str | None,
+    sequence: str,
+    series: str,
+    also: str | None = None,
+) -> MaskPlan:
+    """`output` is one mask if it is named like a volume or a DICOM file, and otherwise a folder of them."""
+    order, is_file = inputs.stated_order(sequences), is_mask(output)
+    if not is_file and not output.is_dir() and output.suffix[1:].isalpha():
+        raise Refusal(f"The output must be a folder, a DICOM SEG ({SEG_EXTENSION}), {SUPPORTED}.")
+    # A tag's folder holds one file for each case.
+    masks_only = is_file or output.absolute().parent.name == "labels"
+    extras, skipped = _extras(task, also or ("none" if masks_only else "all")), []
+    if source.is_dir() or source.suffix.lower() == ".zip":
+        catalog = inputs.catalog_of(source.resolve(), order, series, workspace)
+        cases = [case for case in catalog.cases.values() if case.task is task]
+        if is_file:
+            as_dicom = [case for case in cases if case.study and (series or is_seg(output))]
+            if len(cases := as_dicom or inputs.likeliest(cases)) > 1:
+                raise Refusal(f"{source} holds {len(cases)} {task.name} cases, so the output must be a folder.")
+        views = [View(case) for case in cases or [inputs.only_case(catalog, task)]]
+        skipped = [] if is_file else catalog.skipped
+    elif split_name(source.name)[1]:
+        if series:
+            raise Refusal(f"{source.name} is not DICOM, so it has no series to choose from.")
+        views = [inputs.view_of_file(source.absolute(), order)]
+    else:
+        folder = source.parent.resolve()
+        views = [inputs.view_of_dicom_file(folder / source.name, inputs.catalog_of(folder, order, series, workspace))]
+    if chosen := chosen_sequence(sequence):
+        views = [View(view.case, chosen) for view in views]
+    targets = [(view, output if is_file else output / f"{view.case.id}.nii.gz") for view in views]
+    # An output folder within the input holds the last run's files.
+    own = {_beside(path.resolve(), one) for _, path in targets for one in outputs_of(task)}
+    return MaskPlan(targets, [entry for entry in skipped if entry.path not in own], extras)
+
+
+def _extras(task: Task, also: str) -> list[Output]:
+    outputs, asked = outputs_of(task), {name.strip().lower() for name in also.split(",")}
+    known = [*dict.fromkeys(one.format for one in outputs), "all", "none"]
+    if not asked <= {*known}:
+        raise Refusal(f"There is no output {min(asked - {*known})!r}. Choose from: {', '.join(known)}.")
+    return [one for one in outputs if asked & {one.format, "all"}]
+
+
+def _beside(mask: Path, output: Output) -> Path:
+    return mask.with_name((mask.stem if is_seg(mask) else split_name(mask.name)[0]) + output.ending)
+
+
+def write_masks(
+    task: Task,
+    plan: MaskPlan,
+    version: Version,
+    device: str,
+    workspace: Workspace,
+    team: Team,
+    track: Callable[[list[Target]], Iterable[Target]],
+) -> Outcomes:
+    """Each process of the team writes its share, and all get the outcome of the whole."""
+    team.require_alike([view.id for view, _ in plan.targets], "the cases they find")
+    team.require_alike(team.size > 1 and sha256(version.weights), "the model's weights")
+    share, own_device = plan.targets[team.rank :: team.size], str(team.device(device))
+    outcomes: dict[str, dict[str, Any] | str] = {}
+    for view, path in track(share) if team.leads else share:
+        try:
+            summary = _write_case(task, view, version, path, plan.extras, own_device, workspace)
+            outcomes[view.id] = {"case": view.case.id, "output": str(path)} | summary
+        except Refusal as refusal:
+            outcomes[view.id] = str(refusal)
+    for others in team.collect(outcomes):
+        outcomes |= others
+    ordered = {view.case.id: outcomes[view.id] for view, _ in plan.targets}
+    failures = {case_id: one for case_id, one in ordered.items() if isinstance(one, str)}
+    return Outcomes([one for one in ordered.values() if isinstance(one, dict)], failures)
+
+
+def _write_case(
+    task: Task, view: View, version: Version, path: Path, extras: Collection[Output], device: str, workspace: Workspace
+) -> dict[str, Any]:
+    if path.exists() and not is_unedited_prediction(path):
+        raise Conflict(f"{path} exists and is not an unedited prediction, so it stays. Choose another output.")
+    if is_seg(path):
+        require_dicom(view)
+    result = segment(task, view, version, device, alignments=workspace.alignments)
+    workspace.labels.note_draft(view.case, result.label)
+    findings = Findings.of(view, version, result, workspace.alignments)
+    # An earlier result's files, maybe of another patient, must not pass for this one's.
+    for earlier in {_beside(path, output) for output in outputs_of(task)} - {path}:
+        if is_as_written(earlier):
+            earlier.unlink()
+    with replacing(path) as partial:
+        write_mask(partial, findings)
+    files, not_written = [str(path)], {}
+    for output in extras:
+        if (target := _beside(path, output)) != path:
+            try:
+                _write_extra(target, output, findings)
+                files.append(str(target))
+            except Refusal as refusal:
+                not_written[target.name] = str(refusal)
+    return findings.summary | {"files": files, "not_written": not_written}
+
+
+def _write_extra(path: Path, output: Output, findings: Findings) -> None:
+    if path.exists() and not (is_mask(path) and is_unedited_prediction(path)):
+        raise Conflict(STAYS)
+    path.unlink(missing_ok=True)
+    with recorded(path) as partial:
+        output.write(partial, findings)

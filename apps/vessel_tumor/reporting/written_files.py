@@ -1,0 +1,28 @@
+"""Knowing a written file again, where its format has no place to say whose it is and whether it was edited."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from vessel_tumor.store.files import replacing, sha256
+
+# Beside the files. It holds their digests, under their names.
+LEDGER = ".vessel-tumor-written"
+
+
+def _entry(path: Path) -> Path:
+    return path.parent / LEDGER / f"{path.name}.sha256"
+
+
+def is_as_written(path: Path) -> bool:
+    return path.is_file() and _entry(path).exists() and sha256(path) in _entry(path).read_text().split()
+
+
+@contextmanager
+def recorded(path: Path) -> Iterator[Path]:
+    """As `replacing`. The digest goes first, so a crash leaves a file that is known."""
+    with replacing(path) as partial:
+        yield partial
+        _entry(path).parent.mkdir(exist_ok=True)
+        with _entry(path).open("a") as entry:
+            print(sha256(partial), file=entry)

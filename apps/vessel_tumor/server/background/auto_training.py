@@ -1,0 +1,118 @@
+"""Starting a training run once new labels have been followed by some quiet minutes."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from vessel_tumor.errors import Busy, Refusal
+from vessel_tumor.options import ServerOptions
+from vessel_tumor.server.background.jobs import Job, JobQueue
+from vessel_tumor.server.monailabel.training import Trainer
+from vessel_tumor.store.files import unless_disk_is_full
+from vessel_tumor.store.workspace import Workspace
+from vessel_tumor.tasks import TASKS, Task
+from vessel_tumor.training.examples import label_state
+
+logger = logging.getLogger(__name__)
+TICK_SECONDS = 0.5
+# Looking at the labels takes at most one part in this many of the time.
+REST_FACTOR = 50
+
+
+class AutoTraining:
+    def __init__(
+        self, workspace: Workspace, trainers: Mapping[str, Trainer], queue: JobQueue, options: ServerOptions
+    ) -> None:
+        self._workspace, self._trainers, self._queue, self._options = workspace, trainers, queue, options
+        self._lock = threading.Lock()
+        # The run that it started, with its task and the labels that it was for.
+        self._own: tuple[Job, Task, str] | None = None
+        # By task: the labels as last seen, and since when it has been quiet.
+        self._labels: dict[str, str] = {}
+        self._quiet_since: dict[str, float] = {}
+        self._rested = 0.0
+
+    def start(self) -> None:
+        runs = self._workspace.runs
+        runs.automatic.unlink(missing_ok=True)
+        if self._options.auto_train:
+            self._look()
+            for name, labels in self._labels.items():
+                # Labels that were there before the server ever was are not new.
+                if runs.labels_learned(TASKS[name]) is None:
+                    with unless_disk_is_full():
+                        runs.note_learned(TASKS[name], labels)
+            threading.Thread(target=self._watch, daemon=True).start()
+
+    @contextmanager
+    def by_hand(self) -> Iterator[None]:
+        """Submit a run within this, and it takes an automatic one's place."""
+        with self._lock:
+            self._workspace.runs.automatic.unlink(missing_ok=True)
+            self._settle()
+            yield
+
+    def tick(self) -> None:
+        with self._lock:
+            self._settle()
+        if (started := time.monotonic()) >= self._rested:
+            self._look()
+            self._rested = time.monotonic() + REST_FACTOR * (time.monotonic() - started)
+            with self._lock:
+                self._start_if_due()
+
+    def _watch(self) -> None:
+        reported = ""
+        while True:
+            time.sleep(TICK_SECONDS)
+            try:
+                self.tick()
+            # Whatever went wrong in one round, the next must come.
+            except Exception as error:
+                if reported != (reported := type(error).__name__):
+                    logger.warning("Looking for new labels failed with %s.", reported)
+
+    def _look(self) -> None:
+        by_hand = not self._own and (self._queue.current or self._workspace.runs.in_progress())
+        for name, task in TASKS.items():
+            labels = label_state(self._workspace, task)
+            if by_hand or labels != self._labels.get(name):
+                self._labels[name], self._quiet_since[name] = labels, time.monotonic()
+
+    def _settle(self) -> None:
+        """End its run if it has to give way, and account for it once it is over."""
+        if not self._own:
+            return
+        (job, task, labels), runs = self._own, self._workspace.runs
+        if displaced := not runs.automatic.exists():
+            job.stopping.set()
+            job.finished.wait()
+            self._quiet_since = dict.fromkeys(TASKS, time.monotonic())
+        if job.finished.is_set():
+            # A run that failed, or that someone stopped, is not tried again on the same labels.
+            if not displaced and self._labels[task.name] == labels:
+                runs.note_learned(task, labels)
+            runs.automatic.unlink(missing_ok=True)
+            self._own = None
+
+    def _start_if_due(self) -> None:
+        runs = self._workspace.runs
+        for name in sorted(TASKS, key=lambda name: self._quiet_since[name]):
+            task, labels = TASKS[name], self._labels[name]
+            quiet = time.monotonic() - self._quiet_since[name] >= 60 * self._options.quiet_minutes
+            if self._own or not quiet or labels == runs.labels_learned(task):
+                continue
+            try:
+                served = self._workspace.versions.served(task)
+                options = {"minutes": self._options.train_minutes, "recipe": served and served.card.recipe_name}
+                job = self._trainers[name].job(options, automatic=True)
+                self._own = self._queue.submit(job), task, labels
+            except Busy:
+                return
+            except Refusal:
+                runs.note_learned(task, labels)
+            else:
+                runs.automatic.touch()
+                logger.info("Training %s on its new labels", name)

@@ -1,0 +1,189 @@
+"""Segmentation as a MONAI Label infer task, for one scan or many."""
+
+import secrets
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from monailabel.interfaces.tasks.infer_v2 import InferTask, InferType
+from pydantic import Field
+
+from vessel_tumor.annotation.viewer_state import Screen
+from vessel_tumor.errors import Conflict, Refusal
+from vessel_tumor.imaging.formats import MODULES, split_name
+from vessel_tumor.imaging.geometry import Grid
+from vessel_tumor.inference import inputs
+from vessel_tumor.inference.drafts import Drafter, draft_cases
+from vessel_tumor.inference.segment import Segmentation, store_draft
+from vessel_tumor.learning.devices import device_names
+from vessel_tumor.options import InferOptions
+from vessel_tumor.server.background.jobs import Job
+from vessel_tumor.server.monailabel.unknown_options import notes_on_unknown
+from vessel_tumor.store.cases.case import View
+from vessel_tumor.store.cases.catalog import chosen_sequence
+from vessel_tumor.store.labels.mask_cache import Shelf
+from vessel_tumor.store.labels.record import annotator_of
+from vessel_tumor.store.labels.seg_labels import SEG_EXTENSION, require_dicom, write_label_as_seg
+from vessel_tumor.store.labels.tags import DRAFT, FINAL, checked_tag
+from vessel_tumor.store.workspace import Workspace
+from vessel_tumor.tasks import Task
+from vessel_tumor.training import worker
+from vessel_tumor.training.launch import require_room_for
+
+
+class ResultOptions(InferOptions):
+    result_extension: str = ""
+    result_dtype: Literal["uint8", "int8", "uint16", "int16", "uint32", "int32", "float32", "float64"] = "uint8"
+    result_compress: bool = True
+    save_label: bool = False
+    label_tag: str = DRAFT
+
+    def draft_tag(self) -> str:
+        if (tag := checked_tag(self.label_tag)) == FINAL:
+            raise Conflict("A prediction cannot be stored as `final`, which is for labels that a person has checked.")
+        return tag
+
+    def extension(self, view: View) -> str:
+        asked = self.result_extension.lower().lstrip(".")
+        if f".{asked}" == SEG_EXTENSION:
+            require_dicom(view)
+        elif asked and f".{asked}" not in MODULES:
+            raise Refusal(f"result_extension must be one of: {', '.join(MODULES)}, {SEG_EXTENSION}.")
+        return f".{asked}" if asked else split_name(view.source.path.name)[1] or ".nii.gz"
+
+
+class BatchOptions(ResultOptions):
+    processes: int = Field(default=1, ge=1)
+
+
+@dataclass(frozen=True)
+class Asked:
+    """One request, understood."""
+
+    options: ResultOptions
+    view: View
+    # The scan's voxels in the order in which the client holds them.
+    grid: Grid
+    # False for an upload that is not among the studies.
+    stored: bool
+    screen: Screen
+    path: Path
+    # About the request, and not the scan.
+    notes: list[str]
+
+    def written(self, result: Segmentation) -> str:
+        if self.path.suffix == SEG_EXTENSION:
+            write_label_as_seg(self.path, self.view, result.label)
+        else:
+            result.on(self.grid).write(self.path, self.options.result_dtype, compress=self.options.result_compress)
+        return str(self.path)
+
+
+class DraftingTask(InferTask):
+    """It is called with `image`, the client's `params` and an `output` folder, and with the folder of its `upload`
+    and its `label` file if it sent them.
+    """
+
+    SUFFIX, TYPE, PURPOSE = "", InferType.SEGMENTATION, ""
+
+    def __init__(self, workspace: Workspace, drafter: Drafter, task: Task) -> None:
+        super().__init__(self.TYPE, self.labels_of(task), 3, self.PURPOSE or task.description)
+        self._workspace, self._drafter, self._task = workspace, drafter, task
+
+    @staticmethod
+    def labels_of(task: Task) -> dict[str, int]:
+        return task.names
+
+    def is_valid(self) -> bool:
+        return self._workspace.versions.served_id(self._task) is not None
+
+    def _asked(self, request: dict[str, Any]) -> Asked:
+        workspace, task, params = self._workspace, self._task, request["params"]
+        options, grid = ResultOptions.parse(params), None
+        if upload := request.get("upload"):
+            catalog = inputs.catalog_of(upload, inputs.stated_order(params.get("sequences")), options.series)
+            view, grid = inputs.view_of_upload(
+                workspace.studies, task, inputs.only_case(catalog, task), request["image"]
+            )
+        else:
+            if options.series.strip():
+                workspace.studies.choose_series(request["image"], options.series)
+            view = workspace.studies.view(request["image"])
+        stored, annotator = bool(grid or not upload), annotator_of({"client_id": params.get("client_id")})
+        # An upload's masks go when it does.
+        screen = Screen(workspace.shelf if stored else Shelf(request["upload"] / ".masks"), view.case, annotator)
+        if sequence := chosen_sequence(options.sequence):
+            view, grid = View(view.case, sequence), None
+        path = Path(request["output"], secrets.token_hex(8) + options.extension(view))
+        notes = notes_on_unknown(params, [*ResultOptions.model_fields, "sequences", *self.config()])
+        return Asked(options, view, grid or view.grid, stored, screen, path, notes)
+
+    def _draft(self, asked: Asked, *, evidence: bool = False) -> Segmentation:
+        version, device = self._workspace.versions.get(self._task, asked.options.version), asked.options.device
+        draft = self._drafter.draft(self._task, asked.view, version, device, stored=asked.stored, evidence=evidence)
+        return replace(draft, notes=[*draft.notes, *asked.notes])
+
+    def _note_sent(self, asked: Asked, draft: Segmentation) -> None:
+        self._workspace.labels.note_draft(asked.view.case, draft.label)
+        asked.screen.show(draft.label.volume, draft.label.sequence, draft.label.notes)
+
+
+class Segmenter(DraftingTask):
+    def __init__(self, workspace: Workspace, drafter: Drafter, task: Task, make_ready: Callable[[View], None]) -> None:
+        super().__init__(workspace, drafter, task)
+        self._make_ready = make_ready
+
+    def config(self) -> dict[str, Any]:
+        return {"version": self._workspace.versions.choices(self._task), "device": device_names(), "series": ""}
+
+    def __call__(self, request: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+        options = ResultOptions.parse(request["params"])
+        tag = options.draft_tag() if options.save_label else None
+        if tag and request.get("upload"):
+            raise Refusal("save_label needs a stored case. Upload the scan to /datastore/image first.")
+        asked = self._asked(request)
+        result = self._draft(asked)
+        self._note_sent(asked, result)
+        if not result.evidence:
+            # The draft was waiting, and clicks may follow.
+            self._make_ready(asked.view)
+        if tag:
+            store_draft(self._workspace, asked.view.case, result, tag)
+        return asked.written(result), result.summary() | {"sequence": asked.view.sequence}
+
+    def batch_job(self, images: str, params: dict[str, Any]) -> Job:
+        """Store a draft for each of the task's cases. One that fails is named, and the rest go on."""
+        workspace, task = self._workspace, self._task
+        options = BatchOptions.parse(params)
+        if options.series.strip():
+            raise Refusal("`series` chooses within one study, so a batch cannot take it.")
+        tag, version = options.draft_tag(), workspace.versions.get(task, options.version)
+        require_room_for(options.processes, options.device)
+        notes = notes_on_unknown(params, BatchOptions.model_fields)
+        cases = [case for case in workspace.studies.catalog.cases.values() if case.task is task]
+        labelled = workspace.labels.finished({case.id: case for case in cases})
+        ids = [case.id for case in cases if images == "all" or (case.id in labelled) == (images == "labeled")]
+
+        def in_processes(job: Job) -> Iterator[tuple[str, str | None]]:
+            order: dict[str, Any] = {"cases": ids, "version": version.id, "device": options.device, "tag": tag}
+            with worker.running(workspace, task, job.stopping, processes=options.processes, **order) as drafting:
+                yield from drafting.progress()
+            if (status := drafting.process.returncode) and not job.stopping.is_set():
+                crash = "A process hung." if drafting.hung else f"A process crashed with exit status {status}."
+                raise Refusal(f"{drafting.failure or crash} The finished drafts are kept.")
+
+        def work(job: Job) -> dict[str, Any]:
+            done, skipped = [], {}
+            here = draft_cases(workspace, task, ids, version, options.device, tag)
+            for count, (case_id, refusal) in enumerate(in_processes(job) if options.processes > 1 else here, 1):
+                if refusal:
+                    skipped[case_id] = refusal
+                else:
+                    done.append(case_id)
+                job.say(f"{count} of {len(ids)}: {case_id}. {refusal or 'Drafted.'}")
+                if job.stopping.is_set():
+                    break
+            return {"model_version": version.id, "segmented": done, "skipped": skipped, "notes": notes}
+
+        return Job({"model": task.name, "images": images}, work)

@@ -1,0 +1,1 @@
+"""What is stored for a set of studies. Nothing here needs torch."""

@@ -1,0 +1,1 @@
+"""Finding the cases in the studies, and reading them."""

@@ -1,0 +1,184 @@
+"""Giving cases their ids, and finding a case by any name that a client may send."""
+
+import unicodedata
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from vessel_tumor.errors import NotFound, Refusal
+from vessel_tumor.imaging.formats import split_name
+from vessel_tumor.imaging.names import UNKNOWN, folded, parse_name, sequence_named
+from vessel_tumor.store.cases.case import RIGHT_HANDED, SEQUENCE_MARK, Case, Study, View, task_of
+from vessel_tumor.store.cases.deleted import DELETED
+from vessel_tumor.store.cases.dicom_cases import view_of_series
+from vessel_tumor.store.cases.discovery import Discovery
+from vessel_tumor.store.cases.groups import Group, Skipped
+from vessel_tumor.store.cases.listing import IMAGE_FOLDERS
+from vessel_tumor.tasks import TASKS
+
+SEQUENCE_ORDER = [*(sequence for task in TASKS.values() for sequence in task.sequences), UNKNOWN]
+GENERIC_FOLDERS = IMAGE_FOLDERS | {"anat", "nifti", "nii", "mri", "scans", "data"}
+
+
+class Catalog:
+    """The studies at one moment.
+
+    The first of the `discoveries` is of the studies, and any other of uploads that lie apart. `remembered` maps groups
+    to earlier ids, which labels are filed under.
+    """
+
+    def __init__(
+        self,
+        discoveries: Sequence[Discovery],
+        remembered: Mapping[str, str],
+        archived: tuple[Sequence[Study], Sequence[Case]] = ((), ()),
+    ) -> None:
+        discovery = discoveries[0]
+        groups = _by_key([group for found in discoveries for group in found.groups], discovery.labelled)
+        self.dicom_studies = [*discovery.dicom.studies, *archived[0]]
+        self._of_series = {series.uid: study for study in self.dicom_studies for series in study.series}
+        self.ids = self._assign_ids(groups, remembered)
+        self.skipped = [entry for found in discoveries for entry in found.skipped]
+        # A deleted patient's files may have been moved, or sent again.
+        for key in [key for key, case_id in self.ids.items() if discovery.deleted.has("case", case_id)]:
+            self.skipped += [Skipped(path, DELETED) for path in groups.pop(key).files]
+            del self.ids[key]
+        # By id, usable or not.
+        self.groups = {case_id: groups[key] for key, case_id in self.ids.items()}
+        self.cases: dict[str, Case] = {}
+        self._faults: dict[str, str] = {}
+        self._by_name: dict[str, View] = {}
+        stems = Counter(stem for group in groups.values() for stem in _stems(group))
+        self._shared_stems = {stem for stem, count in stems.items() if count > 1}
+        taken = self._shared_stems | {folded(case_id) for case_id in self.ids.values()}
+        for key, case_id in sorted(self.ids.items(), key=lambda entry: entry[1]):
+            group = groups[key]
+            aliases = {stem: sequence for stem, sequence in _stems(group).items() if stem not in taken}
+            if fault := group.fault or _mixed_sequences(group):
+                self._faults |= dict.fromkeys((folded(case_id), *aliases), f"{case_id} cannot be used. {fault}")
+                self.skipped += [Skipped(path, fault) for path in group.files]
+                continue
+            sequences = {name: group.sequences[name] for name in SEQUENCE_ORDER if name in group.sequences}
+            case = Case(case_id, sequences, aliases, group.label, group.legend, group.legend_is_certain)
+            self.cases[case_id] = case
+            self._by_name |= {stem: View(case, sequence) for stem, sequence in aliases.items()}
+            self._by_name[folded(case_id)] = View(case)
+        for case in sorted((*discovery.dicom.cases, *archived[1]), key=lambda case: case.id):
+            # A converted copy that is named after its study keeps the name, and with it its labels.
+            if folded(case.id) not in self._by_name:
+                self.cases[case.id] = case
+                self._by_name[folded(case.id)] = View(case)
+
+    def study(self, name: str) -> Study:
+        """The DICOM study of a case, or the one with this UID or series."""
+        by_uid = (study for study in self.dicom_studies if study.uid == name)
+        if study := self._of_series.get(name) or next(by_uid, None) or self.view(name).case.study:
+            return study
+        raise Refusal(f"{name} did not come as DICOM, so it has no series to choose from.")
+
+    def view(self, name: str) -> View:
+        """By case id, by `case@sequence` or `case_sequence`, by one of the case's files, or by a series' UID."""
+        case_name, _, sequence = name.rpartition(SEQUENCE_MARK)
+        if found := self._by_name.get(folded(name)):
+            return found
+        if (plain := name.removesuffix(RIGHT_HANDED)) != name and not plain.endswith(RIGHT_HANDED):
+            return self.view(plain).made_right_handed()
+        if study := self._of_series.get(name):
+            return self._view_of_series(study, name)
+        if found := self._by_name.get(folded(case_name)):
+            return View(found.case, chosen_sequence(sequence))
+        if fault := self._faults.get(folded(name)):
+            raise Refusal(fault)
+        if folded(name) in self._shared_stems:
+            raise Refusal(f"Several cases have a file named {name!r}. Use <case>_{name}.")
+        with suppress(Refusal):
+            parsed = parse_name(name)
+            found = self._by_name.get(folded(parsed.patient))
+            if found and not parsed.is_label and parsed.sequence != UNKNOWN and parsed.sequence in found.case.sequences:
+                return View(found.case, parsed.sequence)
+        raise NotFound(f"There is no case {name!r} in the studies.")
+
+    def knows(self, name: str) -> bool:
+        """Whether the name means a case, usable or not."""
+        try:
+            self.view(name)
+        except Refusal as refusal:
+            return not isinstance(refusal, NotFound)
+        return True
+
+    def _view_of_series(self, study: Study, uid: str) -> View:
+        view = view_of_series(study, uid)
+        if not (usual := self.cases.get(view.case.id)) or usual.study is not study:
+            return view
+        if not usual.fetched:
+            raise NotFound(f"{usual.id} has not been fetched from the archive.")
+        stamp = usual.fixed_stamp if usual.aliases == view.case.aliases else ""
+        return replace(view, case=replace(view.case, label_file=usual.label_file, fixed_stamp=stamp))
+
+    def _assign_ids(self, groups: Mapping[str, Group], remembered: Mapping[str, str]) -> dict[str, str]:
+        ids = {key: remembered[key] for key in groups if key in remembered}
+        taken = {folded(case_id) for case_id in ids.values()}
+        crowding = Counter((group.folder, group.is_prefix) for group in groups.values())
+        choices = {
+            key: self._choices(group, alone=crowding[group.folder, group.is_prefix] == 1)
+            for key, group in groups.items()
+            if key not in ids
+        }
+        for rank in range(3):
+            wanted = Counter(folded(names[rank]) for key, names in choices.items() if key not in ids)
+            for key, names in choices.items():
+                if key not in ids and wanted[name := folded(names[rank])] == 1 and name not in taken:
+                    ids[key] = names[rank]
+                    taken.add(name)
+        for key in sorted(choices.keys() - ids.keys()):
+            numbered = (f"{choices[key][-1]}_{number}" for number in range(2, len(groups) + 2))
+            ids[key] = next(name for name in numbered if folded(name) not in taken)
+            taken.add(folded(ids[key]))
+        return ids
+
+    def _choices(self, group: Group, *, alone: bool) -> list[str]:
+        """Three ids, best first, each less likely to clash than the one before."""
+        parts = [part for part in group.folder.relative_to(group.root).parts if part.lower() not in GENERIC_FOLDERS]
+        folder = parts[-1] if parts else group.name or group.root.name
+        names_a_patient = any(map(str.isdigit, group.name)) if group.is_prefix else group.patient
+        if group.name and (names_a_patient or not alone):
+            choices = [group.name, folder if alone else "_".join([*parts[-1:], group.name])]
+        else:
+            # Beside a patient's sequences, p1/tof.nii leaves the folder's name to them.
+            choices = [folder, folder if group.is_prefix else "_".join([*parts[-1:], group.name])]
+        path = [*parts, group.name] if group.name != folder else parts or [folder]
+        choices.append("_".join(filter(None, path)) or folder)
+        return [unicodedata.normalize("NFC", choice).encode(errors="replace").decode() for choice in choices]
+
+
+def chosen_sequence(text: str) -> str | None:
+    """A client's choice of sequence in any spelling; None for no choice."""
+    if text in ("", "default"):
+        return None
+    return text if (sequence := sequence_named(text)) == UNKNOWN else sequence
+
+
+def _stems(group: Group) -> dict[str, str | None]:
+    several = len(group.sequences) > 1 or group.is_prefix
+    return {folded(split_name(path.name)[0]): sequence if several else None for path, sequence in group.files.items()}
+
+
+def _mixed_sequences(group: Group) -> str | None:
+    if len({task_of(sequence).name for sequence in group.sequences}) != 1:
+        return "Its channels are not the sequences of one task."
+    return None
+
+
+def _by_key(groups: list[Group], labelled: Collection[str]) -> dict[str, Group]:
+    """Each group by its own key, unless its files were labelled under another: a label's case keeps its id."""
+    taken = {group.keys[0] for group in groups}
+    keyed = {}
+    for group in groups:
+        free = (key for key in group.keys if key in labelled and (key == group.keys[0] or key not in taken))
+        key = next(free, group.keys[0])
+        while key in keyed:
+            key += "+"
+        taken.add(key)
+        keyed[key] = group
+    return keyed

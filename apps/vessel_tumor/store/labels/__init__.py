@@ -1,0 +1,1 @@
+"""Labels with their records, history and verdicts."""

@@ -1,0 +1,87 @@
+"""Masks kept at hand for each case: drafts that wait for an annotator, and what each annotator was last shown."""
+
+import hashlib
+import io
+import json
+import shutil
+import zipfile
+import zlib
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from vessel_tumor.imaging.geometry import Volume
+from vessel_tumor.store.cases.case import Case
+from vessel_tumor.store.cases.deleted import Deletions
+from vessel_tumor.store.files import replacing
+
+# By sequence, a draft that is `waiting`. By annotator, the draft that was `sent`, and what has been `shown` since.
+Slot = Literal["waiting", "sent", "shown"]
+UNREADABLE = (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error)
+
+
+@dataclass(frozen=True)
+class Shelved:
+    # On the sequence's own grid.
+    volume: Volume
+    sequence: str
+    facts: dict[str, Any]
+
+
+def _name(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def folder_name(case_id: str) -> str:
+    return _name(case_id)
+
+
+class Shelf:
+    def __init__(self, folder: Path, deletions: Deletions | None = None) -> None:
+        self._folder, self._deletions = folder, deletions
+
+    def _path(self, case: Case, slot: Slot, key: str) -> Path:
+        return self._folder / folder_name(case.id) / f"{slot}-{_name(key)}.npz"
+
+    def put(self, case: Case, slots: tuple[Slot, ...], key: str, mask: Shelved) -> None:
+        # A mask is nearly empty, and packing only its marked voxels is many times faster than packing all.
+        voxels, packed = mask.volume.voxels.ravel("F"), io.BytesIO()
+        marked = np.flatnonzero(voxels != 0)
+        steps, about = np.diff(marked, prepend=0).astype(np.uint32), json.dumps([case.stamp, mask.sequence, mask.facts])
+        np.savez_compressed(packed, steps=steps, values=voxels[marked], about=about)
+        for slot in slots:
+            with replacing(self._path(case, slot, key)) as path:
+                path.write_bytes(packed.getvalue())
+        # Afterwards, so that no deletion can slip in between.
+        if self._deletions and self._deletions.has("case", case.id):
+            self.clear(case)
+
+    def get(self, case: Case, slot: Slot, key: str) -> Shelved | None:
+        """None if there is none, or it is damaged or belongs to other files."""
+        try:
+            with np.load(self._path(case, slot, key)) as stored:
+                stamp, sequence, facts = json.loads(str(stored["about"]))
+                if stamp != case.stamp:
+                    return None
+                grid = case.grids[sequence]
+                voxels = np.zeros(np.prod(grid.shape), np.uint8)
+                voxels[np.cumsum(stored["steps"], dtype=np.int64)] = stored["values"]
+        except UNREADABLE:
+            return None
+        return Shelved(Volume(voxels.reshape(grid.shape, order="F"), grid), sequence, facts)
+
+    def outdated(self, case: Case, slot: Slot, key: str) -> dict[str, Any] | None:
+        """The facts of a mask that was made before the case's files changed, if there is one."""
+        with suppress(*UNREADABLE), np.load(self._path(case, slot, key)) as stored:
+            stamp, _, facts = json.loads(str(stored["about"]))
+            return facts if stamp != case.stamp else None
+        return None
+
+    def drop(self, case: Case, slot: Slot, key: str) -> None:
+        self._path(case, slot, key).unlink(missing_ok=True)
+
+    def clear(self, case: Case) -> None:
+        shutil.rmtree(self._folder / folder_name(case.id), ignore_errors=True)

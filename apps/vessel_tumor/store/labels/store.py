@@ -1,0 +1,380 @@
+"""Stored labels: the current one of each tag in labels/<tag>/, and every earlier one in the workspace."""
+
+import itertools
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from vessel_tumor.errors import Conflict, NotFound, Refusal
+from vessel_tumor.imaging.checked import canonical_planes
+from vessel_tumor.imaging.dicom.records import Seg
+from vessel_tumor.imaging.formats import read_header, split_name, write_volume
+from vessel_tumor.imaging.formats.header import Notes
+from vessel_tumor.imaging.geometry import Volume
+from vessel_tumor.imaging.labels import Label, Legend, by_position, read_label, sequence_under, slicer_legend
+from vessel_tumor.imaging.names import UNKNOWN, folded, labelled_name
+from vessel_tumor.store.cases.case import Case
+from vessel_tumor.store.cases.deleted import require_not_deleted
+from vessel_tumor.store.cases.listing import stamp_of
+from vessel_tumor.store.cases.series_choices import record_choice
+from vessel_tumor.store.database import Database, now
+from vessel_tumor.store.files import unless_disk_is_full
+from vessel_tumor.store.labels import stock_index
+from vessel_tumor.store.labels.file_transactions import Change, Placements
+from vessel_tumor.store.labels.folder import Files, LabelFolder
+from vessel_tumor.store.labels.history import LabelHistory
+from vessel_tumor.store.labels.numbering import Numbering, require_plausible
+from vessel_tumor.store.labels.record import APPROVED, Info, author_of, status_of, with_review_time
+from vessel_tumor.store.labels.seg_labels import UNCHANGED_DRAFT, label_of_seg, repeats_a_draft, require_by_a_person
+from vessel_tumor.store.labels.tags import CORRECTION, DRAFT, FINAL, PARTIAL, SET_ASIDE, is_tag, tag_order
+from vessel_tumor.store.memo import Memo
+from vessel_tumor.tasks import TASKS, Task
+
+Cases = Mapping[str, Case]
+
+
+def possible_tasks(case: Case) -> list[Task]:
+    """A volume of unknown sequence may be labelled for any task: the work is kept, even if it cannot train."""
+    others = [task for task in TASKS.values() if task is not case.task]
+    return [case.task, *(others if case.reference == UNKNOWN else [])]
+
+
+def belongs_to(case: Case, notes: Notes, volumes: Mapping[str, Volume] | None = None) -> bool:
+    """False if a label's notes name a scan that is not among the case's."""
+    if "scan" not in notes:
+        return True
+    named, digest = notes["scan"]
+    likeliest_first = sorted(case.sequences, key=lambda sequence: sequence != named)
+    return any((volumes or case.read([sequence]))[sequence].digest() == digest for sequence in likeliest_first)
+
+
+class LabelStore:
+    def __init__(
+        self, studies: Path, writable_root: Path, workspace: Path, database: Database, cases: Callable[[], Cases]
+    ) -> None:
+        """Labels are written under `writable_root`. Where that is not the studies, they hide those that lie there."""
+        self._folder = writable_root / "labels"
+        self.folders = list(dict.fromkeys([studies / "labels", self._folder]))
+        self._fits: dict[Path, tuple[object, bool]] = {}
+        self._listed: dict[Path, LabelFolder] = {}
+        self._seg_refusals: dict[str, str | None] = {}
+        self._database, self._all_cases = database, cases
+        self._memo, history = Memo(workspace / "checks"), workspace / "history"
+        self._numberings: dict[str, tuple[Cases, object, Numbering]] = {}
+        self._history = LabelHistory(history, database)
+        self.placements = Placements(database, self._folder, history)
+
+    def tags(self) -> list[str]:
+        paths = (path for folder in self.folders for path in folder.glob("[!.]*"))
+        found = (path.name for path in paths if path.is_dir() and is_tag(path.name))
+        return sorted({FINAL, *found}, key=tag_order)
+
+    def files(self, tag: str) -> Files:
+        """The tag's files by folded stem."""
+        own = self._files_in(self._folder / tag)
+        return own if len(self.folders) == 1 else self._files_in(self.folders[0] / tag) | own
+
+    def _files_in(self, path: Path) -> Files:
+        folder = self._listed.get(path) or LabelFolder(path)
+        if files := folder.files():
+            self._listed[path] = folder
+        return files
+
+    def find(self, cases: Iterable[Case], tag: str) -> dict[str, list[Path]]:
+        """Each labelled case's files. More than one is an ambiguity, which reading refuses."""
+        files = self.files(tag)
+        found = {}
+        for case in cases:
+            own = folded(case.id)
+            paths = files.get(own) or [path for name in (f"{own}_seg", *case.aliases) for path in files.get(name, ())]
+            if not paths and tag == FINAL:
+                seg = self._seg_of(case)
+                paths = [seg.file.path] if seg else [case.label_file] if case.label_file else []
+            if paths:
+                found[case.id] = stock_index.current_among(paths)
+        return found
+
+    def _seg_of(self, case: Case) -> Seg | None:
+        return next((seg for seg in case.segs if not self.refusal_of(case, seg)), None)
+
+    def refusal_of(self, case: Case, seg: Seg) -> str | None:
+        """Why a segmentation among the scans is no label. It takes a second to tell, so the answer is kept."""
+        key = f"{seg.uid} {case.stamp} {stamp_of(seg.file.path)}"
+        if key not in self._seg_refusals:
+            if not (rows := self._database.read("SELECT refusal FROM segs WHERE uid = ?", key)):
+                try:
+                    self.read_seg(case, seg)
+                    rows = [(None,)]
+                except Refusal as refusal:
+                    rows = [(str(refusal),)]
+                with unless_disk_is_full():
+                    self._database.write("REPLACE INTO segs VALUES (?, ?)", key, rows[0][0])
+            self._seg_refusals[key] = rows[0][0]
+        return self._seg_refusals[key]
+
+    def finished(self, cases: Mapping[str, Case]) -> set[str]:
+        """The ids of the cases whose final label, going by its header, is one of their present scans."""
+        found = self.find(cases.values(), FINAL)
+        return {case_id for case_id, paths in found.items() if len(paths) == 1 and self._fit(cases[case_id], paths[0])}
+
+    def _fit(self, case: Case, path: Path) -> bool:
+        if not case.fetched or _is_seg(case, path):
+            return True
+        state = stamp_of(path), case.stamp
+        if self._fits.get(path, (None,))[0] != state:
+            try:
+                header = read_header(path)
+                sequence_under(header, case.grids)
+                is_whole = not _is_prediction(path, header.notes) and "checked" not in header.notes
+                self._fits[path] = state, is_whole and self._is_on_scan(case, header.notes)
+            except Refusal:
+                self._fits[path] = state, False
+        return self._fits[path][1]
+
+    def _is_on_scan(self, case: Case, notes: Notes) -> bool:
+        question = ("scan", case.id, case.stamp, *notes.get("scan", ()))
+        return "scan" not in notes or self._memo.answer(question, lambda: belongs_to(case, notes))
+
+    def was_replaced_under(self, case: Case, path: Path) -> bool:
+        """Whether a label was drawn on a scan that the case no longer has."""
+        with suppress(Refusal):
+            return case.fetched and not self._is_on_scan(case, _notes(path))
+        return False
+
+    def read(self, case: Case, tag: str = FINAL, volumes: Mapping[str, Volume] | None = None) -> Label:
+        """`volumes` spares reading the case's scans again."""
+        paths = self.find([case], tag).get(case.id)
+        if not paths:
+            raise NotFound(f"{case.id} has no label with the tag {tag!r}.")
+        if len(paths) > 1:
+            raise Refusal(f"{case.id} has several labels: {', '.join(path.name for path in paths)}. Keep one.")
+        while True:
+            # A save between reading the header and the voxels would pair one label's slices with another's mask.
+            stamp = stamp_of(paths[0])
+            try:
+                label = self._read(case, tag, paths[0], volumes)
+            except Refusal:
+                if stamp_of(paths[0]) == stamp:
+                    raise
+            else:
+                if stamp_of(paths[0]) == stamp:
+                    return label
+
+    def _read(self, case: Case, tag: str, path: Path, volumes: Mapping[str, Volume] | None) -> Label:
+        if _is_seg(case, path) and (seg := self._seg_of(case)):
+            return label_of_seg(case, seg)
+        notes = read_header(path).notes
+        if tag == FINAL and _is_prediction(path, notes):
+            raise Refusal(f"{path.name} is a model's prediction, not a person's label. Review it and submit it.")
+        recorded = None if notes else self._recorded_legend(case, tag, path)
+        fallback = recorded or (case.legend if case.legend_is_certain else None)
+        named = case.aliases.get(folded(labelled_name(split_name(path.name)[0])))
+        corrected = stock_index.values_corrected(path) if tag.startswith(CORRECTION) and not notes else None
+        label = read_label(
+            path,
+            possible_tasks(case),
+            case.grids,
+            drawn_on=named,
+            fallback=fallback,
+            possible=case.legend,
+            corrected=corrected,
+        )
+        if label.checked is None and tag != FINAL and "checked_slices" in self.info(case, tag):
+            raise Refusal(f"{tag}/{path.name} no longer says which slices were checked. Submit it again.")
+        if not belongs_to(case, label.notes, volumes):
+            raise Conflict(f"The label of {case.id} was drawn on another scan. Was the scan replaced?")
+        require_plausible(case, label, volumes)
+        if label.unnamed and label.task.parts_need:
+            self._numbering(label.task).require_settled(path)
+        return label
+
+    def _numbering(self, task: Task) -> Numbering:
+        """Of the task's final labels whose values have no names."""
+        cases, stamps = self._all_cases(), [stamp_of(folder / FINAL) for folder in self.folders]
+        known = self._numberings.get(task.name)
+        if not known or known[0] is not cases or known[1] != stamps:
+            found = self.find((case for case in cases.values() if case.task is task), FINAL)
+            labels = [(cases[case_id], paths[0]) for case_id, paths in found.items()]
+            unnamed = [(case, path) for case, path in labels if not self._has_names(case, path)]
+            known = self._numberings[task.name] = cases, stamps, Numbering(unnamed, self._memo)
+        return known[2]
+
+    def _has_names(self, case: Case, path: Path) -> bool:
+        with suppress(Refusal):
+            header = read_header(path)
+            return bool(header.segments or header.notes or case.legend or self._recorded_legend(case, FINAL, path))
+        return True
+
+    def read_seg(self, case: Case, seg: Seg, *, checked: bool = False) -> Label:
+        """A DICOM segmentation as a person's label. They may have `checked` a draft that needed no change."""
+        require_by_a_person(seg)
+        label = label_of_seg(case, seg)
+        given_out = {
+            digest for (digest,) in self._database.read("SELECT digest FROM drafts WHERE case_id = ?", case.id)
+        }
+        if not checked and (
+            label.volume.digest() in given_out or repeats_a_draft(case, seg, label, others_given_out=bool(given_out))
+        ):
+            raise Refusal(UNCHANGED_DRAFT)
+        return label
+
+    def note_draft(self, case: Case, draft: Label) -> None:
+        """So that it is known again if a viewer stores it as DICOM."""
+        if case.study:
+            self._database.write("REPLACE INTO drafts VALUES (?, ?)", case.id, draft.volume.digest())
+
+    def save(self, case: Case, tag: str, label: Label, info: Info, model_version: str | None = None) -> None:
+        """Store a person's label or, with `model_version`, a prediction."""
+        if model_version and tag == FINAL:
+            raise Conflict("A prediction cannot be stored as `final`, which is for labels that a person has checked.")
+        if label.checked is not None and tag == FINAL:
+            raise Conflict("A partly checked label cannot be stored as `final`.")
+        series = case.sequences[label.sequence].series
+        changing = self.placements.changing() if model_version else self._making_way(case, tag, author_of(info))
+        with self._written(case, label, info, model_version) as (file, text), changing as change:
+            require_not_deleted(change.connection, case.id)
+            replaced = self._filed_under_id(case, tag)
+            if model_version and any(self._is_by_a_person(path, tag) for path in replaced):
+                raise Conflict(f"{case.id} has a person's label under {tag!r}; a prediction cannot replace it.")
+            for path in replaced:
+                if not self._is_draft(path):
+                    self._history.keep(change, case, tag, path)
+            if not model_version:
+                self._history.keep(change, case, tag, file, text, always=True)
+            self._file(change, case, tag, file, text)
+            if tag in (FINAL, PARTIAL) and series:
+                # A series that arrives later must not take the place of the one that was labelled.
+                record_choice(change.connection, series.study_uid, label.sequence, series.uid)
+
+    def _file(self, change: Change, case: Case, tag: str, file: Path, info: str) -> None:
+        change.put(file, self._folder / tag / f"{case.id}.nii.gz", self._filed_under_id(case, tag))
+        change.connection.execute("REPLACE INTO label_info VALUES (?, ?, ?)", (case.id, tag, info))
+
+    def keep_in_history(self, case: Case, tag: str, label: Label, info: Info) -> None:
+        with self._written(case, label, info, None) as (file, text), self.placements.changing() as change:
+            require_not_deleted(change.connection, case.id)
+            self._history.keep(change, case, tag, file, text)
+
+    @contextmanager
+    def _written(self, case: Case, label: Label, info: Info, model_version: str | None) -> Iterator[tuple[Path, str]]:
+        """The label as a passing file, and its record."""
+        digest = case.read([label.sequence])[label.sequence].digest()
+        self._memo.answer(("scan", case.id, case.stamp, label.sequence, digest), lambda: True)
+        # An empty draft may still say that it is only an outline.
+        classes = label.notes["labels"] if model_version else label.names
+        notes = Notes(labels=classes, scan=(label.sequence, digest), model_version=model_version)
+        names = [{"name": name, "idx": value} for name, value in by_position(label.task, classes).items()]
+        series = case.sequences[label.sequence].series
+        info = info | {"sequence": label.sequence} | ({"SeriesInstanceUID": series.uid} if series else {})
+        if label.checked is not None:
+            if not (planes := canonical_planes(Volume(label.checked, label.volume.grid))):
+                raise Refusal("The checked part of a label must be whole slices of its scan.")
+            notes["checked"], info = planes, info | {"checked_slices": sum(map(len, planes))}
+        info = with_review_time({}, info) | {
+            "label_info": names,
+            "saved_at": now("milliseconds"),
+            "model_version": model_version,
+        }
+        with self._history.passing_file() as file:
+            write_volume(file, label.volume, notes)
+            yield file, json.dumps(info)
+
+    @contextmanager
+    def _making_way(self, case: Case, tag: str, next_author: str) -> Iterator[Change]:
+        """A change that sets the present label aside, if it is another person's or approved."""
+        while True:
+            before, copy = self.info(case, tag), None
+            with ExitStack() as stack:
+                if tag in (FINAL, PARTIAL) and (author_of(before) != next_author or status_of(before) == APPROVED):
+                    # One that cannot be read stays in the history.
+                    with suppress(Refusal):
+                        copy = stack.enter_context(self._written(case, self.read(case, tag), {}, None))
+                change = stack.enter_context(self.placements.changing())
+                # Copying takes too long to hold the lock for, so a verdict or a label may have come meanwhile.
+                if self.info(case, tag) == before:
+                    if copy:
+                        self._set_aside(change, case, *copy, before)
+                    yield change
+                    return
+
+    def _set_aside(self, change: Change, case: Case, file: Path, text: str, before: Info) -> None:
+        written = json.loads(text)
+        info = written | {"saved_at": ""} | before | {"label_info": written["label_info"]}
+        tags = (f"{SET_ASIDE}{number}" for number in itertools.count(1))
+        self._file(
+            change, case, next(tag for tag in tags if folded(case.id) not in self.files(tag)), file, json.dumps(info)
+        )
+
+    def remove(self, case: Case, tag: str) -> bool:
+        """Withdraw a label; its history stays. False if nothing is filed under the case's id."""
+        with self.placements.changing() as change:
+            paths = self._filed_under_id(case, tag)
+            for path in paths:
+                self._history.keep(change, case, tag, path)
+                change.delete(path)
+            change.connection.execute("DELETE FROM label_info WHERE case_id = ? AND tag = ?", (case.id, tag))
+        return bool(paths)
+
+    def history(self, case: Case, tag: str) -> list[Info]:
+        """Every version, oldest first, each with its `file`."""
+        return self._history.of(case, tag)
+
+    def submissions(self) -> list[tuple[str, Info]]:
+        """Every save that began from a draft, oldest first, with its case id."""
+        query = "SELECT case_id, info FROM label_history WHERE json_extract(info, '$.change') IS NOT NULL ORDER BY id"
+        return [(case_id, json.loads(info)) for case_id, info in self._database.read(query)]
+
+    def checked_counts(self) -> dict[str, int]:
+        """By case id, how many slices its partial label has."""
+        query = (
+            "SELECT case_id, json_extract(info, '$.checked_slices') AS count FROM label_info WHERE tag = ? AND count"
+        )
+        return dict(self._database.read(query, PARTIAL))
+
+    def all_info(self) -> dict[tuple[str, str], Info]:
+        return {(case, tag): json.loads(info) for case, tag, info in self._database.read("SELECT * FROM label_info")}
+
+    def info(self, case: Case, tag: str) -> Info:
+        rows = self._database.read("SELECT info FROM label_info WHERE case_id = ? AND tag = ?", case.id, tag)
+        return json.loads(rows[0][0]) if rows else {}
+
+    def update_info(self, case: Case, tag: str, info: Info) -> None:
+        with self._database.writing() as connection:
+            before = self.info(case, tag)
+            merged = json.dumps(with_review_time(before, before | info))
+            connection.execute("REPLACE INTO label_info VALUES (?, ?, ?)", (case.id, tag, merged))
+
+    def _filed_under_id(self, case: Case, tag: str) -> list[Path]:
+        return self._files_in(self._folder / tag).get(folded(case.id), [])
+
+    @staticmethod
+    def _is_draft(path: Path) -> bool:
+        return bool(_notes(path).get("model_version"))
+
+    def _is_by_a_person(self, path: Path, tag: str) -> bool:
+        # Other MONAI Label tools file their predictions under the draft tag, unmarked.
+        return not self._is_draft(path) and (tag != DRAFT or bool(_notes(path)))
+
+    def _recorded_legend(self, case: Case, tag: str, path: Path) -> Legend | None:
+        """The names that a server kept for a file which has none of its own."""
+        # Editing one of this store's files in another program drops the names in its header.
+        if path.parent.parent in self.folders and (names := self.info(case, tag).get("label_info")):
+            return slicer_legend(names)
+        return record.legend if (record := stock_index.record_of(path)) else None
+
+
+def _is_seg(case: Case, path: Path) -> bool:
+    return any(path == seg.file.path for seg in case.segs)
+
+
+def _is_prediction(path: Path, notes: Notes) -> bool:
+    return bool(notes.get("model_version")) if notes else stock_index.is_prediction(path)
+
+
+def _notes(path: Path) -> Notes:
+    try:
+        return read_header(path).notes
+    except Refusal:
+        # A damaged label can still be replaced or withdrawn.
+        return {}

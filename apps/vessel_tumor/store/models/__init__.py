@@ -1,0 +1,1 @@
+"""Model versions, and what training keeps between runs."""

@@ -1,0 +1,48 @@
+"""What the web page keeps for an hour: the files that people drop on it, and the results that they look at."""
+
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from vessel_tumor.errors import NotFound
+from vessel_tumor.store.files import remove_idle
+from vessel_tumor.store.labels.mask_cache import folder_name
+
+IDLE_SECONDS = 3600
+
+
+class OwnedFolders:
+    """Each is named <case>-<owner>-<random>, with digests for the first two. A deletion finds them by that."""
+
+    def __init__(self, folder: Path, kind: str, *, most_each: int) -> None:
+        self._folder, self._kind, self._most_each = folder, kind, most_each
+
+    @contextmanager
+    def new(self, owner: str, case_id: str = "") -> Iterator[Path]:
+        """Past the limit, the owner's least recently used goes. So does this one, if filling it fails."""
+        with suppress(FileNotFoundError):
+            own = sorted(self._folder.glob(f"*-{folder_name(owner)}-*"), key=lambda path: -path.stat().st_mtime)
+            for path in own[self._most_each - 1 :]:
+                shutil.rmtree(path, ignore_errors=True)
+        folder = self._folder / f"{folder_name(case_id)}-{folder_name(owner)}-{secrets.token_hex(16)}"
+        folder.mkdir(0o700, parents=True)
+        try:
+            yield folder
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+
+    def open(self, owner: str, name: str) -> Path:
+        """Another account's is as good as absent."""
+        folder = self._folder / name
+        if not re.fullmatch(f"[0-9a-f]{{32}}-{folder_name(owner)}-[0-9a-f]{{32}}", name) or not folder.is_dir():
+            raise NotFound(f"The {self._kind} has expired, or is not yours. Open the case or choose the files again.")
+        os.utime(folder)
+        return folder
+
+    def expire(self) -> None:
+        remove_idle(self._folder, IDLE_SECONDS)

@@ -1,0 +1,1 @@
+"""A training run: its plan, its data, its processes, and promotion."""

@@ -1,1 +1,0 @@
-"""What is stored: cases, labels and their history, model versions."""

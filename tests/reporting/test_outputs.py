@@ -1,0 +1,96 @@
+"""What `vessel-tumor segment` writes beside its masks."""
+
+import csv
+import json
+
+import numpy as np
+import pytest
+import tifffile
+
+from dicom_support import save_dicom_tumor
+from harness import voxels_of
+from support import itk_voxels, save_tumor, save_vessels
+from vessel_tumor.admin.demo import vessel_phantom
+from vessel_tumor.learning.prepare import Prepared
+
+
+def table_in(path):
+    assert path.read_bytes().startswith(b"\xef\xbb\xbf")
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        return {row["case"]: row for row in csv.DictReader(file)}
+
+
+@pytest.mark.filterwarnings("error:Glyph")
+def test_a_folder_gets_every_file_and_a_table_and_none_passes_for_a_scan_or_label(run, studies):
+    name, output = "=患者 $x^{1$", studies / "out"
+    save_tumor(studies, name, 1, labelled=False)
+    for sequence in ("t1c", "t1"):
+        (studies / f"{name}_{sequence}.nii.gz").unlink()
+    study, *_ = save_dicom_tumor(studies / "export", 2)
+    (studies / "broken3_flair.nii.gz").write_bytes(b"not a scan")
+    before = run("check", studies).splitlines()[:3]
+    outline, whole = map(json.loads, run("segment", studies, "--model", "tumor", "--output", output).splitlines())
+    assert len(whole["files"]) == 7
+    assert sorted(outline["not_written"]) == [name + end for end in (".dcm", "_enhancing_tumor.stl", "_tumor_core.stl")]
+    assert np.array_equal(mask := voxels_of(whole["output"]), itk_voxels(output / f"{study}.seg.nrrd"))
+    assert (output / f"{name}.pdf").read_bytes().count(b"/Type /Page ") == 1
+    rows = table_in(output / "tumor-measures.csv")
+    assert float(rows[study]["whole_tumor_ml"]) == pytest.approx(np.count_nonzero(mask) * 1.5**3 / 1000, rel=1e-4)
+    assert 15 < float(rows[study]["whole_tumor_axial_mm"]) <= float(rows[study]["whole_tumor_longest_mm"]) < 70
+    assert float(rows[f"'{name}"]["whole_tumor_ml"]) > 0
+    assert rows[f"'{name}"]["enhancing_tumor_ml"] == rows[f"'{name}"]["enhancing_tumor_lesions"] == ""
+    assert rows["broken3_flair.nii.gz"]["status"] == "failed"
+    assert "broken3_flair.nii.gz" in rows["broken3_flair.nii.gz"]["reason"]
+    after = run("check", studies)
+    assert after.splitlines()[:3] == before
+    assert "2 cases, 0 labelled" in after
+    assert ".pdf" not in after and ".stl" not in after
+
+
+def test_another_run_replaces_only_its_own_files_and_keeps_earlier_rows(run, studies, tmp_path):
+    def segment(name, *options):
+        return json.loads(run("segment", studies / name, "--model", "vessel", "--output", output, *options))
+
+    output = tmp_path / "out"
+    save_vessels(studies, "angio1", 1, labelled=False, shape=(64, 64, 48))
+    tifffile.imwrite(studies / "sizeless.tif", vessel_phantom(2, (64, 64, 48))[0].voxels.T)
+    first = segment("angio1.nii.gz")
+    assert first["length_mm"] > 10
+    assert segment("angio1.nii.gz") == first
+    sizeless = segment("sizeless.tif")
+    assert (sizeless["length_mm"], sizeless["volumes_ml"]) == (None, {"vessel": None})
+    assert b"UNITS=voxels" in (output / "sizeless_vessel.stl").read_bytes()[:80]
+    rows = table_in(output / "vessel-measures.csv")
+    assert [row["length_mm"] for row in rows.values()] == [str(first["length_mm"]), ""]
+    edited = {output / name: b"theirs" for name in ("angio1_vessel.stl", "angio1.seg.nrrd", "vessel-measures.csv")}
+    for path, content in edited.items():
+        path.write_bytes(content)
+    assert len(segment("angio1.nii.gz", "--also", "mesh,nrrd")["not_written"]) == 2
+    assert {path: path.read_bytes() for path in edited} == edited
+    assert list(table_in(output / "vessel-measures-2.csv")) == ["angio1"]
+    one = ("segment", studies / "angio1.nii.gz", "--model", "vessel", "--output", tmp_path / "one/mask.nrrd", "--also")
+    assert "Choose from" in run(*one, "movie", status=1)
+    run(*one, "mesh")
+    assert sorted(path.name for path in (tmp_path / "one").glob("[!.]*")) == ["mask.nrrd", "mask_vessel.stl"]
+
+
+def test_an_empty_mask_has_a_notice_and_a_report_and_leaves_no_earlier_surface(run, studies, tmp_path, monkeypatch):
+    save_vessels(studies, "angio1", 1, labelled=False, shape=(32, 32, 32))
+    command = ("segment", studies, "--model", "vessel", "--output", tmp_path / "out")
+    run(*command, "--also", "mesh")
+    assert (tmp_path / "out/angio1_vessel.stl").exists()
+    monkeypatch.setattr(Prepared, "paint", lambda *_: None)
+    result = json.loads(run(*command))
+    assert (result["length_mm"], result["notices"][-1]["kind"]) == (0, "unsure")
+    assert sorted(path.suffix for path in (tmp_path / "out").glob("angio1*")) == [".gz", ".nrrd", ".pdf"]
+
+
+def test_no_file_of_another_patient_stays_beside_a_mask_and_a_tags_folder_gets_masks_only(run, studies, tmp_path):
+    for number in (1, 2):
+        save_vessels(studies, f"p{number}", number, labelled=False, shape=(24, 24, 24))
+    for case, also in (("p1", "nrrd,mesh"), ("p2", "none")):
+        output = ("--output", tmp_path / "out/mask.nii.gz", "--also", also)
+        run("segment", studies / f"{case}.nii.gz", "--model", "vessel", *output)
+    assert [path.name for path in tmp_path.glob("out/[!.]*")] == ["mask.nii.gz"]
+    run("segment", studies, "--model", "vessel", "--output", studies / "labels/original")
+    assert [path.name for path in studies.glob("labels/original/p1*")] == ["p1.nii.gz"]
