@@ -16,7 +16,7 @@ from clicker import next_click
 from vessel_tumor.annotation.clicks.correction import applied
 from vessel_tumor.annotation.clicks.gestures import Gesture, Patch, Seeds, box_round, corner
 from vessel_tumor.annotation.clicks.lesion_cues import Surroundings, movable, ranks
-from vessel_tumor.annotation.clicks.lesions import JUDGES, Judge, LesionProposer
+from vessel_tumor.annotation.clicks.lesions import JUDGES, LesionProposer, ReachNetwork
 from vessel_tumor.inference.segment import model_of
 from vessel_tumor.learning.evidence import CERTAIN, Evidence
 from vessel_tumor.learning.metrics import as_outline
@@ -107,7 +107,7 @@ def stroke(click: Sequence[int], right: np.ndarray, rng: np.random.Generator) ->
 class Annotator:
     """Corrects one draft. With no judge, each gesture mends the error near it."""
 
-    def __init__(self, draft: Draft, judge: Judge | None) -> None:
+    def __init__(self, draft: Draft, judge: ReachNetwork | None) -> None:
         self.draft, self.judge, self.mask = draft, judge, draft.labels
         self.seeds: dict[int, np.ndarray] = {}
 
@@ -136,7 +136,7 @@ class Annotator:
         return shown
 
 
-def lessons(draft: Draft, judge: Judge | None, rng: np.random.Generator) -> Iterator[Lesson]:
+def lessons(draft: Draft, judge: ReachNetwork | None, rng: np.random.Generator) -> Iterator[Lesson]:
     annotator, table = Annotator(draft, judge), gains(draft)
     for _ in range(CLICKS):
         shown = annotator.mark(rng, astray=4 * (rng.random() < 0.25), scribble=rng.random() < 0.08)
@@ -156,13 +156,13 @@ def lessons(draft: Draft, judge: Judge | None, rng: np.random.Generator) -> Iter
             yield np.hstack([cues, np.tile(around.shared, (len(cues), 1))]), gain.astype(np.float32)
 
 
-def varied_lessons(draft: Draft, judge: Judge, rng: np.random.Generator) -> Iterator[Lesson]:
+def varied_lessons(draft: Draft, judge: ReachNetwork, rng: np.random.Generator) -> Iterator[Lesson]:
     mild = misjudged(draft, rng, 1.2)
     for variant in (draft, mild, misjudged(draft, rng, 3.0), with_less(mild, rng)):
         yield from lessons(variant, judge, rng)
 
 
-def fitted(taught: Sequence[Lesson]) -> Judge:
+def fitted(taught: Sequence[Lesson]) -> ReachNetwork:
     torch.manual_seed(0)
     cues, gain = (torch.from_numpy(np.concatenate(part)) for part in zip(*taught, strict=True))
     first, centre = nn.Linear(cues.shape[1], WIDTH), cues.mean(dim=0)
@@ -178,10 +178,10 @@ def fitted(taught: Sequence[Lesson]) -> Judge:
         schedule.step()
     network.requires_grad_(False)
     first.bias -= first.weight @ centre
-    return Judge({name: tensor.numpy() for name, tensor in network.state_dict().items()})
+    return ReachNetwork({name: tensor.numpy() for name, tensor in network.state_dict().items()})
 
 
-def learned(drafts: Sequence[Draft]) -> Judge:
+def learned(drafts: Sequence[Draft]) -> ReachNetwork:
     """A first judge is fitted only so that the second sees the clicks that follow a judge's own mistakes."""
     rng = np.random.default_rng(0)
     first = fitted([lesson for draft in drafts for lesson in lessons(draft, None, rng)])

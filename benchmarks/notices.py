@@ -17,7 +17,7 @@ from vessel_tumor.inference import inputs
 from vessel_tumor.inference.notices import unlike, unsure
 from vessel_tumor.inference.segment import model_of
 from vessel_tumor.learning.appearance import appearance_of, oddities, traits_of
-from vessel_tumor.learning.metrics import compared, mean_over_regions
+from vessel_tumor.learning.metrics import mean_over_regions, overlap_of
 from vessel_tumor.store.workspace import Workspace, visiting
 from vessel_tumor.tasks import TUMOR, VESSEL, Task
 from vessel_tumor.training.examples import Example, labelled_cases, read_example
@@ -69,7 +69,7 @@ def judge_starters(data: Path, workspace: Workspace) -> None:
         prediction = model_of(version, torch.device("cpu")).segment(scan)
         mask = prediction.labels.voxels
         notices = [*unlike(version.card, traits_of(task, scan)), *unsure(prediction.errors, empty=not mask.any())]
-        dice = mean_over_regions(task, compared(task, mask, example.label.voxels).dice()) if example else np.nan
+        dice = mean_over_regions(task, overlap_of(task, mask, example.label.voxels).dice()) if example else np.nan
         outcomes[task.name, name].append(({notice["kind"] for notice in notices}, dice))
         print(f"{task.name}, {name}: {outcomes[task.name, name][-1]}, {prediction.uncertainty:.2f}", flush=True)
     print("| Model | Scans | Count | Unlike | Unsure | Either | Mean Dice |")

@@ -56,7 +56,7 @@ class FullDisk:
         (self._disk / "filler").unlink()
         self.department.inspect(f"after a full disk {occasion}")
 
-    def _judge(self, response: requests.Response, occasion: str) -> None:
+    def _validator(self, response: requests.Response, occasion: str) -> None:
         if response.status_code == 507 and CLEAR in response.text:
             self.counts["refusals"] += 1
         elif not response.ok:
@@ -76,7 +76,7 @@ class FullDisk:
         """One more page each time, until a save fits. So it fails at each write that needs more than those before."""
         for pages in range(MOST_PAGES_FOR_A_SAVE):
             with self._full(occasion := f"with {pages} pages left", pages):
-                self._judge(response := self.department.save(self.department.any_case()), occasion)
+                self._validator(response := self.department.save(self.department.any_case()), occasion)
             if response.ok:
                 return
         self.department.note("failed", "no save fitted", "with little room")
@@ -90,7 +90,7 @@ class FullDisk:
         with self._full(occasion):
             for process in department.trainers or [psutil.Process(department.server.process.pid)]:
                 process.resume()
-            self._judge(answer.result(), occasion)
+            self._validator(answer.result(), occasion)
             if training:
                 run = self._ended_run()
                 promoted = run["served_version"] != WEAK
@@ -113,11 +113,11 @@ class FullDisk:
         """The usual cause. The server starts with a case whose id it cannot store."""
         department, scan = self.department, {"file": ("upload.nii.gz", _noise(0, 128))}
         with self._full("during an upload", pages_left=100):
-            self._judge(department.admin.request("PUT", "/datastore/image", files=scan), "during an upload")
+            self._validator(department.admin.request("PUT", "/datastore/image", files=scan), "during an upload")
         (department.studies / "new.nii.gz").write_bytes(_noise(1, 32))
         with self._full("with a new scan"):
             self._restart()
-            self._judge(department.admin.train(VESSEL), "when training is asked for")
+            self._validator(department.admin.train(VESSEL), "when training is asked for")
         department.admin.request("PUT", "/datastore/image", files=scan).raise_for_status()
         department.admin.get("/datastore/image", image="new")
 

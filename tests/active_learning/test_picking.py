@@ -8,7 +8,7 @@ import torch
 from support import noise, save, save_tumor
 from vessel_tumor.active_learning.next_case import Picker
 from vessel_tumor.active_learning.ranking import coverage_gain
-from vessel_tumor.active_learning.scoring import Assessor
+from vessel_tumor.active_learning.scoring import CaseScorer
 from vessel_tumor.annotation.submit import submit_label
 from vessel_tumor.errors import Refusal
 from vessel_tumor.inference import segment
@@ -27,7 +27,7 @@ def pick(picker, strategy="first", **options):
 
 
 def assess(workspace):
-    steps = Assessor(workspace, Picker(workspace), Drafter(workspace)).all_due()
+    steps = CaseScorer(workspace, Picker(workspace), Drafter(workspace)).all_due()
     for step in steps:
         step()
     return len(steps)
@@ -237,6 +237,6 @@ def test_scoring_on_request_ends_in_error_if_a_case_fails_and_scores_the_others(
         Drafter, "ahead", lambda self, view, *rest: 1 / 0 if view.case.id == "p2" else real(self, view, *rest)
     )
     picker = Picker(served)
-    record = UncertaintyScoring(picker, Assessor(served, picker, Drafter(served)))({}, None)
+    record = UncertaintyScoring(picker, CaseScorer(served, picker, Drafter(served)))({}, None)
     assert (record["status"], set(picker.scores())) == ("ERROR", {"p1", "p3"})
     assert "p2: ZeroDivisionError" in record["error"]

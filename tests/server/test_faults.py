@@ -98,7 +98,7 @@ def test_a_kill_at_any_step_leaves_the_old_label_or_the_new(workspace, studies, 
     for copy in copies:
         with workspace_near(copy, None, None):
             pass
-        (reopened := Workspace(copy, starters=None)).clear_debris()
+        (reopened := Workspace(copy, starters=None)).remove_leftovers()
         states.append(state_of(reopened))
         assert not hidden_in(copy)
         assert len(list(reopened.folder.glob("history/*"))) == len(states[-1]["history"])
@@ -147,11 +147,11 @@ def test_debris_is_cleared_only_when_nobody_else_has_the_workspace_open(workspac
     for path in (*left, kept := studies / ".p1.nii.Xa3f9c"):
         path.touch()
     other = Workspace(studies)
-    workspace.clear_debris()
+    workspace.remove_leftovers()
     assert all(path.exists() for path in left)
     del other
     gc.collect()
-    workspace.clear_debris()
+    workspace.remove_leftovers()
     assert kept.exists() and not any(path.exists() for path in left)
 
 

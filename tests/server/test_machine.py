@@ -16,7 +16,7 @@ from vessel_tumor.errors import Refusal
 from vessel_tumor.failures import failure_reason
 from vessel_tumor.inference import drafts
 from vessel_tumor.learning import devices
-from vessel_tumor.learning.distributed import Team
+from vessel_tumor.learning.distributed import ProcessGroup
 from vessel_tumor.options import ServerOptions
 from vessel_tumor.server.api import create_api
 from vessel_tumor.server.service import Service
@@ -64,7 +64,7 @@ def test_an_unusable_gpu_is_tried_once_and_the_cpu_does_the_work(served, listed_
     assert "GPU 0 cannot be used" in infer(client, device="cuda:0").json()["detail"]
     assert list(client.post("/scoring/uncertainty?run_sync=true").json()["result"]["scores"]) == ["angio2"]
     assert info["device"]["note"] in train(1, VESSEL, on=served, hold_out=False).notes
-    assert Team(1, 2, 1).device("auto").type == "cpu"
+    assert ProcessGroup(1, 2, 1).device("auto").type == "cpu"
     assert caplog.text.count("GPU 0 cannot be used") == 1
 
 
@@ -77,7 +77,7 @@ def test_the_first_gpu_that_works_is_taken_though_it_is_full(listed_gpus, monkey
     assert devices.device_named("auto") == torch.device("cuda:1") and not devices.fallback_reason()
     assert devices.device_names() == ["cuda", "cuda:1", "cpu"]
     with pytest.raises(Refusal, match="GPUs that work"):
-        Team(0, 2, 0).device("auto")
+        ProcessGroup(0, 2, 0).device("auto")
 
 
 def test_a_fault_of_the_model_is_no_cases_refusal_and_a_stored_one_does_not_last(served):

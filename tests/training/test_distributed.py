@@ -24,7 +24,7 @@ LAUNCH = (
 
 def test_two_processes_draw_other_patches_and_keep_equal_weights(tmp_path):
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
-    subprocess.run([sys.executable, "-c", LAUNCH, "team_member", tmp_path], env=environment, check=True)
+    subprocess.run([sys.executable, "-c", LAUNCH, "training_process", tmp_path], env=environment, check=True)
     leader, other = (dict(np.load(tmp_path / f"{rank}.npz")) for rank in (0, 1))
     assert not np.array_equal(leader["patches"], other["patches"])
     assert leader["steps"] == other["steps"] > 1

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
-from vessel_tumor.active_learning.strategies import DEFAULT_STRATEGY, UNASSESSED, Lineup
-from vessel_tumor.annotation.viewer_state import Screen
+from vessel_tumor.active_learning.strategies import DEFAULT_STRATEGY, UNASSESSED, CaseRanking
+from vessel_tumor.annotation.viewer_state import ViewerState
 from vessel_tumor.errors import ArchiveFault, Refusal
 from vessel_tumor.options import PickOptions, ServerOptions
 from vessel_tumor.store.cases.assessments import Assessment
@@ -37,7 +37,7 @@ class Picker:
         self._workspace, self._reserve_seconds = workspace, 60 * (options or ServerOptions()).reserve_minutes
         # By case stamp, so that a mended file is tried again.
         self._unreadable: set[str] = set()
-        self._lineups: dict[str, Lineup] = {}
+        self._lineups: dict[str, CaseRanking] = {}
         self._last_used: dict[str, float] = {}
 
     def line_up(self) -> None:
@@ -45,20 +45,20 @@ class Picker:
         cases = self._workspace.studies.at_hand.cases
         candidates, used = self._needs_label(cases), {DEFAULT_STRATEGY}
         used |= {strategy for strategy, at in list(self._last_used.items()) if time.monotonic() - at < IN_USE_SECONDS}
-        self._lineups = {strategy: Lineup(self._workspace, strategy, cases, candidates) for strategy in used}
+        self._lineups = {strategy: CaseRanking(self._workspace, strategy, cases, candidates) for strategy in used}
 
     def line(self) -> list[Case]:
         """As last lined up, the cases in the order in which they are handed out by default."""
-        lineup = self._lineups[DEFAULT_STRATEGY]
-        return sorted(lineup.cases, key=lambda case: case.id in lineup.reserved)
+        ranking = self._lineups[DEFAULT_STRATEGY]
+        return sorted(ranking.cases, key=lambda case: case.id in ranking.reserved)
 
-    def _lineup(self, strategy: str) -> Lineup:
+    def _lineup(self, strategy: str) -> CaseRanking:
         cases, ready = self._workspace.studies.last_catalog.cases, self._lineups.get(strategy)
         self._last_used[strategy] = time.monotonic()
         if ready and ready.everything is cases and len(ready.cases) > MANY_CASES:
             return ready
-        self._lineups[strategy] = lineup = Lineup(self._workspace, strategy, cases, self._needs_label(cases))
-        return lineup
+        self._lineups[strategy] = ranking = CaseRanking(self._workspace, strategy, cases, self._needs_label(cases))
+        return ranking
 
     def is_nearly_ready(self, strategy: str, model: str) -> bool:
         """Whether the strategy lacks what it ranks by, but for a few cases only."""
@@ -91,16 +91,16 @@ class Picker:
         while options.skip and own:
             reservations.skip(own.pop(), annotator)
         task, passed = None if options.model == "any" else task_named(options.model), reservations.skipped(annotator)
-        lineup, failures = self._lineup(strategy), 0
+        ranking, failures = self._lineup(strategy), 0
         # A case that has come back since the lineup was made may be partly labelled by now.
-        order = sorted(lineup.cases, key=lambda case: (passed.get(case.id, 0), case.id in lineup.reserved))
+        order = sorted(ranking.cases, key=lambda case: (passed.get(case.id, 0), case.id in ranking.reserved))
         left = {case.id: case for case in order if not task or case.task is task}
         skipped: dict[str, str] = {}
         while case_id := next(filter(left.get, own), None) or reservations.take(left, annotator, self._reserve_seconds):
             case = left.pop(case_id)
-            lineup.reserved.add(case_id)
+            ranking.reserved.add(case_id)
             try:
-                opened = self._opened(case, lineup.assessment(case_id))
+                opened = self._opened(case, ranking.assessment(case_id))
             except ArchiveFault:
                 # Another study may be whole, or here already.
                 if (failures := failures + 1) >= MOST_ARCHIVE_FAULTS or not left:
@@ -117,7 +117,7 @@ class Picker:
                 reservations.renew(case_id, annotator, self._reserve_seconds)
                 reason = "It is still reserved for you. Submit it, or skip it."
             else:
-                reason = lineup.reason(case)
+                reason = ranking.reason(case)
             # Further slices must be of the grid that the first were checked on.
             begun = self._workspace.labels.info(opened, PARTIAL).get("sequence")
             sequence = chosen_sequence(options.sequence) or (begun if begun != opened.reference else None)
@@ -150,7 +150,7 @@ class Picker:
         self, view: View, options: PickOptions, annotator: str, reason: str, skipped: dict[str, str]
     ) -> Pick:
         # The viewer opens the case afresh, so clicks must not go on from what it once showed.
-        Screen(self._workspace.shelf, view.case, annotator).clear()
+        ViewerState(self._workspace.mask_cache, view.case, annotator).clear()
         reservation = self._workspace.reservations.current().get(view.case.id)
         return Pick(view.made_right_handed() if options.right_handed else view, reason, skipped, reservation)
 

@@ -28,7 +28,7 @@ def coverage_gain(candidates: np.ndarray, covered: np.ndarray) -> np.ndarray:
     return gain
 
 
-def standing(scores: np.ndarray) -> np.ndarray:
+def percentile_ranks(scores: np.ndarray) -> np.ndarray:
     """Each score's place from 0 to 1, so that unlike scores can be added. One that is NaN stands in the middle."""
     places = (rankdata(scores, nan_policy="omit") - 0.5) / max(1, np.count_nonzero(~np.isnan(scores)))
     return np.nan_to_num(places, nan=0.5)
@@ -36,4 +36,4 @@ def standing(scores: np.ndarray) -> np.ndarray:
 
 def combined(errors: np.ndarray, gains: np.ndarray) -> np.ndarray:
     """Highest for a scan that the model is unsure of, and that stands for many."""
-    return (standing(errors) + standing(gains)) / 2
+    return (percentile_ranks(errors) + percentile_ranks(gains)) / 2

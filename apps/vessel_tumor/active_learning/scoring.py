@@ -11,11 +11,11 @@ from vessel_tumor.active_learning.next_case import Picker
 from vessel_tumor.errors import ArchiveFault, Busy, Refusal
 from vessel_tumor.failures import failure_reason, log_failure
 from vessel_tumor.inference.drafts import Drafter
-from vessel_tumor.learning.metrics import compared, mean_over_regions
+from vessel_tumor.learning.metrics import mean_over_regions, overlap_of
 from vessel_tumor.store.cases.assessments import Assessment
 from vessel_tumor.store.cases.case import Case, View
 from vessel_tumor.store.files import unless_disk_is_full
-from vessel_tumor.store.labels.reviews import Counted
+from vessel_tumor.store.labels.reviews import EffectiveLabel
 from vessel_tumor.store.workspace import Workspace
 from vessel_tumor.tasks import TASKS
 from vessel_tumor.training.examples import read_example
@@ -43,7 +43,7 @@ def _unless_case_is_refused() -> Iterator[None]:
         pass
 
 
-class Assessor:
+class CaseScorer:
     def __init__(self, workspace: Workspace, picker: Picker, drafter: Drafter) -> None:
         self._workspace, self._picker, self._drafter = workspace, picker, drafter
         # By case id: when a case that failed may be tried again.
@@ -138,17 +138,17 @@ class Assessor:
                 uncertainty = self._drafter.ahead(View(case), version).uncertainty
             self._workspace.assessments.update(case, version=version.id, uncertainty=uncertainty)
 
-    def _compare(self, case: Case, label: Counted) -> None:
+    def _compare(self, case: Case, label: EffectiveLabel) -> None:
         task, version = case.task, self._workspace.versions.get(case.task)
         disagreement = trained_on = None
         with _unless_case_is_refused():
             draft = self._drafter.ahead(View(case), version).label.volume
             example = read_example(self._workspace, task, case)
-            overlap = compared(task, draft.canonical().voxels, example.label.voxels, example.checked)
+            overlap = overlap_of(task, draft.canonical().voxels, example.label.voxels, example.checked)
             disagreement, trained_on = (
                 1 - mean_over_regions(task, overlap.dice()),
                 version.card.has_seen(example.digests),
             )
         self._workspace.assessments.update(
-            case, compared=label.beside(version.id), disagreement=disagreement, trained_on=trained_on
+            case, overlap_of=label.beside(version.id), disagreement=disagreement, trained_on=trained_on
         )

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from vessel_tumor.active_learning.ranking import combined, coverage_gain, standing
+from vessel_tumor.active_learning.ranking import combined, coverage_gain, percentile_ranks
 from vessel_tumor.store.cases.assessments import Assessment
 from vessel_tumor.store.cases.case import Case
 from vessel_tumor.store.workspace import Workspace
@@ -27,7 +27,7 @@ UNKNOWN_ERROR = 0.1
 UNASSESSED = Assessment()
 
 
-class Lineup:
+class CaseRanking:
     def __init__(
         self, workspace: Workspace, strategy: str, everything: Mapping[str, Case], candidates: list[Case]
     ) -> None:
@@ -58,7 +58,7 @@ class Lineup:
             if own := [case.id for case in self.cases if case.task is task]:
                 covered = [case.id for case in everything.values() if case.id not in untouched and case.task is task]
                 errors, gains = self._errors(own), self._gains(own, covered)
-                scores = {"uncertainty": errors, "diversity": standing(gains), "auto": combined(errors, gains)}
+                scores = {"uncertainty": errors, "diversity": percentile_ranks(gains), "auto": combined(errors, gains)}
                 worth |= zip(own, scores[self._strategy].tolist(), strict=True)
                 self._typical |= zip(own, scores["diversity"].tolist(), strict=True)
         return worth

@@ -55,7 +55,7 @@ def _snapshot(workspace: Workspace, staging: Path) -> None:
     """Labels are copied while saves go on. Saves wait only for those that changed meanwhile, and the index."""
     labels, copies = workspace.writable_root / "labels", staging / STUDIES / "labels"
     copied = _mirror(labels, copies, {})
-    with workspace.labels.placements.changing():
+    with workspace.labels.transactions.changing():
         _mirror(labels, copies, copied)
         _copy_database(workspace.folder / INDEX, staging / WORKSPACE / INDEX)
     for name in (ACCOUNTS, AUDIT):

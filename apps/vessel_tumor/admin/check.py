@@ -14,24 +14,24 @@ from vessel_tumor.training.examples import read_example
 
 
 @dataclass(frozen=True)
-class Finding:
+class CaseCheck:
     case: Case
     labelled: bool
     fault: str | None
 
 
-def check_case(workspace: Workspace, case: Case) -> Finding:
+def check_case(workspace: Workspace, case: Case) -> CaseCheck:
     try:
         if not any(workspace.labels.find([case], tag) for tag in (FINAL, PARTIAL)):
             # An archive may hold more studies than this disk.
             if case.fetched:
                 case.require_fit(case.task)
                 align(case.task, case.read(), workspace.alignments).scan(case.reference)
-            return Finding(case, False, None)
+            return CaseCheck(case, False, None)
         read_example(workspace, case.task, workspace.studies.fetched(case))
     except Refusal as refusal:
-        return Finding(case, False, str(refusal))
-    return Finding(case, True, None)
+        return CaseCheck(case, False, str(refusal))
+    return CaseCheck(case, True, None)
 
 
 def skipped_files(workspace: Workspace) -> list[Skipped]:

@@ -15,7 +15,7 @@ from filelock import Timeout
 from vessel_tumor.admin.patients import Patient, names_them
 from vessel_tumor.errors import Refusal
 from vessel_tumor.imaging.formats import read_header, split_name
-from vessel_tumor.store.cases.deleted import Kind, Marks
+from vessel_tumor.store.cases.deleted import DeletionMarks, Kind
 from vessel_tumor.store.cases.listing import list_files, stamp_of
 from vessel_tumor.store.cleanup import remove
 from vessel_tumor.store.files import UNFINISHED, replacing, sha256
@@ -51,7 +51,7 @@ class Traces:
     rows: dict[str, list[int]]
 
 
-def traces_of(workspace: Workspace, marks: Marks) -> Traces:
+def traces_of(workspace: Workspace, marks: DeletionMarks) -> Traces:
     root, folder = workspace.root, workspace.folder
     listing = list_files(root, folder)
     scans, sent = marks.files_among(listing, root, ("file",)), workspace.studies.uploaded_files()
@@ -73,7 +73,7 @@ def traces_of(workspace: Workspace, marks: Marks) -> Traces:
     return Traces(sorted(files), sorted(own), sorted(strays), dict(_rows(workspace, marks)))
 
 
-def _label_files(workspace: Workspace, marks: Marks) -> Iterator[Path]:
+def _label_files(workspace: Workspace, marks: DeletionMarks) -> Iterator[Path]:
     cases = workspace.studies.at_hand.cases.values()
     # A file's name may have passed to another case since.
     others = {name for case in cases if not marks.has("case", case.id) for name in (case.id.casefold(), *case.aliases)}
@@ -83,7 +83,7 @@ def _label_files(workspace: Workspace, marks: Marks) -> Iterator[Path]:
             yield file
 
 
-def _kept_files(workspace: Workspace, marks: Marks) -> Iterator[Path]:
+def _kept_files(workspace: Workspace, marks: DeletionMarks) -> Iterator[Path]:
     """They are named by content, so two cases may share one."""
     for name, table in (("history", "label_history"), ("refused", "refused")):
         rows = workspace.database.read(f"SELECT file, case_id FROM {table}")
@@ -94,14 +94,14 @@ def _kept_files(workspace: Workspace, marks: Marks) -> Iterator[Path]:
                 yield file
 
 
-def _lies_on_their_scan(label: Path, marks: Marks) -> bool:
+def _lies_on_their_scan(label: Path, marks: DeletionMarks) -> bool:
     with suppress(Refusal):
         notes = read_header(label).notes
         return "scan" in notes and marks.has("voxels", notes["scan"][1])
     return False
 
 
-def _rows(workspace: Workspace, marks: Marks) -> Iterator[tuple[str, list[int]]]:
+def _rows(workspace: Workspace, marks: DeletionMarks) -> Iterator[tuple[str, list[int]]]:
     read = workspace.database.read
     query = "SELECT t.name, c.name FROM sqlite_schema AS t, pragma_table_info(t.name) AS c WHERE t.type = 'table'"
     telling = {table: (column, COLUMNS[column]) for table, column in read(query) if column in COLUMNS}
@@ -112,7 +112,7 @@ def _rows(workspace: Workspace, marks: Marks) -> Iterator[tuple[str, list[int]]]
             yield table, found
 
 
-def trained_on(workspace: Workspace, marks: Marks) -> list[tuple[str, str, str]]:
+def trained_on(workspace: Workspace, marks: DeletionMarks) -> list[tuple[str, str, str]]:
     """The task and id of each version that has learned from the patient, and how."""
     found = []
     for task in TASKS.values():
@@ -162,7 +162,7 @@ def _drop_reports(connection: sqlite3.Connection, ids: list[str]) -> None:
             connection.execute("DELETE FROM runs WHERE task = ?", (task,))
 
 
-def _delete_own_files(workspace: Workspace, marks: Marks) -> None:
+def _delete_own_files(workspace: Workspace, marks: DeletionMarks) -> None:
     traces = traces_of(workspace, marks)
     scans = [*traces.own_files, *(file for file in traces.files if file.parent == workspace.root)]
     for index in {file.with_name(stock_index.STOCK_INDEX) for file in scans}:
@@ -182,10 +182,10 @@ def _delete_own_files(workspace: Workspace, marks: Marks) -> None:
                 folder.rmdir()
 
 
-def _sweep(workspace: Workspace, marks: Marks) -> None:
+def _sweep(workspace: Workspace, marks: DeletionMarks) -> None:
     workspace.studies.refresh()
     # Rows go last, since they say which files are the patient's.
-    with workspace.labels.placements.changing() as change:
+    with workspace.labels.transactions.changing() as change:
         traces = traces_of(workspace, marks)
         for file in traces.files:
             remove(file)

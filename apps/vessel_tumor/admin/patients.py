@@ -15,9 +15,9 @@ from vessel_tumor.imaging.names import folded, parse_name, words
 from vessel_tumor.store.cases import datasets
 from vessel_tumor.store.cases.case import Case, Study, task_of
 from vessel_tumor.store.cases.catalog import Catalog
-from vessel_tumor.store.cases.deleted import Kind, Marks, mark
+from vessel_tumor.store.cases.deleted import DeletionMarks, Kind, mark
 from vessel_tumor.store.cases.dicom_cases import case_id, uid_as_name
-from vessel_tumor.store.cases.groups import Group
+from vessel_tumor.store.cases.groups import FileGroup
 from vessel_tumor.store.labels.mask_cache import folder_name
 from vessel_tumor.store.labels.stock_index import STOCK_INDEX
 from vessel_tumor.store.workspace import Workspace
@@ -32,7 +32,7 @@ class Patient:
     ids: list[str] = field(default_factory=list)
     # By id, other cases that may be theirs, and why.
     lookalikes: dict[str, str] = field(default_factory=dict)
-    marks: Marks = field(default_factory=Marks)
+    marks: DeletionMarks = field(default_factory=DeletionMarks)
 
 
 def patient_of(workspace: Workspace, names: Sequence[str], *, lookalikes: bool = False) -> Patient:
@@ -48,7 +48,7 @@ def patient_of(workspace: Workspace, names: Sequence[str], *, lookalikes: bool =
         ids, alike = ids.union(*(_certainly_with(catalog, name) for name in alike)), {}
     patient = Patient(sorted(ids), alike)
     digests = {mark(*trait) for one in ids for trait in _traits(workspace, catalog, one, patient)}
-    patient.marks = Marks(frozenset(digests.union(*(workspace.deletions.of_case(one).digests for one in ids))))
+    patient.marks = DeletionMarks(frozenset(digests.union(*(workspace.deletions.of_case(one).digests for one in ids))))
     return patient
 
 
@@ -91,7 +91,7 @@ def _study_of(catalog: Catalog, name: str) -> Study | None:
     return next((study for study in catalog.dicom_studies if name in _study_ids(study.uid)), None)
 
 
-def _person(group: Group) -> tuple[str, ...]:
+def _person(group: FileGroup) -> tuple[str, ...]:
     return words(group.patient or group.folder.name)
 
 
@@ -113,7 +113,7 @@ def _certainly_with(catalog: Catalog, name: str) -> set[str]:
     }
 
 
-def _bids_folder(group: Group) -> Path | None:
+def _bids_folder(group: FileGroup) -> Path | None:
     subject = BIDS_SUBJECT.match(group.name)
     return next(
         (place for place in (group.folder, *group.folder.parents) if subject and place.name == subject[0]), None
@@ -204,7 +204,7 @@ def _under(workspace: Workspace, file: Path) -> str:
     return file.relative_to(root).as_posix()
 
 
-def _strays(workspace: Workspace, catalog: Catalog, own: Group) -> Iterator[Path]:
+def _strays(workspace: Workspace, catalog: Catalog, own: FileGroup) -> Iterator[Path]:
     """Files that were skipped beside the patient's scans. Without those, one could pass for a case."""
     neighbours = [group for group in catalog.groups.values() if group.folder == own.folder]
     alone = own.folder != own.root and all(_person(group) == _person(own) for group in neighbours)
@@ -220,7 +220,7 @@ def _strays(workspace: Workspace, catalog: Catalog, own: Group) -> Iterator[Path
             yield file
 
 
-def names_them(file: Path, marks: Marks) -> bool:
+def names_them(file: Path, marks: DeletionMarks) -> bool:
     """For a scan that is no longer among the studies."""
     stem = split_name(file.name)[0]
     with suppress(Refusal):

@@ -14,9 +14,9 @@ from pydantic import Field, FiniteFloat, TypeAdapter, ValidationError
 from scipy import ndimage
 
 from vessel_tumor.annotation.clicks.correction import corrected
-from vessel_tumor.annotation.provenance import carried, label_to_build_on
+from vessel_tumor.annotation.provenance import label_to_build_on, transfer_label
 from vessel_tumor.annotation.suggested_slices import doubt_per_slice, suggest
-from vessel_tumor.annotation.viewer_state import Click, Screen
+from vessel_tumor.annotation.viewer_state import Click, ViewerState
 from vessel_tumor.errors import Refusal, TooLarge
 from vessel_tumor.imaging.checked import MARKS, TO_CHECK, marked_names, whole_slices
 from vessel_tumor.imaging.formats import read_header, read_voxels
@@ -32,7 +32,7 @@ from vessel_tumor.imaging.labels import (
 )
 from vessel_tumor.inference.drafts import evidence_of
 from vessel_tumor.inference.segment import Segmentation
-from vessel_tumor.store.labels.mask_cache import Shelved
+from vessel_tumor.store.labels.mask_cache import CachedMask
 from vessel_tumor.store.workspace import Workspace
 from vessel_tumor.tasks import TASKS, Task
 from vessel_tumor.training.examples import labels_of
@@ -46,11 +46,11 @@ _BOX = TypeAdapter(Annotated[list[int], Field(min_length=6, max_length=6)])
 
 
 @dataclass(frozen=True)
-class Desk:
+class EditingSession:
     """One annotator's work on one case. Masks and points lie on `grid`, as the viewer holds the scan."""
 
     workspace: Workspace
-    screen: Screen
+    viewer: ViewerState
     draft: Segmentation
     grid: Grid
     # Whether the case is among the studies, and so may have labels.
@@ -66,7 +66,7 @@ class Desk:
         return replace(self.draft, label=replace(label, notes=label.notes | {"labels": names}))
 
     def placed(self, label: Label) -> Label:
-        label = carried(self.workspace, self.screen.case, label, self.draft.label.sequence)
+        label = transfer_label(self.workspace, self.viewer.case, label, self.draft.label.sequence)
         checked = label.checked
         if checked is not None:
             checked = resampled(Volume(checked, label.volume.grid), self.grid, labels=True).voxels
@@ -83,50 +83,52 @@ class Desk:
         return resampled(Volume(after, evidence.grid), self.grid, labels=True).voxels
 
 
-def suggested(desk: Desk, count: int) -> tuple[np.ndarray, list[int], list[int]]:
+def suggest_slices(session: EditingSession, count: int) -> tuple[np.ndarray, list[int], list[int]]:
     """The draft under what people have checked so far; the slices to check next; and those checked before."""
-    mask, checked, labels_so_far = desk.placed(desk.draft.label).volume.voxels, [], 0
-    if desk.stored:
-        workspace, task = desk.workspace, desk.task
+    mask, checked, labels_so_far = session.placed(session.draft.label).volume.voxels, [], 0
+    if session.stored:
+        workspace, task = session.workspace, session.task
         labels_so_far = len(labels_of(workspace, task))
-        if earlier := label_to_build_on(workspace, desk.screen.case):
-            earlier = desk.placed(earlier)
+        if earlier := label_to_build_on(workspace, session.viewer.case):
+            earlier = session.placed(earlier)
             alike = is_outline(task, earlier.volume.voxels) == is_outline(task, mask) or not earlier.volume.voxels.any()
             if earlier.checked is None or not alike:
                 mask = earlier.volume.voxels
             else:
                 mask = np.where(earlier.checked, earlier.volume.voxels, mask)
             checked = [] if earlier.checked is None else whole_slices(earlier.checked, 2)
-    axis, direction = orientations.io_orientation(desk.grid.affine)[2].astype(int)
-    doubt = doubt_per_slice(evidence_of(desk.draft), axis)[:, ::direction]
+    axis, direction = orientations.io_orientation(session.grid.affine)[2].astype(int)
+    doubt = doubt_per_slice(evidence_of(session.draft), axis)[:, ::direction]
     # Asking again gives the same slices, until some have been checked.
-    random = np.random.default_rng([zlib.crc32(desk.draft.label.notes["scan"][1].encode()), len(checked)])
+    random = np.random.default_rng([zlib.crc32(session.draft.label.notes["scan"][1].encode()), len(checked)])
     return mask, suggest(doubt, count, checked, labels_so_far, random), checked
 
 
-def clicked(desk: Desk, params: Mapping[str, Any], current: Path | None) -> tuple[np.ndarray, np.ndarray]:
+def apply_clicks(
+    session: EditingSession, params: Mapping[str, Any], current: Path | None
+) -> tuple[np.ndarray, np.ndarray]:
     """The mask, and the frames that it was shown with.
 
     `params` holds voxel indices under each label's name. Without the `current` mask, the last one shown is used.
     """
-    task, clicks = desk.task, _clicks(params, desk.task, desk.grid)
+    task, clicks = session.task, _clicks(params, session.task, session.grid)
     if current:
         legend = slicer_legend(params.get("label_info"))
-        mask = read_label(current, [task], {"": desk.grid}, stated=legend).volume.voxels
+        mask = read_label(current, [task], {"": session.grid}, stated=legend).volume.voxels
     else:
-        own = desk.draft.label
-        shown = desk.screen.shown() or Shelved(own.volume, own.sequence, {})
-        mask = desk.placed(Label(task, shown.volume, shown.sequence)).volume.voxels
+        own = session.draft.label
+        shown = session.viewer.shown() or CachedMask(own.volume, own.sequence, {})
+        mask = session.placed(Label(task, shown.volume, shown.sequence)).volume.voxels
         clicks = [click for click in clicks if click not in shown.facts.get("spent", ())]
-        desk.screen.note_clicks(shown, clicks)
+        session.viewer.note_clicks(shown, clicks)
     frames = mask == marked_names(task)[TO_CHECK]
     mask, seeds = mask * ~frames, defaultdict(list)
-    values = {name: _value_to_paint(desk, mask, str(name)) for name in {name for name, *_ in clicks}}
+    values = {name: _value_to_paint(session, mask, str(name)) for name in {name for name, *_ in clicks}}
     for name, *voxel in clicks:
         # Among classes, a click on the whole tumour only says that the voxel is not background.
         if name not in task.outline or not mask[tuple(map(int, voxel))]:
             seeds[values[name]].append(voxel)
-    return desk.corrected(mask, {value: np.array(voxels) for value, voxels in seeds.items()}), frames
+    return session.corrected(mask, {value: np.array(voxels) for value, voxels in seeds.items()}), frames
 
 
 def _clicks(params: Mapping[str, Any], task: Task, grid: Grid) -> list[Click]:
@@ -155,10 +157,10 @@ def _clicks(params: Mapping[str, Any], task: Task, grid: Grid) -> list[Click]:
     return clicks
 
 
-def _value_to_paint(desk: Desk, mask: np.ndarray, name: str) -> int:
+def _value_to_paint(session: EditingSession, mask: np.ndarray, name: str) -> int:
     if name == BACKGROUND:
         return 0
-    task, outline = desk.task, desk.showing(mask).label.notes["labels"] == desk.task.outline
+    task, outline = session.task, session.showing(mask).label.notes["labels"] == session.task.outline
     if name in task.outline:
         return task.outline[name] if outline else task.shell_value(name)
     if outline:
@@ -166,46 +168,48 @@ def _value_to_paint(desk: Desk, mask: np.ndarray, name: str) -> int:
     return task.labels[name]
 
 
-def scribbled(desk: Desk, params: Mapping[str, Any], file: Path | None) -> np.ndarray:
+def apply_scribbles(session: EditingSession, params: Mapping[str, Any], file: Path | None) -> np.ndarray:
     """The chosen segment, as 0 and 1. `file` holds all of Slicer's segments, the scribbles too."""
-    task, chosen = desk.task, str(params.get("selected_label_name"))
+    task, chosen = session.task, str(params.get("selected_label_name"))
     if not (name := meaning_of(task, chosen)) or name not in task.names:
         raise Refusal(f"Scribbles on {chosen!r} mean nothing here. Choose one of: {', '.join(task.names)}.")
     if not file:
         raise Refusal("Send the segments and the scribbles as the file `label`.")
-    mask, adding, erasing, frames = _read_scribbles(desk, file, params.get("label_info"))
+    mask, adding, erasing, frames = _read_scribbles(session, file, params.get("label_info"))
     if not (count := np.count_nonzero(adding | erasing)):
         raise Refusal("There is no scribble. Paint on what is missed or false first.")
     if count > MOST_SCRIBBLED_VOXELS:
         raise TooLarge(f"Scribbles may cover at most {MOST_SCRIBBLED_VOXELS:,} voxels.")
     _fill_beneath(mask, adding | erasing)
-    value = _value_to_paint(desk, mask, name)
+    value = _value_to_paint(session, mask, name)
     if value != task.names[name]:
         raise Refusal(f"This mask has classes, so scribble on one of: {', '.join(task.labels)}.")
     box = _box(params.get("roi"))
     found = mask == value
-    found[box] = (desk.corrected(mask, {value: np.argwhere(adding), 0: np.argwhere(erasing)}) == value)[box]
+    found[box] = (session.corrected(mask, {value: np.argwhere(adding), 0: np.argwhere(erasing)}) == value)[box]
     mask[mask == value] = 0
     mask[found] = value
     mask[frames & (mask == 0)] = marked_names(task)[TO_CHECK]
-    desk.screen.take_back(Volume(mask, desk.grid), desk.draft.label.sequence)
+    session.viewer.take_back(Volume(mask, session.grid), session.draft.label.sequence)
     return found.astype(np.uint8)
 
 
-def _read_scribbles(desk: Desk, file: Path, label_info: Any) -> Sequence[np.ndarray]:
+def _read_scribbles(session: EditingSession, file: Path, label_info: Any) -> Sequence[np.ndarray]:
     """The classes, the two kinds of scribble, and the frames."""
     header = read_header(file)
-    if header.channels > 1 or not same_voxels(header.grid, desk.grid):
-        raise Refusal(f"The scribbles belong to another scan: they have {header.grid}, and the scan has {desk.grid}.")
+    if header.channels > 1 or not same_voxels(header.grid, session.grid):
+        raise Refusal(
+            f"The scribbles belong to another scan: they have {header.grid}, and the scan has {session.grid}."
+        )
     try:
         legend = [(str(entry["name"]), [int(entry["id"])]) for entry in label_info]
     except (TypeError, KeyError, ValueError, OverflowError):
         raise Refusal('label_info must give each value a name, such as [{"name": "edema", "id": 1}].') from None
-    placed = resampled(Volume(read_voxels(file)[..., 0], header.grid), desk.grid, labels=True).voxels
+    placed = resampled(Volume(read_voxels(file)[..., 0], header.grid), session.grid, labels=True).voxels
     masks = named_masks(placed, legend)
-    own = [(name, mask) for name, mask in masks if meaning_of(desk.task, name)]
+    own = [(name, mask) for name, mask in masks if meaning_of(session.task, name)]
     strokes = ([value for name, (value,) in legend if name == kind] for kind in (ADDING, ERASING, TO_CHECK))
-    return [classes_of(desk.task, own, placed.shape), *(np.isin(placed, values) for values in strokes)]
+    return [classes_of(session.task, own, placed.shape), *(np.isin(placed, values) for values in strokes)]
 
 
 def _fill_beneath(mask: np.ndarray, strokes: np.ndarray) -> None:

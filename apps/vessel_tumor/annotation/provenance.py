@@ -7,13 +7,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from vessel_tumor.annotation.viewer_state import Screen
+from vessel_tumor.annotation.viewer_state import ViewerState
 from vessel_tumor.errors import Conflict, Refusal
 from vessel_tumor.imaging.checked import TO_CHECK, canonical_planes, framed, marked_names, whole_slices
 from vessel_tumor.imaging.geometry import Volume, resampled, same_voxels
 from vessel_tumor.imaging.labels import Label, is_outline
 from vessel_tumor.imaging.names import titles
-from vessel_tumor.learning.metrics import compared
+from vessel_tumor.learning.metrics import overlap_of
 from vessel_tumor.preprocessing.alignment import align
 from vessel_tumor.store.cases.case import Case
 from vessel_tumor.store.labels.record import APPROVED, Info, annotator_of, author_of, from_client
@@ -27,10 +27,10 @@ _turns = [threading.Lock() for _ in range(64)]
 def record_label(workspace: Workspace, case: Case, tag: str, label: Label, sent: Info) -> tuple[str, Label, list[str]]:
     """Gives the tag and the label as they were stored, and what the annotator should know."""
     annotator, notes, stored = annotator_of(sent), list[str](), label
-    screen, info = Screen(workspace.shelf, case, annotator), from_client(sent) | {"annotator": annotator}
+    viewer, info = ViewerState(workspace.mask_cache, case, annotator), from_client(sent) | {"annotator": annotator}
     if tag == PARTIAL and label.checked is None:
         raise Refusal(f"The tag {PARTIAL!r} is for labels that say which slices were checked.")
-    if label.framed and (last := screen.shown()) and last.facts.get("model_version"):
+    if label.framed and (last := viewer.shown()) and last.facts.get("model_version"):
         # Slicer keeps the marks when a plain draft replaces the corrections under them.
         raise Conflict(
             "A new draft has replaced the label since the slices were suggested. "
@@ -41,7 +41,7 @@ def record_label(workspace: Workspace, case: Case, tag: str, label: Label, sent:
         if tag not in (FINAL, PARTIAL):
             workspace.labels.save(case, tag, label, info)
             return tag, label, notes
-        info |= _against_draft(workspace, screen, label)
+        info |= _against_draft(workspace, viewer, label)
         if label.checked is not None:
             notes.append("Only the checked slices count.")
             if earlier := label_to_build_on(workspace, case):
@@ -59,14 +59,14 @@ def record_label(workspace: Workspace, case: Case, tag: str, label: Label, sent:
     if label.checked is not None and "checked_slices" not in sent:
         # Slicer still holds the dabs, and only the answer to a click on a framed mask clears them.
         shown = framed(shown, whole_slices(label.checked, 2), marked_names(label.task)[TO_CHECK])
-    screen.take_back(Volume(shown, label.volume.grid), label.sequence)
+    viewer.take_back(Volume(shown, label.volume.grid), label.sequence)
     counted = workspace.reviews.counted([case]).get(case.id)
     if counted and counted.tag != tag and workspace.reviews.verdicts().get((case.id, counted.tag)) == APPROVED:
         notes.append(f"The approved label {counted.tag} still counts, until a reviewer approves this one.")
     return tag, stored, notes
 
 
-def carried(workspace: Workspace, case: Case, label: Label, sequence: str) -> Label:
+def transfer_label(workspace: Workspace, case: Case, label: Label, sequence: str) -> Label:
     """The label on another of the case's sequences."""
     if label.sequence == sequence:
         return label
@@ -95,7 +95,7 @@ def label_to_build_on(workspace: Workspace, case: Case) -> Label | None:
 
 def _merged(workspace: Workspace, case: Case, earlier: Label, label: Label) -> Label:
     """What was checked before stays, voxel for voxel, but where it has been checked again."""
-    new, task, grid = carried(workspace, case, label, earlier.sequence), earlier.task, earlier.volume.grid
+    new, task, grid = transfer_label(workspace, case, label, earlier.sequence), earlier.task, earlier.volume.grid
     assert new.checked is not None and label.checked is not None
     unmoved = same_voxels(label.volume.grid, grid) and np.array_equal(
         resampled(Volume(label.checked, label.volume.grid), grid, labels=True).voxels, new.checked
@@ -115,15 +115,15 @@ def _merged(workspace: Workspace, case: Case, earlier: Label, label: Label) -> L
     return replace(new, volume=Volume(voxels, grid), checked=None if known.all() else known)
 
 
-def _against_draft(workspace: Workspace, screen: Screen, label: Label) -> Info:
-    sent, case = screen.draft(), screen.case
+def _against_draft(workspace: Workspace, viewer: ViewerState, label: Label) -> Info:
+    sent, case = viewer.draft(), viewer.case
     if not sent or label.task is not case.task:
         return {"draft": None}
     try:
-        draft = carried(workspace, case, Label(label.task, sent.volume, sent.sequence), label.sequence).volume
+        draft = transfer_label(workspace, case, Label(label.task, sent.volume, sent.sequence), label.sequence).volume
     except Refusal:
         return {"draft": None}
-    overlap = compared(label.task, draft.voxels, label.volume.voxels, label.checked)
+    overlap = overlap_of(label.task, draft.voxels, label.volume.voxels, label.checked)
     slices = None if label.checked is None else canonical_planes(Volume(label.checked, label.volume.grid))
     change = {
         "voxels": overlap.differing,
@@ -143,9 +143,9 @@ def _agreements(workspace: Workspace, case: Case, label: Label, annotator: str) 
         with suppress(Refusal):
             if other == annotator or (theirs := labels.read(case, tag)).task is not label.task:
                 continue
-            theirs = carried(workspace, case, theirs, label.sequence)
+            theirs = transfer_label(workspace, case, theirs, label.sequence)
             masks = [mask for mask in (theirs.checked, label.checked) if mask is not None]
             both = np.logical_and.reduce(masks) if masks else None
             if both is None or both.any():
-                dice = compared(label.task, theirs.volume.voxels, label.volume.voxels, both).dice()
+                dice = overlap_of(label.task, theirs.volume.voxels, label.volume.voxels, both).dice()
                 yield {"annotator": other, "dice": dice}

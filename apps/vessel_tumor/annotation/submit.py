@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from vessel_tumor.annotation.provenance import carried, record_label
-from vessel_tumor.annotation.viewer_state import Screen
+from vessel_tumor.annotation.provenance import record_label, transfer_label
+from vessel_tumor.annotation.viewer_state import ViewerState
 from vessel_tumor.errors import Conflict, NotFound, Refusal
 from vessel_tumor.imaging.checked import canonical_planes, mask_of_canonical
 from vessel_tumor.imaging.formats import read_header, split_name, write_volume
@@ -18,7 +18,7 @@ from vessel_tumor.store.cases.dicom_cases import view_of_seg
 from vessel_tumor.store.labels.numbering import require_plausible
 from vessel_tumor.store.labels.record import annotator_of
 from vessel_tumor.store.labels.seg_labels import SEG_EXTENSION, require_dicom, seg_in, write_label_as_seg
-from vessel_tumor.store.labels.store import belongs_to, possible_tasks
+from vessel_tumor.store.labels.store import possible_tasks, was_drawn_on
 from vessel_tumor.store.labels.tags import CORRECTION, DRAFT, FINAL, SET_ASIDE
 from vessel_tumor.store.workspace import Workspace
 
@@ -52,7 +52,7 @@ def _read_submission(
 ) -> tuple[Case, Label]:
     case = view.case
     names_its_scan = not split_name(file.name)[1] or "scan" in read_header(file).notes
-    if not names_its_scan and Screen(workspace.shelf, case, annotator_of(info)).has_draft_of_replaced_scan():
+    if not names_its_scan and ViewerState(workspace.mask_cache, case, annotator_of(info)).has_draft_of_replaced_scan():
         raise ScanReplaced(
             f"The scan of {case.id} has been replaced since you were sent its draft, so this label is of another "
             "scan. Open the case again, and run the model on it."
@@ -78,7 +78,7 @@ def _read_submission(
         if (case := view_of_seg(case.study, seg).case).id != view.case.id:
             raise Refusal(f"The segmentation belongs to the case {case.id}.")
         label = workspace.labels.read_seg(case, seg, checked=True)
-    if not belongs_to(case, label.notes):
+    if not was_drawn_on(case, label.notes):
         raise Refusal(f"The label belongs to another scan: its header says that it was not made for {case.id}.")
     require_plausible(case, label)
     if not label.task.can_be_empty and label.checked is None and not label.volume.voxels.any():
@@ -138,7 +138,7 @@ def export_label(workspace: Workspace, view: View, tag: str, path: Path) -> Labe
     """Write a label on the view's grid and in the task's numbering, however it is stored."""
     case = view.case
     stored = workspace.labels.read(case, shown_tag(workspace, view, tag))
-    label, notes = carried(workspace, case, stored, view.sequence), stored.notes | {"labels": stored.names}
+    label, notes = transfer_label(workspace, case, stored, view.sequence), stored.notes | {"labels": stored.names}
     if label.checked is not None:
         planes = canonical_planes(Volume(label.checked, label.volume.grid))
         if not planes or path.suffix == SEG_EXTENSION:
@@ -183,6 +183,6 @@ def remove_scan(workspace: Workspace, case: Case) -> None:
         raise Conflict(f"{case.id} was not uploaded to this server, which never deletes your own files.")
     for tag in workspace.labels.tags():
         workspace.labels.remove(case, tag)
-    workspace.shelf.clear(case)
+    workspace.mask_cache.clear(case)
     workspace.reservations.release(case.id)
     workspace.uploads.remove(case, workspace.folder / "trash" / secrets.token_hex(4))

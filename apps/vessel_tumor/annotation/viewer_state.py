@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from vessel_tumor.imaging.formats.header import Notes
 from vessel_tumor.imaging.geometry import Volume, resampled
 from vessel_tumor.store.cases.case import Case
-from vessel_tumor.store.labels.mask_cache import Shelf, Shelved, Slot
-from vessel_tumor.store.labels.store import belongs_to
+from vessel_tumor.store.labels.mask_cache import CachedMask, MaskCache, Slot
+from vessel_tumor.store.labels.store import was_drawn_on
 
 # A download does not say who asks for it, so it may be anyone's. No annotator's name holds a line break.
 ANYONE = "\n"
@@ -15,30 +15,32 @@ Click = list[str | int]
 
 
 @dataclass(frozen=True)
-class Screen:
-    shelf: Shelf
+class ViewerState:
+    mask_cache: MaskCache
     case: Case
     annotator: str
 
-    def draft(self) -> Shelved | None:
-        return self.shelf.get(self.case, "sent", self.annotator) or self.shelf.get(self.case, "sent", ANYONE)
+    def draft(self) -> CachedMask | None:
+        return self.mask_cache.get(self.case, "sent", self.annotator) or self.mask_cache.get(self.case, "sent", ANYONE)
 
-    def shown(self) -> Shelved | None:
+    def shown(self) -> CachedMask | None:
         """Its facts may list the `clicks` last made on it, and those `spent`, whose effect it already holds."""
-        return self.shelf.get(self.case, "shown", self.annotator) or self.shelf.get(self.case, "shown", ANYONE)
+        return self.mask_cache.get(self.case, "shown", self.annotator) or self.mask_cache.get(
+            self.case, "shown", ANYONE
+        )
 
     def show(self, mask: Volume, sequence: str, notes: Notes | None = None) -> None:
         """A mask whose `notes` name a model version is the draft that the label will be compared with."""
         facts = {name: (notes or {}).get(name) for name in ("model_version", "scan")}
         slots: tuple[Slot, ...] = ("sent", "shown") if facts["model_version"] else ("shown",)
-        self.shelf.put(self.case, slots, self.annotator, self._shelved(mask, sequence, **facts))
+        self.mask_cache.put(self.case, slots, self.annotator, self._cached(mask, sequence, **facts))
 
     def has_draft_of_replaced_scan(self) -> bool:
         """Whether the last draft that the viewer was sent lay on a scan that the case no longer has."""
         for key in (self.annotator, ANYONE):
-            if facts := self.shelf.outdated(self.case, "sent", key):
-                return bool(facts.get("scan")) and not belongs_to(self.case, Notes(scan=facts["scan"]))
-            if self.shelf.get(self.case, "sent", key):
+            if facts := self.mask_cache.outdated(self.case, "sent", key):
+                return bool(facts.get("scan")) and not was_drawn_on(self.case, Notes(scan=facts["scan"]))
+            if self.mask_cache.get(self.case, "sent", key):
                 break
         return False
 
@@ -46,16 +48,18 @@ class Screen:
         """A mask from the viewer. Slicer goes on sending the points whose effect is in it."""
         facts = shown.facts if (shown := self.shown()) else {}
         spent = [*facts.get("spent", ()), *facts.get("clicks", ())]
-        self.shelf.put(self.case, ("shown",), self.annotator, self._shelved(mask, sequence, spent=spent))
+        self.mask_cache.put(self.case, ("shown",), self.annotator, self._cached(mask, sequence, spent=spent))
 
-    def note_clicks(self, shown: Shelved, clicks: list[Click]) -> None:
-        self.shelf.put(self.case, ("shown",), self.annotator, replace(shown, facts=shown.facts | {"clicks": clicks}))
+    def note_clicks(self, shown: CachedMask, clicks: list[Click]) -> None:
+        self.mask_cache.put(
+            self.case, ("shown",), self.annotator, replace(shown, facts=shown.facts | {"clicks": clicks})
+        )
 
     def clear(self) -> None:
         for key in (self.annotator, ANYONE):
-            self.shelf.drop(self.case, "shown", key)
-            if self.shelf.outdated(self.case, "sent", key):
-                self.shelf.drop(self.case, "sent", key)
+            self.mask_cache.drop(self.case, "shown", key)
+            if self.mask_cache.outdated(self.case, "sent", key):
+                self.mask_cache.drop(self.case, "sent", key)
 
-    def _shelved(self, mask: Volume, sequence: str, **facts: object) -> Shelved:
-        return Shelved(resampled(mask, self.case.grids[sequence], labels=True), sequence, facts)
+    def _cached(self, mask: Volume, sequence: str, **facts: object) -> CachedMask:
+        return CachedMask(resampled(mask, self.case.grids[sequence], labels=True), sequence, facts)

@@ -210,7 +210,7 @@ def delete(args: argparse.Namespace) -> int:
     if not (args.yes or _confirmed()):
         raise Refusal("Nothing was deleted. Confirm it, or add --yes.")
     deletion.delete(workspace, patient, operator(), own_files=args.scans)
-    workspace.clear_debris()
+    workspace.remove_leftovers()
     print("Deleted.")
     return 0
 

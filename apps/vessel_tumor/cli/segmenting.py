@@ -20,7 +20,7 @@ from vessel_tumor.tasks import TASKS
 
 
 def segment(args: argparse.Namespace) -> int:
-    from vessel_tumor.learning.distributed import joined
+    from vessel_tumor.learning.distributed import join_process_group
     from vessel_tumor.reporting import segment_files
     from vessel_tumor.reporting.outputs import is_mask
     from vessel_tumor.reporting.spreadsheet import write_table
@@ -33,7 +33,7 @@ def segment(args: argparse.Namespace) -> int:
         )
         if (status := relaunched(args)) is not None:
             return status
-        with joined() as team:
+        with join_process_group() as team:
             outcomes = segment_files.write_masks(
                 task,
                 plan,

@@ -33,7 +33,7 @@ def _current_workspace(args: argparse.Namespace) -> Workspace:
 
 def train(args: argparse.Namespace) -> int:
     started = time.monotonic()
-    from vessel_tumor.learning.distributed import joined, under_torchrun
+    from vessel_tumor.learning.distributed import join_process_group, under_torchrun
     from vessel_tumor.training.assist import assist
     from vessel_tumor.training.plan import plan_training
     from vessel_tumor.training.run import retrain
@@ -45,9 +45,9 @@ def train(args: argparse.Namespace) -> int:
         plan_training(_current_workspace(args), task, options)
     if (status := relaunched(args)) is not None:
         return status
-    with joined() as team:
-        if not team.leads:
-            assist(team)
+    with join_process_group() as group:
+        if not group.leads:
+            assist(group)
             return 0
         workspace = _current_workspace(args)
         # A run that cannot work must not end the server's.
@@ -55,7 +55,7 @@ def train(args: argparse.Namespace) -> int:
         workspace.runs.displace_automatic()
         with ProgressBar() as bar:
             run = retrain(
-                workspace, task, options, lambda run: bar.show(run.progress, run.line()), started=started, team=team
+                workspace, task, options, lambda run: bar.show(run.progress, run.line()), started=started, group=team
             )
     for line in (*run.notes, run.line()):
         print(printable(line))
@@ -63,11 +63,11 @@ def train(args: argparse.Namespace) -> int:
 
 
 def assist(_: argparse.Namespace) -> int:
-    from vessel_tumor.learning.distributed import joined
+    from vessel_tumor.learning.distributed import join_process_group
     from vessel_tumor.training.assist import assist
 
-    with joined() as team:
-        assist(team)
+    with join_process_group() as group:
+        assist(group)
     return 0
 
 

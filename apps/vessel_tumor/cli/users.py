@@ -10,7 +10,7 @@ from datetime import UTC, date, datetime
 from vessel_tumor.cli.shared import Commands, open_workspace, operator, studies, visit_workspace
 from vessel_tumor.cli.terminal import print_table
 from vessel_tumor.errors import NotFound, Refusal
-from vessel_tumor.store.accounts.audit import Entry
+from vessel_tumor.store.accounts.audit import AuditEntry
 from vessel_tumor.store.accounts.roles import Role
 
 ROLES = {str(role): role for role in Role}
@@ -118,7 +118,7 @@ def audit(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps([entry._asdict() for entry in entries]))
     else:
-        print_table([Entry._fields[1:], *(entry[1:] for entry in entries)])
+        print_table([AuditEntry._fields[1:], *(entry[1:] for entry in entries)])
     return 0
 
 

@@ -8,7 +8,7 @@ from PIL import Image
 from vessel_tumor.imaging.formats import write_volume
 from vessel_tumor.imaging.formats.header import Notes
 from vessel_tumor.imaging.geometry import Volume, resampled
-from vessel_tumor.imaging.scan import is_absent, thinned
+from vessel_tumor.imaging.scan import is_absent, subsample
 from vessel_tumor.store.cases.case import Case
 from vessel_tumor.store.files import replacing
 from vessel_tumor.tasks import Task
@@ -51,7 +51,7 @@ def _panel(scan: np.ndarray, outcome: np.ndarray, axis: int, spacing: np.ndarray
         errors = np.count_nonzero(outcome > OUTCOMES["agreed"], axis=across)
         index = (errors if errors.any() else np.count_nonzero(outcome, axis=across)).argmax()
         grey, marks = scan.take(index, axis), outcome.take(index, axis)
-    dark, bright = np.percentile(grey if projected else thinned(scan), [1, 99.9])
+    dark, bright = np.percentile(grey if projected else subsample(scan), [1, 99.9])
     shades = 255 * ((grey - dark) / (bright - dark or 1)).clip(0, 1)[..., None]
     strength = 1.0 if projected else 0.45
     coloured = np.where(

@@ -8,7 +8,7 @@ import itertools
 import numpy as np
 
 from vessel_tumor.imaging.geometry import Volume
-from vessel_tumor.imaging.scan import thinned
+from vessel_tumor.imaging.scan import subsample
 
 # Padding fills this share of a volume's edges, and is this many times as common as the values next to it.
 LEAST_PADDED_SHARE, LEAST_SPIKE = 0.1, 4
@@ -35,7 +35,7 @@ GROSS_OFFSET = 0.75
 def standardised(volume: Volume) -> Volume:
     """The volume with any offset, z-score or padding undone. One that is in standard form is returned as it is."""
     voxels = volume.voxels
-    values, counts = np.unique(thinned(voxels).astype(np.float32), return_counts=True)
+    values, counts = np.unique(subsample(voxels).astype(np.float32), return_counts=True)
     if len(values) == 1:
         return volume
     padded = _is_padding(values, counts, edges_of(voxels))

@@ -59,7 +59,7 @@ _OTHER_SEQUENCE = re.compile(
 
 
 @dataclass(frozen=True)
-class Name:
+class ParsedName:
     # The name without its sequence or label words.
     patient: str
     sequence: str = UNKNOWN
@@ -89,18 +89,18 @@ def labelled_name(stem: str) -> str:
     return _LABEL.sub("", stem)
 
 
-def parse_name(stem: str) -> Name:
+def parse_name(stem: str) -> ParsedName:
     """What one name says by itself. Raises if it says that the file is neither a usable scan nor a label."""
     return _readings(stem).whole.checked()
 
 
-def parse_names(stems: Iterable[str]) -> dict[str, Name | Refusal]:
+def parse_names(stems: Iterable[str]) -> dict[str, ParsedName | Refusal]:
     """What each name in one folder says. Words that a patient's other sequences carry too are part of their name.
 
     So p1_t1_flair is a T1-weighted FLAIR, unless it lies beside p1_t1_t2, and T1_CON_4 has contrast, unless it lies
     beside FLAIR_CON_4.
     """
-    names: dict[str, Name | Refusal] = {}
+    names: dict[str, ParsedName | Refusal] = {}
     readings: dict[str, _Readings] = {}
     sequences: dict[tuple[str, ...], set[str]] = defaultdict(set)
     for stem in stems:
@@ -124,7 +124,7 @@ def parse_names(stems: Iterable[str]) -> dict[str, Name | Refusal]:
     return names
 
 
-def _names_a_visit(visit: Name, sequences: dict[tuple[str, ...], set[str]]) -> bool:
+def _names_a_visit(visit: ParsedName, sequences: dict[tuple[str, ...], set[str]]) -> bool:
     """Whether the pre or post of a T1 is before or after treatment, going by the files beside it."""
     own = words(visit.patient)
     if "post" not in own or "t1c" in sequences[own]:
@@ -136,11 +136,11 @@ def _names_a_visit(visit: Name, sequences: dict[tuple[str, ...], set[str]]) -> b
 class _Description:
     """A name as the vocabulary reads all of its technical words."""
 
-    name: Name
+    name: ParsedName
     # Set if those say that it is none of the tasks' sequences.
     other_kind: str | None = None
 
-    def checked(self) -> Name:
+    def checked(self) -> ParsedName:
         if self.other_kind and not self.name.is_label:
             raise Refusal(f"Its name says that it is {self.other_kind}, which no model here uses.")
         return self.name
@@ -148,10 +148,10 @@ class _Description:
 
 class _Readings(NamedTuple):
     # By the last words that name a sequence, alone.
-    phrase: Name
+    phrase: ParsedName
     whole: _Description
     # For a T1 that is pre or post: with that word as part of the patient's name.
-    visit: Name | None = None
+    visit: ParsedName | None = None
 
 
 @lru_cache(maxsize=1 << 16)
@@ -171,14 +171,16 @@ def _readings(stem: str) -> _Readings:
     if other := _OTHER_SEQUENCE.search(stem, found.end() if found else 0):
         raise Refusal(f"No model here uses {other[0]}.")
     if not found:
-        name = Name(_joined(_IMAGE.sub("", stem)), is_label=is_label)
+        name = ParsedName(_joined(_IMAGE.sub("", stem)), is_label=is_label)
         return _Readings(name, _Description(name))
     before, after = stem[: found.start()], stem[found.end() :]
     sequence = _sequence_of(found[0])
     if sequence == "t1" and _has_contrast(entities):
         sequence = "t1c"
     has_protocol = any(_is_protocol_word(word) for word in words(stem))
-    phrase = Name(_joined(before, after), sequence or UNKNOWN, is_label, _joined(before), _joined(after), has_protocol)
+    phrase = ParsedName(
+        _joined(before, after), sequence or UNKNOWN, is_label, _joined(before), _joined(after), has_protocol
+    )
     visit = None
     if sequence in ("t1", "t1c") and (when := _BEFORE_OR_AFTER.search(found[0])):
         rest = _joined(when[1], after)
@@ -226,7 +228,7 @@ def _sequence_of(description: str) -> str | None:
     return weighting
 
 
-def _described(phrase: Name, description: str) -> _Description:
+def _described(phrase: ParsedName, description: str) -> _Description:
     if phrase.sequence == "tof":
         return _Description(phrase)
     description = _IDENTIFIER.sub(" ", description)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from vessel_tumor.imaging.geometry import Grid
-from vessel_tumor.imaging.scan import thinned
+from vessel_tumor.imaging.scan import subsample
 from vessel_tumor.recipes import MICROSCOPY_MM
 
 # By voxel value, as in a DICOM SEG: red, green, yellow and blue.
@@ -44,7 +44,7 @@ def states_directions(grid: Grid) -> bool:
 
 def grey_levels(voxels: np.ndarray) -> np.ndarray:
     """From the air to all but the brightest thousandth of what is not air."""
-    sample = thinned(voxels).astype(np.float32)
+    sample = subsample(voxels).astype(np.float32)
     black = float(np.percentile(sample, 0.5))
     white = float(np.percentile(sample[sample > black], 99.9)) if (sample > black).any() else black + 1
     levels = np.empty(voxels.shape, np.uint8, order="F")

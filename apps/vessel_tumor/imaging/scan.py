@@ -14,19 +14,19 @@ TISSUE_LEVEL = 0.1
 SMALLEST_OVERLAP = 0.9
 
 
-def thinned(voxels: np.ndarray) -> np.ndarray:
+def subsample(voxels: np.ndarray) -> np.ndarray:
     """An even sample of some 200,000 voxels, enough for intensity statistics."""
     step = max(1, round((voxels.size / 200_000) ** (1 / 3)))
     return voxels[::step, ::step, ::step]
 
 
 def is_absent(channel: np.ndarray) -> bool:
-    return not thinned(channel).any() and not channel.any()
+    return not subsample(channel).any() and not channel.any()
 
 
 def tissue_mask(voxels: np.ndarray) -> np.ndarray:
     """The voxels that stand out from air, in a channel whose intensities are in standard form."""
-    margin = TISSUE_LEVEL * float(np.percentile(np.abs(thinned(voxels).astype(np.float32)), 99))
+    margin = TISSUE_LEVEL * float(np.percentile(np.abs(subsample(voxels).astype(np.float32)), 99))
     if voxels.dtype.kind in "iu":
         # Comparing whole numbers spares converting the volume.
         margin = math.floor(margin)

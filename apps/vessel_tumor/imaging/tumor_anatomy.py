@@ -4,7 +4,7 @@ import numpy as np
 from scipy import ndimage
 
 from vessel_tumor.imaging.geometry import Volume, resampled
-from vessel_tumor.imaging.scan import thinned, tissue_mask
+from vessel_tumor.imaging.scan import subsample, tissue_mask
 from vessel_tumor.tasks import Task
 
 # A class of fewer voxels says too little.
@@ -25,7 +25,7 @@ def contradiction(task: Task, label: Volume, contrast_t1: Volume | None) -> str 
     edema, necrosis, enhancing = (classes == task.shell_value(region) for region in task.regions)
     if contrast_t1:
         scan = resampled(contrast_t1, label.grid, labels=False).voxels
-        low, median, high = np.percentile(thinned(scan)[tissue_mask(thinned(scan))], [16, 50, 84])
+        low, median, high = np.percentile(subsample(scan)[tissue_mask(subsample(scan))], [16, 50, 84])
 
         def brightness(mask: np.ndarray) -> float:
             """NaN, with which every comparison fails, for a class that is all but absent."""

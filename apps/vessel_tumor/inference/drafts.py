@@ -95,9 +95,11 @@ class Drafter:
             if (key := _key(view, version)) in self._recent and (stored or evidence):
                 self._recent.move_to_end(key)
                 return self._recent[key]
-        waiting = self._workspace.shelf.get(view.case, "waiting", view.sequence) if stored and not evidence else None
+        waiting = (
+            self._workspace.mask_cache.get(view.case, "waiting", view.sequence) if stored and not evidence else None
+        )
         if waiting and waiting.facts["made_by"] == _maker(version):
-            return Segmentation.unshelved(view.case.task, waiting)
+            return Segmentation.from_cache(view.case.task, waiting)
         return None
 
     def _keep(
@@ -105,7 +107,7 @@ class Drafter:
     ) -> Segmentation:
         case, workspace = view.case, self._workspace
         if stored and version.id == workspace.versions.served_id(case.task):
-            workspace.shelf.put(case, ("waiting",), view.sequence, result.shelved(made_by=_maker(version)))
+            workspace.mask_cache.put(case, ("waiting",), view.sequence, result.to_cache(made_by=_maker(version)))
             if view.sequence == case.reference:
                 workspace.assessments.update(case, version=version.id, uncertainty=result.uncertainty)
         with self._changed:

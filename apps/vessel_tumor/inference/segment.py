@@ -29,9 +29,9 @@ from vessel_tumor.learning.model import Learned, Model, Prediction
 from vessel_tumor.preprocessing.alignment import Aligned, align
 from vessel_tumor.recipes import Recipe
 from vessel_tumor.store.cases.case import Case, View
-from vessel_tumor.store.cases.dicom_cases import described
+from vessel_tumor.store.cases.dicom_cases import series_identifiers
 from vessel_tumor.store.cases.listing import stamp_of
-from vessel_tumor.store.labels.mask_cache import Shelved
+from vessel_tumor.store.labels.mask_cache import CachedMask
 from vessel_tumor.store.labels.tags import DRAFT
 from vessel_tumor.store.models.versions import Version
 from vessel_tumor.store.workspace import Workspace
@@ -60,12 +60,12 @@ class Segmentation:
         """For a client that holds the same voxels in another order."""
         return replace(self, label=replace(self.label, volume=resampled(self.label.volume, grid, labels=True)))
 
-    def shelved(self, **facts: Any) -> Shelved:
+    def to_cache(self, **facts: Any) -> CachedMask:
         own = [self.label.notes, self.model_version, self.uncertainty, self.inputs, self.notes, self.notices]
-        return Shelved(self.label.volume, self.label.sequence, facts | {"segmentation": own})
+        return CachedMask(self.label.volume, self.label.sequence, facts | {"segmentation": own})
 
     @classmethod
-    def unshelved(cls, task: Task, mask: Shelved) -> "Segmentation":
+    def from_cache(cls, task: Task, mask: CachedMask) -> "Segmentation":
         notes, *rest = mask.facts["segmentation"]
         return cls(Label(task, mask.volume, mask.sequence, notes), *rest)
 
@@ -186,7 +186,7 @@ def segment(
     names = task.outline if prediction.outline_only else dict(task.labels)
     label = Label(task, volume, view.sequence, Notes(labels=names, scan=origin, model_version=version.id))
     inputs = {
-        name: described(source.series) if source.series else None
+        name: series_identifiers(source.series) if source.series else None
         for name, source in zip(case.inputs, case.sequences.values(), strict=True)
         if name in card.sequences and name not in scan.missing
     }

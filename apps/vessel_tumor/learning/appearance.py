@@ -6,7 +6,7 @@ from itertools import combinations
 
 import numpy as np
 
-from vessel_tumor.imaging.scan import Scan, thinned
+from vessel_tumor.imaging.scan import Scan, subsample
 from vessel_tumor.recipes import MICROSCOPY_MM, Appearance
 from vessel_tumor.tasks import Task
 
@@ -34,13 +34,13 @@ USUAL_SPREAD = {
 
 
 def traits_of(task: Task, scan: Scan) -> Traits:
-    tissue = thinned(scan.tissue)
+    tissue = subsample(scan.tissue)
     tissue = tissue | (not tissue.any())
     traits, levels = {}, {}
     for name, channel in zip(task.sequences, scan.channels, strict=True):
         if name in scan.missing:
             continue
-        sample = thinned(channel)[tissue].astype(np.float32)
+        sample = subsample(channel)[tissue].astype(np.float32)
         low, median, high = np.percentile(sample, [16, 50, 84]).tolist()
         spread = (high - low) / 2 or float(sample.std()) or 1.0
         bulk = median - 3 * spread, median + 3 * spread
@@ -63,13 +63,13 @@ def _likeness_to_neighbours(channel: np.ndarray, scan: Scan, bulk: tuple[float, 
     for axis, size in enumerate(scan.grid.spacing):
         step = max(1, round(GRAIN_MM / size)) if scan.grid.measured and size > MICROSCOPY_MM else 2
         here, there = ((*[slice(None)] * axis, part) for part in (slice(None, -step), slice(step, None)))
-        both = thinned(scan.tissue[here]) & thinned(scan.tissue[there])
-        yield _correlation(*(thinned(channel[part])[both].astype(np.float32).clip(*bulk) for part in (here, there)))
+        both = subsample(scan.tissue[here]) & subsample(scan.tissue[there])
+        yield _correlation(*(subsample(channel[part])[both].astype(np.float32).clip(*bulk) for part in (here, there)))
 
 
 def _inflow(channel: np.ndarray, tissue: np.ndarray) -> Traits:
     """In an angiogram, a few voxels in the head's middle are far brighter than the brain, and little else is."""
-    middle = thinned(channel[tuple(slice(size // 4, size - size // 4) for size in channel.shape)])
+    middle = subsample(channel[tuple(slice(size // 4, size - size // 4) for size in channel.shape)])
     brain, brightest = np.percentile(middle.astype(np.float32), [75, 99.9])
     return {
         "peaks middle": math.log(min(brightest / brain, BRIGHT_ENOUGH) if brain > 0 else BRIGHT_ENOUGH),

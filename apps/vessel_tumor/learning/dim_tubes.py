@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import ndimage
 
-from vessel_tumor.imaging.scan import thinned
+from vessel_tumor.imaging.scan import subsample
 
 # A tube is narrower than this, and stands out by this much of the `inflow` scale, on which brain is about 2.
 WIDEST_MM = 3.0
@@ -19,7 +19,7 @@ ROUGH_MM = 1.5
 def omitted_tubes(image: np.ndarray, labelled: np.ndarray, spacing: np.ndarray) -> np.ndarray:
     """Where unlabelled tubes lie that are dimmer than most of the label. A brighter one was left out on purpose."""
     smooth = ndimage.gaussian_filter(image.astype(np.float32), 0.3 / spacing, truncate=2)
-    tissue = thinned(smooth)[thinned(smooth) > TISSUE_LEVEL]
+    tissue = subsample(smooth)[subsample(smooth) > TISSUE_LEVEL]
     if not labelled.any() or not tissue.size:
         return np.zeros_like(labelled)
     floor = ndimage.grey_opening(smooth, 2 * np.rint(WIDEST_MM / 2 / spacing).astype(int) + 1)

@@ -25,7 +25,7 @@ def under_torchrun() -> bool:
 
 
 @dataclass(frozen=True)
-class Team:
+class ProcessGroup:
     rank: int = 0
     size: int = 1
     place_on_machine: int = 0
@@ -76,23 +76,23 @@ class Team:
         return nn.parallel.DistributedDataParallel(network) if self.size > 1 else network
 
 
-ALONE = Team()
+ALONE = ProcessGroup()
 
 
 @contextmanager
-def joined() -> Iterator[Team]:
+def join_process_group() -> Iterator[ProcessGroup]:
     if not under_torchrun() or os.environ["WORLD_SIZE"] == "1":
         yield ALONE
         return
-    team = Team(*(int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")))
+    group = ProcessGroup(*(int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")))
     distributed.init_process_group(
-        "cpu:gloo,cuda:nccl" if team.has_gpu else "gloo",
+        "cpu:gloo,cuda:nccl" if group.has_gpu else "gloo",
         init_method=f"file://{os.environ[MEETING_FILE]}" if MEETING_FILE in os.environ else "env://",
-        rank=team.rank,
-        world_size=team.size,
+        rank=group.rank,
+        world_size=group.size,
         timeout=PATIENCE,
     )
     try:
-        yield team
+        yield group
     finally:
         distributed.destroy_process_group()

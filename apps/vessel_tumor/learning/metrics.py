@@ -60,7 +60,7 @@ class Overlap:
         return scores
 
 
-def compared(task: Task, first: np.ndarray, second: np.ndarray, within: np.ndarray | None = None) -> Overlap:
+def overlap_of(task: Task, first: np.ndarray, second: np.ndarray, within: np.ndarray | None = None) -> Overlap:
     """Two masks of which either may be only an outline."""
     outline_only = is_outline(task, first) or is_outline(task, second)
     first, second = (first, second) if within is None else (first[within], second[within])

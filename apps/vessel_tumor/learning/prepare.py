@@ -10,7 +10,7 @@ from skimage import exposure
 from torch.nn import functional
 
 from vessel_tumor.errors import TooLarge
-from vessel_tumor.imaging.scan import Scan, is_absent, thinned
+from vessel_tumor.imaging.scan import Scan, is_absent, subsample
 from vessel_tumor.recipes import MICROSCOPY_MM, Preparation
 
 Box = tuple[slice, ...]
@@ -131,7 +131,7 @@ def _resized(voxels: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
 
 
 def _tissue_sample(voxels: torch.Tensor, tissue: np.ndarray) -> np.ndarray:
-    sample = thinned(voxels.numpy())[thinned(tissue)]
+    sample = subsample(voxels.numpy())[subsample(tissue)]
     return sample if sample.size else voxels.numpy()
 
 
@@ -155,7 +155,7 @@ def _inflow(voxels: torch.Tensor, tissue: np.ndarray) -> torch.Tensor:
 
 def _glow(voxels: torch.Tensor) -> torch.Tensor:
     """Fluorescence spans decades, from a dim capillary to a pial vessel, so its scale is logarithmic."""
-    dark, bright = np.percentile(thinned(voxels.numpy()), [5, 99.5])
+    dark, bright = np.percentile(subsample(voxels.numpy()), [5, 99.5])
     return voxels.sub_(float(dark)).mul_(30 / (float(bright - dark) or 1.0)).asinh_()
 
 

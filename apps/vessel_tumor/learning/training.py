@@ -13,7 +13,7 @@ from torch.nn import functional
 from vessel_tumor.learning.augmentation.slices import Augmenter
 from vessel_tumor.learning.augmentation.whole_brain import CoarseAugmenter
 from vessel_tumor.learning.devices import mixed_precision
-from vessel_tumor.learning.distributed import ALONE, Team
+from vessel_tumor.learning.distributed import ALONE, ProcessGroup
 from vessel_tumor.learning.losses import dice_and_cross_entropy, dice_terms, mask_loss
 from vessel_tumor.learning.model import Model
 from vessel_tumor.learning.optimiser import Optimiser
@@ -45,11 +45,11 @@ def _cross_entropy(logits: torch.Tensor, *, real: bool) -> torch.Tensor:
 class _Opponent:
     """The discriminator with its optimiser."""
 
-    def __init__(self, model: Model, settings: Adversary, team: Team) -> None:
+    def __init__(self, model: Model, settings: Adversary, group: ProcessGroup) -> None:
         self.settings = settings
         self._device = model.device
         self.network = Discriminator(model.input_channels + model.output_channels, settings).to(model.device)
-        self._shared = team.in_step(self.network.to(memory_format=torch.channels_last))
+        self._shared = group.in_step(self.network.to(memory_format=torch.channels_last))
         self.optimiser = torch.optim.RMSprop(self.network.parameters(), settings.learning_rate, momentum=0.9)
 
     def learn_then_judge(self, batch: Batch, logits: torch.Tensor, schedule: float) -> torch.Tensor:
@@ -72,10 +72,10 @@ class _Opponent:
 class _CoarseLearner:
     """Trains the coarse stage. It learns apart from the slice network, so that the two make errors of their own."""
 
-    def __init__(self, model: Model, bank: PatchBank, team: Team, seed: int) -> None:
+    def __init__(self, model: Model, bank: PatchBank, group: ProcessGroup, seed: int) -> None:
         assert model.coarse and model.recipe.coarse
         self._bank, self._device, self._stage = bank, model.device, model.recipe.coarse
-        self._shared = team.in_step(model.coarse)
+        self._shared = group.in_step(model.coarse)
         self._augment = CoarseAugmenter(model.task, model.recipe, seed)
         self.optimiser = Optimiser(model.coarse, model.recipe.optimisation)
 
@@ -97,23 +97,23 @@ class Trainer:
         seed: int,
         *,
         fine_tuning: bool = False,
-        team: Team = ALONE,
+        group: ProcessGroup = ALONE,
         state: dict[str, Any] | None = None,
     ) -> None:
         """With the `state` of an earlier trainer, it goes on where that one was."""
-        self.model, self._bank, self._team = model, bank, team
+        self.model, self._bank, self._group = model, bank, group
         self._settings = settings = model.recipe.optimisation
         self._gentleness = FINE_TUNING_RATE if fine_tuning and settings.schedule == "one_cycle" else 1
         self._optimiser = Optimiser(model.network, settings)
-        self._shared = team.in_step(model.network)
-        self.opponent = _Opponent(model, settings.adversary, team) if settings.adversary else None
+        self._shared = group.in_step(model.network)
+        self.opponent = _Opponent(model, settings.adversary, group) if settings.adversary else None
         self._count, self.progress = (int(state["count"]), float(state["progress"])) if state else (0, 0.0)
         self._overlap = torch.zeros(2, len(model.task.regions), device=model.device)
         # Each process, and each resumed run, needs patches of its own.
-        seed = int(np.random.SeedSequence([seed, team.rank, self._count]).generate_state(1)[0])
+        seed = int(np.random.SeedSequence([seed, group.rank, self._count]).generate_state(1)[0])
         bank.reseed(seed)
         self._augment = Augmenter(model.task, model.recipe, model.device, seed)
-        self.coarse = _CoarseLearner(model, bank, team, seed) if model.coarse else None
+        self.coarse = _CoarseLearner(model, bank, group, seed) if model.coarse else None
         if state:
             for name, part in self._parts().items():
                 part.load_state_dict(state[name])
@@ -143,7 +143,7 @@ class Trainer:
             spent, available = time.monotonic() - started, deadline - started
             per_step = spent / (self._count - first)
             allowed = available - min(available / 2, steps_to_score * per_step) - per_step
-            progress = self._team.share(resumed_at + spent / allowed if allowed > 0 else 1)
+            progress = self._group.share(resumed_at + spent / allowed if allowed > 0 else 1)
 
     def next_batch(self) -> Batch:
         return self._augment(self._bank.draw(self._augment.source_size, self.model.device))
@@ -176,6 +176,6 @@ class Trainer:
     def _schedule(self, progress: float) -> float:
         """The share of the full learning rate."""
         if self._settings.schedule == "exponential":
-            patches = self._count * self._settings.batch * self._team.size
+            patches = self._count * self._settings.batch * self._group.size
             return DECAY_PER_EPOCH ** math.floor(patches / self._bank.slice_count)
         return min(0.05 + progress / WARM_UP, 1 - progress) if self._settings.schedule == "one_cycle" else 1.0

@@ -26,7 +26,7 @@ from vessel_tumor.imaging.geometry import Grid, Volume, resampled
 from vessel_tumor.imaging.intensities import standardised
 from vessel_tumor.imaging.masks import reaches_edge
 from vessel_tumor.imaging.names import UNKNOWN, titles
-from vessel_tumor.imaging.scan import Scan, thinned
+from vessel_tumor.imaging.scan import Scan, subsample
 from vessel_tumor.preprocessing.angiograms import looks_like_angiogram
 from vessel_tumor.preprocessing.noisy_air import with_quiet_air
 from vessel_tumor.preprocessing.skull import Survey
@@ -163,7 +163,7 @@ class _Registered(Aligned):
                 unseen |= (voxels == 0) & (averaged(Volume(self.gaps[name], brain.grid), part) > 0)
             if (gap := tissue & unseen).any():
                 # The median is what `prepare` turns into zero, as it does a missing sequence.
-                voxels[gap] = np.median(thinned(voxels)[thinned(tissue & ~unseen)])
+                voxels[gap] = np.median(subsample(voxels)[subsample(tissue & ~unseen)])
             channels[name] = np.zeros(grid.shape, np.float32, order="F")
             channels[name][tuple(map(slice, low, high))] = voxels
         return channels

@@ -4,7 +4,7 @@ import numpy as np
 
 from vessel_tumor.imaging.geometry import Grid, Volume
 from vessel_tumor.imaging.intensities import edges_of
-from vessel_tumor.imaging.scan import thinned
+from vessel_tumor.imaging.scan import subsample
 from vessel_tumor.preprocessing.skull import spread_directions
 from vessel_tumor.recipes import MICROSCOPY_MM
 
@@ -55,7 +55,7 @@ def _shows_a_head(volume: Volume) -> bool:
         return bool(grid.spacing.min() > MICROSCOPY_MM and SMALLEST_VIEW_MM <= view <= LARGEST_VIEW_MM)
     if np.median(grid.shape) < FEWEST_VOXELS_ACROSS:
         return False
-    middle = thinned(volume.voxels[tuple(slice(size // 3, size - size // 3) for size in grid.shape)])
+    middle = subsample(volume.voxels[tuple(slice(size // 3, size - size // 3) for size in grid.shape)])
     return bool(np.percentile(edges_of(volume.voxels), 75) < DARK * np.percentile(middle, 25))
 
 
@@ -63,7 +63,7 @@ def _brain_level(volume: Volume) -> float:
     """The median of the tissue in the volume's middle, where little but brain lies."""
     shape = np.array(volume.grid.shape)
     margins = np.minimum(shape / 4, (shape - SMALLEST_MIDDLE_MM / volume.grid.spacing) / 2).clip(0).astype(int)
-    sample = thinned(volume.voxels[tuple(map(slice, margins, shape - margins))])
+    sample = subsample(volume.voxels[tuple(map(slice, margins, shape - margins))])
     sample = sample[sample > 0]
     return float(np.median(sample[sample > 0.4 * np.percentile(sample, 75)])) if sample.size else 0.0
 

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import ndimage
 
 from vessel_tumor.imaging.geometry import Volume, resampled, same_voxels
-from vessel_tumor.imaging.scan import TISSUE_LEVEL, thinned
+from vessel_tumor.imaging.scan import TISSUE_LEVEL, subsample
 from vessel_tumor.preprocessing.skull import solid
 
 CORNER_VOXELS = 12
@@ -55,7 +55,7 @@ def _body_in_noise(volume: Volume) -> np.ndarray | None:
     if len(corners) < FEWEST_NOISY_CORNERS:
         return None
     level, spread, step = np.median([(one.mean(), one.std(), _steps(one, axes).mean()) for one in corners], axis=0)
-    darkest_tissue = TISSUE_LEVEL * np.percentile(thinned(voxels), 95)
+    darkest_tissue = TISSUE_LEVEL * np.percentile(subsample(voxels), 95)
     if level + 2 * spread < darkest_tissue or spread < darkest_tissue / 4:
         return None
     window = [WINDOW if size < 2 * volume.grid.spacing.min() else 1 for size in volume.grid.spacing]

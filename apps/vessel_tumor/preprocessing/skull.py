@@ -7,7 +7,7 @@ import numpy as np
 from scipy import ndimage
 
 from vessel_tumor.imaging.geometry import Volume, same_voxels
-from vessel_tumor.imaging.scan import TISSUE_LEVEL, thinned
+from vessel_tumor.imaging.scan import TISSUE_LEVEL, subsample
 
 RAYS = 600
 STEP_MM = 0.5
@@ -41,7 +41,7 @@ class Levels:
 
     @classmethod
     def of(cls, voxels: np.ndarray) -> "Levels":
-        sample = thinned(voxels).astype(np.float32)
+        sample = subsample(voxels).astype(np.float32)
         values, counts = np.unique(sample, return_counts=True)
         blank = bool(counts.max() > 0.1 * sample.size and len(values) > 1)
         air = float(values[counts.argmax()]) if blank else float(np.percentile(sample, 0.5))
@@ -69,7 +69,7 @@ class Survey:
 
     def __init__(self, volume: Volume) -> None:
         self.volume, self.levels = volume, Levels.of(volume.voxels)
-        sample = thinned(volume.voxels)
+        sample = subsample(volume.voxels)
         tissue = self.levels.lifted(sample) > TISSUE_LEVEL * self.levels.bright
         self.tissue_ml = float(tissue.mean()) * volume.voxels.size * volume.grid.voxel_ml
         middle = np.argwhere(tissue if tissue.any() else ~tissue).mean(axis=0)

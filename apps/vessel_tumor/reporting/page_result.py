@@ -17,7 +17,7 @@ from vessel_tumor.reporting.outputs import is_mask, outputs_of
 FACTS, MASK = "facts.json", "mask.npy"
 
 
-def write_shown(folder: Path, findings: Findings, *, uploaded: bool) -> None:
+def write_page_result(folder: Path, findings: Findings, *, uploaded: bool) -> None:
     grid, downloads = findings.mask.grid, []
     np.save(folder / MASK, np.asfortranarray(findings.mask.voxels))
     for sequence in findings.aligned.volumes:
@@ -57,7 +57,7 @@ def write_shown(folder: Path, findings: Findings, *, uploaded: bool) -> None:
     (folder / FACTS).write_text(json.dumps(facts))
 
 
-class Shown:
+class PageResult:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self.facts: dict[str, Any] = json.loads((folder / FACTS).read_bytes())

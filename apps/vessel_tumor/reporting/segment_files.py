@@ -9,7 +9,7 @@ from vessel_tumor.errors import Conflict, Refusal
 from vessel_tumor.imaging.formats import SUPPORTED, split_name
 from vessel_tumor.inference import inputs
 from vessel_tumor.inference.segment import segment
-from vessel_tumor.learning.distributed import Team
+from vessel_tumor.learning.distributed import ProcessGroup
 from vessel_tumor.reporting.findings import Findings
 from vessel_tumor.reporting.outputs import Output, is_mask, is_seg, is_unedited_prediction, outputs_of, write_mask
 from vessel_tumor.reporting.written_files import is_as_written, recorded
@@ -100,7 +100,7 @@ def write_masks(
     version: Version,
     device: str,
     workspace: Workspace,
-    team: Team,
+    team: ProcessGroup,
     track: Callable[[list[Target]], Iterable[Target]],
 ) -> Outcomes:
     """Each process of the team writes its share, and all get the outcome of the whole."""

@@ -23,7 +23,7 @@ from vessel_tumor.errors import (
 )
 from vessel_tumor.server.auth.guards import Guard
 from vessel_tumor.server.faults import FaultBarrier, fault_response
-from vessel_tumor.server.info_cache import Summary
+from vessel_tumor.server.info_cache import InfoCache
 from vessel_tumor.server.routes import (
     auth,
     datastore,
@@ -78,7 +78,7 @@ async def _stopped(request: Request, error: Exception) -> Response:
 def create_api(service: Service, info: Callable[[], dict[str, Any]]) -> FastAPI:
     # FastAPI's own routes would be open to all, and its documentation pages load scripts from other hosts.
     api = FastAPI(title="vessel-tumor", version=__version__, openapi_url=None)
-    api.state.service, api.state.summary = service, Summary(info, service.drafter.in_demand)
+    api.state.service, api.state.summary = service, InfoCache(info, service.drafter.in_demand)
     api.add_middleware(Guard, callers=service.callers, plain_http=service.options.plain_http)
     api.add_middleware(FaultBarrier)
     api.add_exception_handler(Refusal, _refused)

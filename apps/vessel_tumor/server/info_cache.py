@@ -13,7 +13,7 @@ REST_SECONDS = 1
 GLANCE_SECONDS = 0.02
 
 
-class Summary:
+class InfoCache:
     """For use on the event loop only.
 
     Making an answer takes hundreds of system calls, after each of which a thread queues for the interpreter behind

@@ -12,7 +12,7 @@ from cachetools import TTLCache
 
 from vessel_tumor import __version__
 from vessel_tumor.active_learning.next_case import Picker
-from vessel_tumor.active_learning.scoring import Assessor
+from vessel_tumor.active_learning.scoring import CaseScorer
 from vessel_tumor.active_learning.strategies import STRATEGIES
 from vessel_tumor.annotation.interaction import BACKGROUND
 from vessel_tumor.errors import ArchiveFault
@@ -25,13 +25,13 @@ from vessel_tumor.server.auth.logins import Logins
 from vessel_tumor.server.background.archive_watch import PATIENCE_SECONDS, watch_archive
 from vessel_tumor.server.background.auto_training import AutoTraining
 from vessel_tumor.server.background.jobs import JobQueue
-from vessel_tumor.server.background.scoring import Groundwork
+from vessel_tumor.server.background.scoring import BackgroundScorer
 from vessel_tumor.server.health import Health
 from vessel_tumor.server.monailabel.datastore import StudiesDatastore
 from vessel_tumor.server.monailabel.inference import DraftingTask, Segmenter
 from vessel_tumor.server.monailabel.interaction import Clicker, Scribbler, SliceSuggester
 from vessel_tumor.server.monailabel.selection import NextSample, UncertaintyScoring
-from vessel_tumor.server.monailabel.training import Trainer
+from vessel_tumor.server.monailabel.training import TrainingTask
 from vessel_tumor.server.page_uploads import expire_regularly
 from vessel_tumor.server.uploads import Sessions
 from vessel_tumor.store.files import remove_idle
@@ -52,7 +52,7 @@ class Service:
     def __init__(self, workspace: Workspace, options: ServerOptions) -> None:
         self.workspace, self.options = workspace, options
         check_databases(workspace.folder)
-        workspace.clear_debris()
+        workspace.remove_leftovers()
         self.health = Health(workspace)
         self.callers, self.logins = Callers(workspace.accounts), Logins(workspace)
         self.recently_audited = TTLCache[tuple[str, ...], bool](10_000, AUDIT_AGAIN_SECONDS)
@@ -62,11 +62,11 @@ class Service:
         self.sessions = Sessions(workspace.folder / "sessions")
         self.training, self.batches = JobQueue("Training"), JobQueue("Batch segmentation")
         self.drafter, picker = Drafter(workspace), Picker(workspace, options)
-        assessor = Assessor(workspace, picker, self.drafter)
-        self.scoring = UncertaintyScoring(picker, assessor)
-        self._groundwork = Groundwork(self.datastore, picker, assessor, self._is_training)
+        case_scorer = CaseScorer(workspace, picker, self.drafter)
+        self.scoring = UncertaintyScoring(picker, case_scorer)
+        self._scorer = BackgroundScorer(self.datastore, picker, case_scorer, self._is_training)
         self.segmenters = {
-            name: Segmenter(workspace, self.drafter, task, self._groundwork.make_ready) for name, task in TASKS.items()
+            name: Segmenter(workspace, self.drafter, task, self._scorer.make_ready) for name, task in TASKS.items()
         }
         # Slicer's automatic draft takes the first model that has a label, so the plain ones lead.
         self.models: dict[str, DraftingTask] = self.segmenters | {
@@ -74,15 +74,15 @@ class Service:
             for kind in (SliceSuggester, Clicker, Scribbler)
             for task in self._commonest_first()
         }
-        self.trainers = {name: Trainer(workspace, self.training, task) for name, task in TASKS.items()}
+        self.trainers = {name: TrainingTask(workspace, self.training, task) for name, task in TASKS.items()}
         self.auto_training = AutoTraining(workspace, self.trainers, self.training, options)
-        self.strategies = {name: NextSample(name, picker, self.drafter, self._groundwork) for name in STRATEGIES}
+        self.strategies = {name: NextSample(name, picker, self.drafter, self._scorer) for name in STRATEGIES}
         workspace.runs.close_unfinished("ERROR", "Training was cut off when the server stopped.")
         remove_idle(workspace.scratch, ABANDONED_SECONDS)
         self.sessions.expire()
 
     def start_background_work(self) -> None:
-        self._groundwork.start(drafting=self.options.draft_ahead)
+        self._scorer.start(drafting=self.options.draft_ahead)
         self.auto_training.start()
         expire_regularly(self.workspace)
 

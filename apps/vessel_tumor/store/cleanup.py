@@ -11,7 +11,7 @@ from pathlib import Path
 from vessel_tumor.store.files import UNFINISHED
 
 
-class Presence:
+class OpenLock:
     """Held by everyone who has the workspace open. The system frees it if they die."""
 
     def __init__(self, lock_file: Path) -> None:
@@ -33,7 +33,7 @@ class Presence:
             fcntl.flock(self._descriptor, fcntl.LOCK_SH)
 
 
-def debris(workspace: Path, scratch: Path, studies: Path) -> set[Path]:
+def leftover_files(workspace: Path, scratch: Path, studies: Path) -> set[Path]:
     unfinished = f"{UNFINISHED}*"
     among_scans = (*studies.glob(unfinished), *studies.glob(f"labels/*/{unfinished}"))
     return {*scratch.iterdir(), *workspace.rglob(unfinished), *among_scans}

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from vessel_tumor.errors import Conflict, DamagedDatabase
 from vessel_tumor.store import database
 from vessel_tumor.store.accounts import audit, store
-from vessel_tumor.store.cleanup import Presence
+from vessel_tumor.store.cleanup import OpenLock
 from vessel_tumor.store.database import ACCOUNTS, AUDIT, INDEX, Database, Formats
 from vessel_tumor.store.files import UNFINISHED, replacing
 
@@ -37,7 +37,7 @@ def check_databases(folder: Path) -> None:
 
 def repair(folder: Path) -> list[Repaired]:
     """Replace each damaged database of a workspace that nobody has open. Sound ones are left alone."""
-    presence = Presence(folder / "open.lock")
+    presence = OpenLock(folder / "open.lock")
     with presence.alone() as alone:
         if not alone:
             raise Conflict(f"Another program has {folder} open. Stop the server first.")

@@ -18,10 +18,10 @@ from vessel_tumor.store.cases.dicom_index import DicomIndex
 from vessel_tumor.store.cases.studies import Studies
 from vessel_tumor.store.cases.upload_titles import UploadTitles
 from vessel_tumor.store.cases.uploads import Uploads
-from vessel_tumor.store.cleanup import Presence, debris, remove
+from vessel_tumor.store.cleanup import OpenLock, leftover_files, remove
 from vessel_tumor.store.database import ACCOUNTS, AUDIT, INDEX, Database
 from vessel_tumor.store.files import unless_disk_is_full
-from vessel_tumor.store.labels.mask_cache import Shelf
+from vessel_tumor.store.labels.mask_cache import MaskCache
 from vessel_tumor.store.labels.reservations import ReservationStore
 from vessel_tumor.store.labels.reviews import Reviews
 from vessel_tumor.store.labels.stock_import import adopt_stock_metadata
@@ -62,7 +62,7 @@ class Workspace:
                 f"The workspace {self.folder} cannot be written. For read-only studies, put it elsewhere with "
                 "`--workspace DIR` or `--conf workspace DIR`."
             ) from None
-        self._presence = Presence(self.folder / "open.lock")
+        self._open_lock = OpenLock(self.folder / "open.lock")
         self.database = Database(self.folder / INDEX)
         self.labels = LabelStore(
             self.root, self.writable_root, self.folder, self.database, lambda: self.studies.at_hand.cases
@@ -71,7 +71,7 @@ class Workspace:
         self.reservations = ReservationStore(self.database)
         self.assessments = AssessmentStore(self.database)
         self.deletions = Deletions(self.database)
-        self.shelf = Shelf(self.folder / "drafts", self.deletions)
+        self.mask_cache = MaskCache(self.folder / "drafts", self.deletions)
         self.upload_titles = UploadTitles(self.folder / "upload-titles")
         self.results = OwnedFolders(self.folder / "page" / "results", "result", most_each=12)
         self.dropped = OwnedFolders(self.folder / "page" / "uploads", "upload", most_each=3)
@@ -114,11 +114,13 @@ class Workspace:
         if self.archive:
             self.archive.sync(patience)
 
-    def clear_debris(self) -> None:
+    def remove_leftovers(self) -> None:
         """Delete what killed processes left half-written, unless it may be a live one's."""
-        with self._presence.alone() as alone:
+        with self._open_lock.alone() as alone:
             if alone:
-                for path in debris(self.folder, self.scratch, self.writable_root) - self.labels.placements.staged():
+                for path in (
+                    leftover_files(self.folder, self.scratch, self.writable_root) - self.labels.transactions.staged()
+                ):
                     remove(path)
 
     def no_deletion(self) -> FileLock:

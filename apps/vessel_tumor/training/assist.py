@@ -7,7 +7,7 @@ import torch
 from pydantic import BaseModel
 
 from vessel_tumor.errors import Refusal
-from vessel_tumor.learning.distributed import Team
+from vessel_tumor.learning.distributed import ProcessGroup
 from vessel_tumor.learning.model import Model
 from vessel_tumor.learning.patches import PatchBank
 from vessel_tumor.learning.training import Trainer
@@ -25,23 +25,23 @@ class Assignment(BaseModel):
     weights: Path | None
     checkpoint: Path | None
 
-    def trainer(self, team: Team, bank: PatchBank) -> Trainer:
-        team.require_alike(team.device(self.device).type, "having a GPU")
-        torch.manual_seed(self.seed + team.rank)
+    def trainer(self, group: ProcessGroup, bank: PatchBank) -> Trainer:
+        group.require_alike(group.device(self.device).type, "having a GPU")
+        torch.manual_seed(self.seed + group.rank)
         model = Model(
-            task_named(self.task), self.recipe, team.device(self.device), self.weights if team.leads else None
+            task_named(self.task), self.recipe, group.device(self.device), self.weights if group.leads else None
         )
         state = load_state(self.checkpoint) if self.checkpoint else None
-        return Trainer(model, bank, self.seed, fine_tuning=bool(self.weights), team=team, state=state)
+        return Trainer(model, bank, self.seed, fine_tuning=bool(self.weights), group=group, state=state)
 
 
-def assist(team: Team) -> None:
+def assist(group: ProcessGroup) -> None:
     """Train beside the leader for as long as it does."""
-    if team.leads:
+    if group.leads:
         raise Refusal("Start this with torchrun, as a node of a rank above 0.")
-    assignment = Assignment.model_validate(team.share())
+    assignment = Assignment.model_validate(group.share())
     bank = PatchBank(assignment.prepared_cases, assignment.recipe, assignment.seed)
     if not len(bank):
         raise Refusal(f"{assignment.prepared_cases} is not here. Every machine needs the workspace at the same path.")
-    for _ in assignment.trainer(team, bank).run(math.inf):
+    for _ in assignment.trainer(group, bank).run(math.inf):
         pass

@@ -11,7 +11,7 @@ from vessel_tumor.imaging.labels import is_outline
 from vessel_tumor.imaging.scan import Scan
 from vessel_tumor.preprocessing.alignment import align
 from vessel_tumor.store.cases.case import Case
-from vessel_tumor.store.labels.reviews import Counted
+from vessel_tumor.store.labels.reviews import EffectiveLabel
 from vessel_tumor.store.workspace import Workspace
 from vessel_tumor.tasks import Task
 
@@ -46,7 +46,7 @@ def labelled_cases(workspace: Workspace, task: Task) -> list[Case]:
     return [_fetched_if_possible(workspace, case) for case in cases if case.id in labelled]
 
 
-def labels_of(workspace: Workspace, task: Task) -> dict[str, Counted]:
+def labels_of(workspace: Workspace, task: Task) -> dict[str, EffectiveLabel]:
     return workspace.reviews.counted([case for case in workspace.studies.at_hand.cases.values() if case.task is task])
 
 

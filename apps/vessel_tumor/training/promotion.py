@@ -43,7 +43,7 @@ class Verdict:
     reason: str
 
 
-class Judge:
+class Validator:
     """Keeps held-out parts on disk, so that labels edited during the run cannot tilt the comparison."""
 
     def __init__(self, task: Task, folder: Path, rival: Version | None) -> None:

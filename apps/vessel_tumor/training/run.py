@@ -15,7 +15,7 @@ from vessel_tumor.imaging.geometry import Grid
 from vessel_tumor.inference.segment import model_of
 from vessel_tumor.learning.appearance import Traits, appearance_of, traits_of
 from vessel_tumor.learning.devices import ANY_DEVICE, fallback_reason
-from vessel_tumor.learning.distributed import ALONE, Team
+from vessel_tumor.learning.distributed import ALONE, ProcessGroup
 from vessel_tumor.learning.model import SLAB_CONTEXT, Learned, Model
 from vessel_tumor.learning.patches import PatchBank
 from vessel_tumor.learning.prepare import prepare
@@ -36,7 +36,7 @@ from vessel_tumor.training.assist import Assignment
 from vessel_tumor.training.checkpoint import Checkpoint
 from vessel_tumor.training.examples import Example, label_state, read_example
 from vessel_tumor.training.plan import Plan, plan_training, voxel_range
-from vessel_tumor.training.promotion import Judge, Verdict
+from vessel_tumor.training.promotion import Validator, Verdict
 
 # Reading cases, and then scoring the served version, end by these shares of the budget.
 READING_SHARE = 0.4
@@ -55,15 +55,15 @@ def retrain(
     started: float | None = None,
     hold_out: bool = True,
     plan: Plan | None = None,
-    team: Team = ALONE,
+    group: ProcessGroup = ALONE,
     automatic: bool = False,
 ) -> Run:
     """The budget counts from the monotonic time `started`. Without `hold_out`, nothing is scored or served.
 
     Of a `team`, only the leader calls this; the others `assist`. An `automatic` run has a checkpoint of its own.
     """
-    if team.size > 1:
-        options = options.model_copy(update={"processes": team.size})
+    if group.size > 1:
+        options = options.model_copy(update={"processes": group.size})
     with workspace.runs.exclusive():
         folder = workspace.scratch / "training"
         shutil.rmtree(folder, ignore_errors=True)
@@ -72,7 +72,7 @@ def retrain(
         run = _Training(workspace, task, options, report, started or time.monotonic(), checkpoint)
         try:
             labels = label_state(workspace, task)
-            done = run.carry_out(plan or plan_training(workspace, task, options), folder, hold_out, team)
+            done = run.carry_out(plan or plan_training(workspace, task, options), folder, hold_out, group)
             with unless_disk_is_full():
                 workspace.runs.note_learned(task, labels)
             return done
@@ -125,21 +125,21 @@ class _Training:
         self._report(self._run)
         return self._run
 
-    def carry_out(self, plan: Plan, folder: Path, hold_out: bool, team: Team) -> Run:
+    def carry_out(self, plan: Plan, folder: Path, hold_out: bool, group: ProcessGroup) -> Run:
         task, options, versions = self._task, self._options, self._workspace.versions
         self._plan = plan
         self._notes += plan.notes
-        if team.size == 1 and options.device in ANY_DEVICE and (why := fallback_reason()):
+        if group.size == 1 and options.device in ANY_DEVICE and (why := fallback_reason()):
             self._notes.append(why)
-        self._bank, self._judge = PatchBank(folder, plan.recipe, options.seed), Judge(task, folder, plan.rival)
+        self._bank, self._validator = PatchBank(folder, plan.recipe, options.seed), Validator(task, folder, plan.rival)
         checkpoint = self._checkpoint()
         self._gather(hold_out, checkpoint)
 
         self.update(message="Scoring the served version")
-        rival_model = model_of(plan.rival, team.device(options.device)) if plan.rival else None
-        self._judge.score_rival(rival_model, self._started + RIVAL_SHARE * self._budget)
+        rival_model = model_of(plan.rival, group.device(options.device)) if plan.rival else None
+        self._validator.score_rival(rival_model, self._started + RIVAL_SHARE * self._budget)
         try:
-            trainer, step = self._train(folder, checkpoint, team)
+            trainer, step = self._train(folder, checkpoint, group)
         except FloatingPointError:
             checkpoint.discard()
             raise SystemFault("The loss is no longer finite. Try another seed, or other starting weights.") from None
@@ -149,7 +149,7 @@ class _Training:
         known = self._sequences.union(plan.parent.card.sequences if plan.parent else ())
         # Weights that go on learning outlines alone drift, unseen, in what they knew of the parts.
         model.learned = Learned(tuple(name for name in task.sequences if name in known), not self._saw_parts)
-        verdict = self._judge.verdict(model, int8.graph if int8 else None)
+        verdict = self._validator.verdict(model, int8.graph if int8 else None)
         card = self._card(model, step, verdict)
         if verdict.serve and (loss := self._service_lost(card)):
             verdict = replace(verdict, serve=False, reason=f"{verdict.reason} But {loss}, which is served now.")
@@ -235,7 +235,7 @@ class _Training:
             if holdout.slab:
                 slices = prepared.working_slices(*holdout.slab)
                 depth = min(depth, slices.stop - slices.start + 2 * SLAB_CONTEXT)
-            self._judge.hold(use, example, round(depth * height * width * plan.recipe.passes))
+            self._validator.hold(use, example, round(depth * height * width * plan.recipe.passes))
 
     def _checkpoint(self) -> Checkpoint:
         plan = self._plan
@@ -247,7 +247,7 @@ class _Training:
         }
         return Checkpoint(self._checkpoint_file, request)
 
-    def _train(self, folder: Path, checkpoint: Checkpoint, team: Team) -> tuple[Trainer, Step]:
+    def _train(self, folder: Path, checkpoint: Checkpoint, group: ProcessGroup) -> tuple[Trainer, Step]:
         labels = sorted(use.model_dump_json() for use in self._trained_on)
         assignment = Assignment(
             task=self._task.name,
@@ -258,15 +258,17 @@ class _Training:
             weights=self._plan.parent.weights if self._plan.parent else None,
             checkpoint=checkpoint.path if checkpoint.fits(labels) else None,
         )
-        team.share(assignment.model_dump(mode="json"))
-        trainer = assignment.trainer(team, self._bank)
+        group.share(assignment.model_dump(mode="json"))
+        trainer = assignment.trainer(group, self._bank)
         if assignment.checkpoint:
             self._notes.append(f"Resumed an interrupted run at {trainer.progress:.0%}.")
         elif checkpoint.path.exists():
             self._notes.append("An interrupted run had other labels or options, so it was not resumed.")
         self._resumed_at = trainer.progress
         reported, saved = 0.0, time.monotonic()
-        for step in trainer.run(self._started + self._budget, self._judge.pixels + cost_in_pixels(self._plan.recipe)):
+        for step in trainer.run(
+            self._started + self._budget, self._validator.pixels + cost_in_pixels(self._plan.recipe)
+        ):
             if time.monotonic() - saved > min(SECONDS_BETWEEN_CHECKPOINTS, self._budget / 10):
                 checkpoint.save(trainer, labels, self._cases_read)
                 saved = time.monotonic()

@@ -125,7 +125,7 @@ def _main() -> int:
     os.nice(max(0, NICENESS - os.nice(0)))
     # Loading torch takes seconds, which count against the budget.
     from vessel_tumor.inference.drafts import draft_cases
-    from vessel_tumor.learning.distributed import joined, under_torchrun
+    from vessel_tumor.learning.distributed import join_process_group, under_torchrun
     from vessel_tumor.training.assist import assist
     from vessel_tumor.training.launch import several_machines, torchrun
     from vessel_tumor.training.run import retrain
@@ -135,9 +135,9 @@ def _main() -> int:
     if not under_torchrun() and (order["processes"] > 1 or (training and several_machines())):
         # Drafts are entered in the index, and SQLite is safe on one machine only.
         return torchrun(order["processes"], MODULE, sys.argv[1:], this_machine_only=not training)
-    with joined() as team:
-        if training and not team.leads:
-            assist(team)
+    with join_process_group() as group:
+        if training and not group.leads:
+            assist(group)
             return 0
         starters = Path(order["starters"]) if order["starters"] else None
         workspace, task = (
@@ -152,12 +152,12 @@ def _main() -> int:
                 options,
                 lambda run: _send("progress", run.line()),
                 started=started,
-                team=team,
+                group=group,
                 automatic=order["automatic"],
             )
             return 0
-        version, share = workspace.versions.get(task, order["version"]), order["cases"][team.rank :: team.size]
-        for outcome in draft_cases(workspace, task, share, version, str(team.device(order["device"])), order["tag"]):
+        version, share = workspace.versions.get(task, order["version"]), order["cases"][group.rank :: group.size]
+        for outcome in draft_cases(workspace, task, share, version, str(group.device(order["device"])), order["tag"]):
             _send("progress", outcome)
     return 0
 

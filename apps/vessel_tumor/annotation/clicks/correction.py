@@ -17,7 +17,7 @@ from vessel_tumor.annotation.clicks.gestures import (
     joined_to,
     marked,
 )
-from vessel_tumor.annotation.clicks.lesions import LesionProposer, shipped_judge
+from vessel_tumor.annotation.clicks.lesions import LesionProposer, shipped_network
 from vessel_tumor.annotation.clicks.vessels import vessel_patch
 from vessel_tumor.imaging.geometry import Grid
 from vessel_tumor.learning.evidence import Evidence
@@ -41,7 +41,7 @@ def corrected(task: Task, evidence: Evidence, labels: np.ndarray, seeds: Seeds) 
     """A copy of the labels in which each seed, and the error round it, has the seed's class."""
     if task.tubular:
         return applied(task, partial(vessel_patch, evidence, labels.T), evidence.grid, labels, seeds)
-    propose = LesionProposer(task, shipped_judge(task.name), evidence, labels.T)
+    propose = LesionProposer(task, shipped_network(task.name), evidence, labels.T)
     return applied(task, propose, evidence.grid, labels, seeds)
 
 

@@ -37,7 +37,7 @@ POINT_EFFORT = 6
 
 
 @dataclass(frozen=True, eq=False)
-class Judge:
+class ReachNetwork:
     weights: Mapping[str, np.ndarray]
 
     def chance(self, cues: np.ndarray, shared: np.ndarray) -> np.ndarray:
@@ -51,8 +51,8 @@ class Judge:
 
 
 @cache
-def shipped_judge(task_name: str) -> Judge:
-    return Judge(load_file(JUDGES / f"{task_name}.safetensors"))
+def shipped_network(task_name: str) -> ReachNetwork:
+    return ReachNetwork(load_file(JUDGES / f"{task_name}.safetensors"))
 
 
 class LesionProposer:
@@ -60,8 +60,8 @@ class LesionProposer:
 
     _last: ClassVar[WeakKeyDictionary[Evidence, dict[Hashable, Surroundings]]] = WeakKeyDictionary()
 
-    def __init__(self, task: Task, judge: Judge, evidence: Evidence, labels: np.ndarray) -> None:
-        self._task, self._judge, self._evidence, self._labels = task, judge, evidence, labels
+    def __init__(self, task: Task, judge: ReachNetwork, evidence: Evidence, labels: np.ndarray) -> None:
+        self._task, self._validator, self._evidence, self._labels = task, judge, evidence, labels
         self._earlier = self._last.get(evidence, {})
         self._kept: dict[Hashable, Surroundings] = {}
         LesionProposer._last = WeakKeyDictionary({evidence: self._kept})
@@ -69,7 +69,7 @@ class LesionProposer:
     def __call__(self, gesture: Gesture, seeds: Seeds) -> Patch:
         around = self.surroundings(gesture)
         chance = np.zeros(around.lattice.shape, np.float32)
-        chance[around.judged] = self._judge.chance(around.cues(self._labels, seeds), around.shared)
+        chance[around.judged] = self._validator.chance(around.cues(self._labels, seeds), around.shared)
         chance[around.seeds] = 1
         box, likely = _on_scan(chance, around, self._labels.shape)
         change = likely & movable(self._task, gesture).take(self._labels[box])

@@ -40,7 +40,7 @@ class _Record(BaseModel):
     model_config = ConfigDict(frozen=True)
 
 
-class Plane(_Record):
+class FramePlane(_Record):
     """One frame. Its geometry is DICOM's (LPS, millimetres), and empty where the file does not state it."""
 
     position: tuple[float, ...] = ()
@@ -88,7 +88,7 @@ class Instance(_Record):
     description: str = ""
     # Columns, then rows.
     shape: tuple[int, int] = (0, 0)
-    planes: tuple[Plane, ...] = ()
+    planes: tuple[FramePlane, ...] = ()
     # How many images, slice positions and files its series should have; 0 where it does not say.
     stated_images: int = 0
     stated_slices: int = 0
@@ -96,7 +96,7 @@ class Instance(_Record):
     seg: SegHeader | None = None
 
 
-def _planes(dataset: Dataset) -> Iterator[Plane]:
+def _planes(dataset: Dataset) -> Iterator[FramePlane]:
     frames = tags.frames_of(dataset)
     count = tags.whole(dataset, "NumberOfFrames") or 1
     if count != len(frames) and frames[0].groups:
@@ -110,7 +110,7 @@ def _planes(dataset: Dataset) -> Iterator[Plane]:
             verdicts[key] = sequence, unused, sequence == UNKNOWN and sequences.marked_as(frame) is not None
         sequence, unused, aside = verdicts[key]
         measures, content = frame["PixelMeasuresSequence"], frame["FrameContentSequence"]
-        yield Plane(
+        yield FramePlane(
             # The frames of an old multi-frame file have no positions of their own.
             position=position_of(frame) if count == len(frames) else (),
             orientation=tags.numbers(frame["PlaneOrientationSequence"], "ImageOrientationPatient"),

@@ -31,7 +31,7 @@ UNCOMPRESSED = (uid.ImplicitVRLittleEndian, uid.ExplicitVRLittleEndian, uid.Defl
 
 
 @dataclass(frozen=True, eq=False)
-class Segment:
+class SegSegment:
     label: str
     description: str
     # The value and scheme of its property type.
@@ -51,7 +51,7 @@ class _Placement:
     start: tuple[int, ...]
 
 
-def read_seg(file: DicomFile, series: Series) -> list[Segment]:
+def read_seg(file: DicomFile, series: Series) -> list[SegSegment]:
     """Every segment that the file lists, in its order. Voxels are placed by world coordinates, never interpolated."""
     if series.grid is None:
         raise Refusal(f"Cannot read a SEG of {series}: its frames make no volume.")
@@ -60,14 +60,14 @@ def read_seg(file: DicomFile, series: Series) -> list[Segment]:
     with reading(file):
         _require_sound_header(seg)
         frames = tags.frames_of(seg)
-        placements = _placements(seg, frames, series, series.grid, source)
+        transactions = _placements(seg, frames, series, series.grid, source)
         described = _described_segments(seg)
-        masks = _masks(seg, frames, placements, series.grid, described)
+        masks = _masks(seg, frames, transactions, series.grid, described)
         return [_segment(item, masks.get(number)) for number, item in described.items() if item is not None]
 
 
-def _segment(item: Dataset, mask: np.ndarray | None) -> Segment:
-    return Segment(tags.text(item, "SegmentLabel"), tags.text(item, "SegmentDescription"), _code(item), mask)
+def _segment(item: Dataset, mask: np.ndarray | None) -> SegSegment:
+    return SegSegment(tags.text(item, "SegmentLabel"), tags.text(item, "SegmentDescription"), _code(item), mask)
 
 
 def _code(segment: Dataset) -> tuple[str, str] | None:
@@ -137,13 +137,13 @@ def _placements(
     if not _was_drawn_on(seg, series):
         raise Refusal(f"it belongs to another scan: {both}")
     to_index = np.linalg.inv(grid.affine)
-    placements = [placed for affine in affines if (placed := _placement(to_index @ affine, seg.Columns, seg.Rows))]
-    if len(placements) < len(frames) or _skips_slices(seg, frames[0], placements, grid, source):
+    transactions = [placed for affine in affines if (placed := _placement(to_index @ affine, seg.Columns, seg.Rows))]
+    if len(transactions) < len(frames) or _skips_slices(seg, frames[0], transactions, grid, source):
         raise Refusal(f"it does not lie on its scan's voxels: {both}")
     if tags.saved_in_ohif(seg):
-        _require_viewer_order(frames, placements, series)
-    _require_agreeing_references(frames, placements, series)
-    return placements
+        _require_viewer_order(frames, transactions, series)
+    _require_agreeing_references(frames, transactions, series)
+    return transactions
 
 
 def _extent(seg: Dataset, affines: Sequence[np.ndarray]) -> Grid:
@@ -178,11 +178,11 @@ def _placement(frame_to_index: np.ndarray, columns: int, rows: int) -> _Placemen
 
 
 def _skips_slices(
-    seg: Dataset, frame: FrameTags, placements: Sequence[_Placement], grid: Grid, source: Dataset
+    seg: Dataset, frame: FrameTags, transactions: Sequence[_Placement], grid: Grid, source: Dataset
 ) -> bool:
     """Whether it has thicker slices than the scan. Their centres may coincide, and would give a striped mask."""
-    step, slices = tags.step_mm(frame), {placed.start[2] for placed in placements}
-    if step < 1.5 * grid.spacing[placements[0].axes[2]] or any(index + 1 in slices for index in slices):
+    step, slices = tags.step_mm(frame), {placed.start[2] for placed in transactions}
+    if step < 1.5 * grid.spacing[transactions[0].axes[2]] or any(index + 1 in slices for index in slices):
         return False
     # Tools copy the step from a source whose slices overlap, and dcmjs may measure it across a missing slice.
     return not (np.isclose(step, tags.step_mm(tags.frames_of(source)[0])) or tags.saved_in_ohif(seg))
@@ -205,14 +205,14 @@ def _places_in_viewer(series: Series) -> dict[int, int]:
     return {at: places[frame.instance_uid, frame.index] for at, frame in enumerate(series.frames) if frame}
 
 
-def _require_viewer_order(frames: Sequence[FrameTags], placements: Sequence[_Placement], series: Series) -> None:
+def _require_viewer_order(frames: Sequence[FrameTags], transactions: Sequence[_Placement], series: Series) -> None:
     """OHIF hands dcmjs its slices by instance number, and dcmjs takes them to descend along their normal.
 
     Where these orders differ, the build in MONAI Label 0.8.5 gives each frame another slice's position and
     reference. The file does not say whether a mended build wrote it, so it cannot be put right.
     """
     places = _places_in_viewer(series)
-    for frame, placed in zip(frames, placements, strict=True):
+    for frame, placed in zip(frames, transactions, strict=True):
         if tags.numbers(frame["FrameContentSequence"], "DimensionIndexValues")[1:] != (places.get(placed.start[2]),):
             raise Refusal(
                 f"some versions of OHIF export the slices of {series} in the wrong order, and the file does not say "
@@ -220,13 +220,15 @@ def _require_viewer_order(frames: Sequence[FrameTags], placements: Sequence[_Pla
             )
 
 
-def _require_agreeing_references(frames: Sequence[FrameTags], placements: Sequence[_Placement], series: Series) -> None:
+def _require_agreeing_references(
+    frames: Sequence[FrameTags], transactions: Sequence[_Placement], series: Series
+) -> None:
     slices: dict[tuple[str, int | None], set[int]] = defaultdict(set)
     for index, source in enumerate(series.frames):
         if source:
             slices[source.instance_uid, source.index].add(index)
             slices[source.instance_uid, None].add(index)
-    for frame, placed in zip(frames, placements, strict=True):
+    for frame, placed in zip(frames, transactions, strict=True):
         referred = {index for reference in _references(frame) for index in slices[reference]}
         if referred and placed.axes[2] == 2 and placed.start[2] not in referred:
             raise Refusal(
@@ -237,14 +239,14 @@ def _require_agreeing_references(frames: Sequence[FrameTags], placements: Sequen
 def _masks(
     seg: Dataset,
     frames: Sequence[FrameTags],
-    placements: Sequence[_Placement],
+    transactions: Sequence[_Placement],
     grid: Grid,
     described: Mapping[int, Dataset | None],
 ) -> dict[int, np.ndarray]:
     masks: dict[int, np.ndarray] = {}
     taken = set()
     for index, number, plane in _parts(seg, frames, described):
-        placed = placements[index]
+        placed = transactions[index]
         if (number, placed) in taken:
             raise Refusal(f"segment {number} has two frames in one place")
         taken.add((number, placed))

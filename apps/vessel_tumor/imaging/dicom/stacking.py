@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from vessel_tumor.errors import Refusal, TooLarge
-from vessel_tumor.imaging.dicom.instances import Instance, Plane
+from vessel_tumor.imaging.dicom.instances import FramePlane, Instance
 from vessel_tumor.imaging.dicom.records import Frame
 from vessel_tumor.imaging.formats import MOST_VOXELS
 from vessel_tumor.imaging.geometry import COARSEST_MM, FINEST_MM, Grid
@@ -27,7 +27,7 @@ _LEAST_SHARE_PRESENT = 1 / 3
 class Image:
     frame: Frame
     instance: Instance
-    plane: Plane
+    plane: FramePlane
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Stack:
     implied_slices: int
 
 
-def _located(plane: Plane) -> bool:
+def _located(plane: FramePlane) -> bool:
     if (len(plane.position), len(plane.orientation), len(plane.spacing)) != (3, 6, 2):
         return False
     if min(plane.spacing) < FINEST_MM or max(plane.spacing) > COARSEST_MM or math.hypot(*plane.position) > _FURTHEST_MM:
@@ -53,7 +53,7 @@ def _located(plane: Plane) -> bool:
     return max(abs(math.hypot(*across) - 1), abs(math.hypot(*down) - 1), abs(skew)) < 0.01
 
 
-def _axes(plane: Plane) -> np.ndarray:
+def _axes(plane: FramePlane) -> np.ndarray:
     """Unit vectors along a row, down a column, and through the slices, as rows."""
     across, down = np.reshape(plane.orientation, (2, 3))
     axes = np.array([across, down, np.cross(across, down)])

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from vessel_tumor.errors import Busy, Refusal
 from vessel_tumor.options import ServerOptions
 from vessel_tumor.server.background.jobs import Job, JobQueue
-from vessel_tumor.server.monailabel.training import Trainer
+from vessel_tumor.server.monailabel.training import TrainingTask
 from vessel_tumor.store.files import unless_disk_is_full
 from vessel_tumor.store.workspace import Workspace
 from vessel_tumor.tasks import TASKS, Task
@@ -23,7 +23,7 @@ REST_FACTOR = 50
 
 class AutoTraining:
     def __init__(
-        self, workspace: Workspace, trainers: Mapping[str, Trainer], queue: JobQueue, options: ServerOptions
+        self, workspace: Workspace, trainers: Mapping[str, TrainingTask], queue: JobQueue, options: ServerOptions
     ) -> None:
         self._workspace, self._trainers, self._queue, self._options = workspace, trainers, queue, options
         self._lock = threading.Lock()

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from vessel_tumor.active_learning.next_case import Picker
-from vessel_tumor.active_learning.scoring import NEXT_IN_LINE, Assessor
+from vessel_tumor.active_learning.scoring import NEXT_IN_LINE, CaseScorer
 from vessel_tumor.admin.deletion import follow_up
 from vessel_tumor.errors import Refusal
 from vessel_tumor.server.monailabel.datastore import StudiesDatastore
@@ -20,11 +20,16 @@ SECONDS_BETWEEN_ROUNDS = 10
 MOST_HANDED_OUT = 24
 
 
-class Groundwork:
+class BackgroundScorer:
     def __init__(
-        self, datastore: StudiesDatastore, picker: Picker, assessor: Assessor, is_training: Callable[[], bool]
+        self, datastore: StudiesDatastore, picker: Picker, case_scorer: CaseScorer, is_training: Callable[[], bool]
     ) -> None:
-        self._datastore, self._picker, self._assessor, self._is_training = datastore, picker, assessor, is_training
+        self._datastore, self._picker, self._case_scorer, self._is_training = (
+            datastore,
+            picker,
+            case_scorer,
+            is_training,
+        )
         self._handed_out: deque[View] = deque(maxlen=MOST_HANDED_OUT)
         self._wake, self._drafting = threading.Event(), False
 
@@ -63,8 +68,8 @@ class Groundwork:
         """Whether there was nothing to do."""
         if self._handed_out:
             with suppress(Refusal):
-                self._assessor.make_ready(self._handed_out.popleft())
-        self._assessor.look_for_cases()
+                self._case_scorer.make_ready(self._handed_out.popleft())
+        self._case_scorer.look_for_cases()
         follow_up(self._datastore.workspace)
         if self._handed_out:
             return False
@@ -76,7 +81,7 @@ class Groundwork:
                 self._datastore.write_views(case)
         ends = time.monotonic() + SECONDS_BETWEEN_ROUNDS
         idle = True
-        for step in self._assessor.due():
+        for step in self._case_scorer.due():
             step()
             idle = False
             if self._handed_out or time.monotonic() > ends:

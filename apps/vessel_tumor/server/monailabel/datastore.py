@@ -9,16 +9,16 @@ from typing import Any
 from monailabel.interfaces.datastore import Datastore
 
 from vessel_tumor.annotation import submit
-from vessel_tumor.annotation.viewer_state import ANYONE, Screen
+from vessel_tumor.annotation.viewer_state import ANYONE, ViewerState
 from vessel_tumor.errors import Conflict, NotFound, Refusal
 from vessel_tumor.imaging.formats import split_name, write_volume
 from vessel_tumor.imaging.names import UNKNOWN
 from vessel_tumor.server.background.archive_watch import PATIENCE_SECONDS
 from vessel_tumor.store.cases.case import RIGHT_HANDED, Case, View
-from vessel_tumor.store.cases.dicom_cases import described
+from vessel_tumor.store.cases.dicom_cases import series_identifiers
 from vessel_tumor.store.files import remove_idle, replacing, sha256
 from vessel_tumor.store.labels.record import APPROVED, Info, from_client, status_of
-from vessel_tumor.store.labels.reviews import Counted
+from vessel_tumor.store.labels.reviews import EffectiveLabel
 from vessel_tumor.store.labels.tags import DRAFT, FINAL, checked_tag, tag_order
 from vessel_tumor.store.workspace import Workspace
 
@@ -47,8 +47,8 @@ def _image_info(view: View, stored: Info) -> Info:
 def _dicom_info(view: View) -> Info:
     if not (study := view.case.study):
         return {}
-    shown = described(view.source.series) if view.source.series else {}
-    series = {name: described(source.series) for name, source in view.case.sequences.items() if source.series}
+    shown = series_identifiers(view.source.series) if view.source.series else {}
+    series = {name: series_identifiers(source.series) for name, source in view.case.sequences.items() if source.series}
     return {"StudyInstanceUID": study.uid, "Modality": "MR", **shown, "series": series, "doubts": view.case.doubts}
 
 
@@ -114,7 +114,7 @@ class StudiesDatastore(Datastore):
             for case_id, label in self._whole_labels().items()
         ]
 
-    def _whole_labels(self) -> dict[str, Counted]:
+    def _whole_labels(self) -> dict[str, EffectiveLabel]:
         """Those that count, but for the partial ones, which another tool would take for whole."""
         counted, info = self.workspace.reviews.counted(self._studies.catalog.cases.values()), self._labels.all_info()
         return {
@@ -217,7 +217,7 @@ class StudiesDatastore(Datastore):
             path = folder / f"label{(params or {}).get('extension', '.nii.gz')}"
             view = self._studies.view(label_id)
             label = submit.export_label(self.workspace, view, checked_tag(label_tag), path)
-            Screen(self.workspace.shelf, view.case, ANYONE).show(label.volume, label.sequence, label.notes)
+            ViewerState(self.workspace.mask_cache, view.case, ANYONE).show(label.volume, label.sequence, label.notes)
             return path.read_bytes()
 
     def get_label_info(self, label_id: str, label_tag: str) -> Info:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from monailabel.interfaces.tasks.infer_v2 import InferTask, InferType
 from pydantic import Field
 
-from vessel_tumor.annotation.viewer_state import Screen
+from vessel_tumor.annotation.viewer_state import ViewerState
 from vessel_tumor.errors import Conflict, Refusal
 from vessel_tumor.imaging.formats import MODULES, split_name
 from vessel_tumor.imaging.geometry import Grid
@@ -22,7 +22,7 @@ from vessel_tumor.server.background.jobs import Job
 from vessel_tumor.server.monailabel.unknown_options import notes_on_unknown
 from vessel_tumor.store.cases.case import View
 from vessel_tumor.store.cases.catalog import chosen_sequence
-from vessel_tumor.store.labels.mask_cache import Shelf
+from vessel_tumor.store.labels.mask_cache import MaskCache
 from vessel_tumor.store.labels.record import annotator_of
 from vessel_tumor.store.labels.seg_labels import SEG_EXTENSION, require_dicom, write_label_as_seg
 from vessel_tumor.store.labels.tags import DRAFT, FINAL, checked_tag
@@ -58,7 +58,7 @@ class BatchOptions(ResultOptions):
 
 
 @dataclass(frozen=True)
-class Asked:
+class InferenceRequest:
     """One request, understood."""
 
     options: ResultOptions
@@ -67,7 +67,7 @@ class Asked:
     grid: Grid
     # False for an upload that is not among the studies.
     stored: bool
-    screen: Screen
+    viewer: ViewerState
     path: Path
     # About the request, and not the scan.
     notes: list[str]
@@ -98,7 +98,7 @@ class DraftingTask(InferTask):
     def is_valid(self) -> bool:
         return self._workspace.versions.served_id(self._task) is not None
 
-    def _asked(self, request: dict[str, Any]) -> Asked:
+    def _asked(self, request: dict[str, Any]) -> InferenceRequest:
         workspace, task, params = self._workspace, self._task, request["params"]
         options, grid = ResultOptions.parse(params), None
         if upload := request.get("upload"):
@@ -112,21 +112,23 @@ class DraftingTask(InferTask):
             view = workspace.studies.view(request["image"])
         stored, annotator = bool(grid or not upload), annotator_of({"client_id": params.get("client_id")})
         # An upload's masks go when it does.
-        screen = Screen(workspace.shelf if stored else Shelf(request["upload"] / ".masks"), view.case, annotator)
+        viewer = ViewerState(
+            workspace.mask_cache if stored else MaskCache(request["upload"] / ".masks"), view.case, annotator
+        )
         if sequence := chosen_sequence(options.sequence):
             view, grid = View(view.case, sequence), None
         path = Path(request["output"], secrets.token_hex(8) + options.extension(view))
         notes = notes_on_unknown(params, [*ResultOptions.model_fields, "sequences", *self.config()])
-        return Asked(options, view, grid or view.grid, stored, screen, path, notes)
+        return InferenceRequest(options, view, grid or view.grid, stored, viewer, path, notes)
 
-    def _draft(self, asked: Asked, *, evidence: bool = False) -> Segmentation:
+    def _draft(self, asked: InferenceRequest, *, evidence: bool = False) -> Segmentation:
         version, device = self._workspace.versions.get(self._task, asked.options.version), asked.options.device
         draft = self._drafter.draft(self._task, asked.view, version, device, stored=asked.stored, evidence=evidence)
         return replace(draft, notes=[*draft.notes, *asked.notes])
 
-    def _note_sent(self, asked: Asked, draft: Segmentation) -> None:
+    def _note_sent(self, asked: InferenceRequest, draft: Segmentation) -> None:
         self._workspace.labels.note_draft(asked.view.case, draft.label)
-        asked.screen.show(draft.label.volume, draft.label.sequence, draft.label.notes)
+        asked.viewer.show(draft.label.volume, draft.label.sequence, draft.label.notes)
 
 
 class Segmenter(DraftingTask):

@@ -7,14 +7,14 @@ import numpy as np
 from monailabel.interfaces.tasks.infer_v2 import InferType
 from pydantic import Field
 
-from vessel_tumor.annotation.interaction import Desk, clicked, scribbled, suggested
+from vessel_tumor.annotation.interaction import EditingSession, apply_clicks, apply_scribbles, suggest_slices
 from vessel_tumor.errors import Refusal
 from vessel_tumor.imaging.checked import TO_CHECK, framed, marked_names
 from vessel_tumor.imaging.formats import write_volume
 from vessel_tumor.imaging.geometry import Volume
 from vessel_tumor.inference.segment import Segmentation
 from vessel_tumor.options import Options
-from vessel_tumor.server.monailabel.inference import Asked, DraftingTask, ResultOptions
+from vessel_tumor.server.monailabel.inference import DraftingTask, InferenceRequest, ResultOptions
 from vessel_tumor.tasks import Task
 
 Answer = tuple[str, dict[str, Any]]
@@ -27,27 +27,27 @@ class SliceOptions(Options):
     shown: bool = True
 
 
-class _AtTheDesk(DraftingTask):
+class _EditingTask(DraftingTask):
     def config(self) -> dict[str, Any]:
         return {"version": self._workspace.versions.choices(self._task)}
 
-    def _desk(self, request: dict[str, Any]) -> tuple[Desk, Asked]:
+    def _session(self, request: dict[str, Any]) -> tuple[EditingSession, InferenceRequest]:
         if ResultOptions.parse(request["params"]).save_label:
             raise Refusal(f"save_label stores plain drafts. Use the model {self._task.name}, or submit the label.")
         asked = self._asked(request)
         if asked.path.suffix == ".dcm":
             raise Refusal(f"Only the model {self._task.name} gives a DICOM SEG.")
         draft = self._draft(asked, evidence=True)
-        return Desk(self._workspace, asked.screen, draft, asked.grid, asked.stored), asked
+        return EditingSession(self._workspace, asked.viewer, draft, asked.grid, asked.stored), asked
 
-    def _written(self, asked: Asked, voxels: np.ndarray, names: Mapping[str, int], version: str) -> str:
+    def _written(self, asked: InferenceRequest, voxels: np.ndarray, names: Mapping[str, int], version: str) -> str:
         typed = Volume(voxels.astype(asked.options.result_dtype, copy=False), asked.grid)
         write_volume(
             asked.path, typed, {"labels": dict(names), "model_version": version}, compress=asked.options.result_compress
         )
         return str(asked.path)
 
-    def _answer(self, asked: Asked, result: Segmentation, with_frames: np.ndarray | None) -> Answer:
+    def _answer(self, asked: InferenceRequest, result: Segmentation, with_frames: np.ndarray | None) -> Answer:
         summary = result.summary() | {"sequence": asked.view.sequence}
         if with_frames is None:
             return asked.written(result), summary
@@ -55,7 +55,7 @@ class _AtTheDesk(DraftingTask):
         return self._written(asked, with_frames, names, result.model_version), summary | {"label_names": names}
 
 
-class SliceSuggester(_AtTheDesk):
+class SliceSuggester(_EditingTask):
     SUFFIX, TYPE = "_slices", InferType.SEGMENTATION
     PURPOSE = "A draft, with a frame round the few slices most worth correcting"
 
@@ -68,36 +68,36 @@ class SliceSuggester(_AtTheDesk):
 
     def __call__(self, request: dict[str, Any]) -> Answer:
         options = SliceOptions.parse(request["params"])
-        desk, asked = self._desk(request)
-        mask, slices, checked = suggested(desk, options.slices)
+        session, asked = self._session(request)
+        mask, slices, checked = suggest_slices(session, options.slices)
         with_frames = framed(mask, slices, self.labels[TO_CHECK]) if options.frames else None
         if options.shown:
-            self._note_sent(asked, desk.draft)
-            asked.screen.show(Volume(mask if with_frames is None else with_frames, asked.grid), asked.view.sequence)
-        path, summary = self._answer(asked, desk.showing(mask), with_frames)
+            self._note_sent(asked, session.draft)
+            asked.viewer.show(Volume(mask if with_frames is None else with_frames, asked.grid), asked.view.sequence)
+        path, summary = self._answer(asked, session.showing(mask), with_frames)
         return path, summary | {"suggested_slices": slices, "checked_before": checked}
 
 
-class Clicker(_AtTheDesk):
+class Clicker(_EditingTask):
     SUFFIX, TYPE = "_clicks", InferType.DEEPEDIT
     PURPOSE = "Click on a label to add a missed part, or on background to remove a false one"
 
     def __call__(self, request: dict[str, Any]) -> Answer:
-        desk, asked = self._desk(request)
-        mask, frames = clicked(desk, request["params"], request.get("label"))
+        session, asked = self._session(request)
+        mask, frames = apply_clicks(session, request["params"], request.get("label"))
         frame = np.uint8(marked_names(self._task)[TO_CHECK])
         with_frames = np.where(frames & (mask == 0), frame, mask) if frames.any() else None
-        return self._answer(asked, desk.showing(mask), with_frames)
+        return self._answer(asked, session.showing(mask), with_frames)
 
 
-class Scribbler(_AtTheDesk):
+class Scribbler(_EditingTask):
     SUFFIX, TYPE = "_scribbles", InferType.SCRIBBLES
     PURPOSE = "Scribble on a missed or a false part of the chosen segment"
 
     def __call__(self, request: dict[str, Any]) -> Answer:
-        desk, asked = self._desk(request)
-        found = scribbled(desk, request["params"], request.get("label"))
-        names, version = {request["params"]["selected_label_name"]: 1}, desk.draft.model_version
+        session, asked = self._session(request)
+        found = apply_scribbles(session, request["params"], request.get("label"))
+        names, version = {request["params"]["selected_label_name"]: 1}, session.draft.model_version
         return self._written(asked, found, names, version), {
             "label_names": names,
             "model_version": version,

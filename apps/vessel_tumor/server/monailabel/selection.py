@@ -8,14 +8,14 @@ from monailabel.interfaces.tasks.scoring import ScoringMethod
 from monailabel.interfaces.tasks.strategy import Strategy
 
 from vessel_tumor.active_learning.next_case import Picker
-from vessel_tumor.active_learning.scoring import Assessor
+from vessel_tumor.active_learning.scoring import CaseScorer
 from vessel_tumor.active_learning.strategies import STRATEGIES
 from vessel_tumor.errors import Refusal
 from vessel_tumor.inference.drafts import Drafter
 from vessel_tumor.options import PickOptions
 from vessel_tumor.reporting.team import timestamp
 from vessel_tumor.server.background.jobs import Job, JobQueue
-from vessel_tumor.server.background.scoring import Groundwork
+from vessel_tumor.server.background.scoring import BackgroundScorer
 from vessel_tumor.server.monailabel.datastore import StudiesDatastore
 from vessel_tumor.tasks import TASKS
 
@@ -25,9 +25,9 @@ PATIENCE_SECONDS = 20
 
 
 class UncertaintyScoring(ScoringMethod):
-    def __init__(self, picker: Picker, assessor: Assessor) -> None:
+    def __init__(self, picker: Picker, case_scorer: CaseScorer) -> None:
         super().__init__("The served model's expected error on each unlabelled case, and its disagreement with labels")
-        self._picker, self._assessor = picker, assessor
+        self._picker, self._case_scorer = picker, case_scorer
         self.queue = JobQueue("Scoring")
 
     def __call__(self, request: dict[str, Any], datastore: StudiesDatastore) -> dict[str, Any]:
@@ -37,7 +37,7 @@ class UncertaintyScoring(ScoringMethod):
 
     def start(self) -> Job:
         def work(job: Job) -> dict[str, Any]:
-            steps, failures = self._assessor.all_due(), list[str]()
+            steps, failures = self._case_scorer.all_due(), list[str]()
             for count, step in enumerate(steps, 1):
                 if job.stopping.is_set():
                     break
@@ -52,9 +52,9 @@ class UncertaintyScoring(ScoringMethod):
 
 
 class NextSample(Strategy):
-    def __init__(self, name: str, picker: Picker, drafter: Drafter, groundwork: Groundwork) -> None:
+    def __init__(self, name: str, picker: Picker, drafter: Drafter, scorer: BackgroundScorer) -> None:
         super().__init__(STRATEGIES[name])
-        self._name, self._picker, self._drafter, self._groundwork = name, picker, drafter, groundwork
+        self._name, self._picker, self._drafter, self._scorer = name, picker, drafter, scorer
 
     def info(self) -> dict[str, Any]:
         sequences = [name for task in TASKS.values() if len(task.sequences) > 1 for name in task.sequences]
@@ -68,14 +68,14 @@ class NextSample(Strategy):
         if self._name in ("uncertainty", "diversity") and not options.case:
             deadline = time.monotonic() + PATIENCE_SECONDS
             while self._picker.is_nearly_ready(self._name, options.model) and time.monotonic() < deadline:
-                if not self._groundwork.hurry():
+                if not self._scorer.hurry():
                     break
                 time.sleep(0.2)
         with self._drafter.interactive():
             pick = self._picker.pick(self._name, options)
             sample: dict[str, Any] = {"reason": pick.reason, "strategy": self._name}
             if pick.view:
-                self._groundwork.make_ready(pick.view)
+                self._scorer.make_ready(pick.view)
                 sample = datastore.handed_out(pick.view) | sample
         for case_id in pick.skipped:
             logger.warning("Skipped the unreadable case %r; `vessel-tumor check` says why", case_id)

@@ -29,7 +29,7 @@ SCORING_SHARE = 0.5
 UNCHANGED = "The served model is unchanged."
 
 
-class Trainer(TrainTask):
+class TrainingTask(TrainTask):
     def __init__(self, workspace: Workspace, queue: JobQueue, task: Task) -> None:
         super().__init__(task.description)
         self._workspace, self._queue, self._task = workspace, queue, task

@@ -12,7 +12,7 @@ from vessel_tumor.imaging.names import UNKNOWN, folded, titles
 from vessel_tumor.inference import inputs
 from vessel_tumor.inference.segment import segment, turn
 from vessel_tumor.reporting.findings import Findings
-from vessel_tumor.reporting.page_result import Shown, write_shown
+from vessel_tumor.reporting.page_result import PageResult, write_page_result
 from vessel_tumor.server.auth.access import CLINICIAN, Who, guarded_router, needs
 from vessel_tumor.server.auth.callers import Caller
 from vessel_tumor.server.page_uploads import receive_batch, scans_in
@@ -123,12 +123,12 @@ def _result(service: Service, who: Caller, view: View, upload: Path | None, note
         result = replace(result, notes=[*result.notes, *notes])
         workspace.labels.note_draft(view.case, result.label)
         with turn():
-            write_shown(folder, Findings.of(view, version, result, alignments), uploaded=bool(upload))
-        return Shown(folder).facts
+            write_page_result(folder, Findings.of(view, version, result, alignments), uploaded=bool(upload))
+        return PageResult(folder).facts
 
 
-def _opened(service: Service, who: Caller, result: str) -> Shown:
-    shown = Shown(service.workspace.results.open(who.name, result))
+def _opened(service: Service, who: Caller, result: str) -> PageResult:
+    shown = PageResult(service.workspace.results.open(who.name, result))
     who.subject, who.detail = UPLOAD if shown.facts["uploaded"] else shown.facts["case"], shown.facts["model_version"]
     return shown
 

@@ -11,14 +11,14 @@ import monailabel
 from fastapi import Response
 from fastapi.responses import FileResponse, RedirectResponse
 
-from vessel_tumor.annotation.provenance import carried
+from vessel_tumor.annotation.provenance import transfer_label
 from vessel_tumor.errors import NotFound
 from vessel_tumor.imaging.checked import whole_slices
 from vessel_tumor.imaging.geometry import Volume, resampled
 from vessel_tumor.reporting.team import timestamp
 from vessel_tumor.server.auth.access import ANNOTATOR, CLINICIAN, guarded_router, needs
 from vessel_tumor.server.routes import Served
-from vessel_tumor.store.cases.dicom_cases import case_id, described
+from vessel_tumor.store.cases.dicom_cases import case_id, series_identifiers
 from vessel_tumor.store.labels.tags import FINAL, PARTIAL
 from vessel_tumor.tasks import TASKS
 
@@ -122,7 +122,7 @@ def usual_series(service: Served, study: str) -> str:
             labels = service.workspace.labels
             drawn_on = (labels.info(view.case, FINAL) or labels.info(view.case, PARTIAL)).get("sequence", "")
             if series := view.case.sequences.get(drawn_on, view.source).series:
-                return str(described(series)["SeriesInstanceUID"])
+                return str(series_identifiers(series)["SeriesInstanceUID"])
     raise NotFound("No series of this study is known as one that a model uses. Say what they are under Choose series.")
 
 
@@ -140,7 +140,7 @@ def reservation(service: Served, image: str) -> dict[str, str] | None:
 def checked_slices(service: Served, image: str) -> list[int]:
     """Of the partial label, for when no model gives a draft to go on with."""
     workspace, view = service.workspace, service.workspace.studies.view(image)
-    label = carried(workspace, view.case, workspace.labels.read(view.case, PARTIAL), view.sequence)
+    label = transfer_label(workspace, view.case, workspace.labels.read(view.case, PARTIAL), view.sequence)
     if label.checked is None:
         return list(range(view.grid.shape[2]))
     return whole_slices(resampled(Volume(label.checked, label.volume.grid), view.grid, labels=True).voxels, 2)

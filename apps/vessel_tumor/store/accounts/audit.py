@@ -19,7 +19,7 @@ DONE, BEGUN, REFUSED, FAILED = "done", "begun", "refused", "failed"
 LONGEST_FIELD = 250
 
 
-class Entry(NamedTuple):
+class AuditEntry(NamedTuple):
     id: int
     at: str
     who: str
@@ -63,10 +63,10 @@ class AuditTrail:
         yield
         self.settle(entry, subject, detail, DONE)
 
-    def latest(self, limit: int, who: str = "", subject: str = "", since: str = "") -> list[Entry]:
+    def latest(self, limit: int, who: str = "", subject: str = "", since: str = "") -> list[AuditEntry]:
         """Oldest first."""
         query = """
             SELECT * FROM entries WHERE ? COLLATE NOCASE IN ('', who) AND ? IN ('', subject) AND at >= ?
             ORDER BY id DESC LIMIT ?"""
         rows = self._database.read(query, _kept(who), _kept(subject), _kept(since), limit)
-        return [Entry(*row) for row in reversed(rows)]
+        return [AuditEntry(*row) for row in reversed(rows)]

@@ -36,7 +36,7 @@ RECOUNT_SECONDS = 600
 RECOUNTS_PER_ROUND = 5
 
 
-class Entry(NamedTuple):
+class ListedSeries(NamedTuple):
     uid: str
     study: str
     modality: str
@@ -60,22 +60,22 @@ class ArchiveListing:
         count, latest = self._database.read("SELECT count(*), max(id) FROM archive_series")[0]
         return count, latest or 0
 
-    def studies(self) -> dict[str, list[Entry]]:
+    def studies(self) -> dict[str, list[ListedSeries]]:
         studies = defaultdict(list)
         for entry in self._entries(""):
             studies[entry.study].append(entry)
         return studies
 
-    def of_study(self, study: str) -> list[Entry]:
+    def of_study(self, study: str) -> list[ListedSeries]:
         return self._entries("WHERE study = ?", study)
 
     def study_of(self, uid: str) -> str | None:
         """For a study's or a series' UID."""
         return next((entry.study for entry in self._entries("WHERE ?1 IN (uid, study)", uid)), None)
 
-    def _entries(self, condition: str, *values: str) -> list[Entry]:
-        query = f"SELECT {', '.join(Entry._fields)} FROM archive_series {condition} ORDER BY uid"
-        return [Entry(*row) for row in self._database.read(query, *values)]
+    def _entries(self, condition: str, *values: str) -> list[ListedSeries]:
+        query = f"SELECT {', '.join(ListedSeries._fields)} FROM archive_series {condition} ORDER BY uid"
+        return [ListedSeries(*row) for row in self._database.read(query, *values)]
 
     def search_all(self) -> dict[str, list[Match]]:
         """By study: the MR series and segmentations that the archive holds now."""
@@ -109,8 +109,8 @@ class ArchiveListing:
         return {study for at, study in counted[:RECOUNTS_PER_ROUND] if at <= recently}
 
     def entries_of(
-        self, study: str, matches: Iterable[Match], known: Collection[Entry], *, recount: bool
-    ) -> dict[str, Entry]:
+        self, study: str, matches: Iterable[Match], known: Collection[ListedSeries], *, recount: bool
+    ) -> dict[str, ListedSeries]:
         """Returns the entries by UID. Only a series that is new, or has changed its size, is looked into.
 
         A size that the archive does not state is taken to be as before, unless the study has gained a series or
@@ -128,19 +128,19 @@ class ArchiveListing:
             entries[uid] = earlier[uid] if unchanged else self._entry(study, uid, match, count)
         return entries
 
-    def record(self, study: str, entries: Iterable[Entry]) -> None:
+    def record(self, study: str, entries: Iterable[ListedSeries]) -> None:
         """Replace a study's entries."""
         with self._database.writing() as connection:
             connection.execute("DELETE FROM archive_series WHERE study = ?", (study,))
             if not self._deletions.has("uid", study):
                 connection.executemany(
-                    f"REPLACE INTO archive_series VALUES (NULL{', ?' * len(Entry._fields)})", entries
+                    f"REPLACE INTO archive_series VALUES (NULL{', ?' * len(ListedSeries._fields)})", entries
                 )
 
     def _count(self, study: str, series: str) -> int:
         return len(self._client.search(f"{path_of(study, series)}/instances", {}, INSTANCE_UID))
 
-    def _entry(self, study: str, series: str, match: Match, count: int) -> Entry:
+    def _entry(self, study: str, series: str, match: Match, count: int) -> ListedSeries:
         modality = str(value(match, MODALITY))
         try:
             sequence, unused = (UNKNOWN, None) if modality == SEG else self._identify(study, series, count)
@@ -150,7 +150,7 @@ class ArchiveListing:
         except Exception:
             sequence, unused = UNKNOWN, UNREADABLE
         description = str(value(match, DESCRIPTION) or "")
-        return Entry(series, study, modality, count, whole(match, NUMBER), description, sequence, unused)
+        return ListedSeries(series, study, modality, count, whole(match, NUMBER), description, sequence, unused)
 
     def _identify(self, study: str, series: str, count: int) -> tuple[str, str | None]:
         """Returns the sequence of a series' usable images, or why it has none. Mostly, one image tells."""

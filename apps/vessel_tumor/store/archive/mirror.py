@@ -26,7 +26,7 @@ from vessel_tumor.imaging.geometry import Grid
 from vessel_tumor.imaging.names import UNKNOWN
 from vessel_tumor.store.archive.corrections import Corrections
 from vessel_tumor.store.archive.dicomweb import DicomWeb, Match
-from vessel_tumor.store.archive.listing import SEG, ArchiveListing, Entry
+from vessel_tumor.store.archive.listing import SEG, ArchiveListing, ListedSeries
 from vessel_tumor.store.cases.case import Case, Source, Study
 from vessel_tumor.store.cases.dicom_cases import LEFT_OUT, Choices, case_id, cases_of, studies_of, uid_as_name
 from vessel_tumor.store.cases.dicom_index import DicomIndex
@@ -73,7 +73,7 @@ class Archive:
         self._built = built
         return [study for _, study, _ in built.values()], [case for *_, cases in built.values() for case in cases]
 
-    def _cases(self, entries: list[Entry], copies: Listing, choices: Choices) -> tuple[Study, list[Case]]:
+    def _cases(self, entries: list[ListedSeries], copies: Listing, choices: Choices) -> tuple[Study, list[Case]]:
         """A case is made from the copies only if all of its series are here."""
         study, cases = self._study(entries, copies, choices), []
         whole = {case.task.name: case for case in cases_of(study)}
@@ -154,7 +154,7 @@ class Archive:
         self,
         uid: str,
         matches: list[Match],
-        known: list[Entry],
+        known: list[ListedSeries],
         labelled: set[str],
         choices: Choices,
         *,
@@ -176,10 +176,10 @@ class Archive:
         """The folder names of the studies that have a label."""
         return {stem.partition("_")[0] for tag in (FINAL, PARTIAL) for stem in self._labels.files(tag)}
 
-    def _copy(self, entry: Entry) -> Path:
+    def _copy(self, entry: ListedSeries) -> Path:
         return self._folder / uid_as_name(entry.study) / f"{uid_as_name(entry.uid)}-{entry.instances}.zip"
 
-    def _has_new_segs(self, entries: list[Entry], choices: Choices) -> bool:
+    def _has_new_segs(self, entries: list[ListedSeries], choices: Choices) -> bool:
         uid = entries[0].study
         chosen = choices.get(uid, {})
         has_segs = any(entry.modality == SEG for entry in entries)
@@ -215,7 +215,7 @@ class Archive:
                 stale.unlink()
         return study
 
-    def _download(self, entries: list[Entry]) -> Refusal | None:
+    def _download(self, entries: list[ListedSeries]) -> Refusal | None:
         """All of them, or else none and the reason."""
         try:
             with ExitStack() as finishing:
@@ -232,7 +232,7 @@ class Archive:
             self._contents[uid] = known = copies, self._index.contents(copies)
         return known[1]
 
-    def _study(self, entries: list[Entry], copies: Listing, choices: Choices) -> Study:
+    def _study(self, entries: list[ListedSeries], copies: Listing, choices: Choices) -> Study:
         uid = entries[0].study
         own = {path: copies[path] for path in map(self._copy, entries) if path in copies}
         contents = self._contents_of(uid, own)
@@ -254,27 +254,27 @@ class Archive:
                     shutil.rmtree(folder, ignore_errors=True)
 
 
-def _state(entries: list[Entry], chosen: Mapping[str, str]) -> str:
+def _state(entries: list[ListedSeries], chosen: Mapping[str, str]) -> str:
     return hashlib.sha256(repr((entries, sorted(chosen.items()))).encode()).hexdigest()[:32]
 
 
-def _seg_state(entries: list[Entry], chosen: Mapping[str, str]) -> str:
+def _seg_state(entries: list[ListedSeries], chosen: Mapping[str, str]) -> str:
     """Returns what decides whether a study's segmentations count: its series, the choices, and the reader."""
     return f"{_state(entries, chosen)} {RECORD_VERSION}"
 
 
-def _is_chosen(entry: Entry, entries: list[Entry], chosen: Mapping[str, str]) -> bool:
+def _is_chosen(entry: ListedSeries, entries: list[ListedSeries], chosen: Mapping[str, str]) -> bool:
     """Returns whether a series is chosen, or may be a slab of a chosen volume, whose UID no archive lists."""
     listed = (None, LEFT_OUT, *(other.uid for other in entries))
     return entry.uid in chosen.values() or chosen.get(entry.sequence) not in listed
 
 
-def _needed(entries: list[Entry], chosen: Mapping[str, str], task: Task) -> list[Entry]:
+def _needed(entries: list[ListedSeries], chosen: Mapping[str, str], task: Task) -> list[ListedSeries]:
     named = {uid: sequence for sequence, uid in chosen.items()}
     return [entry for entry in entries if named.get(entry.uid, entry.sequence) in task.sequences]
 
 
-def _as_series(entry: Entry) -> Series:
+def _as_series(entry: ListedSeries) -> Series:
     unused = entry.unused or "The archive's files for it cannot be read."
     return Series(
         entry.uid, entry.study, entry.number, entry.description, entry.sequence, unused, None, (), None, False, ()

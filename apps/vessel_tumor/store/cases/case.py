@@ -17,7 +17,7 @@ from vessel_tumor.imaging.formats.header import Header
 from vessel_tumor.imaging.geometry import Grid, Volume, resampled
 from vessel_tumor.imaging.labels import Legend
 from vessel_tumor.imaging.names import UNKNOWN, titles
-from vessel_tumor.imaging.scan import thinned
+from vessel_tumor.imaging.scan import subsample
 from vessel_tumor.tasks import TASKS, Task
 
 SEQUENCE_MARK = "@"
@@ -150,7 +150,7 @@ class Case:
                 raise Refusal(f"Cannot use {source}: its {titles([name])} is blank.")
             if voxels.dtype.kind in "iu" and darkest == 0 and brightest <= LARGEST_LABEL_VALUE:
                 raise Refusal(f"Cannot use {source}: it holds a label. End its name with _seg.")
-            if np.isin(thinned(voxels), (darkest, brightest)).all() and np.isin(voxels, (darkest, brightest)).all():
+            if np.isin(subsample(voxels), (darkest, brightest)).all() and np.isin(voxels, (darkest, brightest)).all():
                 raise Refusal(f"Cannot use {source}: it holds only two values, as a mask does.")
             volumes[name] = Volume(voxels, grid)
         return volumes

@@ -13,7 +13,7 @@ from vessel_tumor.store.cases.case import RIGHT_HANDED, SEQUENCE_MARK, Case, Stu
 from vessel_tumor.store.cases.deleted import DELETED
 from vessel_tumor.store.cases.dicom_cases import view_of_series
 from vessel_tumor.store.cases.discovery import Discovery
-from vessel_tumor.store.cases.groups import Group, Skipped
+from vessel_tumor.store.cases.groups import FileGroup, Skipped
 from vessel_tumor.store.cases.listing import IMAGE_FOLDERS
 from vessel_tumor.tasks import TASKS
 
@@ -116,7 +116,7 @@ class Catalog:
         stamp = usual.fixed_stamp if usual.aliases == view.case.aliases else ""
         return replace(view, case=replace(view.case, label_file=usual.label_file, fixed_stamp=stamp))
 
-    def _assign_ids(self, groups: Mapping[str, Group], remembered: Mapping[str, str]) -> dict[str, str]:
+    def _assign_ids(self, groups: Mapping[str, FileGroup], remembered: Mapping[str, str]) -> dict[str, str]:
         ids = {key: remembered[key] for key in groups if key in remembered}
         taken = {folded(case_id) for case_id in ids.values()}
         crowding = Counter((group.folder, group.is_prefix) for group in groups.values())
@@ -137,7 +137,7 @@ class Catalog:
             taken.add(folded(ids[key]))
         return ids
 
-    def _choices(self, group: Group, *, alone: bool) -> list[str]:
+    def _choices(self, group: FileGroup, *, alone: bool) -> list[str]:
         """Three ids, best first, each less likely to clash than the one before."""
         parts = [part for part in group.folder.relative_to(group.root).parts if part.lower() not in GENERIC_FOLDERS]
         folder = parts[-1] if parts else group.name or group.root.name
@@ -159,18 +159,18 @@ def chosen_sequence(text: str) -> str | None:
     return text if (sequence := sequence_named(text)) == UNKNOWN else sequence
 
 
-def _stems(group: Group) -> dict[str, str | None]:
+def _stems(group: FileGroup) -> dict[str, str | None]:
     several = len(group.sequences) > 1 or group.is_prefix
     return {folded(split_name(path.name)[0]): sequence if several else None for path, sequence in group.files.items()}
 
 
-def _mixed_sequences(group: Group) -> str | None:
+def _mixed_sequences(group: FileGroup) -> str | None:
     if len({task_of(sequence).name for sequence in group.sequences}) != 1:
         return "Its channels are not the sequences of one task."
     return None
 
 
-def _by_key(groups: list[Group], labelled: Collection[str]) -> dict[str, Group]:
+def _by_key(groups: list[FileGroup], labelled: Collection[str]) -> dict[str, FileGroup]:
     """Each group by its own key, unless its files were labelled under another: a label's case keeps its id."""
     taken = {group.keys[0] for group in groups}
     keyed = {}

@@ -25,7 +25,7 @@ _WHOLE_NUMBERS = TypeAdapter(Annotated[list[int], Field(max_length=MOST_NAMES)])
 
 
 @dataclass(frozen=True)
-class Dataset:
+class DatasetDescription:
     channels: tuple[str, ...] = ()
     legend: Legend | None = None
 
@@ -39,14 +39,14 @@ def channel_order(names: Sequence[str]) -> tuple[str, ...]:
     return order
 
 
-def read_dataset(path: Path) -> Dataset:
+def read_dataset(path: Path) -> DatasetDescription:
     try:
         if not path.is_file() or path.stat().st_size > MOST_BYTES:
             raise Refusal(f"it is not a file of up to {MOST_BYTES:,} bytes.")
         content = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
         if not isinstance(content, dict):
             raise Refusal("it is not a JSON object.")
-        return Dataset(channel_order(_channels(content)), _legend(content.get("labels") or {}))
+        return DatasetDescription(channel_order(_channels(content)), _legend(content.get("labels") or {}))
     except (OSError, Refusal) as error:
         raise Refusal(f"Cannot use {FILE_NAME}: {getattr(error, 'strerror', error)}") from None
     except (ValueError, RecursionError) as error:

@@ -28,7 +28,7 @@ def mark(kind: Kind, text: str) -> str:
 
 
 @dataclass(frozen=True)
-class Marks:
+class DeletionMarks:
     digests: frozenset[str] = frozenset()
 
     def has(self, kind: Kind, text: str) -> bool:
@@ -39,7 +39,7 @@ class Marks:
         return {path for path in inside if any(self.has(kind, path.relative_to(root).as_posix()) for kind in kinds)}
 
 
-NOBODY = Marks()
+NOBODY = DeletionMarks()
 
 
 def is_deleted(connection: sqlite3.Connection, case_id: str) -> bool:
@@ -55,9 +55,9 @@ def require_not_deleted(connection: sqlite3.Connection, case_id: str) -> None:
 class Deletions:
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._all: tuple[object, Marks] = None, NOBODY
+        self._all: tuple[object, DeletionMarks] = None, NOBODY
 
-    def marks(self) -> Marks:
+    def marks(self) -> DeletionMarks:
         # Every listing asks, and a DICOM patient has thousands.
         state, (known, marks) = self._database.read("SELECT count(*), max(at) FROM deleted"), self._all
         if state != known:
@@ -67,11 +67,11 @@ class Deletions:
     def has(self, kind: Kind, text: str) -> bool:
         return bool(self._database.read("SELECT 1 FROM deleted WHERE digest = ?", mark(kind, text)))
 
-    def of_case(self, case_id: str) -> Marks:
+    def of_case(self, case_id: str) -> DeletionMarks:
         """All that was deleted along with it."""
         return self._marks("WHERE at IN (SELECT at FROM deleted WHERE digest = ?)", mark("case", case_id))
 
-    def unsettled(self, before: float) -> Marks:
+    def unsettled(self, before: float) -> DeletionMarks:
         return self._marks("WHERE NOT settled AND at < ?", before)
 
     def settle(self, before: float) -> None:
@@ -81,10 +81,10 @@ class Deletions:
         at = time.time()
         connection.executemany("REPLACE INTO deleted VALUES (?, ?, 0)", [(digest, at) for digest in digests])
 
-    def lift(self, marks: Marks) -> None:
+    def lift(self, marks: DeletionMarks) -> None:
         with self._database.writing() as connection:
             connection.executemany("DELETE FROM deleted WHERE digest = ?", [(digest,) for digest in marks.digests])
 
-    def _marks(self, condition: str, *values: object) -> Marks:
+    def _marks(self, condition: str, *values: object) -> DeletionMarks:
         rows = self._database.read(f"SELECT digest FROM deleted {condition}", *values)
-        return Marks(frozenset(digest for (digest,) in rows))
+        return DeletionMarks(frozenset(digest for (digest,) in rows))

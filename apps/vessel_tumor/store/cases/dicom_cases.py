@@ -41,11 +41,11 @@ def case_id(study_uid: str, task: Task) -> str:
     return uid_as_name(study_uid) + (f"_{task.sequences[0]}" if len(task.sequences) == 1 else "")
 
 
-def described(series: Series) -> dict[str, Any]:
+def series_identifiers(series: Series) -> dict[str, Any]:
     """Returns a series as clients see it. A joined volume goes by its lowest slab, and lists them all."""
     first, *others = series.slabs or [series]
     fields = {"SeriesInstanceUID": first.uid, "SeriesNumber": first.number, "SeriesDescription": first.description}
-    return fields | ({"slabs": [described(slab) for slab in series.slabs]} if others else {})
+    return fields | ({"slabs": [series_identifiers(slab) for slab in series.slabs]} if others else {})
 
 
 def studies_of(series: Iterable[Series], segs: Iterable[Seg], choices: Choices) -> list[Study]:

@@ -12,7 +12,7 @@ from vessel_tumor.imaging.formats.header import Header
 from vessel_tumor.imaging.labels import sequence_under
 from vessel_tumor.imaging.names import UNKNOWN, folded, labelled_name
 from vessel_tumor.store.cases.case import Case, Study
-from vessel_tumor.store.cases.deleted import Marks
+from vessel_tumor.store.cases.deleted import DeletionMarks
 from vessel_tumor.store.cases.dicom_cases import Choices, cases_of, series_of_seg, studies_of
 from vessel_tumor.store.cases.dicom_index import DicomIndex, can_read_dicom
 from vessel_tumor.store.cases.groups import Skipped
@@ -23,7 +23,7 @@ NOT_A_SCAN = f"It is not DICOM, {SUPPORTED}."
 
 
 class DicomFolder:
-    def __init__(self, listing: Listing, index: DicomIndex, choices: Choices, deleted: Marks) -> None:
+    def __init__(self, listing: Listing, index: DicomIndex, choices: Choices, deleted: DeletionMarks) -> None:
         self.studies: list[Study] = []
         self.cases: list[Case] = []
         self.skipped = [Skipped(path, NOT_A_SCAN) for path in listing]

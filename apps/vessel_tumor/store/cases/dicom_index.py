@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from pydantic import TypeAdapter
 
 from vessel_tumor.errors import Refusal
-from vessel_tumor.store.cases.deleted import DELETED, NOBODY, Marks
+from vessel_tumor.store.cases.deleted import DELETED, NOBODY, DeletionMarks
 from vessel_tumor.store.cases.listing import Listing, Stamp
 from vessel_tumor.store.database import LOCK_WAIT_SECONDS
 from vessel_tumor.store.files import unless_disk_is_full
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 HEADERS = "CREATE TABLE IF NOT EXISTS headers (path BLOB PRIMARY KEY, state TEXT, instances BLOB)"
 
 
-def _without(deleted: Marks, instances: "list[Instance]") -> "list[Instance]":
+def _without(deleted: DeletionMarks, instances: "list[Instance]") -> "list[Instance]":
     return [one for one in instances if not deleted.has("uid", one.study_uid)]
 
 
@@ -44,10 +44,10 @@ class DicomIndex:
         """With a `file`, which is safe to delete, the headers outlive the process."""
         self._file, self._is_checked = file, False
         self._known: dict[Path, tuple[Stamp, list[Instance] | str]] = {}
-        self._last: tuple[tuple[Listing, Marks], Contents] | None = None
+        self._last: tuple[tuple[Listing, DeletionMarks], Contents] | None = None
         self._lock = threading.Lock()
 
-    def contents(self, listing: Listing, deleted: Marks = NOBODY) -> "Contents":
+    def contents(self, listing: Listing, deleted: DeletionMarks = NOBODY) -> "Contents":
         from vessel_tumor.imaging.dicom.records import DicomFile
         from vessel_tumor.imaging.dicom.series import assemble
 
@@ -72,7 +72,7 @@ class DicomIndex:
         """For a file whose contents have been asked for."""
         return bool(self._known[path][1])
 
-    def holding(self, deleted: Marks, listing: Listing) -> dict[Path, bool]:
+    def holding(self, deleted: DeletionMarks, listing: Listing) -> dict[Path, bool]:
         """Those of the files read so far that hold these patients' studies, and whether they hold nothing else."""
         found = {}
         for path, stamp in listing.items() if deleted.digests else ():
@@ -98,7 +98,7 @@ class DicomIndex:
         connection.execute(HEADERS)
         return connection
 
-    def forget(self, deleted: Marks) -> None:
+    def forget(self, deleted: DeletionMarks) -> None:
         """Drop what is stored of these patients' studies, from the file's free pages too."""
         if not (self._file and self._file.exists()):
             return
@@ -111,7 +111,7 @@ class DicomIndex:
                 connection.executemany("DELETE FROM headers WHERE path = ?", [(path,) for path in stale])
             connection.execute("VACUUM")
 
-    def _learn(self, listing: Listing, deleted: Marks) -> None:
+    def _learn(self, listing: Listing, deleted: DeletionMarks) -> None:
         from vessel_tumor.imaging.dicom.instances import RECORD_VERSION, Instance, instances_in
 
         if not listing:

@@ -9,15 +9,15 @@ from pathlib import Path
 
 from vessel_tumor.errors import Refusal
 from vessel_tumor.imaging.formats import split_name
-from vessel_tumor.imaging.names import UNKNOWN, Name, folded, parse_name, parse_names, sequence_named, words
+from vessel_tumor.imaging.names import UNKNOWN, ParsedName, folded, parse_name, parse_names, sequence_named, words
 from vessel_tumor.store.cases import datasets
 from vessel_tumor.store.cases.case import Source, task_of
-from vessel_tumor.store.cases.datasets import Dataset
-from vessel_tumor.store.cases.deleted import DELETED, NOBODY, Marks
+from vessel_tumor.store.cases.datasets import DatasetDescription
+from vessel_tumor.store.cases.deleted import DELETED, NOBODY, DeletionMarks
 from vessel_tumor.store.cases.dicom_cases import Choices
 from vessel_tumor.store.cases.dicom_folder import DicomFolder
 from vessel_tumor.store.cases.dicom_index import DicomIndex
-from vessel_tumor.store.cases.groups import Group, Skipped, strays
+from vessel_tumor.store.cases.groups import FileGroup, Skipped, strays
 from vessel_tumor.store.cases.joining import join_sequences
 from vessel_tumor.store.cases.label_matching import LABEL_FOLDERS, attach_labels
 from vessel_tumor.store.cases.listing import HeaderCache, Listing, home_of
@@ -44,7 +44,7 @@ class Discovery:
         order: tuple[str, ...] = (),
         index: DicomIndex | None = None,
         choices: Choices | None = None,
-        deleted: Marks = NOBODY,
+        deleted: DeletionMarks = NOBODY,
         labelled: Collection[str] = (),
         uploads: Collection[Path] = (),
     ) -> None:
@@ -52,11 +52,11 @@ class Discovery:
         listing = {path: stamp for path, stamp in listing.items() if path not in gone} if gone else listing
         self._root, self._listing, self._headers, self._order = root, listing, headers, order
         self.labelled, self._uploads = labelled, uploads
-        self._datasets: dict[Path, Dataset] = {}
-        self._folders: dict[Path, dict[tuple[str, bool], Group]] = defaultdict(dict)
+        self._datasets: dict[Path, DatasetDescription] = {}
+        self._folders: dict[Path, dict[tuple[str, bool], FileGroup]] = defaultdict(dict)
         self._labels: list[Path] = []
         self._numbers: dict[tuple[Path, str], set[int]] = defaultdict(set)
-        self.groups: list[Group] = []
+        self.groups: list[FileGroup] = []
         self.skipped = [Skipped(path, DELETED) for path in sorted(gone)]
         for path in listing:
             if numbered := NUMBERED.fullmatch(split_name(path.name)[0]):
@@ -69,7 +69,7 @@ class Discovery:
         self._with_contrast = {
             (path.parent, words(name.patient))
             for path, name in self._names.items()
-            if isinstance(name, Name) and name.sequence == "t1c"
+            if isinstance(name, ParsedName) and name.sequence == "t1c"
         }
         for path, name in self._names.items():
             try:
@@ -86,7 +86,7 @@ class Discovery:
         taken = self.dicom.attach([entry.path for entry in ownerless], lambda path: headers(path, listing[path]))
         self.skipped += [entry for entry in ownerless if entry.path not in taken]
 
-    def _sort(self, path: Path, name: Name | Refusal) -> None:
+    def _sort(self, path: Path, name: ParsedName | Refusal) -> None:
         stem = split_name(path.name)[0]
         relative = path.relative_to(self._root)
         if re.search("[\ud800-\udfff]", str(relative)):
@@ -109,7 +109,7 @@ class Discovery:
         else:
             self._add_scan(path, stem, self._with_sidecar(path, name))
 
-    def _with_sidecar(self, path: Path, name: Name) -> Name:
+    def _with_sidecar(self, path: Path, name: ParsedName) -> ParsedName:
         sequence = sidecar_of(path, self._listing).sequence_beside(name.sequence)
         # Some scanners name the agent in every series of a study, also those from before the injection.
         if name.sequence == "t1" and (path.parent, words(name.patient)) in self._with_contrast:
@@ -124,9 +124,9 @@ class Discovery:
             return bool(header.segments or header.notes)
         return split_name(path.name)[1] == ".seg.nrrd"
 
-    def _add_scan(self, path: Path, stem: str, name: Name) -> None:
+    def _add_scan(self, path: Path, stem: str, name: ParsedName) -> None:
         header = fault = None
-        dataset = Dataset()
+        dataset = DatasetDescription()
         try:
             header = self._headers(path, self._listing[path])
             dataset = self._dataset_of(path)
@@ -165,7 +165,7 @@ class Discovery:
         if not dataset.channels or any(task_of(named) in map(task_of, sequences) for named in dataset.channels):
             group.legend, group.legend_is_certain = dataset.legend, described or not dataset.channels
 
-    def _is_channel(self, path: Path, name: Name, prefix: str, number: int, order: tuple[str, ...]) -> bool:
+    def _is_channel(self, path: Path, name: ParsedName, prefix: str, number: int, order: tuple[str, ...]) -> bool:
         """case_0000 to case_0003 are channels; scan_0001 to scan_0009, or mra_0000 and mra_0001, are patients."""
         numbers = self._numbers[path.parent, prefix]
         if name.sequence != UNKNOWN and len(order) != 1:
@@ -174,7 +174,7 @@ class Discovery:
             return number < len(order) and (0 in numbers or len(order) > 1) and max(numbers) < max(len(order), 4)
         return 0 in numbers and len(numbers) > 1 and max(numbers) < 5
 
-    def _group_by_name(self, path: Path, stem: str, name: Name) -> tuple[Group, str]:
+    def _group_by_name(self, path: Path, stem: str, name: ParsedName) -> tuple[FileGroup, str]:
         # As in FLAIR/p1.nii or p1/FLAIR/image.nii.
         by_folder = UNKNOWN if path.parent == self._root else sequence_named(path.parent.name)
         sequence = by_folder if name.sequence == UNKNOWN else name.sequence
@@ -188,12 +188,12 @@ class Discovery:
         group.keys.append(group.key_for(stem, is_prefix=False, folder=path.parent))
         return group, sequence
 
-    def _group(self, folder: Path, name: str, parsed: Name, *, is_prefix: bool = False) -> Group:
-        group = Group(self._root, folder, name, name if is_prefix else parse_name(name).patient, is_prefix, parsed)
+    def _group(self, folder: Path, name: str, parsed: ParsedName, *, is_prefix: bool = False) -> FileGroup:
+        group = FileGroup(self._root, folder, name, name if is_prefix else parse_name(name).patient, is_prefix, parsed)
         group.keys.append(group.key_for(name, is_prefix=is_prefix))
         return self._folders[folder].setdefault((folded(name), is_prefix), group)
 
-    def _dataset_of(self, path: Path) -> Dataset:
+    def _dataset_of(self, path: Path) -> DatasetDescription:
         for folder in path.parents:
             if (file := folder / datasets.FILE_NAME) in self._listing:
                 if file not in self._datasets:
@@ -201,10 +201,10 @@ class Discovery:
                 return self._datasets[file]
             if not folder.is_relative_to(self._root):
                 break
-        return Dataset()
+        return DatasetDescription()
 
 
-def _names_of(paths: list[Path]) -> dict[Path, Name | Refusal]:
+def _names_of(paths: list[Path]) -> dict[Path, ParsedName | Refusal]:
     """What each file's name says, read together with the names beside it."""
     stems: dict[Path, list[str]] = defaultdict(list)
     for path in paths:

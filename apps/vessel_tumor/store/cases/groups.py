@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from vessel_tumor.imaging.labels import Legend
-from vessel_tumor.imaging.names import UNKNOWN, Name, folded, titles, words
+from vessel_tumor.imaging.names import UNKNOWN, ParsedName, folded, titles, words
 from vessel_tumor.store.cases.case import Source
 
 
@@ -21,7 +21,7 @@ class Skipped:
 
 
 @dataclass
-class Group:
+class FileGroup:
     # The folder that was searched, and the one under it that the files belong to.
     root: Path
     folder: Path
@@ -31,7 +31,7 @@ class Group:
     # Whether `name` is a prefix shared by a file per sequence, rather than one file's own name.
     is_prefix: bool
     # What its first file's name says.
-    parsed: Name
+    parsed: ParsedName
     # What its id is remembered by: its own key, then those that its files had while they were grouped otherwise.
     keys: list[str] = field(default_factory=list)
     # The study that its sidecars name, if any.
@@ -55,7 +55,7 @@ class Group:
         self.sequences[sequence] = source
 
 
-def strays(groups: list[Group]) -> list[Group]:
+def strays(groups: list[FileGroup]) -> list[FileGroup]:
     """The unnamed volumes among a patient's sequences in one folder. They are not angiograms of their own."""
     patients = {words(group.name) for group in groups if group.is_prefix and len(group.sequences) > 1}
     is_patient_folder = patients in ({()}, {words(groups[0].folder.name)})

@@ -9,7 +9,7 @@ from itertools import combinations
 from vessel_tumor.imaging.names import words
 from vessel_tumor.imaging.vocabulary import is_technical
 from vessel_tumor.store.cases.case import task_of
-from vessel_tumor.store.cases.groups import Group
+from vessel_tumor.store.cases.groups import FileGroup
 
 _DATE = re.compile(r"(?<!\d)((?:19|20)\d\d)[-.]?([01]\d)[-.]?([0-3]\d)(?:[T_-]?\d{6}(?:\.\d+)?)?(?!\d)")
 # A number after one of these words counts patients or visits, never series.
@@ -21,7 +21,7 @@ _SERIES_NUMBER = re.compile(r"[1-9]\d{0,4}[a-z]?")
 class _Owner:
     """What a group's name says of whose scans it holds."""
 
-    group: Group
+    group: FileGroup
     # Without technical words, dates and a converter's series number.
     words: tuple[str, ...]
     # Those of the words that are unlikely to be a processing tool's suffix.
@@ -29,7 +29,7 @@ class _Owner:
     dates: tuple[tuple[str, ...], ...]
 
     @classmethod
-    def of(cls, group: Group) -> "_Owner":
+    def of(cls, group: FileGroup) -> "_Owner":
         name = group.parsed
 
         def personal(text: str) -> list[str]:
@@ -83,7 +83,7 @@ def _lacking(own: frozenset[str], others: frozenset[str]) -> set[str]:
     return {word for word in own if not any(is_same(word, other) for other in others)}
 
 
-def join_sequences(groups: list[Group], labelled: Collection[str]) -> list[Group]:
+def join_sequences(groups: list[FileGroup], labelled: Collection[str]) -> list[FileGroup]:
     """The groups of one folder, with those of one study joined. Labels were saved under the `labelled` keys."""
     is_part = [group.is_prefix and bool(group.sequences) and not (group.fault or group.uploaded) for group in groups]
     owners = [_Owner.of(group) for group, joinable in zip(groups, is_part, strict=True) if joinable]
@@ -126,7 +126,7 @@ def _is_named_alike(owners: list[_Owner]) -> bool:
     return bool(shared) or all(owner.group.parsed.has_protocol or not owner.dates for owner in owners)
 
 
-def _is_one_study(parts: list[Group]) -> bool:
+def _is_one_study(parts: list[FileGroup]) -> bool:
     """For parts that repeat a sequence: whether a converter wrote them from one study, which repeated a T1."""
     counts = Counter(sequence for part in parts for sequence in part.sequences)
     needed = [counts[sequence] for sequence in task_of(next(iter(counts))).needs_one_of]
@@ -137,7 +137,7 @@ def _contains(name: tuple[str, ...], part: tuple[str, ...]) -> bool:
     return bool(part) and any(name[start : start + len(part)] == part for start in range(len(name)))
 
 
-def _joined(parts: list[Group]) -> Group:
+def _joined(parts: list[FileGroup]) -> FileGroup:
     first = parts[0]
     shared = [word for word in words(first.name) if all(word in words(part.name) for part in parts)]
     if all(_contains(words(part.name), words(first.folder.name)) for part in parts):
@@ -146,7 +146,7 @@ def _joined(parts: list[Group]) -> Group:
         spelled = re.findall(r"[^\W_]+", first.name)
         kept = [word for word in spelled if {*words(word)} <= {*shared} and not is_technical(word.lower())]
         name = "_".join(dict.fromkeys(kept))
-    whole = Group(first.root, first.folder, name, name, True, first.parsed, legend=first.legend)
+    whole = FileGroup(first.root, first.folder, name, name, True, first.parsed, legend=first.legend)
     whole.legend_is_certain = first.legend_is_certain
     whole.keys = [whole.key_for("_".join(shared), is_prefix=True), *(key for part in parts for key in part.keys)]
     for part in parts:

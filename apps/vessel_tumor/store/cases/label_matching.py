@@ -9,7 +9,7 @@ from vessel_tumor.errors import Refusal
 from vessel_tumor.imaging.formats import split_name
 from vessel_tumor.imaging.names import UNKNOWN, labelled_name, parse_name, words
 from vessel_tumor.store.cases.case import task_of
-from vessel_tumor.store.cases.groups import Group, Skipped
+from vessel_tumor.store.cases.groups import FileGroup, Skipped
 from vessel_tumor.store.cases.listing import home_of
 from vessel_tumor.tasks import TASKS
 
@@ -24,11 +24,11 @@ BY_A_PROGRAM = re.compile(r"auto|pred|infer|model|output|result|pseudo", re.IGNO
 TOPICS = {spelling: task for name, task in TASKS.items() for spelling in (name, f"{name}s", name.replace("or", "our"))}
 
 
-def attach_labels(root: Path, groups: list[Group], labels: list[Path]) -> list[Skipped]:
+def attach_labels(root: Path, groups: list[FileGroup], labels: list[Path]) -> list[Skipped]:
     """Give each group its label. Returns the files that belong to none."""
     owners = _Owners(root, groups, labels)
     skipped = []
-    claims: dict[int, tuple[Group, list[Path]]] = {}
+    claims: dict[int, tuple[FileGroup, list[Path]]] = {}
     for path in labels:
         try:
             group = owners.of(path)
@@ -48,11 +48,11 @@ def attach_labels(root: Path, groups: list[Group], labels: list[Path]) -> list[S
 
 
 class _Owners:
-    def __init__(self, root: Path, groups: list[Group], labels: list[Path]) -> None:
+    def __init__(self, root: Path, groups: list[FileGroup], labels: list[Path]) -> None:
         self._root = root
         self._label_counts = Counter(home_of(path, root) for path in labels)
-        self._in_folder: dict[Path, list[Group]] = defaultdict(list)
-        self._below: dict[tuple[Path, tuple[str, ...]], list[Group]] = defaultdict(list)
+        self._in_folder: dict[Path, list[FileGroup]] = defaultdict(list)
+        self._below: dict[tuple[Path, tuple[str, ...]], list[FileGroup]] = defaultdict(list)
         for group in groups:
             self._in_folder[group.folder].append(group)
             names = {words(group.name), words(group.patient or group.folder.name)} - {()}
@@ -63,7 +63,7 @@ class _Owners:
     def _places(self, folder: Path) -> Iterator[Path]:
         return (place for place in (folder, *folder.parents) if place.is_relative_to(self._root))
 
-    def of(self, path: Path) -> Group:
+    def of(self, path: Path) -> FileGroup:
         # A folder of labels serves the scans under its parent; any other label serves those under its own folder.
         homes = [place for place in self._places(path.parent) if place.name.lower() in LABEL_FOLDERS]
         folder = home_of(path, self._root)
@@ -101,7 +101,7 @@ def _is_for_labels(folder: Path) -> bool:
     return not LABEL_WORDS.isdisjoint(words(folder.name)) and not BY_A_PROGRAM.search(folder.name)
 
 
-def _is_renumbered(label: tuple[str, ...], group: Group) -> bool:
+def _is_renumbered(label: tuple[str, ...], group: FileGroup) -> bool:
     """Whether a label's name is like the group's but for its numbers, as p2 is like p1."""
 
     def pattern(name: tuple[str, ...]) -> str:

@@ -41,7 +41,7 @@ class Move(NamedTuple):
         sync_folder(self.staged.parent)
 
 
-class Change:
+class FileTransaction:
     def __init__(self, connection: sqlite3.Connection) -> None:
         self.connection = connection
         self.moves: list[Move] = []
@@ -58,7 +58,7 @@ class Change:
             move.staged.unlink(missing_ok=True)
 
 
-class Placements:
+class FileTransactions:
     def __init__(self, database: Database, *folders: Path) -> None:
         """Files lie under the `folders`, which are recorded by name alone, since a workspace may be moved."""
         self._database, self._folders = database, {folder.name: folder for folder in folders}
@@ -71,10 +71,10 @@ class Placements:
         return {self._move(*row).staged for row in self._database.read("SELECT * FROM moves")}
 
     @contextmanager
-    def changing(self) -> Iterator[Change]:
+    def changing(self) -> Iterator[FileTransaction]:
         with self._database.writing() as connection:
             self._catch_up(connection)
-            change = Change(connection)
+            change = FileTransaction(connection)
             try:
                 yield change
                 connection.executemany("INSERT INTO moves VALUES (?, ?)", map(self._row, change.moves))

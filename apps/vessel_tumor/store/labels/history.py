@@ -10,7 +10,7 @@ from vessel_tumor.imaging.formats import split_name
 from vessel_tumor.store.cases.case import Case
 from vessel_tumor.store.database import Database, now
 from vessel_tumor.store.files import UNFINISHED, sha256
-from vessel_tumor.store.labels.file_transactions import Change
+from vessel_tumor.store.labels.file_transactions import FileTransaction
 from vessel_tumor.store.labels.record import Info
 
 
@@ -24,7 +24,9 @@ class LabelHistory:
         with tempfile.TemporaryDirectory(dir=self._folder, prefix=UNFINISHED) as scratch:
             yield Path(scratch) / "label.nii.gz"
 
-    def keep(self, change: Change, case: Case, tag: str, path: Path, info: str = "{}", *, always: bool = False) -> None:
+    def keep(
+        self, change: FileTransaction, case: Case, tag: str, path: Path, info: str = "{}", *, always: bool = False
+    ) -> None:
         if not path.exists():
             return
         name = f"{sha256(path)}{split_name(path.name)[1]}"

@@ -24,7 +24,7 @@ UNREADABLE = (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error)
 
 
 @dataclass(frozen=True)
-class Shelved:
+class CachedMask:
     # On the sequence's own grid.
     volume: Volume
     sequence: str
@@ -39,14 +39,14 @@ def folder_name(case_id: str) -> str:
     return _name(case_id)
 
 
-class Shelf:
+class MaskCache:
     def __init__(self, folder: Path, deletions: Deletions | None = None) -> None:
         self._folder, self._deletions = folder, deletions
 
     def _path(self, case: Case, slot: Slot, key: str) -> Path:
         return self._folder / folder_name(case.id) / f"{slot}-{_name(key)}.npz"
 
-    def put(self, case: Case, slots: tuple[Slot, ...], key: str, mask: Shelved) -> None:
+    def put(self, case: Case, slots: tuple[Slot, ...], key: str, mask: CachedMask) -> None:
         # A mask is nearly empty, and packing only its marked voxels is many times faster than packing all.
         voxels, packed = mask.volume.voxels.ravel("F"), io.BytesIO()
         marked = np.flatnonzero(voxels != 0)
@@ -59,7 +59,7 @@ class Shelf:
         if self._deletions and self._deletions.has("case", case.id):
             self.clear(case)
 
-    def get(self, case: Case, slot: Slot, key: str) -> Shelved | None:
+    def get(self, case: Case, slot: Slot, key: str) -> CachedMask | None:
         """None if there is none, or it is damaged or belongs to other files."""
         try:
             with np.load(self._path(case, slot, key)) as stored:
@@ -71,7 +71,7 @@ class Shelf:
                 voxels[np.cumsum(stored["steps"], dtype=np.int64)] = stored["values"]
         except UNREADABLE:
             return None
-        return Shelved(Volume(voxels.reshape(grid.shape, order="F"), grid), sequence, facts)
+        return CachedMask(Volume(voxels.reshape(grid.shape, order="F"), grid), sequence, facts)
 
     def outdated(self, case: Case, slot: Slot, key: str) -> dict[str, Any] | None:
         """The facts of a mask that was made before the case's files changed, if there is one."""

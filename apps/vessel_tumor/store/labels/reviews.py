@@ -14,7 +14,7 @@ from vessel_tumor.store.labels.store import LabelStore
 from vessel_tumor.store.labels.tags import FINAL, PARTIAL
 
 
-class Counted(NamedTuple):
+class EffectiveLabel(NamedTuple):
     tag: str
     paths: list[Path]
 
@@ -39,7 +39,7 @@ class Reviews:
             ORDER BY json_extract(info, '$.reviewed_at')"""
         return {(case_id, tag): status for case_id, tag, status in self._database.read(query, APPROVED, FLAGGED)}
 
-    def counted(self, cases: Collection[Case], *, approvals: bool = True) -> dict[str, Counted]:
+    def counted(self, cases: Collection[Case], *, approvals: bool = True) -> dict[str, EffectiveLabel]:
         """By case id: the label approved last, else the final one, else the partial one. Never a flagged one."""
         verdicts, labels = self.verdicts(), self._labels
         approved = [key for key, status in verdicts.items() if approvals and status == APPROVED]
@@ -64,7 +64,7 @@ class Reviews:
         offered = [*((case_id, PARTIAL) for case_id in partly), *((case_id, FINAL) for case_id in found[FINAL])]
         # A later entry takes the place of an earlier one.
         return {
-            case_id: Counted(tag, found[tag][case_id])
+            case_id: EffectiveLabel(tag, found[tag][case_id])
             for case_id, tag in (*offered, *approved)
             if case_id in found[tag] and verdicts.get((case_id, tag)) != FLAGGED
         }

@@ -18,7 +18,7 @@ from vessel_tumor.store.labels.record import Info
 STOCK_INDEX = "datastore_v2.json"
 
 
-class Record(BaseModel):
+class StockRecord(BaseModel):
     ext: str = ""
     info: Info = {}
 
@@ -36,17 +36,17 @@ class Record(BaseModel):
         return slicer_legend(self.info.get("label_info"))
 
 
-class Entry(BaseModel):
-    image: Record = Record()
-    labels: dict[str, Record] = {}
+class StockCase(BaseModel):
+    image: StockRecord = StockRecord()
+    labels: dict[str, StockRecord] = {}
 
 
 class _Index(BaseModel):
-    objects: dict[str, Entry]
+    objects: dict[str, StockCase]
 
 
 @lru_cache(maxsize=8)
-def _parsed(index: Path, _stamp: Stamp) -> Mapping[str, Entry] | None:
+def _parsed(index: Path, _stamp: Stamp) -> Mapping[str, StockCase] | None:
     try:
         # A score may be NaN, which no answer to a client could hold.
         return _Index.model_validate(json.loads(index.read_bytes(), parse_constant=lambda _: None)).objects
@@ -54,13 +54,13 @@ def _parsed(index: Path, _stamp: Stamp) -> Mapping[str, Entry] | None:
         return None
 
 
-def entries_in(folder: Path) -> Mapping[str, Entry] | None:
+def entries_in(folder: Path) -> Mapping[str, StockCase] | None:
     """By the stock server's id, which is a file's stem. None if the index is damaged."""
     index = folder / STOCK_INDEX
     return _parsed(index, stamp) if (stamp := stamp_of(index)) else {}
 
 
-def record_of(label: Path) -> Record | None:
+def record_of(label: Path) -> StockRecord | None:
     if label.parent.parent.name != "labels":
         return None
     if (entries := entries_in(label.parents[2])) is None:

@@ -21,7 +21,7 @@ from vessel_tumor.store.cases.series_choices import record_choice
 from vessel_tumor.store.database import Database, now
 from vessel_tumor.store.files import unless_disk_is_full
 from vessel_tumor.store.labels import stock_index
-from vessel_tumor.store.labels.file_transactions import Change, Placements
+from vessel_tumor.store.labels.file_transactions import FileTransaction, FileTransactions
 from vessel_tumor.store.labels.folder import Files, LabelFolder
 from vessel_tumor.store.labels.history import LabelHistory
 from vessel_tumor.store.labels.numbering import Numbering, require_plausible
@@ -40,7 +40,7 @@ def possible_tasks(case: Case) -> list[Task]:
     return [case.task, *(others if case.reference == UNKNOWN else [])]
 
 
-def belongs_to(case: Case, notes: Notes, volumes: Mapping[str, Volume] | None = None) -> bool:
+def was_drawn_on(case: Case, notes: Notes, volumes: Mapping[str, Volume] | None = None) -> bool:
     """False if a label's notes name a scan that is not among the case's."""
     if "scan" not in notes:
         return True
@@ -63,7 +63,7 @@ class LabelStore:
         self._memo, history = Memo(workspace / "checks"), workspace / "history"
         self._numberings: dict[str, tuple[Cases, object, Numbering]] = {}
         self._history = LabelHistory(history, database)
-        self.placements = Placements(database, self._folder, history)
+        self.transactions = FileTransactions(database, self._folder, history)
 
     def tags(self) -> list[str]:
         paths = (path for folder in self.folders for path in folder.glob("[!.]*"))
@@ -134,7 +134,7 @@ class LabelStore:
 
     def _is_on_scan(self, case: Case, notes: Notes) -> bool:
         question = ("scan", case.id, case.stamp, *notes.get("scan", ()))
-        return "scan" not in notes or self._memo.answer(question, lambda: belongs_to(case, notes))
+        return "scan" not in notes or self._memo.answer(question, lambda: was_drawn_on(case, notes))
 
     def was_replaced_under(self, case: Case, path: Path) -> bool:
         """Whether a label was drawn on a scan that the case no longer has."""
@@ -182,7 +182,7 @@ class LabelStore:
         )
         if label.checked is None and tag != FINAL and "checked_slices" in self.info(case, tag):
             raise Refusal(f"{tag}/{path.name} no longer says which slices were checked. Submit it again.")
-        if not belongs_to(case, label.notes, volumes):
+        if not was_drawn_on(case, label.notes, volumes):
             raise Conflict(f"The label of {case.id} was drawn on another scan. Was the scan replaced?")
         require_plausible(case, label, volumes)
         if label.unnamed and label.task.parts_need:
@@ -231,7 +231,7 @@ class LabelStore:
         if label.checked is not None and tag == FINAL:
             raise Conflict("A partly checked label cannot be stored as `final`.")
         series = case.sequences[label.sequence].series
-        changing = self.placements.changing() if model_version else self._making_way(case, tag, author_of(info))
+        changing = self.transactions.changing() if model_version else self._making_way(case, tag, author_of(info))
         with self._written(case, label, info, model_version) as (file, text), changing as change:
             require_not_deleted(change.connection, case.id)
             replaced = self._filed_under_id(case, tag)
@@ -247,12 +247,12 @@ class LabelStore:
                 # A series that arrives later must not take the place of the one that was labelled.
                 record_choice(change.connection, series.study_uid, label.sequence, series.uid)
 
-    def _file(self, change: Change, case: Case, tag: str, file: Path, info: str) -> None:
+    def _file(self, change: FileTransaction, case: Case, tag: str, file: Path, info: str) -> None:
         change.put(file, self._folder / tag / f"{case.id}.nii.gz", self._filed_under_id(case, tag))
         change.connection.execute("REPLACE INTO label_info VALUES (?, ?, ?)", (case.id, tag, info))
 
     def keep_in_history(self, case: Case, tag: str, label: Label, info: Info) -> None:
-        with self._written(case, label, info, None) as (file, text), self.placements.changing() as change:
+        with self._written(case, label, info, None) as (file, text), self.transactions.changing() as change:
             require_not_deleted(change.connection, case.id)
             self._history.keep(change, case, tag, file, text)
 
@@ -281,7 +281,7 @@ class LabelStore:
             yield file, json.dumps(info)
 
     @contextmanager
-    def _making_way(self, case: Case, tag: str, next_author: str) -> Iterator[Change]:
+    def _making_way(self, case: Case, tag: str, next_author: str) -> Iterator[FileTransaction]:
         """A change that sets the present label aside, if it is another person's or approved."""
         while True:
             before, copy = self.info(case, tag), None
@@ -290,7 +290,7 @@ class LabelStore:
                     # One that cannot be read stays in the history.
                     with suppress(Refusal):
                         copy = stack.enter_context(self._written(case, self.read(case, tag), {}, None))
-                change = stack.enter_context(self.placements.changing())
+                change = stack.enter_context(self.transactions.changing())
                 # Copying takes too long to hold the lock for, so a verdict or a label may have come meanwhile.
                 if self.info(case, tag) == before:
                     if copy:
@@ -298,7 +298,7 @@ class LabelStore:
                     yield change
                     return
 
-    def _set_aside(self, change: Change, case: Case, file: Path, text: str, before: Info) -> None:
+    def _set_aside(self, change: FileTransaction, case: Case, file: Path, text: str, before: Info) -> None:
         written = json.loads(text)
         info = written | {"saved_at": ""} | before | {"label_info": written["label_info"]}
         tags = (f"{SET_ASIDE}{number}" for number in itertools.count(1))
@@ -308,7 +308,7 @@ class LabelStore:
 
     def remove(self, case: Case, tag: str) -> bool:
         """Withdraw a label; its history stays. False if nothing is filed under the case's id."""
-        with self.placements.changing() as change:
+        with self.transactions.changing() as change:
             paths = self._filed_under_id(case, tag)
             for path in paths:
                 self._history.keep(change, case, tag, path)

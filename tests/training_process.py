@@ -1,4 +1,4 @@
-"""One process of a team: trains for a moment, then writes what it holds."""
+"""One process of a group: trains for a moment, then writes what it holds."""
 
 import sys
 import time
@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from support import bank_of, example_of
-from vessel_tumor.learning.distributed import joined
+from vessel_tumor.learning.distributed import join_process_group
 from vessel_tumor.learning.model import Model
 from vessel_tumor.learning.training import Trainer
 from vessel_tumor.recipes import Adversary
@@ -22,22 +22,22 @@ def weights_of(trainer):
     return {name: torch.cat([part.detach().flatten() for part in one.parameters()]) for name, one in networks.items()}
 
 
-with joined() as team:
-    (folder := Path(sys.argv[1], str(team.rank))).mkdir()
+with join_process_group() as group:
+    (folder := Path(sys.argv[1], str(group.rank))).mkdir()
     recipe = VESSEL.recipes["default"].changed(
         optimisation={"batch": 2, "adversary": Adversary(widths=(8, 16), weight=1)}
     )
-    torch.manual_seed(team.rank)
+    torch.manual_seed(group.rank)
     model = Model(VESSEL, recipe, torch.device("cpu"), None)
-    trainer = Trainer(model, bank_of(folder, VESSEL, recipe, example_of(VESSEL, 1)), seed=0, team=team)
+    trainer = Trainer(model, bank_of(folder, VESSEL, recipe, example_of(VESSEL, 1)), seed=0, group=group)
     at_first = {f"{name} at first": weights for name, weights in weights_of(trainer).items()}
     patches = trainer.next_batch().image
     # The other's own clock would end at once.
-    steps = len(list(trainer.run(time.monotonic() + 3 * team.leads)))
+    steps = len(list(trainer.run(time.monotonic() + 3 * group.leads)))
     trained, recipe = weights_of(trainer), TUMOR.recipes["default"].changed(optimisation={"batch": 2, "patch": 16})
     (gliomas := folder / "gliomas").mkdir()
     model = Model(TUMOR, recipe, torch.device("cpu"), None)
-    trainer = Trainer(model, bank_of(gliomas, TUMOR, recipe, example_of(TUMOR, 1)), seed=0, team=team)
+    trainer = Trainer(model, bank_of(gliomas, TUMOR, recipe, example_of(TUMOR, 1)), seed=0, group=group)
     at_first["coarse at first"] = weights_of(trainer)["coarse"]
     for _ in range(2):
         trainer.step(0.5)
