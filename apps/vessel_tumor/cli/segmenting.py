@@ -33,17 +33,17 @@ def segment(args: argparse.Namespace) -> int:
         )
         if (status := relaunched(args)) is not None:
             return status
-        with join_process_group() as team:
+        with join_process_group() as group:
             outcomes = segment_files.write_masks(
                 task,
                 plan,
                 version,
                 args.device,
                 workspace,
-                team,
+                group,
                 lambda share: tracked(share, len(share), "Segmenting"),
             )
-        if not team.leads:
+        if not group.leads:
             return 0
         for report in outcomes.reports:
             workspace.audit.record(operator(), "segmented", report["case"], f"{task.name} {version.id}")

@@ -55,7 +55,7 @@ def train(args: argparse.Namespace) -> int:
         workspace.runs.displace_automatic()
         with ProgressBar() as bar:
             run = retrain(
-                workspace, task, options, lambda run: bar.show(run.progress, run.line()), started=started, group=team
+                workspace, task, options, lambda run: bar.show(run.progress, run.line()), started=started, group=group
             )
     for line in (*run.notes, run.line()):
         print(printable(line))
