@@ -14,7 +14,7 @@ from vessel_tumor.store.files import sha256
 from vessel_tumor.store.models.cards import Card
 from vessel_tumor.store.models.versions import CARD, INT8, SHIPPED_STARTERS, STARTER, WEIGHTS
 from vessel_tumor.store.workspace import Workspace
-from vessel_tumor.tasks import TASKS, VESSEL
+from vessel_tumor.tasks import BUILT_IN, VESSEL
 from vessel_tumor.training.run import retrain
 
 
@@ -40,7 +40,7 @@ def write_starter(folder: Path, card: Card, weights: bytes, int8: bytes | None) 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", choices=TASKS)
+    parser.add_argument("model", choices=BUILT_IN)
     parser.add_argument("--minutes", type=float, required=True)
     parser.add_argument("--studies", type=Path, help="train on these studies in place of the public scans")
     parser.add_argument("--output", type=Path, default=SHIPPED_STARTERS)
@@ -54,7 +54,7 @@ def main() -> None:
     )
     parser.add_argument("--validate", action="store_true", help="leave out the glioma pools' validation patients")
     args = parser.parse_args()
-    task = TASKS[args.model]
+    task = BUILT_IN[args.model]
     options = TrainOptions(minutes=args.minutes, start_from="starter" if args.further else "scratch")
     with tempfile.TemporaryDirectory() as scratch, ProgressBar() as bar:
         studies = args.studies or public_studies(task.name, Path(scratch), validate=args.validate)

@@ -11,7 +11,7 @@ import numpy as np
 from peer import nnunet_python
 from vessel_tumor.admin.nnunet_export import Exported, export_dataset
 from vessel_tumor.store.workspace import Workspace, visiting
-from vessel_tumor.tasks import TASKS, Task
+from vessel_tumor.tasks import BUILT_IN, Task
 from vessel_tumor.training.examples import read_example
 
 CHECK = (
@@ -52,8 +52,8 @@ def checked(studies: Path, task: Task) -> bool:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", required=True, choices=TASKS)
+    parser.add_argument("--model", required=True, choices=BUILT_IN)
     parser.add_argument("studies", nargs="+", type=Path)
     args = parser.parse_args()
-    outcomes = [checked(studies, TASKS[args.model]) for studies in args.studies]
+    outcomes = [checked(studies, BUILT_IN[args.model]) for studies in args.studies]
     raise SystemExit(not all(outcomes))

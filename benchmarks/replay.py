@@ -65,7 +65,7 @@ class Setting:
 SETTINGS = {
     "glioma": Setting(
         TUMOR,
-        TUMOR.few_labels.changed(
+        TUMOR.recipes["few_labels"].changed(
             preparation={"spacing": (2.4, 2.4, 2.4)},
             augmentation={"elastic_alpha": 25, "elastic_sigma": 4, "blur": 0.75, "thickness": (2.0, 3.0)},
             optimisation={"patch": 48},
@@ -79,7 +79,9 @@ SETTINGS = {
     ),
     "two-photon": Setting(
         VESSEL,
-        VESSEL.microscopy.changed(preparation={"spacing": (0.004, 0.004, 0.005)}, optimisation={"patch": 32}),
+        VESSEL.recipes["microscopy"].changed(
+            preparation={"spacing": (0.004, 0.004, 0.005)}, optimisation={"patch": 32}
+        ),
         steps=(160, 80, 80, 80, 80),
         whole_cases=(1, 1, 1, 1, 1),
         visits=2,

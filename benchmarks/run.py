@@ -11,6 +11,7 @@ import accuracy
 import comparisons
 import effort
 import hospitals
+import own_tasks
 import raw_studies
 import report
 import robustness
@@ -38,6 +39,9 @@ PARTS = {
         accuracy.nnunet,
         accuracy.angiograms,
         accuracy.two_photon,
+        own_tasks.own_task,
+        own_tasks.added_class,
+        own_tasks.exclusive_classes,
         robustness.tumor_shifts,
         robustness.vessel_shifts,
         raw_studies.raw_studies,

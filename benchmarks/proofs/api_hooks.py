@@ -13,7 +13,7 @@ import schemathesis
 from proofs.samples.volumes import LABEL, nifti
 from vessel_tumor.active_learning.strategies import STRATEGIES
 from vessel_tumor.store.accounts.store import Accounts
-from vessel_tumor.tasks import TASKS
+from vessel_tumor.tasks import BUILT_IN
 
 # What proofs/api.py has set up.
 STAGE = json.loads(os.environ["API_PROOF"])
@@ -106,7 +106,7 @@ def _real_values(name: str, case: schemathesis.Case) -> list[Any]:
     if name in ("session_id", "result", "upload"):
         return [_made(name, case.operation.label)]
     if name == "model" and case.path.startswith("/infer/"):
-        return [task + kind for task in ("vessel", *TASKS) for kind in ("", "", "_clicks", "_slices", "_scribbles")]
+        return [task + kind for task in ("vessel", *BUILT_IN) for kind in ("", "", "_clicks", "_slices", "_scribbles")]
     if name == "case" and case.method == "DELETE":
         return [STAGE["doomed"]]
     if name == "name":

@@ -155,7 +155,7 @@ def test_a_lobe_is_added_in_other_kinds_of_scan(step, options, outline):
 
 @pytest.mark.parametrize("task", [TUMOR, VESSEL], ids=lambda task: task.name)
 def test_every_seed_has_its_class_even_outside_the_head(task, missed_lobe, missed_branch):
-    evidence, draft = (missed_branch, TRUNK.astype(np.uint8)) if task.tubular else (missed_lobe, BODY)
+    evidence, draft = (missed_branch, TRUNK.astype(np.uint8)) if task.clicks == "tube" else (missed_lobe, BODY)
     corners = np.array([(0, 0, 0), np.array(SHAPE) - 1])
     assert evidence.prepared.box[0].start > 0
     result = corrected(task, evidence, draft, {1: corners})

@@ -26,7 +26,7 @@ from vessel_tumor.server.uploads import json_object
 from vessel_tumor.store.cases.case import View
 from vessel_tumor.store.cases.datasets import read_dataset
 from vessel_tumor.store.workspace import Workspace
-from vessel_tumor.tasks import TASKS, VESSEL
+from vessel_tumor.tasks import BUILT_IN, VESSEL
 
 MOST_MEMORY = 200 << 20
 
@@ -61,7 +61,7 @@ def test_bad_volumes_are_refused_with_their_cause_in_little_memory(tmp_path, stu
     workspace = Workspace(studies)
 
     def use(sample, path):
-        task = TASKS[sample.model]
+        task = BUILT_IN[sample.model]
         if sample.role == "label":
             submit_label(workspace, workspace.studies.view("stored"), path, "final", {})
         else:

@@ -36,7 +36,7 @@ from vessel_tumor.imaging.dicom.seg_reader import read_seg
 from vessel_tumor.imaging.dicom.seg_writer import write_seg
 from vessel_tumor.imaging.dicom.series import assemble
 from vessel_tumor.imaging.geometry import Grid, Volume, rearranged
-from vessel_tumor.tasks import TASKS, TUMOR, VESSEL
+from vessel_tumor.tasks import BUILT_IN, TUMOR, VESSEL
 
 # A frame of 7x5 pixels does not fill whole bytes.
 SHAPE = (7, 5, 6)
@@ -323,7 +323,7 @@ def test_a_persons_label_is_manual_and_keeps_the_studys_time_zone(tmp_path, path
     assert seg.TimezoneOffsetFromUTC == "-0930" and before <= found.made_at <= datetime.now(UTC)
 
 
-@pytest.mark.parametrize("task", TASKS.values(), ids=TASKS)
+@pytest.mark.parametrize("task", BUILT_IN.values(), ids=BUILT_IN)
 def test_every_name_has_its_own_code_from_the_standards_list_of_segment_types(task):
     standard = {
         (value, scheme, meaning)

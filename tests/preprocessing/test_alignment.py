@@ -21,7 +21,7 @@ from vessel_tumor.errors import Refusal
 from vessel_tumor.imaging.geometry import Grid, Volume, resampled
 from vessel_tumor.imaging.scan import Scan
 from vessel_tumor.preprocessing import alignment, registration
-from vessel_tumor.preprocessing.alignment import align
+from vessel_tumor.preprocessing.alignment import LARGEST_BRAIN_ML, align
 from vessel_tumor.preprocessing.skull import Survey
 from vessel_tumor.tasks import TUMOR, VESSEL
 
@@ -66,7 +66,7 @@ def centre_of(label):
 
 
 def has_skull(volume):
-    return Survey(volume).has_skull(TUMOR.largest_brain_ml)
+    return Survey(volume).has_skull(LARGEST_BRAIN_ML)
 
 
 def same_channels(first, second):
@@ -100,7 +100,7 @@ def test_prepared_data_needs_neither_simpleitk_nor_deepbet():
         import sys
         sys.modules.update(SimpleITK=None, deepbet=None)
         from vessel_tumor.tasks import TUMOR
-        from vessel_tumor.preprocessing.alignment import align
+        from vessel_tumor.preprocessing.alignment import LARGEST_BRAIN_ML, align
         from vessel_tumor.admin.demo import tumor_phantom
         volumes, label = tumor_phantom(1)
         aligned = align(TUMOR, volumes, None)
@@ -266,7 +266,7 @@ def test_the_real_heads_skull_is_seen_and_removed(real_head):
     infant = in_header(real_head, np.diag([0.7, 0.7, 0.7, 1]))
     zeroed = Volume(infant.voxels * (voxels > 0.1 * np.percentile(voxels, 98)), infant.grid)
     for volume in (infant, zeroed, slices(real_head, 70, 90), slices(real_head, 90, 128)):
-        assert Survey(volume).tissue_ml < TUMOR.largest_brain_ml
+        assert Survey(volume).tissue_ml < LARGEST_BRAIN_ML
         assert has_skull(volume)
 
     brain = align(TUMOR, {"t1": real_head}, None).scan("t1").channels[T1] > 0

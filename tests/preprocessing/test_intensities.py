@@ -79,7 +79,7 @@ def test_every_vessel_recipe_and_the_ranking_see_the_clean_scan(change):
     clean *= 255 / clean.max()
     odd = CHANGES[change](clean, inside)
     scans = [align(VESSEL, {"tof": Volume(voxels, GRID)}, None).scan("tof") for voxels in (clean, odd)]
-    for recipe in (*VESSEL.recipes.values(), VESSEL.microscopy):
+    for recipe in (*VESSEL.recipes.values(), VESSEL.recipes["microscopy"]):
         expected, found = (prepare(scan, recipe.preparation).image.float() for scan in scans)
         assert (found - expected).abs().mean() < 0.03 * expected.abs().mean()
     assert np.allclose(features_of([odd], GRID), features_of([clean], GRID), atol=0.05)

@@ -15,7 +15,7 @@ from vessel_tumor.options import ServerOptions
 from vessel_tumor.server.api import create_api
 from vessel_tumor.server.service import Service
 from vessel_tumor.store.workspace import Workspace
-from vessel_tumor.tasks import TASKS
+from vessel_tumor.tasks import BUILT_IN
 
 PASSWORD = "for the frozen workspace only"
 DRAFTED = {"tumor": "g5", "vessel": "a2_tof"}
@@ -98,7 +98,7 @@ def test_the_model_file_is_imported(frozen, run):
 
 @pytest.mark.parametrize("model", DRAFTED)
 def test_a_version_trains_on(frozen, train, model):
-    workspace, task = Workspace(frozen / "studies", starters=None), TASKS[model]
+    workspace, task = Workspace(frozen / "studies", starters=None), BUILT_IN[model]
     train(5, task, on=workspace)
     parent, child = (workspace.versions.get(task, name).card for name in ("v1", "v2"))
     assert (child.started_from, child.recipe.network) == ("v1", parent.recipe.network)

@@ -14,11 +14,11 @@ from vessel_tumor.imaging.geometry import Grid, Volume
 from vessel_tumor.imaging.morphometry.centrelines import centreline_mm
 from vessel_tumor.imaging.morphometry.lesions import largest_lesions
 from vessel_tumor.imaging.morphometry.surface import stl_of
-from vessel_tumor.imaging.pictures import PLANES, projection_picture, slice_picture, states_directions
+from vessel_tumor.imaging.pictures import PLANES, colour_table, projection_picture, slice_picture, states_directions
 from vessel_tumor.imaging.scan import Scan
 from vessel_tumor.learning.appearance import appearance_of, oddities, traits_of
 from vessel_tumor.store.models.versions import CARD, SHIPPED_STARTERS
-from vessel_tumor.tasks import TASKS, VESSEL
+from vessel_tumor.tasks import BUILT_IN, VESSEL
 
 SEEDS = range(6)
 
@@ -141,8 +141,14 @@ def test_pictures_show_a_lesion_at_its_marks_and_in_its_true_shape(seed):
         index = round(ndimage.center_of_mass(mask.voxels)[plane.axis])
         dark, bright = 0 * mask.voxels, 200 * mask.voxels
         for picture in (
-            *(slice_picture(*layers, plane, index) for layers in ((dark, mask.voxels), (bright, None))),
-            *(projection_picture(*layers, plane) for layers in ((dark, mask.voxels), (bright, None))),
+            *(
+                slice_picture(*layers, colour_table(VESSEL), plane, index)
+                for layers in ((dark, mask.voxels), (bright, None))
+            ),
+            *(
+                projection_picture(*layers, colour_table(VESSEL), plane)
+                for layers in ((dark, mask.voxels), (bright, None))
+            ),
         ):
             rows, columns = picture.any(axis=2).nonzero()
             (height, width, _), (left, right, top, bottom) = picture.shape, plane.marks
@@ -174,7 +180,7 @@ def test_a_version_keeps_what_its_ancestors_saw():
     assert not oddities(odd, child) + oddities({"grain near t1": 0.9}, child)
 
 
-@pytest.mark.parametrize("task", TASKS.values(), ids=TASKS)
+@pytest.mark.parametrize("task", BUILT_IN.values(), ids=BUILT_IN)
 def test_the_starters_record_every_trait(task):
     card = json.loads((SHIPPED_STARTERS / task.name / CARD).read_bytes())
     assert card["appearance"].keys() == traits_of(task, example_of(task, 1).scan).keys()

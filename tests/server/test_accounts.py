@@ -163,7 +163,7 @@ def test_a_refused_upload_hears_why_and_one_client_serves_for_many_requests(serv
     large.write_bytes(bytes(20 << 20))
     client = SlicerLogic(server, "clinician1").client()
     with pytest.raises(MONAILabelClientException, match="needs the role annotator"):
-        client.upload_image(str(large), "large")
+        client.save_label("large", str(large))
     assert client.info()["name"] == "vessel-tumor"
 
 

@@ -10,7 +10,7 @@ from vessel_tumor.options import ServerOptions
 from vessel_tumor.server.background import auto_training
 from vessel_tumor.server.background.auto_training import AutoTraining
 from vessel_tumor.server.background.jobs import Job, JobQueue
-from vessel_tumor.tasks import TASKS
+from vessel_tumor.tasks import BUILT_IN
 from vessel_tumor.training.examples import labelled_cases
 
 
@@ -25,7 +25,7 @@ class Scheduler:
         self.restart()
 
     def restart(self):
-        trainers = {name: Waiting(self, name) for name in TASKS}
+        trainers = {name: Waiting(self, name) for name in BUILT_IN}
         self.auto = AutoTraining(self.workspace, trainers, self.queue, ServerOptions())
         self.auto.start()
 
@@ -51,7 +51,7 @@ class Waiting:
         self.scheduler, self.name = scheduler, name
 
     def job(self, params, automatic=False):
-        if not labelled_cases(self.scheduler.workspace, TASKS[self.name]):
+        if not labelled_cases(self.scheduler.workspace, BUILT_IN[self.name]):
             raise Conflict("no label")
 
         def work(job):

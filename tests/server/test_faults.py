@@ -203,7 +203,7 @@ def test_slices_from_a_colleague_leave_a_case_with_whoever_holds_it(workspace, s
 
 def test_info_is_fresh_on_an_idle_server_and_does_not_wait_on_a_busy_one(monkeypatch):
     free, counts, busy = threading.Event(), iter(range(1, 9)), []
-    answers = info_cache.Summary(lambda: {"count": free.wait(10) and next(counts)}, lambda: bool(busy))
+    answers = info_cache.InfoCache(lambda: {"count": free.wait(10) and next(counts)}, lambda: bool(busy))
     monkeypatch.setattr(info_cache, "REST_SECONDS", 0)
 
     async def asked():

@@ -12,7 +12,7 @@ from loop import Patient, angiogram, glioma, run_loop, score
 from support import wait_for
 from vessel_tumor.admin.demo import tumor_phantom, vessel_phantom
 from vessel_tumor.cli import main
-from vessel_tumor.tasks import TASKS
+from vessel_tumor.tasks import BUILT_IN
 
 TRUTH = {
     "tumor": ("glioma{}", lambda n: tumor_phantom(n)[1]),
@@ -31,7 +31,7 @@ def server(demo, tmp_path_factory):
 def submit(server, model, number):
     name, truth = TRUTH[model]
     label = truth(number)
-    masks = {name: label.voxels == value for name, value in TASKS[model].labels.items()}
+    masks = {name: label.voxels == value for name, value in BUILT_IN[model].labels.items()}
     server.submit_like_slicer(name.format(number), masks, label.grid.affine)
 
 
@@ -64,7 +64,7 @@ def test_draft_submit_train_and_serve_on_the_demo(server, model):
 
     def on_a_new_case():
         path, result = server.client.infer(model, name.format(6), {})
-        values = TASKS[model].labels.values()
+        values = BUILT_IN[model].labels.values()
         return result["model_version"], sum(dice(voxels_of(path) == v, truth(6).voxels == v) for v in values) / len(
             values
         )
@@ -92,7 +92,7 @@ def test_draft_submit_train_and_serve_on_the_demo(server, model):
     assert status["result"]["served"], status["details"]
     stats = server.client.info()["train_stats"][leader]
     assert stats["total_time"]
-    assert set(stats["scores"]) >= set(TASKS[model].labels)
+    assert set(stats["scores"]) >= set(BUILT_IN[model].labels)
     version, after = on_a_new_case()
     assert version == status["result"]["version"]
     assert after > max(before, 0.7)

@@ -33,7 +33,8 @@ def served(studies, tmp_path):
     """Two angiograms, of which one is labelled, and a small model."""
     save_vessels(studies, "angio1", 1)
     save_vessels(studies, "angio2", 2, labelled=False)
-    shutil.copytree(REPOSITORY / "tests/released/vessel/v1", tmp_path / "starters/vessel")
+    shutil.unpack_archive(REPOSITORY / "tests/released/format-5.zip", tmp_path / "frozen")
+    shutil.copytree(tmp_path / "frozen/studies/.vessel_tumor/models/vessel/v1", tmp_path / "starters/vessel")
     return Workspace(studies, starters=tmp_path / "starters")
 
 

@@ -21,7 +21,7 @@ from loop import angiogram, glioma
 from orthanc import Orthanc
 from support import tilted, wait_for
 from vessel_tumor.server.routes.viewer import BUNDLED, MENDS
-from vessel_tumor.tasks import TASKS
+from vessel_tumor.tasks import BUILT_IN
 
 GLIOMA, ANGIOGRAM = "Brats18_2013_11_1", "MNI_0656"
 BRUSH_MM = 3
@@ -489,7 +489,7 @@ def test_a_seg_exported_from_the_stock_segmentation_mode_counts_where_it_was_dra
 
 def assert_point_prompts_correct_the_draft(viewer, panel, server, task, scan, name):
     """Gives what the panel shows, which must be the server's answer to clicks at the same places in the patient."""
-    values, drafted = TASKS[task].names, mask_in(inferred(server, task, panel.series, client_id=NAME))
+    values, drafted = BUILT_IN[task].names, mask_in(inferred(server, task, panel.series, client_id=NAME))
     draft = on_grid_of(scan, drafted)
     panel.choose("Auto-Segmentation", task)
     assert np.array_equal(on_grid_of(scan, panel.mask_after("Auto-Segmentation", values)), draft)

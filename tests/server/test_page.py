@@ -120,7 +120,7 @@ def test_a_stale_request_changes_no_version(workspace, sign_in):
         broken = add_version(workspace, VESSEL)
     broken.weights.unlink()
     assert [change("promote", "v1", starter) for _ in range(2)] == [200, 409]
-    assert [change("promote", *pair) for pair in (("v2", starter), ("v3", "v1"), ("v2", "v1"))] == [409, 422, 200]
+    assert [change("promote", *pair) for pair in (("v2", starter), ("v3", "v1"), ("v2", "v1"))] == [409, 503, 200]
     assert [change("roll-back", "v1", "v2") for _ in range(2)] == [200, 409]
     (model,) = (one for one in admin.get("/team").json()["models"] if one["name"] == "vessel")
     assert (model["served"], model["previous"]) == ("v1", starter)

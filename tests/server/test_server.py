@@ -192,7 +192,7 @@ def test_the_wrong_scan_for_a_model_is_refused_with_the_cause(server):
         "vessel?image=glioma3": "Use the tumor model",
         "tumor?image=angio3_tof": "has TOF angiogram",
         "tumor?image=part1": "needs FLAIR or T2",
-        "tumor?image=dark1_T1_FLAIR": "T1-weighted FLAIR",
+        "tumor?image=dark1_T1_FLAIR": "needs FLAIR or T2, but dark1_T1 has T1",
         "tumor?image=head1": "brain could not be found",
         "spleen?image=glioma3": "vessel, tumor",
     }

@@ -16,7 +16,6 @@ from vessel_tumor.store.labels.record import annotator_of
 from vessel_tumor.store.labels.reservations import Reservation
 from vessel_tumor.store.labels.tags import PARTIAL
 from vessel_tumor.store.workspace import Workspace
-from vessel_tumor.tasks import TASKS, task_named
 
 MOST_ARCHIVE_FAULTS = 3
 FEW_CASES, MANY_CASES = 50, 500
@@ -66,7 +65,7 @@ class Picker:
         if len(everything := workspace.studies.last_catalog.cases) > FEW_CASES:
             return False
         found = workspace.assessments.of_all(everything)
-        served = {name: workspace.versions.served_id(task) for name, task in TASKS.items()}
+        served = {name: workspace.versions.served_id(task) for name, task in self._workspace.tasks.all().items()}
         return any(
             one.features is None or (strategy != "diversity" and served[case.task.name] not in (None, one.version))
             for case in self._needs_label(everything)
@@ -90,7 +89,10 @@ class Picker:
         own = [case_id for case_id, one in reservations.current().items() if annotator and one.annotator == annotator]
         while options.skip and own:
             reservations.skip(own.pop(), annotator)
-        task, passed = None if options.model == "any" else task_named(options.model), reservations.skipped(annotator)
+        task, passed = (
+            None if options.model == "any" else self._workspace.tasks.named(options.model),
+            reservations.skipped(annotator),
+        )
         ranking, failures = self._lineup(strategy), 0
         # A case that has come back since the lineup was made may be partly labelled by now.
         order = sorted(ranking.cases, key=lambda case: (passed.get(case.id, 0), case.id in ranking.reserved))
@@ -156,7 +158,7 @@ class Picker:
 
     def scores(self) -> dict[str, float]:
         """The served versions' expected error on the unlabelled cases that have a score."""
-        served = {name: self._workspace.versions.served_id(task) for name, task in TASKS.items()}
+        served = {name: self._workspace.versions.served_id(task) for name, task in self._workspace.tasks.all().items()}
         cases = {case.id: case for case in self._needs_label(self._workspace.studies.catalog.cases)}
         return {
             case_id: one.uncertainty

@@ -17,7 +17,6 @@ from vessel_tumor.store.cases.case import Case, View
 from vessel_tumor.store.files import unless_disk_is_full
 from vessel_tumor.store.labels.reviews import EffectiveLabel
 from vessel_tumor.store.workspace import Workspace
-from vessel_tumor.tasks import TASKS
 from vessel_tumor.training.examples import read_example
 
 logger = logging.getLogger(__name__)
@@ -63,7 +62,7 @@ class CaseScorer:
         workspace = self._workspace
         cases = workspace.studies.at_hand.cases
         found = workspace.assessments.of_all(cases)
-        served = {name: workspace.versions.served_id(task) for name, task in TASKS.items()}
+        served = {name: workspace.versions.served_id(task) for name, task in workspace.tasks.all().items()}
         resting = {case_id for case_id, until in list(self._resting.items()) if until > time.monotonic()}
         line = [case for case in self._picker.line() if case.id not in resting]
         if not whole_archive:
@@ -143,7 +142,7 @@ class CaseScorer:
         disagreement = trained_on = None
         with _unless_case_is_refused():
             draft = self._drafter.ahead(View(case), version).label.volume
-            example = read_example(self._workspace, task, case)
+            example = read_example(self._workspace, task, case, version.card.own_task)
             overlap = overlap_of(task, draft.canonical().voxels, example.label.voxels, example.checked)
             disagreement, trained_on = (
                 1 - mean_over_regions(task, overlap.dice()),

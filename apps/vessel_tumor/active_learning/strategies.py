@@ -11,7 +11,6 @@ from vessel_tumor.active_learning.ranking import combined, coverage_gain, percen
 from vessel_tumor.store.cases.assessments import Assessment
 from vessel_tumor.store.cases.case import Case
 from vessel_tumor.store.workspace import Workspace
-from vessel_tumor.tasks import TASKS
 
 # Clients take the first one unless told otherwise.
 STRATEGIES = {
@@ -54,7 +53,7 @@ class CaseRanking:
 
     def _worth(self, everything: Mapping[str, Case], untouched: set[str]) -> dict[str, float]:
         worth: dict[str, float] = {}
-        for task in TASKS.values():
+        for task in dict.fromkeys(case.task for case in self.cases):
             if own := [case.id for case in self.cases if case.task is task]:
                 covered = [case.id for case in everything.values() if case.id not in untouched and case.task is task]
                 errors, gains = self._errors(own), self._gains(own, covered)

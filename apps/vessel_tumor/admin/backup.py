@@ -19,7 +19,7 @@ from vessel_tumor.store.workspace import Workspace
 # The folders of a backup, and the name of studies that are one zip.
 WORKSPACE, STUDIES, ZIP = "workspace", "studies", "studies.zip"
 # The rest of the workspace is either caches, or taken apart from these.
-KEPT = ("history/*", "models/*/*/*", "refused/*", "trash/*/*", "drafts/*/sent-*", "drafts/*/shown-*")
+KEPT = ("tasks/*.toml", "history/*", "models/*/*/*", "refused/*", "trash/*/*", "drafts/*/sent-*", "drafts/*/shown-*")
 
 
 def kind_of(studies: Location) -> str:

@@ -22,7 +22,6 @@ from vessel_tumor.store.files import UNFINISHED, replacing, sha256
 from vessel_tumor.store.labels import stock_index
 from vessel_tumor.store.labels.mask_cache import folder_name
 from vessel_tumor.store.workspace import Workspace
-from vessel_tumor.tasks import TASKS
 
 # Any table's column of one of these names says whose the row is.
 COLUMNS: dict[str, Kind] = {"case_id": "case", "study": "uid", "scan": "voxels"}
@@ -115,7 +114,7 @@ def _rows(workspace: Workspace, marks: DeletionMarks) -> Iterator[tuple[str, lis
 def trained_on(workspace: Workspace, marks: DeletionMarks) -> list[tuple[str, str, str]]:
     """The task and id of each version that has learned from the patient, and how."""
     found = []
-    for task in TASKS.values():
+    for task in workspace.tasks.all().values():
         starter, learned = workspace.versions.starter(task), set[str]()
         for version in workspace.versions.all(task):
             card = version.card

@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 
 from vessel_tumor.admin.bundles import opened, packing
 from vessel_tumor.admin.demo import tumor_phantom, vessel_phantom
-from vessel_tumor.errors import Refusal, TooLarge
+from vessel_tumor.errors import Conflict, Refusal, TooLarge
 from vessel_tumor.learning.foreign_graph import objection_to
 from vessel_tumor.learning.model import Model
 from vessel_tumor.recipes import CoarseStage, Preparation, Recipe
@@ -22,7 +22,7 @@ from vessel_tumor.store.files import sha256
 from vessel_tumor.store.models.cards import Card
 from vessel_tumor.store.models.versions import CARD, INT8, WEIGHTS, Version
 from vessel_tumor.store.workspace import Workspace
-from vessel_tumor.tasks import Task, task_named
+from vessel_tumor.tasks import BUILT_IN, Task
 
 # The largest recipe's weights take a quarter of this.
 LARGEST_MODEL = 1 << 30
@@ -47,22 +47,28 @@ def export_model(version: Version, path: Path) -> None:
             packer.add(file.name, file)
 
 
-def import_model(workspace: Workspace, file: Path | IO[bytes], task: Task | None = None) -> Imported:
-    """Store it under the next free id, unserved. Without `task`, the card says whose it is."""
+def import_model(workspace: Workspace, file: Path | IO[bytes], name: str | None = None) -> Imported:
+    """Store it under the next free id, unserved. Without the `name` of its task, the card says whose it is."""
     with workspace.temporary_folder() as folder:
         try:
             _unpack(file, folder)
         except Refusal as refusal:
             raise type(refusal)(f"The model file cannot be used. {refusal} {NEVER_OPENED}") from None
         card = _card_in(folder)
-        if task and task.name != card.task:
-            raise Refusal(f"The file holds a {card.task} model, not a {task.name} model.")
-        task = task_named(card.task)
-        _require_sound(task, card)
+        if name and name != card.task:
+            raise Refusal(f"The file holds a {card.task} model, not a {name} model.")
+        own = _task_of(card)
+        _require_sound(own, card)
+        task = workspace.tasks.all().get(card.task, own)
+        if lacking := own.labels.keys() - task.labels.keys():
+            raise Conflict(
+                f"The model paints {', '.join(sorted(lacking))}, which the task {task.name} here lacks. "
+                f"Add each with `vessel-tumor task add-label STUDIES {task.name} CLASS`, and import it again."
+            )
         with FileLock(workspace.folder / "import.lock"):
             if twin := _twin_of(workspace, task, card, folder / WEIGHTS):
                 return Imported(twin, False, [])
-            graph, notes = _trusted_graph(_built(task, card.recipe, folder / WEIGHTS), card, folder)
+            graph, notes = _trusted_graph(_built(own, card.recipe, folder / WEIGHTS), card, folder)
             rival = card.comparison and card.comparison.model_copy(update={"rival": _foreign(card.comparison.rival)})
             changes = {
                 "imported_as": card.imported_as or card.id,
@@ -71,8 +77,17 @@ def import_model(workspace: Workspace, file: Path | IO[bytes], task: Task | None
                 "int8_dice_lost": card.int8_dice_lost if graph else None,
                 "notes": [*card.notes, *notes],
             }
+            if task.name not in workspace.tasks.all():
+                workspace.tasks.write(task)
+                notes = [*notes, f"Its task is now defined here too. Check `cases` in tasks/{task.name}.toml."]
             weights = (folder / WEIGHTS).read_bytes()
             return Imported(workspace.versions.add(task, card.model_copy(update=changes), weights, graph), True, notes)
+
+
+def _task_of(card: Card) -> Task:
+    if card.task_file is None and card.task not in BUILT_IN:
+        raise Refusal(f"The card does not define its task, and there is no model {card.task[:64]!r}.")
+    return card.own_task
 
 
 def _foreign(version: str) -> str:
@@ -171,7 +186,7 @@ def _trusted_graph(model: Model, card: Card, folder: Path) -> tuple[bytes | None
     if card.int8_dice_lost is None or not (folder / INT8).exists():
         return None, []
     graph, task = (folder / INT8).read_bytes(), model.task
-    volumes = tumor_phantom(0)[0] if len(task.sequences) > 1 else {task.sequences[0]: vessel_phantom(0)[0]}
-    if reason := objection_to(graph, model, [volumes[name] for name in task.sequences], folder):
+    phantoms = tumor_phantom(0)[0] | {"tof": vessel_phantom(0)[0]}
+    if reason := objection_to(graph, model, [phantoms.get(name, phantoms["flair"]) for name in task.sequences], folder):
         return None, [f"Its 8-bit copy was left out, so a mask may differ in a few voxels from one at home: {reason}."]
     return graph, []

@@ -20,13 +20,14 @@ from vessel_tumor.imaging.formats.header import Notes
 from vessel_tumor.imaging.geometry import Volume
 from vessel_tumor.imaging.labels import IGNORE, is_outline
 from vessel_tumor.imaging.names import UNKNOWN, folded, parse_name, titles, words
+from vessel_tumor.learning.metrics import as_outline
 from vessel_tumor.recipes import MICROSCOPY_MM
 from vessel_tumor.store.cases import datasets
 from vessel_tumor.store.cases.case import Case
 from vessel_tumor.store.files import UNFINISHED
 from vessel_tumor.store.labels.record import FLAGGED
 from vessel_tumor.store.workspace import Workspace
-from vessel_tumor.tasks import Task
+from vessel_tumor.tasks import Task, stands_alone
 from vessel_tumor.training.examples import Example, labelled_cases, read_example
 
 ENDING = ".nii.gz"
@@ -68,7 +69,9 @@ def export_dataset(
         left_out = {name: left_out.get(name, f"It has no {task.name} label.") for name in sorted(unlabelled)}
     channels = _channels(task, cases, sequences)
     if task.outline:
-        outline_only = outline_only or task.parts_need not in channels or all(_is_outline(workspace, c) for c in cases)
+        outline_only = (
+            outline_only or task.parts_need not in (None, *channels) or all(_is_outline(workspace, c) for c in cases)
+        )
     exported = Exported(channels, outline_only, left_out=left_out)
     output.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=output.parent, prefix=UNFINISHED) as passing:
@@ -124,7 +127,7 @@ def _is_plain(name: str, task: Task) -> bool:
     """Whether no word of it would be read as a label's, a mask's or another sequence's."""
     with suppress(Refusal):
         parsed = parse_name(name)
-        fitting = (UNKNOWN, *task.sequences) if len(task.sequences) == 1 else (UNKNOWN,)
+        fitting = (UNKNOWN, *filter(stands_alone, task.sequences))
         return bool(parsed.patient) and not parsed.is_label and parsed.sequence in fitting
     return False
 
@@ -154,6 +157,8 @@ class _Dataset:
             raise Refusal(f"Its {titles(unregistered)} could not be registered to its other sequences.")
         if not exported.outline_only and is_outline(task, example.label.voxels):
             raise Refusal("Its label is only an outline. --outline exports every case as one.")
+        if not exported.outline_only and example.unknown:
+            raise Refusal(f"Its label is older than the class {min(example.unknown)}. Check that, and submit it again.")
         if (first := self._first_of.setdefault(example.digests[0], case.id)) != case.id:
             raise Refusal(f"It is the same scan as {first}.")
         name, grid = self._name_for(case.id), example.scan.grid
@@ -177,7 +182,9 @@ class _Dataset:
 
     def _write_label(self, path: Path, example: Example) -> None:
         grid, notes = example.scan.grid, Notes()
-        voxels = (example.label.voxels > 0 if self._exported.outline_only else example.label.voxels).astype(np.uint8)
+        voxels = example.label.voxels.astype(np.uint8)
+        if self._exported.outline_only:
+            voxels = as_outline(self._task, voxels).clip(0, 1)
         if example.checked is not None:
             voxels[~example.checked] = self._ignored
             if planes := canonical_planes(Volume(example.checked, grid)):

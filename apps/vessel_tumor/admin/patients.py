@@ -13,15 +13,15 @@ from vessel_tumor.imaging.formats import split_name
 from vessel_tumor.imaging.geometry import same_voxels
 from vessel_tumor.imaging.names import folded, parse_name, words
 from vessel_tumor.store.cases import datasets
-from vessel_tumor.store.cases.case import Case, Study, task_of
+from vessel_tumor.store.cases.case import Case, Study
 from vessel_tumor.store.cases.catalog import Catalog
 from vessel_tumor.store.cases.deleted import DeletionMarks, Kind, mark
-from vessel_tumor.store.cases.dicom_cases import case_id, uid_as_name
+from vessel_tumor.store.cases.dicom_cases import case_ids, uid_as_name
 from vessel_tumor.store.cases.groups import FileGroup
 from vessel_tumor.store.labels.mask_cache import folder_name
 from vessel_tumor.store.labels.stock_index import STOCK_INDEX
 from vessel_tumor.store.workspace import Workspace
-from vessel_tumor.tasks import TASKS
+from vessel_tumor.tasks import stands_alone
 
 PATIENT_ID, STUDY_UID = "00100020", "0020000D"
 BIDS_SUBJECT = re.compile(r"sub-[a-z0-9]+(?![a-z0-9])", re.IGNORECASE)
@@ -83,12 +83,8 @@ def _named_in(name: str) -> tuple[str, ...]:
     return ()
 
 
-def _study_ids(uid: str) -> list[str]:
-    return [case_id(uid, task) for task in TASKS.values()]
-
-
 def _study_of(catalog: Catalog, name: str) -> Study | None:
-    return next((study for study in catalog.dicom_studies if name in _study_ids(study.uid)), None)
+    return next((study for study in catalog.dicom_studies if name in case_ids(study.uid)), None)
 
 
 def _person(group: FileGroup) -> tuple[str, ...]:
@@ -98,17 +94,17 @@ def _person(group: FileGroup) -> tuple[str, ...]:
 def _certainly_with(catalog: Catalog, name: str) -> set[str]:
     """The other task's case of one DICOM study or of files named alike, and a BIDS subject's other sessions."""
     if study := _study_of(catalog, name):
-        return {name, *(catalog.cases.keys() & _study_ids(study.uid))}
+        return {name, *(catalog.cases.keys() & case_ids(study.uid))}
     if not (own := catalog.groups.get(name)):
         return {name}
-    tasks, home = {task_of(sequence).name for sequence in own.sequences}, _bids_folder(own)
+    tasks, home = {stands_alone(sequence) for sequence in own.sequences}, _bids_folder(own)
     return {name} | {
         other
         for other, group in catalog.groups.items()
         if (home and home == _bids_folder(group))
         or (
             (group.folder, _person(group)) == (own.folder, _person(own))
-            and tasks.isdisjoint(task_of(sequence).name for sequence in group.sequences)
+            and tasks.isdisjoint(stands_alone(sequence) for sequence in group.sequences)
         )
     }
 
@@ -171,7 +167,7 @@ def _same_in_archive(workspace: Workspace, catalog: Catalog, study: Study) -> It
         raise ArchiveFault(f"The archive must say which other studies the patient has. {fault}") from None
     for match in matches:
         if value(match, PATIENT_ID) == person:
-            for other in catalog.cases.keys() & _study_ids(str(value(match, STUDY_UID))):
+            for other in catalog.cases.keys() & case_ids(str(value(match, STUDY_UID))):
                 yield other, "it has the same patient's ID"
 
 
@@ -179,7 +175,7 @@ def _traits(workspace: Workspace, catalog: Catalog, name: str, patient: Patient)
     study, case, group = _study_of(catalog, name), catalog.cases.get(name), catalog.groups.get(name)
     uid = study.uid if study else name.partition("_")[0]
     is_dicom = bool(study) or (not group and bool(re.fullmatch(r"\d+(\.\d+){3,}", uid)))
-    for one in _study_ids(uid) if is_dicom else [name]:
+    for one in case_ids(uid) if is_dicom else [name]:
         yield from (("case", one), ("stem", one), ("stem", f"{one}_seg"), ("cache", folder_name(one)))
     if is_dicom:
         yield from (("uid", uid), ("uid", uid_as_name(uid)))

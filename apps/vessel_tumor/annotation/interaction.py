@@ -34,7 +34,7 @@ from vessel_tumor.inference.drafts import evidence_of
 from vessel_tumor.inference.segment import Segmentation
 from vessel_tumor.store.labels.mask_cache import CachedMask
 from vessel_tumor.store.workspace import Workspace
-from vessel_tumor.tasks import TASKS, Task
+from vessel_tumor.tasks import Task
 from vessel_tumor.training.examples import labels_of
 
 BACKGROUND = "background"
@@ -61,7 +61,8 @@ class EditingSession:
         return self.draft.label.task
 
     def showing(self, voxels: np.ndarray) -> Segmentation:
-        label = replace(self.draft.label, volume=Volume(voxels, self.grid))
+        unknown = frozenset(name for name in self.draft.label.unknown if not (voxels == self.task.labels[name]).any())
+        label = replace(self.draft.label, volume=Volume(voxels, self.grid), unknown=unknown)
         names = label.names if voxels.any() else label.notes["labels"]
         return replace(self.draft, label=replace(label, notes=label.notes | {"labels": names}))
 
@@ -111,7 +112,7 @@ def apply_clicks(
 
     `params` holds voxel indices under each label's name. Without the `current` mask, the last one shown is used.
     """
-    task, clicks = session.task, _clicks(params, session.task, session.grid)
+    task, clicks = session.task, _clicks(params, session)
     if current:
         legend = slicer_legend(params.get("label_info"))
         mask = read_label(current, [task], {"": session.grid}, stated=legend).volume.voxels
@@ -131,9 +132,10 @@ def apply_clicks(
     return session.corrected(mask, {value: np.array(voxels) for value, voxels in seeds.items()}), frames
 
 
-def _clicks(params: Mapping[str, Any], task: Task, grid: Grid) -> list[Click]:
+def _clicks(params: Mapping[str, Any], session: EditingSession) -> list[Click]:
+    task, grid, tasks = session.task, session.grid, session.workspace.tasks.all()
     sent = {
-        name: params.get(name) for name in (BACKGROUND, *MARKS, *(name for one in TASKS.values() for name in one.names))
+        name: params.get(name) for name in (BACKGROUND, *MARKS, *(name for one in tasks.values() for name in one.names))
     }
     if params.get("foreground"):
         # As viewers send them for a deepgrow model.

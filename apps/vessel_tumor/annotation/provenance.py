@@ -19,6 +19,7 @@ from vessel_tumor.store.cases.case import Case
 from vessel_tumor.store.labels.record import APPROVED, Info, annotator_of, author_of, from_client
 from vessel_tumor.store.labels.tags import FINAL, PARTIAL, SET_ASIDE
 from vessel_tumor.store.workspace import Workspace
+from vessel_tumor.tasks import Task
 
 # Two people who submit one case at once must each see the other's label.
 _turns = [threading.Lock() for _ in range(64)]
@@ -78,7 +79,7 @@ def transfer_label(workspace: Workspace, case: Case, label: Label, sequence: str
         )
 
     checked = None if label.checked is None else moved(label.checked.astype(np.uint8)).voxels > 0
-    return Label(label.task, moved(label.volume.voxels), sequence, label.notes, checked)
+    return replace(label, volume=moved(label.volume.voxels), sequence=sequence, checked=checked)
 
 
 def label_to_build_on(workspace: Workspace, case: Case) -> Label | None:
@@ -112,7 +113,20 @@ def _merged(workspace: Workspace, case: Case, earlier: Label, label: Label) -> L
             f"One of this label and the one that {case.id} has is an outline, and the other has classes. "
             "Label these slices in the same way, or submit the whole scan."
         )
-    return replace(new, volume=Volume(voxels, grid), checked=None if known.all() else known)
+    return replace(
+        new,
+        volume=Volume(voxels, grid),
+        checked=None if known.all() else known,
+        unknown=_unknown(task, voxels, earlier, new),
+    )
+
+
+def _unknown(task: Task, voxels: np.ndarray, *parts: Label) -> frozenset[str]:
+    """The classes that a merged label says nothing of. One that is drawn in part of it cannot be left unsaid."""
+    unknown = frozenset().union(*(part.unknown for part in parts))
+    if drawn := [name for name in unknown if (voxels == task.labels[name]).any()]:
+        raise Conflict(f"The case's label is older than the class {drawn[0]}. Check the whole scan, and submit that.")
+    return unknown
 
 
 def _against_draft(workspace: Workspace, viewer: ViewerState, label: Label) -> Info:

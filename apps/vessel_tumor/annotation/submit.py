@@ -150,7 +150,7 @@ def export_label(workspace: Workspace, view: View, tag: str, path: Path) -> Labe
         notes["scan"] = view.sequence, view.read().digest()
     volume = resampled(label.volume, view.grid, labels=True)
     checked = None if label.checked is None else mask_of_canonical(notes["checked"], view.grid)
-    label = Label(label.task, volume, view.sequence, notes, checked)
+    label = replace(label, volume=volume, sequence=view.sequence, notes=notes, checked=checked)
     if notes.get("model_version"):
         workspace.labels.note_draft(case, label)
     if path.suffix == SEG_EXTENSION:

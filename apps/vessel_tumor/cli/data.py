@@ -12,7 +12,6 @@ from vessel_tumor.errors import NotFound, Refusal
 from vessel_tumor.store.database import ACCOUNTS, AUDIT, INDEX
 from vessel_tumor.store.locations import default_workspace, require_safe_place
 from vessel_tumor.store.workspace import Workspace
-from vessel_tumor.tasks import TASKS
 
 if TYPE_CHECKING:
     from vessel_tumor.admin.bundles import Manifest
@@ -46,7 +45,7 @@ def export(args: argparse.Namespace) -> int:
         workspace.catch_up()
         done = export_dataset(
             workspace,
-            TASKS[args.model],
+            workspace.tasks.named(args.model),
             args.output,
             only=args.cases,
             sequences=stated_order(args.sequences),
@@ -171,7 +170,9 @@ def _preview(workspace: Workspace, patient: "Patient", scans: bool) -> None:
     print("The audit trail and the models' cards keep case ids. Backups and exports are not changed.")
     if versions := trained_on(workspace, patient.marks):
         print("These model versions have learned from the patient, and stay:")
-        rows = [[*row, "yes" * (workspace.versions.served_id(TASKS[row[0]]) == row[1])] for row in versions]
+        rows = [
+            [*row, "yes" * (workspace.versions.served_id(workspace.tasks.named(row[0])) == row[1])] for row in versions
+        ]
         print_table([["model", "version", "how", "served"], *rows])
     else:
         print("No model version has learned from the patient.")
@@ -217,7 +218,7 @@ def delete(args: argparse.Namespace) -> int:
 
 def register(commands: Commands) -> None:
     command = commands.add_parser("export", parents=[studies], help="write the labelled cases as an nnU-Net dataset")
-    command.add_argument("--model", required=True, choices=TASKS)
+    command.add_argument("--model", required=True)
     command.add_argument("--output", required=True, type=Path, metavar="DIR", help="such as Dataset001_Brain")
     command.add_argument("--sequences", help="the channels, such as flair,t1c (default: all that some case has)")
     command.add_argument("--outline", action="store_true", help="the whole tumour only, without its classes")

@@ -12,14 +12,13 @@ from vessel_tumor.cli.shared import (
 )
 from vessel_tumor.cli.terminal import print_table, printable
 from vessel_tumor.errors import Refusal
-from vessel_tumor.tasks import TASKS
 
 
 def _export(args: argparse.Namespace) -> int:
     from vessel_tumor.admin.model_file import export_model
 
     with visit_workspace(args) as workspace:
-        version = workspace.versions.get(TASKS[args.model], args.version or "served")
+        version = workspace.versions.get(workspace.tasks.named(args.model), args.version or "served")
         export_model(version, args.export)
         workspace.audit.record(operator(), "exported model", args.model, version.id)
     print(
@@ -32,7 +31,7 @@ def _import(args: argparse.Namespace) -> int:
     from vessel_tumor.admin.model_file import import_model
 
     workspace = open_workspace(args)
-    version, is_new, notes = import_model(workspace, args.imported, TASKS.get(args.model))
+    version, is_new, notes = import_model(workspace, args.imported, args.model)
     task = version.card.task
     workspace.audit.record(operator(), "imported model", task, version.id)
     state = "is stored, but not served," if is_new else "was already here"
@@ -51,11 +50,15 @@ def models(args: argparse.Namespace) -> int:
     with visit_workspace(args) as workspace:
         versions = workspace.versions
         if args.rollback:
-            workspace.audit.record(operator(), "rolled back", args.model, versions.roll_back(TASKS[args.model]).id)
+            workspace.audit.record(
+                operator(), "rolled back", args.model, versions.roll_back(workspace.tasks.named(args.model)).id
+            )
         elif args.serve:
-            workspace.audit.record(operator(), "promoted", args.model, versions.serve(TASKS[args.model], args.serve).id)
+            workspace.audit.record(
+                operator(), "promoted", args.model, versions.serve(workspace.tasks.named(args.model), args.serve).id
+            )
         rows = []
-        for task in [TASKS[args.model]] if args.model else TASKS.values():
+        for task in [workspace.tasks.named(args.model)] if args.model else workspace.tasks.all().values():
             for card in (version.card for version in versions.all(task)):
                 scores = ", ".join(f"{name} {dice:.3f}" for name, dice in card.scores.items() if dice is not None)
                 served = "yes" if card.id == versions.served_id(task) else ""
@@ -66,7 +69,7 @@ def models(args: argparse.Namespace) -> int:
 
 def register(commands: Commands) -> None:
     command = commands.add_parser("models", parents=[studies], help="list, serve, export or import versions")
-    command.add_argument("--model", choices=TASKS)
+    command.add_argument("--model")
     change = command.add_mutually_exclusive_group()
     change.add_argument("--rollback", action="store_true", help="serve the version that was served before")
     change.add_argument("--serve", metavar="VERSION", help="serve this version")

@@ -16,7 +16,6 @@ from vessel_tumor.cli.shared import (
 )
 from vessel_tumor.cli.terminal import printable, tracked
 from vessel_tumor.store.workspace import workspace_near
-from vessel_tumor.tasks import TASKS
 
 
 def segment(args: argparse.Namespace) -> int:
@@ -25,8 +24,7 @@ def segment(args: argparse.Namespace) -> int:
     from vessel_tumor.reporting.outputs import is_mask
     from vessel_tumor.reporting.spreadsheet import write_table
 
-    task = TASKS[args.model]
-    version = chosen_version(args, args.input)
+    task, version = chosen_version(args, args.input)
     with workspace_near(args.input, None if args.models_from else args.workspace, None) as workspace:
         plan = segment_files.plan_masks(
             task, args.input, args.output, workspace, args.sequences, args.sequence, args.series, args.also

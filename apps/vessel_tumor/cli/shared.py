@@ -10,7 +10,7 @@ from vessel_tumor.errors import Refusal
 from vessel_tumor.store.locations import Location, location_of, require_safe_place
 from vessel_tumor.store.models.versions import Version, starters_named
 from vessel_tumor.store.workspace import Workspace, visiting, workspace_near
-from vessel_tumor.tasks import TASKS
+from vessel_tumor.tasks import Task
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
@@ -20,7 +20,7 @@ stored.add_argument("--starters", help="a folder of starter models, or `none` (d
 studies = argparse.ArgumentParser(add_help=False, parents=[stored])
 studies.add_argument("studies", type=location_of, metavar="STUDIES", help="a folder, a zip of DICOM or a DICOMweb URL")
 running = argparse.ArgumentParser(add_help=False)
-running.add_argument("--model", required=True, choices=TASKS)
+running.add_argument("--model", required=True, help="vessel, tumor or a task of your own")
 running.add_argument("--device", default="auto", help="auto (the GPU if there is one), cpu or cuda:N")
 predicting = argparse.ArgumentParser(add_help=False, parents=[running])
 predicting.add_argument("--version", default="served", help="served, latest, starter or a version id")
@@ -46,9 +46,11 @@ def visit_workspace(args: argparse.Namespace) -> AbstractContextManager[Workspac
     return visiting(args.studies, args.workspace, starters_named(args.starters))
 
 
-def chosen_version(args: argparse.Namespace, near: Location) -> Version:
+def chosen_version(args: argparse.Namespace, near: Location) -> tuple[Task, Version]:
+    """The task and the version that a command names, from the workspace of the studies that it names or is near."""
     with workspace_near(args.models_from or near, args.workspace, starters_named(args.starters)) as workspace:
-        return workspace.versions.get(TASKS[args.model], args.version)
+        task = workspace.tasks.named(args.model)
+        return task, workspace.versions.get(task, args.version)
 
 
 def relaunched(args: argparse.Namespace) -> int | None:

@@ -22,7 +22,6 @@ from vessel_tumor.store.locations import require_safe_place
 from vessel_tumor.store.models.runs import Run
 from vessel_tumor.store.models.versions import starters_named
 from vessel_tumor.store.workspace import Workspace, visiting
-from vessel_tumor.tasks import TASKS
 
 
 def _current_workspace(args: argparse.Namespace) -> Workspace:
@@ -38,11 +37,11 @@ def train(args: argparse.Namespace) -> int:
     from vessel_tumor.training.plan import plan_training
     from vessel_tumor.training.run import retrain
 
-    task = TASKS[args.model]
     options = TrainOptions.parse({name: getattr(args, name) for name in TrainOptions.model_fields})
     if options.processes > 1 and not under_torchrun():
         # Refuse here, in one line, what every process would refuse.
-        plan_training(_current_workspace(args), task, options)
+        workspace = _current_workspace(args)
+        plan_training(workspace, workspace.tasks.named(args.model), options)
     if (status := relaunched(args)) is not None:
         return status
     with join_process_group() as group:
@@ -50,6 +49,7 @@ def train(args: argparse.Namespace) -> int:
             assist(group)
             return 0
         workspace = _current_workspace(args)
+        task = workspace.tasks.named(args.model)
         # A run that cannot work must not end the server's.
         plan_training(workspace, task, options)
         workspace.runs.displace_automatic()
@@ -78,7 +78,6 @@ def evaluate(args: argparse.Namespace) -> int:
     from vessel_tumor.evaluation.evaluate import evaluate
     from vessel_tumor.training.examples import labelled_cases
 
-    task = TASKS[args.model]
     training = {
         name: value
         for name in ("minutes", "start_from", "recipe", "seed")
@@ -88,11 +87,15 @@ def evaluate(args: argparse.Namespace) -> int:
         raise Refusal("Training options need --folds.")
     if args.folds is not None and (args.version != "served" or args.models_from):
         raise Refusal("--folds trains its own models, so it takes neither --version nor --models-from.")
-    version = chosen_version(args, args.studies) if args.folds is None else None
+    chosen = chosen_version(args, args.studies) if args.folds is None else None
     notes: dict[str, list[str]] = {}
     folder = None if args.models_from else args.workspace
     require_safe_place(args.studies, folder, creating=False)
     with visiting(args.studies, folder, starters_named(args.starters)) as workspace:
+        # Studies that are only scored need not define the task that they are scored for.
+        if chosen and args.models_from:
+            workspace.tasks.borrow(chosen[0])
+        task, version = workspace.tasks.named(args.model), chosen and chosen[1]
         workspace.catch_up()
         if not (cases := labelled_cases(workspace, task)):
             raise Conflict(f"There is no labelled {task.name} case to score.")

@@ -1,6 +1,6 @@
 """The figures reported for a mask, and their summary over cases."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -25,15 +25,17 @@ class Estimate:
     cases: int
 
 
-def measure(task: Task, predicted: np.ndarray, truth: Volume, *, outline_only: bool = False) -> dict[str, Measures]:
+def measure(
+    task: Task, predicted: np.ndarray, truth: Volume, *, outline_only: bool = False, unknown: Collection[str] = ()
+) -> dict[str, Measures]:
     """Per region and per label."""
     box = bounding_box((predicted > 0) | (truth.voxels > 0), 1)
     spacing = truth.grid.spacing if truth.grid.measured else None
     figures = {}
-    for name in scored_names(task, outline_only=outline_only):
+    for name in scored_names(task, outline_only=outline_only, unknown=unknown):
         found, true = (np.isin(voxels[box], task.values_of(name)) for voxels in (predicted, truth.voxels))
         figures[name] = _overlaps(found, true, predicted.size) | {"hd95_mm": _hausdorff_95(found, true, spacing)}
-        if task.tubular:
+        if task.measures == "centrelines":
             figures[name]["cldice"] = centre_line_dice(found, true)
     return figures
 

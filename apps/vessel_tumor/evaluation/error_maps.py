@@ -34,7 +34,12 @@ def write_error_map(
         on_case_grid = resampled(Volume(outcome, grid), case.grids[case.reference], labels=True)
         write_volume(path, on_case_grid, Notes(labels=OUTCOMES, model_version=version))
     rows = [
-        np.hstack([_panel(channel, outcome, axis, grid.spacing, projected=task.tubular) for axis in (2, 1, 0)])
+        np.hstack(
+            [
+                _panel(channel, outcome, axis, grid.spacing, projected=task.measures == "centrelines")
+                for axis in (2, 1, 0)
+            ]
+        )
         for channel in [channel for channel in example.scan.channels if not is_absent(channel)][:2]
     ]
     with replacing(folder / f"{case.id}_errors.png") as path:

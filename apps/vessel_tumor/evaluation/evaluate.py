@@ -49,10 +49,10 @@ class Summary:
 def evaluate(
     workspace: Workspace, task: Task, cases: list[Case], version: Version, device: str, error_maps: Path | None = None
 ) -> Iterator[CaseScore]:
-    model = model_of(version, device_named(device))
+    model = model_of(version, device_named(device), task)
     for case in cases:
         try:
-            example = read_example(workspace, task, case)
+            example = read_example(workspace, task, case, version.card.own_task)
             if example.checked is not None:
                 raise Refusal("Only some of its slices were checked.")
             require_known_input(task, version, example.scan)
@@ -64,10 +64,11 @@ def evaluate(
         if outline_only:
             predicted, truth = as_outline(task, predicted), as_outline(task, example.label.voxels)
             example = replace(example, label=Volume(truth, example.label.grid))
+        unknown = example.unknown
         if error_maps:
             write_error_map(error_maps, task, case, example, predicted, version.id)
-        overlap = Overlap.of(task, predicted, example.label.voxels, outline_only=outline_only)
-        measures = measure(task, predicted, example.label, outline_only=outline_only)
+        overlap = Overlap.of(task, predicted, example.label.voxels, outline_only=outline_only, unknown=unknown)
+        measures = measure(task, predicted, example.label, outline_only=outline_only, unknown=unknown)
         yield CaseScore(case.id, overlap, measures, version.card.has_seen(example.digests))
 
 

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -45,10 +45,15 @@ class Label:
     framed: bool = False
     # Whether its values had no names, and were read by the usual numbering.
     unnamed: bool = False
+    # The classes that were added to the task after it was drawn. It does not claim that they are absent.
+    unknown: frozenset[str] = frozenset()
 
     @property
     def names(self) -> dict[str, int]:
-        return self.task.outline if is_outline(self.task, self.volume.voxels) else dict(self.task.labels)
+        """The classes that it speaks of, with their values."""
+        if is_outline(self.task, self.volume.voxels):
+            return self.task.outline
+        return {name: value for name, value in self.task.labels.items() if name not in self.unknown}
 
 
 def is_outline(task: Task, voxels: np.ndarray) -> bool:
@@ -82,12 +87,14 @@ def read_label(
     possible: Legend | None = None,
     checked_slices: Sequence[int] | None = None,
     corrected: Mapping[int, str] | None = None,
+    own_values: bool = False,
 ) -> Label:
     """Read a label for a case that has these grids and belongs to one of these tasks, the likeliest first.
 
     Names come from a segmentation's own segments, else `stated`, else this app's notes in the file, else
     `fallback`. With none, the task's usual numbers apply, unless a `possible` legend reads them otherwise.
     `checked_slices` count along the file's last axis. `corrected` names the values of a label that it was made from.
+    With `own_values`, a value that is one class's own and another's other value means the first.
     """
     header = read_header(path)
     # Sequences may share a grid though the patient moved between them.
@@ -103,7 +110,7 @@ def read_label(
     else:
         voxels = _whole_numbers(voxels[..., 0])
         own = [(name, [value]) for name, value in header.notes.get("labels", {}).items()]
-        legend = stated or own or fallback or _only_reading(tasks[0], voxels, possible)
+        legend = stated or own or fallback or _only_reading(tasks[0], voxels, possible, own_values)
         masks, unnamed = named_masks(voxels, legend), not (stated or own or fallback) and legend is not possible
     marks = [(name, mask) for name, mask in masks if name in MARKS and mask is not None]
     unlabelled = {IGNORE} & {name for name, _ in fallback or ()}
@@ -134,7 +141,15 @@ def read_label(
     known = np.logical_or.reduce(checked) if checked else None
     known = None if known is None or known.all() else known
     framed = any(name == TO_CHECK for name, _ in marks)
-    return Label(task, Volume(classes, grid), sequence, header.notes, known, framed, unnamed)
+    is_stored = "labels" in header.notes and not (stated or header.segments)
+    unknown = unlisted_classes(task, masks, task.labels if is_stored else task.added)
+    return Label(task, Volume(classes, grid), sequence, header.notes, known, framed, unnamed, unknown)
+
+
+def unlisted_classes(task: Task, masks: Masks, among: Collection[str]) -> frozenset[str]:
+    """Those of the classes `among` that the masks do not name, drawn or empty. An outline names its own."""
+    listed = {meaning for name, _ in masks if (meaning := meaning_of(task, name))}
+    return frozenset(among) - listed.union(*(task.regions.get(name, ()) for name in listed))
 
 
 def values_in_file(path: Path) -> set[int]:
@@ -200,7 +215,7 @@ def named_masks(voxels: np.ndarray, legend: Legend) -> Masks:
     return [(name, np.isin(voxels, values) if present & {*values} else None) for name, values in legend]
 
 
-def _only_reading(task: Task, voxels: np.ndarray, possible: Legend | None) -> Legend:
+def _only_reading(task: Task, voxels: np.ndarray, possible: Legend | None, own_values: bool) -> Legend:
     """The usual numbering or the possible one: whichever fits, or either if they agree."""
     present = _values_in(voxels)
     values, readings = np.array(sorted(present)), {}
@@ -211,7 +226,7 @@ def _only_reading(task: Task, voxels: np.ndarray, possible: Legend | None) -> Le
         if _is_outline_alone(task, masks) or any(meaning_of(task, name) for name, _ in possible):
             readings[classes_of(task, masks, values.shape).tobytes()] = possible
     try:
-        usual = _usual_legend(task, present)
+        usual = _usual_legend(task, present, own_values)
         readings.setdefault(classes_of(task, named_masks(values, usual), values.shape).tobytes(), usual)
     except Refusal:
         if not readings:
@@ -237,8 +252,13 @@ def _segment_masks(header: Header, voxels: np.ndarray) -> Masks:
     return [(part.name, voxels[..., part.layer] == part.value if part in drawn else None) for part in parts]
 
 
-def _usual_legend(task: Task, present: set[int]) -> Legend:
-    names = {value: name for name, value in task.labels.items()} | dict(task.other_values)
+def _usual_legend(task: Task, present: set[int], own_values: bool) -> Legend:
+    own = {value: name for name, value in task.labels.items()}
+    # No class has two values in one label: beside a 3, a 4 is not BraTS 2021's enhancing tumour.
+    own_values |= any({value, task.labels[name]} <= present for value, name in task.other_values.items())
+    names = {**task.other_values, **own} if own_values else {**own, **task.other_values}
+    # A file that never holds an added class may well be older than that.
+    names = {value: name for value, name in names.items() if name not in task.added or own_values or value in present}
     meanings = [names.get(value) for value in present]
     usual = ", ".join(f"{value} {name}" for value, name in names.items())
     if None in meanings or len(set(meanings)) < len(meanings):
@@ -246,7 +266,7 @@ def _usual_legend(task: Task, present: set[int]) -> Legend:
             f"The label's values {sorted(present)} fit no known {task.name} numbering ({usual}). "
             "Name them in label_info, a dataset.json or a .seg.nrrd."
         )
-    if task.outline and present in ({1}, {*task.outline.values()}):
+    if task.outline and len(present) == 1 and present <= {1, *task.outline.values(), *task.other_values}:
         (value,) = present
         raise Refusal(
             f"The label holds only the value {value}, which may mean {names[value]} or the whole outline. "
@@ -270,7 +290,7 @@ def _is_outline_alone(task: Task, masks: Masks) -> bool:
     drawn = [name for name, mask in masks if mask is not None]
     listed = {meaning_of(task, name) for name, _ in masks} & task.labels.keys()
     # Slicer lists every class, drawn or not.
-    is_alone = len(drawn) == 1 and len(listed) in (0, len(task.labels))
+    is_alone = len(drawn) == 1 and (not listed or listed >= task.labels.keys() - task.added)
     return is_alone and _spelled(drawn[0]) in map(_spelled, task.outline_names)
 
 
@@ -291,7 +311,7 @@ def classes_of(task: Task, masks: Masks, shape: tuple[int, ...]) -> np.ndarray:
         drawn[meaning] = drawn[meaning] | mask if meaning in drawn else mask
     regions = [region for region in task.regions if region in drawn and region not in task.labels]
     classes = np.zeros(shape, np.uint8, order="F")
-    if drawn and drawn.keys() == task.outline.keys() and not listed.issuperset(task.regions):
+    if drawn and drawn.keys() == task.outline.keys() and not listed.issuperset(_regions_inside(task, regions[0])):
         classes[drawn[regions[0]]] = task.outline[regions[0]]
         return classes
     for region in regions:
@@ -304,10 +324,13 @@ def classes_of(task: Task, masks: Masks, shape: tuple[int, ...]) -> np.ndarray:
     return classes
 
 
+def _regions_inside(task: Task, region: str) -> list[str]:
+    return [name for name, labels in task.regions.items() if {*labels} < {*task.regions[region]}]
+
+
 def _require_inner_parts(task: Task, region: str, listed: set[str | None], drawn: Mapping[str, np.ndarray]) -> None:
     """An outline alone does not say what is inside it, and must not pass as its outermost class."""
-    order = list(task.regions)
-    inner = order[order.index(region) + 1 :]
+    inner = _regions_inside(task, region)
     by_regions = all(name in listed for name in inner)
     inner_labels = task.regions[inner[0]]
     # Slicer lists every class, drawn or not, so their being listed says nothing.
@@ -315,5 +338,5 @@ def _require_inner_parts(task: Task, region: str, listed: set[str | None], drawn
     if not by_regions and not by_classes:
         raise Refusal(
             f"The label outlines {region} but not its parts. Add the segments {', '.join(inner)} "
-            f"(empty if absent), or label {', '.join(task.labels)}, or use {order[0]} alone."
+            f"(empty if absent), or label {', '.join(task.labels)}, or use {next(iter(task.regions))} alone."
         )

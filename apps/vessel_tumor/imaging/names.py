@@ -13,6 +13,8 @@ from vessel_tumor.imaging.vocabulary import NOT_AN_INJECTION, is_technical, weig
 
 TITLES = {"t1": "T1", "t1c": "contrast T1", "t2": "T2", "flair": "FLAIR", "tof": "TOF angiogram"}
 UNKNOWN = "unknown"
+# Words that teams' tasks give for sequences, each with its sequence.
+Spellings = tuple[tuple[str, str], ...]
 
 _GAP = r"[\s_.\-]"
 # The patterns here find where a name speaks of its sequence; the vocabulary says what that means. The rest of the name
@@ -89,12 +91,12 @@ def labelled_name(stem: str) -> str:
     return _LABEL.sub("", stem)
 
 
-def parse_name(stem: str) -> ParsedName:
+def parse_name(stem: str, spellings: Spellings = ()) -> ParsedName:
     """What one name says by itself. Raises if it says that the file is neither a usable scan nor a label."""
-    return _readings(stem).whole.checked()
+    return _readings(stem, spellings).whole.checked()
 
 
-def parse_names(stems: Iterable[str]) -> dict[str, ParsedName | Refusal]:
+def parse_names(stems: Iterable[str], spellings: Spellings = ()) -> dict[str, ParsedName | Refusal]:
     """What each name in one folder says. Words that a patient's other sequences carry too are part of their name.
 
     So p1_t1_flair is a T1-weighted FLAIR, unless it lies beside p1_t1_t2, and T1_CON_4 has contrast, unless it lies
@@ -105,11 +107,11 @@ def parse_names(stems: Iterable[str]) -> dict[str, ParsedName | Refusal]:
     sequences: dict[tuple[str, ...], set[str]] = defaultdict(set)
     for stem in stems:
         try:
-            readings[stem] = _readings(stem)
+            readings[stem] = _readings(stem, spellings)
         except Refusal as refusal:
             names[stem] = refusal
             continue
-        if (name := readings[stem].phrase).sequence in TITLES and not name.is_label:
+        if (name := readings[stem].phrase).sequence != UNKNOWN and not name.is_label:
             sequences[words(name.patient)].add(name.sequence)
     for stem, (phrase, whole, visit) in readings.items():
         if visit and _names_a_visit(visit, sequences):
@@ -155,7 +157,7 @@ class _Readings(NamedTuple):
 
 
 @lru_cache(maxsize=1 << 16)
-def _readings(stem: str) -> _Readings:
+def _readings(stem: str, spellings: Spellings) -> _Readings:
     stem = unicodedata.normalize("NFC", stem)
     entities = {}
     if stem.lower().startswith("sub-"):
@@ -165,14 +167,22 @@ def _readings(stem: str) -> _Readings:
     is_label = bool(label_words)
     if not is_label and _OTHER_MASK.search(stem):
         raise Refusal("It is a mask of unknown meaning. If it is the case's label, end its name with _seg.")
+    if spelled := find_spelling(stem, spellings):
+        found, own = spelled
+        before, after = _joined(stem[: found.start()]), _joined(stem[found.end() :])
+        name = ParsedName(
+            _joined(before, after), own, is_label, before, after, any(map(_is_protocol_word, words(stem)))
+        )
+        return _Readings(name, _Description(name))
     if _find_sequence(moved := _REGISTERED_TO.sub("", stem)):
         stem = moved
-    found = _find_sequence(stem)
-    if other := _OTHER_SEQUENCE.search(stem, found.end() if found else 0):
+    usual = _find_sequence(stem)
+    if other := _OTHER_SEQUENCE.search(stem, usual.end() if usual else 0):
         raise Refusal(f"No model here uses {other[0]}.")
-    if not found:
+    if not usual:
         name = ParsedName(_joined(_IMAGE.sub("", stem)), is_label=is_label)
         return _Readings(name, _Description(name))
+    found = usual
     before, after = stem[: found.start()], stem[found.end() :]
     sequence = _sequence_of(found[0])
     if sequence == "t1" and _has_contrast(entities):
@@ -186,6 +196,15 @@ def _readings(stem: str) -> _Readings:
         rest = _joined(when[1], after)
         visit = replace(phrase, patient=_joined(before, rest), sequence="t1", after=rest)
     return _Readings(phrase, _described(phrase, f"{_technical_end(before)} {found[0]}{after}"), visit)
+
+
+def find_spelling(text: str, spellings: Spellings) -> tuple[re.Match[str], str] | None:
+    """Where the text has one of the spellings as whole words, the longest first, and which sequence that is."""
+    for spelling, sequence in sorted(spellings, key=lambda entry: -len(entry[0])):
+        pattern = f"{_GAP}*".join(map(re.escape, words(spelling)))
+        if pattern and (found := re.search(rf"(?<![^\W_]){pattern}(?![^\W_])", text, re.IGNORECASE)):
+            return found, sequence
+    return None
 
 
 def _find_sequence(stem: str) -> re.Match[str] | None:
@@ -249,7 +268,8 @@ def sequence_named(text: str) -> str:
 
 
 def titles(sequences: list[str] | tuple[str, ...], joint: str = ", ") -> str:
-    return joint.join(TITLES.get(sequence, "one volume of unknown sequence") for sequence in sequences)
+    known = TITLES | {UNKNOWN: "one volume of unknown sequence"}
+    return joint.join(known.get(sequence, sequence.upper()) for sequence in sequences)
 
 
 def title_of(name: str) -> str:

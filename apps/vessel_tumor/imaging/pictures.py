@@ -8,9 +8,8 @@ import numpy as np
 from vessel_tumor.imaging.geometry import Grid
 from vessel_tumor.imaging.scan import subsample
 from vessel_tumor.recipes import MICROSCOPY_MM
+from vessel_tumor.tasks import Task
 
-# By voxel value, as in a DICOM SEG: red, green, yellow and blue.
-COLOURS = np.array([(0, 0, 0), (235, 60, 50), (40, 200, 150), (240, 225, 50), (70, 130, 255)], np.uint8)
 # Of the colour, on a label's rim and inside it.
 RIM_SHARE, FILL_SHARE = 0.85, 0.25
 
@@ -62,7 +61,14 @@ def first_slices(mask: np.ndarray) -> list[int]:
     return [*marked[np.linalg.norm(marked - marked.mean(axis=0), axis=1).argmin()].tolist(), int(areas.argmax())]
 
 
-def slice_picture(levels: np.ndarray, mask: np.ndarray | None, plane: Plane, index: int) -> np.ndarray:
+def colour_table(task: Task) -> np.ndarray:
+    """A row of RGB for each voxel value."""
+    return np.array([(0, 0, 0), *(tuple(bytes.fromhex(task.colours[name][1:])) for name in task.names)], np.uint8)
+
+
+def slice_picture(
+    levels: np.ndarray, mask: np.ndarray | None, colours: np.ndarray, plane: Plane, index: int
+) -> np.ndarray:
     """Rows of RGB, a pixel for each voxel. Both volumes have canonical axes."""
     cut = (*[slice(None)] * plane.axis, index)
     grey = plane.laid_out(levels[cut])
@@ -70,14 +76,14 @@ def slice_picture(levels: np.ndarray, mask: np.ndarray | None, plane: Plane, ind
     near = np.pad(labels, 1)
     sides = near[:-2, 1:-1], near[2:, 1:-1], near[1:-1, :-2], near[1:-1, 2:]
     share = (np.where((labels != sides).any(axis=0), RIM_SHARE, FILL_SHARE) * (labels > 0))[..., None]
-    return (grey[..., None] * (1 - share) + COLOURS[labels] * share).astype(np.uint8)
+    return (grey[..., None] * (1 - share) + colours[labels] * share).astype(np.uint8)
 
 
-def projection_picture(levels: np.ndarray, mask: np.ndarray | None, plane: Plane) -> np.ndarray:
+def projection_picture(levels: np.ndarray, mask: np.ndarray | None, colours: np.ndarray, plane: Plane) -> np.ndarray:
     """The brightest voxel along each ray. With a mask, the brightest marked one, in colour, over the dimmed scan."""
     picture = np.repeat(plane.laid_out(levels.max(plane.axis))[..., None], 3, axis=2)
     if mask is None:
         return picture
     labels, marked = (plane.laid_out(voxels.max(plane.axis)) for voxels in (mask, levels * (mask > 0)))
-    coloured = COLOURS[labels] * (0.4 + 0.6 / 255 * marked[..., None])
+    coloured = colours[labels] * (0.4 + 0.6 / 255 * marked[..., None])
     return np.where(labels[..., None] > 0, coloured, 0.6 * picture).astype(np.uint8)

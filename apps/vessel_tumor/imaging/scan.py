@@ -1,7 +1,7 @@
 """A patient's sequences, together on one grid."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -57,6 +57,14 @@ class Scan:
                     "Register them to each other first."
                 )
         return cls(tuple(channels), reference.grid)
+
+    def reordered(self, own: Sequence[str], wanted: Sequence[str]) -> "Scan":
+        """The same, with the channels of the `wanted` sequences in place of its `own`."""
+        if own == wanted:
+            return self
+        channels, blank = dict(zip(own, self.channels, strict=True)), np.broadcast_to(np.uint8(0), self.grid.shape)
+        missing = tuple(name for name in wanted if name in self.missing or name not in own)
+        return replace(self, channels=tuple(channels.get(name, blank) for name in wanted), missing=missing)
 
     def without(self, index: int, name: str) -> "Scan":
         """The same, as if the sequence of that channel were missing."""

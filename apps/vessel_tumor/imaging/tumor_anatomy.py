@@ -7,6 +7,7 @@ from vessel_tumor.imaging.geometry import Volume, resampled
 from vessel_tumor.imaging.scan import subsample, tissue_mask
 from vessel_tumor.tasks import Task
 
+CLASSES = ("edema", "necrotic_core", "enhancing_tumor")
 # A class of fewer voxels says too little.
 FEWEST_VOXELS = 200
 # Brightness is a class's median, in standard deviations above the tissue's median.
@@ -16,13 +17,17 @@ PLAINLY_ENHANCED = 1.0
 MORE_EXPOSED = 3.0
 
 
+def has_glioma_classes(task: Task) -> bool:
+    return task.labels.keys() >= {*CLASSES}
+
+
 def contradiction(task: Task, label: Volume, contrast_t1: Volume | None) -> str | None:
     """What speaks against the label's values being the task's classes, if anything does."""
     if not label.voxels.any():
         return None
     (box,) = ndimage.find_objects((label.voxels > 0).astype(np.uint8))
     classes = label.voxels[box]
-    edema, necrosis, enhancing = (classes == task.shell_value(region) for region in task.regions)
+    edema, necrosis, enhancing = (classes == task.labels[name] for name in CLASSES)
     if contrast_t1:
         scan = resampled(contrast_t1, label.grid, labels=False).voxels
         low, median, high = np.percentile(subsample(scan)[tissue_mask(subsample(scan))], [16, 50, 84])

@@ -11,6 +11,7 @@ def _any(*spellings: str) -> re.Pattern[str]:
     return re.compile(rf"(?<![a-z])(?:{'|'.join(spellings).replace(' ', ' ?')})(?![a-z])")
 
 
+USUAL_SEQUENCES = ("t1", "t1c", "t2", "flair", "tof")
 LOCALISER = "a localiser"
 PROJECTION = "a projection"
 SUBTRACTION = "a subtraction"

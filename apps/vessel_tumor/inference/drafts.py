@@ -21,7 +21,7 @@ EVIDENCE_BYTES = 400_000_000
 
 
 def _key(view: View, version: Version) -> tuple[object, ...]:
-    return view.source.path, view.case.stamp, view.sequence, version.weights, version.card.created
+    return view.source.path, view.case.stamp, view.sequence, version.weights, version.card.created, view.case.task
 
 
 class Drafter:
@@ -98,7 +98,7 @@ class Drafter:
         waiting = (
             self._workspace.mask_cache.get(view.case, "waiting", view.sequence) if stored and not evidence else None
         )
-        if waiting and waiting.facts["made_by"] == _maker(version):
+        if waiting and waiting.facts["made_by"] == _maker(view, version):
             return Segmentation.from_cache(view.case.task, waiting)
         return None
 
@@ -107,7 +107,7 @@ class Drafter:
     ) -> Segmentation:
         case, workspace = view.case, self._workspace
         if stored and version.id == workspace.versions.served_id(case.task):
-            workspace.mask_cache.put(case, ("waiting",), view.sequence, result.to_cache(made_by=_maker(version)))
+            workspace.mask_cache.put(case, ("waiting",), view.sequence, result.to_cache(made_by=_maker(view, version)))
             if view.sequence == case.reference:
                 workspace.assessments.update(case, version=version.id, uncertainty=result.uncertainty)
         with self._changed:
@@ -127,8 +127,8 @@ def _size(result: Segmentation) -> int:
     return result.label.volume.voxels.nbytes + evidence_of(result).nbytes
 
 
-def _maker(version: Version) -> list[str]:
-    return [version.id, version.card.created, __version__]
+def _maker(view: View, version: Version) -> list[str]:
+    return [version.id, version.card.created, __version__, *view.case.task.names]
 
 
 def evidence_of(result: Segmentation) -> Evidence:

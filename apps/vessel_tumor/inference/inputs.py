@@ -6,8 +6,9 @@ from pathlib import Path
 from vessel_tumor.errors import Refusal
 from vessel_tumor.imaging.formats import split_name
 from vessel_tumor.imaging.geometry import Grid
-from vessel_tumor.imaging.names import UNKNOWN, parse_name, titles
+from vessel_tumor.imaging.names import UNKNOWN, Spellings, parse_name, titles
 from vessel_tumor.store.cases import datasets
+from vessel_tumor.store.cases.assignment import TaskAssignment
 from vessel_tumor.store.cases.case import Case, View
 from vessel_tumor.store.cases.catalog import Catalog
 from vessel_tumor.store.cases.dicom_cases import requested_choices, with_choices
@@ -18,32 +19,41 @@ from vessel_tumor.store.cases.series_choices import ChoiceStore
 from vessel_tumor.store.cases.studies import Studies
 from vessel_tumor.store.cases.uploads import holds
 from vessel_tumor.store.workspace import Workspace
-from vessel_tumor.tasks import Task
+from vessel_tumor.tasks import BUILT_IN, Task
 
 MOST_REASONS = 20
 
 
-def stated_order(sequences: str | Sequence[str] | None) -> tuple[str, ...]:
+def stated_order(sequences: str | Sequence[str] | None, spellings: Spellings = ()) -> tuple[str, ...]:
     names = sequences.split(",") if isinstance(sequences, str) else sequences or []
     if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
         raise Refusal('`sequences` must list the channels in order, such as "flair,t1,t1c,t2".')
-    return datasets.channel_order(names) if any(names) else ()
+    return datasets.channel_order(names, spellings) if any(names) else ()
+
+
+def assignment_for(task: Task) -> TaskAssignment:
+    """Gives the task every case that has some of its sequences."""
+    return TaskAssignment({**BUILT_IN, task.name: task}, wanted=task)
 
 
 def catalog_of(
-    source: Path, order: tuple[str, ...] = (), series: str = "", workspace: Workspace | None = None
+    source: Path,
+    order: tuple[str, ...] = (),
+    series: str = "",
+    workspace: Workspace | None = None,
+    assignment: TaskAssignment | None = None,
 ) -> Catalog:
     """The cases in a folder or a zip. `series` chooses as in `Studies.choose_series`, but for this once."""
     folder = source if source.is_dir() else source.parent
     listing = list_files(source) if source.is_dir() else {source: stamp_of(source)}
     index = workspace.dicom_index if workspace else DicomIndex()
     choices = ChoiceStore(workspace.database).all() if workspace else {}
-    discovery = Discovery(folder, listing, HeaderCache(), order, index, choices)
+    discovery = Discovery(folder, listing, HeaderCache(), order, index, choices, assignment=assignment)
     if requested := requested_choices(series):
         if len(studies := discovery.dicom.studies) != 1:
             raise Refusal(f"`series` chooses within one DICOM study, and there are {len(studies)}.")
         choices[studies[0].uid] = dict(with_choices(studies[0], requested).chosen)
-        discovery = Discovery(folder, listing, HeaderCache(), order, index, choices)
+        discovery = Discovery(folder, listing, HeaderCache(), order, index, choices, assignment=assignment)
     return Catalog([discovery], {})
 
 
@@ -68,14 +78,14 @@ def only_case(catalog: Catalog, task: Task) -> Case:
     return cases[0]
 
 
-def view_of_file(path: Path, order: tuple[str, ...] = ()) -> View:
+def view_of_file(path: Path, order: tuple[str, ...] = (), assignment: TaskAssignment | None = None) -> View:
     """The case that a file belongs to, with the sequences beside it, on that file's grid."""
     folder = path.parent
     files = [file for file in folder.glob("[!.]*") if split_name(file.name)[1] or file.suffix == ".json"]
     if folder.name.lower() in IMAGE_FOLDERS:
         files += folder.parent.glob(datasets.FILE_NAME)
     listing = {file: stamp_of(file) for file in files}
-    catalog = Catalog([Discovery(folder, listing, HeaderCache(), order)], {})
+    catalog = Catalog([Discovery(folder, listing, HeaderCache(), order, assignment=assignment)], {})
     for case in catalog.cases.values():
         if names := [name for name, source in case.sequences.items() if source.path == path]:
             return View(case, names[0])
@@ -100,12 +110,14 @@ def view_of_upload(studies: Studies, task: Task, case: Case, name: str) -> tuple
     volume = View(case).read()
     try:
         stored = studies.catalog.view(name)
-        if holds(stored, volume):
+        if holds(stored, volume) and stored.case.task is task:
             return stored, volume.grid
     except Refusal:
         pass
     if case.reference == UNKNOWN:
-        case = Case(name, {parse_name(name).sequence: case.sequences[UNKNOWN]}, {})
+        assignment = assignment_for(task)
+        sequence = parse_name(name, assignment.spellings).sequence
+        case = Case(name, assignment.task_of(name, [sequence]), {sequence: case.sequences[UNKNOWN]}, {})
     try:
         case.require_fit(task)
     except Refusal as refusal:

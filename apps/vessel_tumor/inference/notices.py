@@ -125,7 +125,7 @@ def _described(lesion: PossibleLesion, grid: Grid) -> str:
 
 def cut_off(task: Task, scan: Scan, mask: np.ndarray) -> Iterator[Notice]:
     """Warn that a lesion may go on where the scan, or one sequence of it, does not. Vessels always do."""
-    if not task.largest_brain_ml:
+    if task.measures != "lesions":
         return
     causes = [f"The {titles([name])} misses {share:.0%} of the brain." for name, share in scan.large_gaps.items()]
     if reaches_edge(mask):

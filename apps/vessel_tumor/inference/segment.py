@@ -35,7 +35,7 @@ from vessel_tumor.store.labels.mask_cache import CachedMask
 from vessel_tumor.store.labels.tags import DRAFT
 from vessel_tumor.store.models.versions import Version
 from vessel_tumor.store.workspace import Workspace
-from vessel_tumor.tasks import Task, task_named
+from vessel_tumor.tasks import Task
 
 logger = logging.getLogger(__name__)
 MOST_WAITING = 24
@@ -67,7 +67,8 @@ class Segmentation:
     @classmethod
     def from_cache(cls, task: Task, mask: CachedMask) -> "Segmentation":
         notes, *rest = mask.facts["segmentation"]
-        return cls(Label(task, mask.volume, mask.sequence, notes), *rest)
+        unknown = frozenset(task.labels.keys() - notes["labels"].keys() if notes["labels"] != task.outline else ())
+        return cls(Label(task, mask.volume, mask.sequence, notes, unknown=unknown), *rest)
 
     def summary(self) -> dict[str, Any]:
         task, volume, names = self.label.task, self.label.volume, self.label.notes["labels"]
@@ -79,6 +80,7 @@ class Segmentation:
             if volume.grid.measured
             else None
             for name in (names if names == task.outline else (*task.labels, *task.regions))
+            if name in names or names.keys() & task.regions.get(name, ())
         }
         return {
             "label_names": by_position(task, names),
@@ -98,15 +100,22 @@ class Segmentation:
 
 @lru_cache(maxsize=4)
 def _loaded(
-    task: str, recipe: Recipe, learned: Learned, weights: Path, int8: Path | None, device: torch.device, _stamp: object
+    task: Task,
+    serving: Task,
+    recipe: Recipe,
+    learned: Learned,
+    weights: Path,
+    int8: Path | None,
+    device: torch.device,
+    _stamp: object,
 ) -> Model:
     try:
-        model = Model(task_named(task), recipe, device, weights)
+        model = Model(task, recipe, device, weights)
     except (OSError, SafetensorError, RuntimeError) as error:
         if is_out_of_memory(error) or (isinstance(error, RuntimeError) and device.type == "cuda"):
             raise
         raise SystemFault(f"The weights of version {weights.parent.name} are missing or damaged.") from error
-    model.learned = learned
+    model.learned, model.serving = learned, serving
     if int8:
         try:
             return model.finish(int8.read_bytes())
@@ -116,17 +125,19 @@ def _loaded(
     return model.finish()
 
 
-def model_of(version: Version, device: torch.device) -> Model:
+def model_of(version: Version, device: torch.device, task: Task | None = None) -> Model:
+    """The version's networks, ready to predict for the `task` as it now stands, or else as they were trained."""
     # A workspace that was replaced or restored may hold other weights under the same name.
     card, stamp = version.card, stamp_of(version.weights)
-    learned = Learned(card.sequences, card.outline_only)
-    return _loaded(card.task, card.recipe, learned, version.weights, version.int8, device, stamp)
+    learned, task = Learned(card.sequences, card.outline_only), task or card.own_task
+    card.require_classes(task)
+    return _loaded(card.own_task, task, card.recipe, learned, version.weights, version.int8, device, stamp)
 
 
 def require_known_input(task: Task, version: Version, scan: Scan) -> None:
     version.card.require_voxel_size(scan.grid)
     version.card.require_coverage(scan.large_gaps)
-    version.card.require_sequences(task, [name for name in task.sequences if name not in scan.missing])
+    version.card.require_sequences([name for name in task.sequences if name not in scan.missing])
 
 
 @contextmanager
@@ -155,7 +166,7 @@ def segment(
     """
     case, card = view.case, version.card
     case.require_fit(task)
-    card.require_sequences(task, case.inputs)
+    card.require_sequences(case.inputs)
     for name, own in case.grids.items():
         # An unnamed volume may be no scan for this model at all, which is the better thing to be told.
         if name != UNKNOWN:
@@ -165,14 +176,14 @@ def segment(
         volumes = case.read()
         if pause:
             pause()
-        aligned = align(task, volumes, alignments)
+        aligned = align(task, volumes, alignments, like=card.own_task)
         scan = aligned.scan(view.sequence)
         require_known_input(task, version, scan)
-        prediction = _predicted(version, target, scan, pause)
+        prediction = _predicted(task, version, target, scan, pause)
         aligned.require_room(prediction.labels, view.sequence)
         if task.parts_need and aligned.hides(task.parts_need, prediction.labels, view.sequence):
             scan = scan.without(task.sequences.index(task.parts_need), task.parts_need)
-            prediction = _predicted(version, target, scan, pause)
+            prediction = _predicted(task, version, target, scan, pause)
         volume = resampled(prediction.labels, view.source.header.grid, labels=True)
         origin = (view.sequence, volumes[view.sequence].digest())
         warnings = [
@@ -183,30 +194,38 @@ def segment(
             *notices.unsure(prediction.errors, empty=not volume.voxels.any()),
             *notices.possible_lesions(prediction.left_out, volume.grid),
         ]
-    names = task.outline if prediction.outline_only else dict(task.labels)
-    label = Label(task, volume, view.sequence, Notes(labels=names, scan=origin, model_version=version.id))
+    known = {name: value for name, value in task.labels.items() if name not in prediction.unknown}
+    origins = Notes(labels=task.outline if prediction.outline_only else known, scan=origin, model_version=version.id)
+    label = Label(task, volume, view.sequence, origins, unknown=prediction.unknown)
     inputs = {
         name: series_identifiers(source.series) if source.series else None
         for name, source in zip(case.inputs, case.sequences.values(), strict=True)
         if name in card.sequences and name not in scan.missing
     }
-    caveats = _caveats(task, aligned, scan.missing, version, outline_only=prediction.outline_only)
+    caveats = [*_caveats(task, aligned, scan.missing, version, outline_only=prediction.outline_only)]
+    if prediction.unknown:
+        caveats = [
+            *caveats,
+            f"Version {version.id} has not learned {', '.join(sorted(prediction.unknown))}, so that was not assessed.",
+        ]
     notes = [*caveats, *case.notes, *aligned.notes, *_header_notes(case)]
     return Segmentation(label, version.id, prediction.uncertainty, inputs, notes, warnings, prediction.evidence)
 
 
-def _predicted(version: Version, device: torch.device, scan: Scan, pause: Callable[[], None] | None) -> Prediction:
+def _predicted(
+    task: Task, version: Version, device: torch.device, scan: Scan, pause: Callable[[], None] | None
+) -> Prediction:
     """A trainer may have filled the GPU. The annotator then gets the mask from the CPU."""
     if device.type == "cuda":
         try:
-            return model_of(version, device).segment(scan, pause=pause)
+            return model_of(version, device, task).segment(scan, pause=pause)
         except RuntimeError as error:
             fault = "is full" if is_out_of_memory(error) else "failed"
             logger.warning("The GPU %s, so this scan is segmented on the CPU.", fault)
         finally:
             # What torch holds in reserve is of no use to a trainer in another process.
             torch.cuda.empty_cache()
-    return model_of(version, torch.device("cpu")).segment(scan, pause=pause)
+    return model_of(version, torch.device("cpu"), task).segment(scan, pause=pause)
 
 
 def _caveats(
@@ -221,7 +240,8 @@ def _caveats(
                 if task.parts_need in aligned.volumes
                 else f"There is no {title}"
             )
-        yield f"{cause}, so enhancement was not assessed: the mask is {next(iter(task.outline))} only."
+        parts = "enhancement was" if task.parts_need == "t1c" else "the classes were"
+        yield f"{cause}, so {parts} not assessed: the mask is {next(iter(task.outline))} only."
     if missing:
         yield f"Segmented without {titles(missing)}."
     if unseen := [name for name in task.sequences if name not in (*missing, *version.card.sequences)]:

@@ -48,7 +48,7 @@ def traits_of(task: Task, scan: Scan) -> Traits:
         for share, level in zip(PERCENTILES, np.percentile(sample, PERCENTILES), strict=True):
             traits[f"contrast {share} {name}"] = math.asinh((level - median) / spread)
         traits[f"grain near {name}"] = max(_likeness_to_neighbours(channel, scan, bulk))
-        if task.tubular and scan.grid.spacing.min() > MICROSCOPY_MM:
+        if name == "tof" and scan.grid.spacing.min() > MICROSCOPY_MM:
             traits |= {f"{trait} {name}": value for trait, value in _inflow(channel, sample).items()}
     for one, other in combinations(levels, 2):
         traits[f"agreement tissue {one} {other}"] = _correlation(levels[one], levels[other])

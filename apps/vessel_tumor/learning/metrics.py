@@ -1,6 +1,7 @@
 """How good a mask is, measured against a label or estimated without one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -24,22 +25,33 @@ NOTHING_FOUND = 0.5
 class Overlap:
     """Voxel counts by predicted and true class. Adding two pools their voxels."""
 
-    def __init__(self, task: Task, confusion: np.ndarray | None = None, *, has_parts: bool = False) -> None:
-        self._task, self._has_parts = task, has_parts
+    def __init__(self, task: Task, confusion: np.ndarray | None = None, scored: Collection[str] = ()) -> None:
+        self._task, self._scored = task, frozenset(scored or scored_names(task, outline_only=True))
         size = len(task.names) + 1
         self._confusion = np.zeros((size, size), np.int64) if confusion is None else confusion
 
     @classmethod
-    def of(cls, task: Task, predicted: np.ndarray, truth: np.ndarray, *, outline_only: bool = False) -> "Overlap":
+    def of(
+        cls,
+        task: Task,
+        predicted: np.ndarray,
+        truth: np.ndarray,
+        *,
+        outline_only: bool = False,
+        unknown: Collection[str] = (),
+    ) -> "Overlap":
+        """The `unknown` classes, of which the truth says nothing, are not scored."""
         size, marked = len(task.names) + 1, (predicted > 0) | (truth > 0)
         found, true = predicted[marked].astype(np.intp), truth[marked]
         if outline_only:
             found, true = as_outline(task, found), as_outline(task, true)
-        confusion = np.bincount(found * size + true, minlength=size**2).reshape(size, size)
-        return cls(task, confusion, has_parts=not outline_only)
+        found[np.isin(found, [task.labels[name] for name in unknown])] = 0
+        confusion = np.bincount(found.astype(np.intp) * size + true, minlength=size**2).reshape(size, size)
+        confusion[0, 0] = 0
+        return cls(task, confusion, scored_names(task, outline_only=outline_only, unknown=unknown))
 
     def __add__(self, other: "Overlap") -> "Overlap":
-        return Overlap(self._task, self._confusion + other._confusion, has_parts=self._has_parts or other._has_parts)
+        return Overlap(self._task, self._confusion + other._confusion, self._scored | other._scored)
 
     @property
     def marked(self) -> int:
@@ -53,7 +65,7 @@ class Overlap:
     def dice(self) -> dict[str, float | None]:
         """Per region and per label that could be scored. None where both the label and the prediction lack it."""
         scores: dict[str, float | None] = {}
-        for name in scored_names(self._task, outline_only=not self._has_parts):
+        for name in filter(self._scored.__contains__, scored_names(self._task, outline_only=False)):
             values = self._task.values_of(name)
             total = self._confusion[values].sum() + self._confusion[:, values].sum()
             scores[name] = float(2 * self._confusion[np.ix_(values, values)].sum() / total) if total else None
@@ -68,12 +80,16 @@ def overlap_of(task: Task, first: np.ndarray, second: np.ndarray, within: np.nda
 
 
 def as_outline(task: Task, voxels: np.ndarray) -> np.ndarray:
-    (value,) = task.outline.values()
-    return (voxels > 0) * np.uint8(value)
+    """The mask with one value for its first region, and without the classes outside that."""
+    ((name, value),) = task.outline.items()
+    table = np.zeros(256, np.uint8)
+    table[task.values_of(name)] = value
+    return table[voxels]
 
 
-def scored_names(task: Task, *, outline_only: bool) -> list[str]:
-    return list(dict.fromkeys((*task.regions, *task.labels)))[: 1 if outline_only else None]
+def scored_names(task: Task, *, outline_only: bool, unknown: Collection[str] = ()) -> list[str]:
+    names = [name for name in dict.fromkeys((*task.regions, *task.labels)) if name not in unknown]
+    return names[:1] if outline_only else names
 
 
 def as_number(dice: float | None) -> float:
@@ -94,17 +110,21 @@ class ExpectedError(NamedTuple):
 
 def expected_errors(task: Task, recipe: Recipe, regions: Sequence[np.ndarray]) -> dict[str, ExpectedError]:
     """Each region's error against a guess at the truth, from the probabilities of the task's first regions."""
-    plausible = regions[0] > NEGLIGIBLE
-    truth = nested = np.minimum.accumulate([region[plausible] for region in regions])
+    roots = [index for index in task.roots if index < len(regions)]
+    plausible = reduce(np.logical_or, (regions[index] > NEGLIGIBLE for index in roots))
+    truth = nested = np.array([region[plausible] for region in regions])
+    for probability, parent in zip(nested, task.parents, strict=False):
+        if parent is not None:
+            np.minimum(probability, nested[parent], out=probability)
     marked = nested > 0.5
     if recipe.coarse:
         # The mean of two networks is about as sure as it should be.
         marked[0] = nested[0] > recipe.outline
-    elif not task.tubular:
+    elif task.method == "nnret":
         # Not for vessels: much of a thin one is wall, where a middling probability is the share of a voxel.
         truth = np.where(marked, nested > SURE, MISSED_SHARE * nested)
     total = truth.sum(1, float, where=nested > NEGLIGIBLE) + marked.sum(1)
     wrong = total - 2 * truth.sum(1, float, where=marked)
-    lost = (wrong / (total + STEADYING_VOXELS)).clip(0 if marked[0].any() else NOTHING_FOUND)
-    errors = map(ExpectedError, lost.tolist(), (wrong / max(1, marked[0].sum())).tolist())
+    lost = (wrong / (total + STEADYING_VOXELS)).clip(0 if marked[roots].any() else NOTHING_FOUND)
+    errors = map(ExpectedError, lost.tolist(), (wrong / max(1, marked[roots].sum())).tolist())
     return dict(zip(task.regions, errors, strict=False))

@@ -1,7 +1,8 @@
 """A network with its recipe, and the mask it gives for a scan."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import reduce
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,7 @@ from vessel_tumor.learning.metrics import ExpectedError, expected_errors
 from vessel_tumor.learning.pieces import Pieces, drop_doubtful_pieces
 from vessel_tumor.learning.prepare import Prepared, prepare
 from vessel_tumor.learning.slicewise import probabilities
+from vessel_tumor.learning.transfer import transferred
 from vessel_tumor.networks.coarse_unet import CoarseUNet
 from vessel_tumor.networks.nnret import NNRET
 from vessel_tumor.networks.uur_cgan import Generator
@@ -54,6 +56,8 @@ class Prediction:
     # Whether it gives the outermost region without its parts.
     outline_only: bool
     left_out: list[PossibleLesion]
+    # The task's classes that the model does not know.
+    unknown: frozenset[str] = frozenset()
 
     @property
     def uncertainty(self) -> float:
@@ -70,9 +74,13 @@ class Learned:
 
 
 class Model:
-    def __init__(self, task: Task, recipe: Recipe, device: torch.device, weights: Path | None) -> None:
-        """With no weights, the network is random and fit only to be trained."""
+    def __init__(
+        self, task: Task, recipe: Recipe, device: torch.device, weights: Path | None, trained_for: Task | None = None
+    ) -> None:
+        """With no weights, the network is random. With those `trained_for` another task, it too must be trained."""
         self.task, self.recipe, self.device = task, recipe, device
+        # The task as it now stands, which gives the order of a scan's channels and the values of a mask.
+        self.serving = task
         self.learned = Learned(task.sequences)
         self.input_channels = len(task.sequences) * recipe.network.input_slices
         self.output_channels = len(task.regions) * recipe.network.slices
@@ -82,7 +90,10 @@ class Model:
             CoarseUNet(len(task.sequences), len(task.regions), recipe.coarse.widths) if recipe.coarse else None
         )
         if weights:
-            self.load_state_dict(load_file(weights))
+            state = load_file(weights)
+            if trained_for and trained_for is not task:
+                state = transferred(state, trained_for, task, recipe.network)
+            self.load_state_dict(state)
         if self.coarse:
             self.coarse.to(device, memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
         self.network.to(device, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
@@ -113,35 +124,72 @@ class Model:
         `pause` is called before each batch of slices, so that other work can go first.
         """
         task, recipe = self.task, self.recipe
+        scan = scan.reordered(self.serving.sequences, task.sequences)
         prepared = prepare(scan, recipe.preparation)
         unseen = [name for name in task.sequences if name not in self.learned.sequences]
         prepared.image[[task.sequences.index(name) for name in unseen]] = 0
         outline_only = self.learned.outline_only or task.parts_need in (*scan.missing, *unseen)
-        values = task.outline if outline_only else {name: task.shell_value(name) for name in task.regions}
+        regions = self._probabilities(prepared, 1 if outline_only else len(task.regions), slab, pause)
+        if not regions.sum().isfinite():
+            raise SystemFault("The model's output is not finite: its weights are damaged.")
+        errors = expected_errors(task, recipe, [region.numpy() for region in regions])
+        evidence = self._evidence(prepared, regions, scan.grid)
+        roots = [index for index in task.roots if index < len(regions)]
+        foreground = regions[0] if len(roots) == 1 else regions[roots].sum(0).clamp_(max=1)
+        dropped = drop_doubtful_pieces(foreground.numpy(), recipe)
+        labels = np.zeros(scan.grid.shape, np.uint8, order="F")
+        if outline_only:
+            prepared.paint(labels, foreground, recipe.outline, self.serving.names[next(iter(task.outline))])
+        else:
+            self._paint(labels, prepared, regions, foreground)
+        left_out = _possible_lesions(dropped, prepared, scan.grid) if self.serving.measures == "lesions" else []
+        unknown = frozenset(self.serving.labels.keys() - task.labels.keys())
+        return Prediction(Volume(labels, scan.grid), errors, evidence, outline_only, left_out, unknown)
+
+    def _probabilities(
+        self, prepared: Prepared, count: int, slab: tuple[int, int] | None, pause: Callable[[], None] | None
+    ) -> torch.Tensor:
+        """The probabilities of the first `count` regions, on the working grid."""
+        recipe, roots = self.recipe, [index for index in self.task.roots if index < count]
         wanted = slice(None)
         if slab:
             inner = prepared.working_slices(*slab)
             wanted = slice(max(0, inner.start - SLAB_CONTEXT), inner.stop + SLAB_CONTEXT)
-        regions = torch.zeros((len(task.regions), *prepared.image.shape[1:]))
+        regions = torch.zeros((len(self.task.regions), *prepared.image.shape[1:]))
         engine = self._engine.pausing(pause) if pause else self._engine
-        coarse = self._coarse_probabilities(prepared, len(values))
-        guide = None if coarse is None else coarse[0, wanted]
-        probabilities(engine, recipe, prepared.image[:, wanted], regions[:, wanted], guide)
+        coarse = self._coarse_probabilities(prepared, count)
+        guide = None if coarse is None else reduce(torch.maximum, (coarse[index, wanted] for index in roots))
+        probabilities(engine, recipe, prepared.image[:, wanted], regions[:, wanted], guide, roots)
         if recipe.coarse and coarse is not None:
             for region, opinion, vote in zip(regions, coarse, recipe.coarse.votes, strict=False):
                 region[wanted].lerp_(opinion[wanted], vote)
-        if not regions.sum().isfinite():
-            raise SystemFault("The model's output is not finite: its weights are damaged.")
-        errors = expected_errors(task, recipe, [region.numpy() for region in regions[: len(values)]])
-        evidence = Evidence.of(prepared, regions[: len(values)], scan.grid)
-        dropped = drop_doubtful_pieces(regions[0].numpy(), recipe)
-        labels = np.zeros(scan.grid.shape, np.uint8, order="F")
-        for index, value in enumerate(values.values()):
-            if index:
-                torch.minimum(regions[index], regions[index - 1], out=regions[index])
-            prepared.paint(labels, regions[index], 0.5 if index else recipe.outline, value)
-        left_out = [] if task.tubular else _possible_lesions(dropped, prepared, scan.grid)
-        return Prediction(Volume(labels, scan.grid), errors, evidence, outline_only, left_out)
+        return regions[:count]
+
+    def _paint(self, labels: np.ndarray, prepared: Prepared, regions: torch.Tensor, foreground: torch.Tensor) -> None:
+        """Paint each region over those round it, and over those beside it where it is likelier than they are."""
+        task, name_of = self.task, {value: name for name, value in self.task.labels.items()}
+        # By parent: the highest probability among its regions so far.
+        likeliest: dict[int | None, torch.Tensor] = {}
+        for region, probability, parent in zip(task.regions, regions, task.parents, strict=True):
+            torch.minimum(probability, foreground if parent is None else regions[parent], out=probability)
+            shown, threshold = (foreground, self.recipe.outline) if parent is None else (probability, 0.5)
+            if parent in likeliest:
+                shown = torch.minimum(shown, threshold + probability - likeliest[parent])
+                probability = torch.maximum(probability, likeliest[parent])
+            likeliest[parent] = probability
+            prepared.paint(labels, shown, threshold, self.serving.labels[name_of[task.shell_value(region)]])
+
+    def _evidence(self, prepared: Prepared, regions: torch.Tensor, grid: Grid) -> Evidence:
+        """With the sequences and regions of the task that is served. One that the model does not know is empty."""
+        task, serving = self.task, self.serving
+        if serving is not task:
+            images = dict(zip(task.sequences, prepared.image, strict=True))
+            blank = torch.zeros_like(prepared.image[0])
+            prepared = replace(prepared, image=torch.stack([images.get(name, blank) for name in serving.sequences]))
+            if len(regions) == len(task.regions):
+                own = dict(zip(task.regions, regions, strict=True))
+                regions = torch.stack([own.get(name, blank.float()) for name in serving.regions])
+        return Evidence.of(prepared, regions, grid)
 
     def _coarse_probabilities(self, prepared: Prepared, regions: int) -> torch.Tensor | None:
         """The first regions' probabilities by the coarse stage, on the working grid."""

@@ -1,5 +1,7 @@
 """Putting a volume through a network for slices: coarsely to find the target, then finely in each plane."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch.nn import functional
@@ -16,18 +18,23 @@ SLICE_MARGIN = 3
 
 
 def probabilities(
-    engine: Engine, recipe: Recipe, image: torch.Tensor, out: torch.Tensor, coarse: torch.Tensor | None = None
+    engine: Engine,
+    recipe: Recipe,
+    image: torch.Tensor,
+    out: torch.Tensor,
+    coarse: torch.Tensor | None = None,
+    roots: Sequence[int] = (0,),
 ) -> None:
     """Add each region's probability, averaged over the recipe's planes, to `out`. Both are (channel, z, y, x).
 
-    With the `coarse` stage's probability of the outermost region, only what that suspects is looked at. Where a first
-    look finds nothing, all is looked at, so that no scan is called clear on a glance.
+    With the `coarse` stage's probability of the `roots`, the outermost regions, only what that suspects is looked at.
+    Where a first look finds nothing, all is looked at, so that no scan is called clear on a glance.
     """
     settings, suspects = recipe.network, None
     if coarse is not None:
         suspects = (coarse > COARSELY_SUSPICIOUS).numpy() if coarse.max() > 0.5 else None
     elif recipe.scout_step:
-        suspects = _scout(engine, recipe, image, len(out))
+        suspects = _scout(engine, recipe, image, len(out), roots)
     engine = engine.mirroring() if recipe.mirroring else engine
     for plane in settings.planes:
         slices, total = image.movedim(plane + 1, 0), out.movedim(plane + 1, 0)
@@ -36,14 +43,17 @@ def probabilities(
     out /= len(settings.planes)
 
 
-def _scout(engine: Engine, recipe: Recipe, image: torch.Tensor, regions: int) -> np.ndarray | None:
+def _scout(
+    engine: Engine, recipe: Recipe, image: torch.Tensor, regions: int, roots: Sequence[int]
+) -> np.ndarray | None:
     """Where the target may be, by every so-many axial slices. None if nothing is found."""
     step, slices = recipe.scout_step, image.movedim(1, 0)
     found = torch.zeros(len(slices), regions, *slices.shape[2:])
     _sweep(engine, recipe.network, slices, found, None, step)
-    if not (found[::step, 0] > 0.5).any():
+    found = found[:, list(roots)].amax(1)
+    if not (found[::step] > 0.5).any():
         return None
-    suspects = (found[:, 0] > SUSPICIOUS).numpy()
+    suspects = (found > SUSPICIOUS).numpy()
     filled = suspects.copy()
     for gap in range(1, step):
         filled[gap:] |= suspects[:-gap]

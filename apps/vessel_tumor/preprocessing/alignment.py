@@ -41,6 +41,8 @@ logger = logging.getLogger(__name__)
 METHOD_VERSION = 8
 CACHE_SECONDS = 30 * 24 * 3600
 SMALLEST_HEAD_MM = 70
+# A scan with more tissue than this has its skull on.
+LARGEST_BRAIN_ML = 2300
 # From corner to corner. Registration takes memory by the field of view, however few voxels it has.
 WIDEST_VIEW_MM = 900
 # In mm and degrees. Less is within the registration's own error, and not worth the blur of interpolating.
@@ -124,6 +126,7 @@ class _Registered(Aligned):
     # In the anchor's world and on one grid: the brain, and the part of it that each sequence does not show.
     brain: Volume
     gaps: Arrays
+    brain_only: bool
 
     def hides(self, name: str, mask: Volume, reference: str) -> bool:
         from vessel_tumor.preprocessing.registration import averaged, moved
@@ -144,8 +147,10 @@ class _Registered(Aligned):
         from vessel_tumor.preprocessing.registration import averaged, corners, moved
 
         grid, brain = self.volumes[reference].grid.canonical(), moved(self.brain, self.motions[reference])
-        reach = apply_affine(np.linalg.inv(grid.affine), corners(brain.grid))
-        low, high = reach.min(axis=0).astype(int).clip(0), np.minimum(reach.max(axis=0).astype(int) + 2, grid.shape)
+        low, high = np.zeros(3, int), np.array(grid.shape)
+        if self.brain_only:
+            reach = apply_affine(np.linalg.inv(grid.affine), corners(brain.grid))
+            low, high = reach.min(axis=0).astype(int).clip(0), np.minimum(reach.max(axis=0).astype(int) + 2, high)
         part = Grid(tuple((high - low).tolist()), grid.affine @ from_matvec(np.eye(3), low))
 
         def on_part(name: str) -> np.ndarray:
@@ -158,7 +163,7 @@ class _Registered(Aligned):
         channels = {}
         for name, voxels in parts.items():
             unseen = np.isnan(voxels)
-            np.copyto(voxels, 0, where=unseen | ~inside)
+            np.copyto(voxels, 0, where=unseen | ~inside if self.brain_only else unseen)
             if self.gaps[name].any():
                 unseen |= (voxels == 0) & (averaged(Volume(self.gaps[name], brain.grid), part) > 0)
             if (gap := tissue & unseen).any():
@@ -169,15 +174,18 @@ class _Registered(Aligned):
         return channels
 
 
-def align(task: Task, volumes: Mapping[str, Volume], cache: Path | None) -> Aligned:
-    """Standardise and register the sequences, and remove the skull.
+def align(task: Task, volumes: Mapping[str, Volume], cache: Path | None, like: Task | None = None) -> Aligned:
+    """Standardise the sequences and, as the task asks, register them and remove the skull.
 
-    Every scan passes here on its way to a model. `cache` is a folder that may be deleted at will.
+    Every scan passes here on its way to a model. `cache` is a folder that may be deleted at will. A version
+    gives the task that it was trained for as `like`, and gets its scans as it did then.
     """
+    if like and (like.register, like.strip) != (task.register, task.strip):
+        task = replace(task, register=like.register, strip=like.strip)
     volumes = {name: standardised(volume) for name, volume in volumes.items()}
     if UNKNOWN in volumes and not looks_like_angiogram(volumes[UNKNOWN]):
         raise Refusal(WHICH_SEQUENCE)
-    if task.largest_brain_ml is None or not all(_could_be_a_head(volume.grid) for volume in volumes.values()):
+    if not (task.register or task.strip) or not all(_could_be_a_head(volume.grid) for volume in volumes.values()):
         return Aligned(task, volumes)
     for name, volume in volumes.items():
         if (span := np.linalg.norm(volume.grid.shape * volume.grid.spacing)) > WIDEST_VIEW_MM:
@@ -187,11 +195,11 @@ def align(task: Task, volumes: Mapping[str, Volume], cache: Path | None) -> Alig
             )
     volumes = with_quiet_air(volumes)
     surveys = {name: Survey(volume) for name, volume in volumes.items()}
-    heads = [name for name, survey in surveys.items() if survey.has_skull(task.largest_brain_ml)]
+    heads = [name for name, survey in surveys.items() if survey.has_skull(LARGEST_BRAIN_ML)]
     first, *others = surveys.values()
-    if not heads and all(map(first.lies_on, others)):
+    if not (heads and (task.strip or others)) and (not task.register or all(map(first.lies_on, others))):
         return Aligned(task, volumes)
-    return _RawStudy(task, task.largest_brain_ml, surveys, heads, cache).aligned()
+    return _RawStudy(task, surveys, heads, cache).aligned()
 
 
 def _could_be_a_head(grid: Grid) -> bool:
@@ -201,26 +209,30 @@ def _could_be_a_head(grid: Grid) -> bool:
 @dataclass(frozen=True, eq=False)
 class _RawStudy:
     task: Task
-    largest_brain_ml: float
     surveys: Mapping[str, Survey]
     # The sequences that show the skull.
     heads: list[str]
     cache: Path | None
 
     def aligned(self) -> Aligned:
-        fits = self._cached("motions", self._fits)
+        extract = self.task.strip and bool(self.heads)
+        fits = self._cached("motions", self._fits) if self.task.register else self._as_they_lie()
         if not fits["found"].all():
             return self._without_the_odd_one(fits["found"])
         motions = dict(zip(self.surveys, fits["motions"], strict=True))
-        masks = self._cached("brain", lambda: self._masks(motions))
+        masks = self._cached("brain" if extract else "outline", lambda: self._masks(motions, extract))
         brain = Volume(masks["brain"], Grid(masks["brain"].shape, masks["affine"]))
-        notes = [self._motion_note(name, motions[name]) for name in self.surveys if name != self._anchor]
+        notes = [
+            self._motion_note(name, motions[name])
+            for name in self.surveys
+            if self.task.register and name != self._anchor
+        ]
         notes += [
             f"The {titles([name])} matches the rest only weakly: check that it is this patient's, and not blurred."
             for name, weak in zip(self.surveys, fits["weak"], strict=True)
             if weak
         ]
-        if self.heads:
+        if extract:
             notes.append(f"The brain was extracted ({np.count_nonzero(brain.voxels) * brain.grid.voxel_ml:.0f} ml).")
         missed = dict(zip(self.surveys, masks["missed"].tolist(), strict=True))
         misses = {name: f"The {titles([name])} misses {share:.0%} of the brain" for name, share in missed.items()}
@@ -241,6 +253,7 @@ class _RawStudy:
             motions=motions,
             brain=brain,
             gaps=dict(zip(self.surveys, masks["gaps"], strict=True)),
+            brain_only=self.task.strip or not self.heads,
         )
 
     @cached_property
@@ -259,6 +272,14 @@ class _RawStudy:
             sketches = workers.map(lambda name: Sketch.of(self.surveys[name], name in self.heads), self.surveys)
             return dict(zip(self.surveys, sketches, strict=True))
 
+    def _as_they_lie(self) -> Arrays:
+        count = len(self.surveys)
+        return {
+            "found": np.ones(count, bool),
+            "motions": np.tile(np.eye(4), (count, 1, 1)),
+            "weak": np.zeros(count, bool),
+        }
+
     def _fits(self) -> Arrays:
         from vessel_tumor.preprocessing.registration import WEAK_MATCH, Fit, extent_of, register
 
@@ -274,7 +295,7 @@ class _RawStudy:
 
             if name not in stripped:
                 head = np.where(sketches[name].shown, sketches[name].volume.voxels, np.nan)
-                stripped[name] = sketches[name].stripped(brain_of({name: head}, self.largest_brain_ml))
+                stripped[name] = sketches[name].stripped(brain_of({name: head}, LARGEST_BRAIN_ML))
             return stripped[name]
 
         # Two contrasts may share too little to be sure of, and yet each match a third.
@@ -321,7 +342,7 @@ class _RawStudy:
         registered = f"The {titles([name])} was registered to the {titles([self._anchor])}"
         return f"{registered}: it had moved by {millimetres:.1f} mm and {degrees:.1f}°."
 
-    def _masks(self, motions: Arrays) -> Arrays:
+    def _masks(self, motions: Arrays, extract: bool) -> Arrays:
         from vessel_tumor.preprocessing.registration import averaged, corners, moved, upright_grid
 
         sketches = self._sketches
@@ -336,12 +357,15 @@ class _RawStudy:
 
         shown = {name: framed(name, one.shown) >= 0.5 for name, one in sketches.items()}
         pieces = [framed(name, one.body) >= 0.5 for name, one in sketches.items() if not one.has_skull]
-        if self.heads:
+        if extract:
             from vessel_tumor.preprocessing.brain_extraction import brain_of
 
             heads = {name: framed(name, sketches[name].volume.voxels) for name in self.heads}
             heads = {name: np.where(shown[name], head, np.nan) for name, head in heads.items()}
-            pieces.append(brain_of(heads, self.largest_brain_ml))
+            pieces.append(brain_of(heads, LARGEST_BRAIN_ML))
+        elif not pieces:
+            # Near enough to the brain to judge coverage by.
+            pieces = [framed(name, one.core) >= 0.5 for name, one in sketches.items()]
         brain = reduce(np.logical_or, pieces)
         # Masks differ at the surface, which is no lack of coverage.
         deep = ndimage.binary_erosion(brain, iterations=2)
@@ -359,7 +383,7 @@ class _RawStudy:
 
     @cached_property
     def _key(self) -> str:
-        key = hashlib.sha256(f"{METHOD_VERSION} {self.heads}".encode())
+        key = hashlib.sha256(f"{METHOD_VERSION} {self.heads} {self.task.register}".encode())
         for name, survey in self.surveys.items():
             key.update(f"{name} {survey.volume.digest()}".encode() + survey.volume.grid.canonical().affine.tobytes())
         return key.hexdigest()[:32]

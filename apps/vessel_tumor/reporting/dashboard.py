@@ -11,7 +11,7 @@ from vessel_tumor.store.labels.record import APPROVED, FLAGGED, author_of
 from vessel_tumor.store.labels.tags import PARTIAL
 from vessel_tumor.store.models.versions import STARTER, VersionStore
 from vessel_tumor.store.workspace import Workspace
-from vessel_tumor.tasks import TASKS, Task
+from vessel_tumor.tasks import Task
 
 STATES = ("unlabelled", "reserved", "partly labelled", "labelled", APPROVED, FLAGGED)
 UNLABELLED, RESERVED, PARTLY, LABELLED = STATES[:4]
@@ -28,7 +28,7 @@ def standing(workspace: Workspace) -> dict[str, Any]:
             "versions": list(_versions(workspace.versions, task)),
             "effort": [row["share_changed"] for row in efforts if row["model"] == task.name],
         }
-        for task in TASKS.values()
+        for task in workspace.tasks.all().values()
     ]
     return {"states": STATES, "cases": list(_cases(workspace)), "models": models}
 

@@ -14,7 +14,7 @@ from vessel_tumor.imaging.masks import cropped
 from vessel_tumor.imaging.morphometry.centrelines import centreline_mm
 from vessel_tumor.imaging.morphometry.lesions import largest_lesions
 from vessel_tumor.imaging.names import title_of
-from vessel_tumor.imaging.pictures import COLOURS, grey_levels
+from vessel_tumor.imaging.pictures import grey_levels
 from vessel_tumor.inference.segment import Segmentation
 from vessel_tumor.preprocessing.alignment import Aligned, align
 from vessel_tumor.store.cases.case import View
@@ -38,7 +38,7 @@ class Findings:
         task, volumes = result.label.task, view.case.read()
         if volumes[view.sequence].digest() != result.label.notes["scan"][1]:
             raise Conflict(f"The files of {view.case.id} changed while it was segmented. Try again.")
-        return cls(view, result, align(task, volumes, alignments))
+        return cls(view, result, align(task, volumes, alignments, version.card.own_task))
 
     @property
     def task(self) -> Task:
@@ -67,8 +67,9 @@ class Findings:
         """A class that was not assessed is left out. Without a voxel size, each measure is None."""
         summary, measured = self.result.summary(), self.mask.grid.measured
         regions = [name for name in self.task.regions if name in summary["volumes_ml"]]
-        if self.task.tubular:
-            summary["length_mm"] = _rounded(centreline_mm(self.region(regions[0]))) if measured else None
+        if self.task.measures == "centrelines":
+            marked = Volume(self._marked.voxels > 0, self._marked.grid)
+            summary["length_mm"] = _rounded(centreline_mm(marked)) if measured else None
         else:
             summary["lesions"] = {name: self._lesions(name) if measured else None for name in regions}
         return summary
@@ -81,7 +82,7 @@ class Findings:
     def legend(self) -> dict[str, str]:
         """Each class that the mask may hold, with its colour."""
         names = self.result.label.notes["labels"]
-        return {title_of(name): f"#{COLOURS[value].tobytes().hex()}" for name, value in names.items()}
+        return {title_of(name): self.task.colours[name] for name in names}
 
     def tables(self) -> dict[str, list[Row]]:
         """The measures in words, alike on the page and in the report."""
@@ -92,12 +93,14 @@ class Findings:
             (title_of(name), f"{_figure(volumes[name])} ml" if name in volumes else "not assessed")
             for name in dict.fromkeys((*self.task.regions, *self.task.labels))
         ]
-        if self.task.tubular:
+        if self.task.measures == "centrelines":
             return {"Volume": rows, "Length": [("Centre lines", f"{_figure(self.summary['length_mm'])} mm")]}
         return {"Volumes": rows, "Largest diameters": list(self._diameters())}
 
     def _diameters(self) -> Iterator[Row]:
-        for depth, (name, lesions) in enumerate(self.summary["lesions"].items()):
+        parents = dict(zip(self.task.regions, self.task.parents, strict=True))
+        for name, lesions in self.summary["lesions"].items():
+            depth = parents[name] is not None
             if not lesions["count"]:
                 yield title_of(name), "none marked"
             # An inner region is often in many fragments.

@@ -9,8 +9,15 @@ import numpy as np
 from PIL import Image
 
 from vessel_tumor.errors import NotFound, Refusal
-from vessel_tumor.imaging.names import TITLES
-from vessel_tumor.imaging.pictures import PLANES, first_slices, projection_picture, slice_picture, states_directions
+from vessel_tumor.imaging.names import UNKNOWN, titles
+from vessel_tumor.imaging.pictures import (
+    PLANES,
+    colour_table,
+    first_slices,
+    projection_picture,
+    slice_picture,
+    states_directions,
+)
 from vessel_tumor.reporting.findings import Findings
 from vessel_tumor.reporting.outputs import is_mask, outputs_of
 
@@ -49,9 +56,10 @@ def write_page_result(folder: Path, findings: Findings, *, uploaded: bool) -> No
         "model": findings.task.name,
         "tables": findings.tables(),
         "legend": findings.legend(),
-        "shown": {name: TITLES.get(name, "scan") for name in findings.aligned.volumes},
+        "colours": colour_table(findings.task).tolist(),
+        "shown": {name: "scan" if name == UNKNOWN else titles([name]) for name in findings.aligned.volumes},
         "planes": planes,
-        "projections": findings.task.tubular,
+        "projections": findings.task.measures == "centrelines",
         "downloads": downloads,
     }
     (folder / FACTS).write_text(json.dumps(facts))
@@ -70,7 +78,7 @@ class PageResult:
             raise NotFound(f"There is no {plane} slice {index}.")
         levels = np.load(self._folder / f"{sequence}.npy", mmap_mode="r")
         mask = np.load(self._folder / MASK, mmap_mode="r") if overlay else None
-        cut = levels, mask, PLANES[plane]
+        cut = levels, mask, np.array(self.facts["colours"], np.uint8), PLANES[plane]
         picture, file = projection_picture(*cut) if index is None else slice_picture(*cut, index), io.BytesIO()
         Image.fromarray(picture).save(file, "png", compress_level=1)
         return file.getvalue()

@@ -8,8 +8,15 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import findfont, get_font
 
 from vessel_tumor import __version__
-from vessel_tumor.imaging.names import TITLES, titles
-from vessel_tumor.imaging.pictures import PLANES, first_slices, projection_picture, slice_picture, states_directions
+from vessel_tumor.imaging.names import titles
+from vessel_tumor.imaging.pictures import (
+    PLANES,
+    colour_table,
+    first_slices,
+    projection_picture,
+    slice_picture,
+    states_directions,
+)
 from vessel_tumor.reporting.findings import RESEARCH_ONLY, Findings
 from vessel_tumor.store.database import now
 
@@ -106,11 +113,11 @@ class _Page:
         for index, plane in enumerate(PLANES.values()):
             left = MARGIN + index * (PICTURE + GAP)
             axes = self.figure.add_axes((left / WIDTH, self.top / HEIGHT, PICTURE / WIDTH, PICTURE / HEIGHT))
-            if findings.task.tubular:
-                picture, caption = projection_picture(levels, mask, plane), "projection"
+            if findings.task.measures == "centrelines":
+                picture, caption = projection_picture(levels, mask, colour_table(findings.task), plane), "projection"
             else:
-                picture = slice_picture(levels, mask, plane, slices[plane.axis])
-                caption = f"{TITLES[sequence]}, {slices[plane.axis] + 1}"
+                picture = slice_picture(levels, mask, colour_table(findings.task), plane, slices[plane.axis])
+                caption = f"{titles([sequence])}, {slices[plane.axis] + 1}"
             width, height = plane.extent(grid)
             axes.imshow(picture, extent=(-width / 2, width / 2, -height / 2, height / 2))
             reach = max(width, height) / 2

@@ -52,14 +52,15 @@ def plan_masks(
     also: str | None = None,
 ) -> MaskPlan:
     """`output` is one mask if it is named like a volume or a DICOM file, and otherwise a folder of them."""
-    order, is_file = inputs.stated_order(sequences), is_mask(output)
+    assignment = inputs.assignment_for(task)
+    order, is_file = inputs.stated_order(sequences, assignment.spellings), is_mask(output)
     if not is_file and not output.is_dir() and output.suffix[1:].isalpha():
         raise Refusal(f"The output must be a folder, a DICOM SEG ({SEG_EXTENSION}), {SUPPORTED}.")
     # A tag's folder holds one file for each case.
     masks_only = is_file or output.absolute().parent.name == "labels"
     extras, skipped = _extras(task, also or ("none" if masks_only else "all")), []
     if source.is_dir() or source.suffix.lower() == ".zip":
-        catalog = inputs.catalog_of(source.resolve(), order, series, workspace)
+        catalog = inputs.catalog_of(source.resolve(), order, series, workspace, assignment)
         cases = [case for case in catalog.cases.values() if case.task is task]
         if is_file:
             as_dicom = [case for case in cases if case.study and (series or is_seg(output))]
@@ -70,10 +71,14 @@ def plan_masks(
     elif split_name(source.name)[1]:
         if series:
             raise Refusal(f"{source.name} is not DICOM, so it has no series to choose from.")
-        views = [inputs.view_of_file(source.absolute(), order)]
+        views = [inputs.view_of_file(source.absolute(), order, assignment)]
     else:
         folder = source.parent.resolve()
-        views = [inputs.view_of_dicom_file(folder / source.name, inputs.catalog_of(folder, order, series, workspace))]
+        views = [
+            inputs.view_of_dicom_file(
+                folder / source.name, inputs.catalog_of(folder, order, series, workspace, assignment)
+            )
+        ]
     if chosen := chosen_sequence(sequence):
         views = [View(view.case, chosen) for view in views]
     targets = [(view, output if is_file else output / f"{view.case.id}.nii.gz") for view in views]

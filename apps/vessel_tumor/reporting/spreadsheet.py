@@ -42,7 +42,7 @@ def _columns(task: Task) -> list[str]:
     volumes = [f"{name}_ml" for name in dict.fromkeys((*task.regions, *task.labels))]
     sizes = [f"{region}_{name}" for region in task.regions for name in ("lesions", *DIAMETERS)]
     about = ["model_version", "uncertainty", "sequences", "notices", "notes", "file"]
-    return ["case", "status", "reason", *volumes, *(["length_mm"] if task.tubular else sizes), *about]
+    return ["case", "status", "reason", *volumes, *(["length_mm"] if task.measures == "centrelines" else sizes), *about]
 
 
 def _row(report: dict[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,6 @@ from vessel_tumor.learning.metrics import mean_over_regions
 from vessel_tumor.store.labels.record import FLAGGED, VERDICT, author_of
 from vessel_tumor.store.labels.tags import DRAFT, FINAL, PARTIAL, SET_ASIDE
 from vessel_tumor.store.workspace import Workspace
-from vessel_tumor.tasks import TASKS
 
 Row = dict[str, Any]
 
@@ -62,7 +61,7 @@ def disagreements(workspace: Workspace) -> list[Row]:
     """Between each label that counts and the served version, the largest first."""
     cases, verdicts = workspace.studies.catalog.cases, workspace.reviews.verdicts()
     found, rows = workspace.assessments.of_all(cases), []
-    served = {name: workspace.versions.served_id(task) for name, task in TASKS.items()}
+    served = {name: workspace.versions.served_id(task) for name, task in workspace.tasks.all().items()}
     for case_id, label in workspace.reviews.counted(cases.values()).items():
         one, version = found.get(case_id), served[cases[case_id].task.name]
         if one and one.disagreement is not None and one.compared == label.beside(version):

@@ -6,7 +6,7 @@ import shlex
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from cachetools import TTLCache
 
@@ -38,14 +38,21 @@ from vessel_tumor.store.files import remove_idle
 from vessel_tumor.store.locations import location_of, require_safe_place
 from vessel_tumor.store.models.versions import starters_named
 from vessel_tumor.store.repair import check_databases
+from vessel_tumor.store.task_files import Tasks
 from vessel_tumor.store.workspace import Workspace
-from vessel_tumor.tasks import TASKS, Task
+from vessel_tumor.tasks import Task
 
 logger = logging.getLogger(__name__)
 NAME = "vessel-tumor"
 DESCRIPTION = "Brain vessels and glioma. Research software, not a medical device."
 ABANDONED_SECONDS = 8 * 24 * 3600
 AUDIT_AGAIN_SECONDS = 300
+
+
+class _Adapters(NamedTuple):
+    segmenters: dict[str, Segmenter]
+    models: dict[str, DraftingTask]
+    trainers: dict[str, TrainingTask]
 
 
 class Service:
@@ -65,21 +72,41 @@ class Service:
         case_scorer = CaseScorer(workspace, picker, self.drafter)
         self.scoring = UncertaintyScoring(picker, case_scorer)
         self._scorer = BackgroundScorer(self.datastore, picker, case_scorer, self._is_training)
-        self.segmenters = {
-            name: Segmenter(workspace, self.drafter, task, self._scorer.make_ready) for name, task in TASKS.items()
-        }
-        # Slicer's automatic draft takes the first model that has a label, so the plain ones lead.
-        self.models: dict[str, DraftingTask] = self.segmenters | {
-            task.name + kind.SUFFIX: kind(workspace, self.drafter, task)
-            for kind in (SliceSuggester, Clicker, Scribbler)
-            for task in self._commonest_first()
-        }
-        self.trainers = {name: TrainingTask(workspace, self.training, task) for name, task in TASKS.items()}
-        self.auto_training = AutoTraining(workspace, self.trainers, self.training, options)
-        self.strategies = {name: NextSample(name, picker, self.drafter, self._scorer) for name in STRATEGIES}
+        self._known: tuple[Tasks, _Adapters] | None = None
+        self.auto_training = AutoTraining(workspace, lambda: self.trainers, self.training, options)
+        self.strategies = {name: NextSample(name, workspace, picker, self.drafter, self._scorer) for name in STRATEGIES}
         workspace.runs.close_unfinished("ERROR", "Training was cut off when the server stopped.")
         remove_idle(workspace.scratch, ABANDONED_SECONDS)
         self.sessions.expire()
+
+    @property
+    def segmenters(self) -> dict[str, Segmenter]:
+        return self._adapters().segmenters
+
+    @property
+    def models(self) -> dict[str, DraftingTask]:
+        return self._adapters().models
+
+    @property
+    def trainers(self) -> dict[str, TrainingTask]:
+        return self._adapters().trainers
+
+    def _adapters(self) -> _Adapters:
+        """Those of the tasks as they now stand, so that a task can be defined or edited while the server runs."""
+        workspace, tasks = self.workspace, self.workspace.tasks.all()
+        if not self._known or self._known[0] is not tasks:
+            segmenters = {
+                name: Segmenter(workspace, self.drafter, task, self._scorer.make_ready) for name, task in tasks.items()
+            }
+            helpers = {
+                task.name + kind.SUFFIX: kind(workspace, self.drafter, task)
+                for kind in (SliceSuggester, Clicker, Scribbler)
+                for task in self._commonest_first()
+            }
+            trainers = {name: TrainingTask(workspace, self.training, task) for name, task in tasks.items()}
+            # Slicer's automatic draft takes the first model that has a label, so the plain ones lead.
+            self._known = tasks, _Adapters(segmenters, {**segmenters, **helpers}, trainers)
+        return self._known[1]
 
     def start_background_work(self) -> None:
         self._scorer.start(drafting=self.options.draft_ahead)
@@ -89,7 +116,8 @@ class Service:
     def info(self) -> dict[str, Any]:
         """As a stock server answers /info."""
         # Clients show only the first entry of train_stats, so the latest run leads.
-        latest_first = dict.fromkeys(name for name in (*self.workspace.runs.latest(), *TASKS) if name in TASKS)
+        trainers = self.trainers
+        latest_first = dict.fromkeys(name for name in (*self.workspace.runs.latest(), *trainers) if name in trainers)
         return {
             "name": NAME,
             "description": DESCRIPTION,
@@ -97,10 +125,10 @@ class Service:
             "device": {"name": str(device_named("auto")), "note": fallback_reason()},
             "labels": self.label_names(),
             "models": {name: model.info() for name, model in self.models.items() if model.is_valid()},
-            "trainers": {name: trainer.info() for name, trainer in self.trainers.items()},
+            "trainers": {name: trainer.info() for name, trainer in trainers.items()},
             "strategies": {name: strategy.info() for name, strategy in self.strategies.items()},
             "scoring": {"uncertainty": self.scoring.info()},
-            "train_stats": {name: self.trainers[name].stats() for name in latest_first},
+            "train_stats": {name: trainers[name].stats() for name in latest_first},
             "datastore": self.datastore.status(),
         }
 
@@ -117,11 +145,11 @@ class Service:
 
         It fills only segments that exist, and sends clicks only for these names.
         """
-        return [*(label for task in self._commonest_first() for label in task.names), *MARKS, BACKGROUND]
+        return [*dict.fromkeys(label for task in self._commonest_first() for label in task.names), *MARKS, BACKGROUND]
 
     def _commonest_first(self) -> list[Task]:
         counts = Counter(case.task.name for case in self.workspace.studies.catalog.cases.values())
-        return sorted(TASKS.values(), key=lambda task: -counts[task.name])
+        return sorted(self.workspace.tasks.all().values(), key=lambda task: -counts[task.name])
 
 
 def started_service(studies: str, conf: dict[str, str]) -> Service:

@@ -47,6 +47,7 @@ FORMATS: Formats = {
         "modality TEXT, instances INTEGER, number INTEGER, description TEXT, sequence TEXT, unused TEXT)",
         "CREATE INDEX series_of_study ON archive_series (study)",
     ),
+    6: ("CREATE TABLE case_tasks (case_id TEXT PRIMARY KEY, task TEXT NOT NULL)",),
 }
 LOCK_WAIT_SECONDS = 60
 # A workspace with any of these has had an index.

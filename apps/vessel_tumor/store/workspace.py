@@ -2,6 +2,7 @@
 
 import errno
 import tempfile
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -31,6 +32,7 @@ from vessel_tumor.store.models.holdouts import HoldoutStore
 from vessel_tumor.store.models.runs import RunStore
 from vessel_tumor.store.models.versions import SHIPPED_STARTERS, VersionStore
 from vessel_tumor.store.page_files import OwnedFolders
+from vessel_tumor.store.task_files import TaskFiles
 
 if TYPE_CHECKING:
     from vessel_tumor.store.accounts.store import Accounts
@@ -64,8 +66,11 @@ class Workspace:
             ) from None
         self._open_lock = OpenLock(self.folder / "open.lock")
         self.database = Database(self.folder / INDEX)
+        self.tasks = TaskFiles(self.folder / "tasks")
+        # A cycle would keep the workspace open after its last user has gone.
+        own = weakref.proxy(self)
         self.labels = LabelStore(
-            self.root, self.writable_root, self.folder, self.database, lambda: self.studies.at_hand.cases
+            self.root, self.writable_root, self.folder, self.database, lambda: own.studies.at_hand.cases
         )
         self.reviews = Reviews(self.database, self.labels, self.folder / "refused")
         self.reservations = ReservationStore(self.database)
@@ -93,13 +98,19 @@ class Workspace:
             return None
         from vessel_tumor.store.archive.mirror import Archive
 
-        return Archive(self.location, self.folder / "archive", self.database, self.labels, self.dicom_index)
+        return Archive(self.location, self.folder / "archive", self.database, self.labels, self.dicom_index, self.tasks)
 
     @cached_property
     def studies(self) -> Studies:
         zipped = self.location if isinstance(self.location, Path) and self.location != self.root else None
         studies = Studies(
-            self.root, self.writable_root, self.database, self.folder, self.dicom_index, zipped or self.archive
+            self.root,
+            self.writable_root,
+            self.database,
+            self.folder,
+            self.dicom_index,
+            self.tasks,
+            zipped or self.archive,
         )
         with unless_disk_is_full():
             adopt_stock_metadata(self.database, self.labels, studies.at_hand.cases.values())
@@ -143,7 +154,7 @@ class Workspace:
         with self.temporary_folder() as folder:
             trial = Workspace(self.root, folder, self.starters if starters else None)
             trial.studies, trial.labels, trial.alignments = self.studies, self.labels, self.alignments
-            trial.reviews = self.reviews
+            trial.reviews, trial.tasks = self.reviews, self.tasks
             yield trial
 
 

@@ -12,12 +12,14 @@ from vessel_tumor.learning.model import Model
 from vessel_tumor.learning.patches import PatchBank
 from vessel_tumor.learning.training import Trainer
 from vessel_tumor.recipes import Recipe
-from vessel_tumor.tasks import task_named
+from vessel_tumor.tasks import parse_task
 from vessel_tumor.training.checkpoint import load_state
 
 
 class Assignment(BaseModel):
-    task: str
+    # Each a task's name and file: the one to train, and the one that the weights were trained for.
+    task: tuple[str, str]
+    trained_for: tuple[str, str] | None
     recipe: Recipe
     device: str
     seed: int
@@ -29,7 +31,11 @@ class Assignment(BaseModel):
         group.require_alike(group.device(self.device).type, "having a GPU")
         torch.manual_seed(self.seed + group.rank)
         model = Model(
-            task_named(self.task), self.recipe, group.device(self.device), self.weights if group.leads else None
+            parse_task(*self.task),
+            self.recipe,
+            group.device(self.device),
+            self.weights if group.leads else None,
+            parse_task(*self.trained_for) if self.trained_for else None,
         )
         state = load_state(self.checkpoint) if self.checkpoint else None
         return Trainer(model, bank, self.seed, fine_tuning=bool(self.weights), group=group, state=state)

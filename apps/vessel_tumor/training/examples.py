@@ -9,6 +9,7 @@ from vessel_tumor.errors import NotFound, Refusal
 from vessel_tumor.imaging.geometry import Volume
 from vessel_tumor.imaging.labels import is_outline
 from vessel_tumor.imaging.scan import Scan
+from vessel_tumor.imaging.tumor_anatomy import has_glioma_classes
 from vessel_tumor.preprocessing.alignment import align
 from vessel_tumor.store.cases.case import Case
 from vessel_tumor.store.labels.reviews import EffectiveLabel
@@ -27,6 +28,8 @@ class Example:
     digests: tuple[str, ...] = ()
     # The voxels that a person checked, if not all. The label is empty elsewhere.
     checked: np.ndarray | None = None
+    # The classes that the label says nothing of.
+    unknown: frozenset[str] = frozenset()
 
     def has_parts(self, task: Task) -> bool:
         """Whether the inner regions are labelled, and can be seen."""
@@ -36,7 +39,11 @@ class Example:
         """None for a region that cannot be learned from it."""
         inside = [np.isin(np.arange(256), task.values_of(region)) for region in task.regions]
         parts = self.has_parts(task)
-        return [table[self.label.voxels] if parts or not index else None for index, table in enumerate(inside)]
+        known = [
+            (parts or not index) and not self.unknown.issuperset(labels)
+            for index, labels in enumerate(task.regions.values())
+        ]
+        return [table[self.label.voxels] if is_known else None for table, is_known in zip(inside, known, strict=True)]
 
 
 def labelled_cases(workspace: Workspace, task: Task) -> list[Case]:
@@ -64,8 +71,8 @@ def _fetched_if_possible(workspace: Workspace, case: Case) -> Case:
         return case
 
 
-def read_example(workspace: Workspace, task: Task, case: Case) -> Example:
-    """With the label that counts."""
+def read_example(workspace: Workspace, task: Task, case: Case, like: Task | None = None) -> Example:
+    """Read a case with the label that counts. `like` is the task of a version that is to see it, as in `align`."""
     case.require_fit(task)
     if not (counted := workspace.reviews.counted([case]).get(case.id)):
         raise NotFound(f"{case.id} has no label, or a reviewer has flagged it.")
@@ -75,7 +82,7 @@ def read_example(workspace: Workspace, task: Task, case: Case) -> Example:
         raise Refusal(f"Its label is for the {label.task.name} model, but its name does not say which sequence it is.")
     if not task.can_be_empty and label.checked is None and not label.volume.voxels.any():
         raise Refusal("Its label is empty.")
-    aligned = align(task, volumes, workspace.alignments)
+    aligned = align(task, volumes, workspace.alignments, like)
     scan, volume = aligned.scan(case.reference), aligned.carried(label.volume, label.sequence, case.reference)
     aligned.require_room(volume, case.reference)
     checked = None
@@ -84,6 +91,6 @@ def read_example(workspace: Workspace, task: Task, case: Case) -> Example:
         checked = aligned.carried(part, label.sequence, case.reference).voxels > 0
         volume = Volume(volume.voxels * checked, volume.grid)
     # FSL, for one, names its map of tissue classes t1_seg.
-    if task.largest_brain_ml and np.count_nonzero(volume.voxels) > WHOLE_BRAIN * np.count_nonzero(scan.tissue):
+    if has_glioma_classes(task) and np.count_nonzero(volume.voxels) > WHOLE_BRAIN * np.count_nonzero(scan.tissue):
         raise Refusal(f"Its label covers the whole brain, so it is no {task.name} label.")
-    return Example(scan, volume, tuple(sequence.digest() for sequence in volumes.values()), checked)
+    return Example(scan, volume, tuple(sequence.digest() for sequence in volumes.values()), checked, label.unknown)

@@ -56,8 +56,8 @@ def plan_training(workspace: Workspace, task: Task, options: TrainOptions, witho
     familiar = [case for case in cases if rival and rival.card.accepts(_grid(case))] or cases
     if measured := sorted((_grid(case) for case in familiar if _grid(case).measured), key=lambda grid: grid.voxel_ml):
         typical = measured[len(measured) // 2].canonical().spacing
-        if options.recipe == "default" and task.microscopy and typical.min() < MICROSCOPY_MM:
-            recipe = task.microscopy
+        if options.recipe == "default" and typical.min() < MICROSCOPY_MM:
+            recipe = task.recipes.get("microscopy", recipe)
         finer, coarser = recipe.preparation.voxel_tolerance
         typical = np.array(recipe.preparation.spacing or typical)
         for case in [case for case in cases if _grid(case).measured]:
@@ -72,14 +72,24 @@ def plan_training(workspace: Workspace, task: Task, options: TrainOptions, witho
     if recipe.preparation.own_spacing:
         recipe = recipe.changed(preparation={"spacing_range": _spacing_range(recipe, cases, parent)})
     if parent:
-        # The networks, and how their output becomes a mask, go with the weights.
-        learning = {name: getattr(recipe, name) for name in ("preparation", "augmentation", "optimisation")}
-        recipe = parent.card.recipe.model_copy(update=learning)
-    elif options.recipe == "default" and task.few_labels and len(cases) < FEW_CASES:
-        recipe = task.few_labels
+        recipe = _going_on_from(parent, task, recipe)
+    elif options.recipe == "default" and len(cases) < FEW_CASES:
+        recipe = task.recipes.get("few_labels", recipe)
     if options.recipe == "default" and device_named(options.device).type == "cuda":
         recipe = grown_for_gpu(recipe, options.minutes * options.processes, from_scratch=not parent)
     return Plan(cases, recipe, parent, rival, notes)
+
+
+def _going_on_from(parent: Version, task: Task, recipe: Recipe) -> Recipe:
+    """The recipe with the parent's networks and, if it is the same task's, its rules for making a mask."""
+    trained = parent.card.recipe
+    coarse = trained.coarse
+    if coarse and recipe.coarse and list(parent.card.own_task.regions) != list(task.regions):
+        coarse = coarse.model_copy(update={"votes": recipe.coarse.votes})
+    if parent.card.task != task.name:
+        return recipe.model_copy(update={"network": trained.network, "coarse": coarse})
+    learning = {name: getattr(recipe, name) for name in ("preparation", "augmentation", "optimisation")}
+    return trained.model_copy(update=learning | {"coarse": coarse})
 
 
 def _parent(
@@ -87,7 +97,7 @@ def _parent(
 ) -> Version | None:
     if options.start_from == "scratch":
         return None
-    starter = workspace.versions.starter(task)
+    starter = workspace.versions.nearest_starter(task)
     wanted = workspace.versions.served(task) if options.start_from == "served" else starter
     if wanted and _weights_fit(wanted.card.recipe, recipe):
         return wanted
@@ -95,7 +105,14 @@ def _parent(
     if options.start_from == "starter":
         raise Refusal(f"{lack}. Start from scratch.")
     parent = starter if starter and _weights_fit(starter.card.recipe, recipe) else None
-    notes.append(f"{lack}, so it started from {'the starter' if parent else 'scratch'}.")
+    source = (
+        "scratch"
+        if not parent
+        else "the starter"
+        if parent.card.task == task.name
+        else f"the {parent.card.task} starter"
+    )
+    notes.append(f"{lack}, so it started from {source}.")
     return parent
 
 

@@ -31,6 +31,7 @@ class _Part:
     missing: tuple[str, ...]
     digests: tuple[str, ...]
     has_parts: bool
+    unknown: frozenset[str]
     pixels: int
 
 
@@ -56,7 +57,9 @@ class Validator:
         checked = np.empty(0) if example.checked is None else example.checked
         np.savez(file, example.label.voxels, checked, *example.scan.channels)
         scan, has_parts = example.scan, example.has_parts(self._task)
-        self._held.append(_Part(use, file, scan.grid, scan.missing, example.digests, has_parts, pixels))
+        self._held.append(
+            _Part(use, file, scan.grid, scan.missing, example.digests, has_parts, example.unknown, pixels)
+        )
 
     @property
     def pixels(self) -> int:
@@ -120,4 +123,10 @@ class Validator:
         if checked.size:
             predicted = predicted * checked
         scored = slice(*part.use.slab) if part.use.slab else slice(None)
-        return Overlap.of(self._task, predicted[..., scored], truth[..., scored], outline_only=not part.has_parts)
+        return Overlap.of(
+            self._task,
+            predicted[..., scored],
+            truth[..., scored],
+            outline_only=not part.has_parts,
+            unknown=part.unknown,
+        )

@@ -136,7 +136,7 @@ class _Training:
         self._gather(hold_out, checkpoint)
 
         self.update(message="Scoring the served version")
-        rival_model = model_of(plan.rival, group.device(options.device)) if plan.rival else None
+        rival_model = model_of(plan.rival, group.device(options.device), task) if plan.rival else None
         self._validator.score_rival(rival_model, self._started + RIVAL_SHARE * self._budget)
         try:
             trainer, step = self._train(folder, checkpoint, group)
@@ -176,12 +176,12 @@ class _Training:
         if not self._plan.rival:
             return None
         served = self._plan.rival.card
-        for case in (case for case in cases if case.task is task and served.can_use(task, case.inputs)):
+        for case in (case for case in cases if case.task is task and served.can_use(case.inputs)):
             if not all(map(served.accepts, case.grids.values())):
                 continue
             if not all(map(card.accepts, case.grids.values())):
                 return f"it would refuse the voxel size of {case.id}"
-            if not card.can_use(task, case.inputs):
+            if not card.can_use(case.inputs):
                 return f"it would refuse the sequences of {case.id}"
             if card.outline_only and not served.outline_only and task.parts_need in case.inputs:
                 return f"it learned only outlines, and would give no classes for {case.id}"
@@ -215,7 +215,7 @@ class _Training:
         prepared = prepare(example.scan, plan.recipe.preparation)
         holdout = Holdout("train")
         if hold_out:
-            starter = self._workspace.versions.starter(task)
+            starter = self._workspace.versions.nearest_starter(task)
             learned = bool(starter and starter.card.has_seen(digests))
             # A follow-up study must not be scored as a new patient.
             kin = (*digests, *filter(None, [case.patient_digest()]))
@@ -241,6 +241,7 @@ class _Training:
         plan = self._plan
         request = {
             "options": self._options.model_dump(include={"minutes", "seed"}),
+            "task": self._task.text,
             "recipe": plan.recipe.model_dump(),
             "parent": plan.parent and plan.parent.id,
             "cases": sorted(case.id for case in plan.cases),
@@ -249,8 +250,10 @@ class _Training:
 
     def _train(self, folder: Path, checkpoint: Checkpoint, group: ProcessGroup) -> tuple[Trainer, Step]:
         labels = sorted(use.model_dump_json() for use in self._trained_on)
+        parent = self._plan.parent
         assignment = Assignment(
-            task=self._task.name,
+            task=(self._task.name, self._task.text),
+            trained_for=(parent.card.task, parent.card.own_task.text) if parent else None,
             recipe=self._plan.recipe,
             device=self._options.device,
             seed=self._options.seed,
@@ -300,8 +303,11 @@ class _Training:
             sequences=model.learned.sequences,
             outline_only=model.learned.outline_only,
             labels=dict(task.labels),
+            task_file=task.text,
             voxel_range=voxel_range(model.recipe, self._grids),
-            appearance=appearance_of(self._traits, parent.card.appearance if parent else None),
+            appearance=appearance_of(
+                self._traits, parent.card.appearance if parent and parent.card.task == task.name else None
+            ),
             started_from=parent.id if parent else "scratch",
             options=self._options.model_dump() | {"device": str(model.device)},
             steps=step.count,

@@ -19,7 +19,7 @@ from vessel_tumor.failures import failure_reason, log_failure
 from vessel_tumor.options import TrainOptions
 from vessel_tumor.store.locations import location_of
 from vessel_tumor.store.workspace import Workspace
-from vessel_tumor.tasks import Task, task_named
+from vessel_tumor.tasks import Task
 
 logger = logging.getLogger(__name__)
 MODULE = "vessel_tumor.training.worker"
@@ -140,10 +140,8 @@ def _main() -> int:
             assist(group)
             return 0
         starters = Path(order["starters"]) if order["starters"] else None
-        workspace, task = (
-            Workspace(location_of(order["studies"]), Path(order["workspace"]), starters),
-            task_named(order["task"]),
-        )
+        workspace = Workspace(location_of(order["studies"]), Path(order["workspace"]), starters)
+        task = workspace.tasks.named(order["task"])
         if training:
             options = TrainOptions.parse(order["options"])
             retrain(

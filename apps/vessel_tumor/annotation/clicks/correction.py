@@ -1,6 +1,6 @@
 """Correcting a mask by clicks and scribbles. Each is judged against the same mask, so their order does not matter."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
@@ -18,11 +18,12 @@ from vessel_tumor.annotation.clicks.gestures import (
     marked,
 )
 from vessel_tumor.annotation.clicks.lesions import LesionProposer, shipped_network
+from vessel_tumor.annotation.clicks.one_class import OneClassProposer, Proposer
 from vessel_tumor.annotation.clicks.vessels import vessel_patch
 from vessel_tumor.imaging.geometry import Grid
 from vessel_tumor.learning.evidence import Evidence
 from vessel_tumor.learning.prepare import bounding_box
-from vessel_tumor.tasks import Task
+from vessel_tumor.tasks import TUMOR, VESSEL, Task
 
 # A change keeps out of voxels whose distance to an opposing seed is at most this share of that to its own.
 GUARD = 0.75
@@ -34,15 +35,26 @@ MOST_CLICKS = 200
 # Strokes are extended, the largest first, until this much is spent: about a second. The others count as drawn.
 STROKE_EFFORT = 6_000_000
 
-Proposer = Callable[[Gesture, Seeds], Patch]
-
 
 def corrected(task: Task, evidence: Evidence, labels: np.ndarray, seeds: Seeds) -> np.ndarray:
     """A copy of the labels in which each seed, and the error round it, has the seed's class."""
-    if task.tubular:
-        return applied(task, partial(vessel_patch, evidence, labels.T), evidence.grid, labels, seeds)
-    propose = LesionProposer(task, shipped_network(task.name), evidence, labels.T)
-    return applied(task, propose, evidence.grid, labels, seeds)
+    return applied(task, _proposer(task, evidence, labels.T), evidence.grid, labels, seeds)
+
+
+def _proposer(task: Task, evidence: Evidence, labels: np.ndarray) -> Proposer:
+    """The rules were fitted to the built-in tasks. Another task's gestures are put to them one class at a time."""
+
+    def tubes(evidence: Evidence, labels: np.ndarray) -> Proposer:
+        return partial(vessel_patch, evidence, labels)
+
+    standard, proposer_for = (
+        (VESSEL, tubes)
+        if task.clicks == "tube"
+        else (TUMOR, partial(LesionProposer, TUMOR, shipped_network(TUMOR.name)))
+    )
+    if (task.sequences, task.regions, task.labels) == (standard.sequences, standard.regions, standard.labels):
+        return proposer_for(evidence, labels)
+    return OneClassProposer(task, evidence, labels, standard, proposer_for)
 
 
 def applied(task: Task, propose: Proposer, grid: Grid, labels: np.ndarray, seeds: Seeds) -> np.ndarray:
@@ -119,8 +131,8 @@ def _false_pieces(task: Task, grid: Grid, base: np.ndarray, seeds: Seeds) -> Pat
         inside = voxels[base[tuple(voxels.T)] > 0] - corner(box)
         (vouched if value else doubted)[pieces[tuple(inside.T)]] = True
     doubted &= ~vouched
-    false = doubted & (sizes <= (MINOR_TUBULAR_SHARE if task.tubular else MINOR_SHARE) * sizes.sum())
-    if not task.tubular:
+    false = doubted & (sizes <= (MINOR_TUBULAR_SHARE if task.clicks == "tube" else MINOR_SHARE) * sizes.sum())
+    if task.clicks == "lesion":
         for piece in np.flatnonzero(doubted & ~false & (sizes * grid.voxel_ml <= SMALL_LESION_ML)):
             voxels = np.argwhere(pieces == piece)
             clicked = voxels[marked(seeds[0], box)[tuple(voxels.T)]]

@@ -26,7 +26,7 @@ from vessel_tumor.learning.prepare import Box, bounding_box
 from vessel_tumor.tasks import Task
 
 # Fitted by benchmarks/fit_clicks.py.
-JUDGES = Path(__file__).parents[2] / "weights" / "clicks"
+WEIGHTS = Path(__file__).parents[2] / "weights" / "clicks"
 LIKELY = 0.55
 # A skin is a change that is no thicker than the second, further than the first from its seeds.
 SKIN_REACH_MM, THINNEST_MM = 6.0, 1.0
@@ -52,7 +52,7 @@ class ReachNetwork:
 
 @cache
 def shipped_network(task_name: str) -> ReachNetwork:
-    return ReachNetwork(load_file(JUDGES / f"{task_name}.safetensors"))
+    return ReachNetwork(load_file(WEIGHTS / f"{task_name}.safetensors"))
 
 
 class LesionProposer:
@@ -60,8 +60,8 @@ class LesionProposer:
 
     _last: ClassVar[WeakKeyDictionary[Evidence, dict[Hashable, Surroundings]]] = WeakKeyDictionary()
 
-    def __init__(self, task: Task, judge: ReachNetwork, evidence: Evidence, labels: np.ndarray) -> None:
-        self._task, self._validator, self._evidence, self._labels = task, judge, evidence, labels
+    def __init__(self, task: Task, network: ReachNetwork, evidence: Evidence, labels: np.ndarray) -> None:
+        self._task, self._network, self._evidence, self._labels = task, network, evidence, labels
         self._earlier = self._last.get(evidence, {})
         self._kept: dict[Hashable, Surroundings] = {}
         LesionProposer._last = WeakKeyDictionary({evidence: self._kept})
@@ -69,7 +69,7 @@ class LesionProposer:
     def __call__(self, gesture: Gesture, seeds: Seeds) -> Patch:
         around = self.surroundings(gesture)
         chance = np.zeros(around.lattice.shape, np.float32)
-        chance[around.judged] = self._validator.chance(around.cues(self._labels, seeds), around.shared)
+        chance[around.judged] = self._network.chance(around.cues(self._labels, seeds), around.shared)
         chance[around.seeds] = 1
         box, likely = _on_scan(chance, around, self._labels.shape)
         change = likely & movable(self._task, gesture).take(self._labels[box])

@@ -15,6 +15,7 @@ from pydicom.datadict import dictionary_VR
 from pydicom.sr.coding import Code
 from pydicom.uid import EnhancedMRImageStorage, MRImageStorage, generate_uid
 from pydicom.valuerep import format_number_as_ds
+from skimage.color import rgb2lab
 
 from vessel_tumor import __version__
 from vessel_tumor.errors import Refusal
@@ -28,8 +29,6 @@ from vessel_tumor.tasks import Task
 
 BRAIN = Code("12738006", "SCT", "Brain")
 ARTIFICIAL_INTELLIGENCE = Code("123110", "DCM", "Artificial Intelligence")
-# CIELab, by voxel value: red, green, yellow and blue.
-COLOURS = ((52, 63, 60), (58, -44, 12), (89, -13, 76), (51, 25, -76))
 # Viewers list these after the scanner's series.
 SERIES_NUMBER = 9000
 LONG_STRING = 64
@@ -179,7 +178,7 @@ def _description(
         algorithm_identification=algorithm,
         anatomic_regions=[BRAIN],
     )
-    colour = COLOURS[(task.names[name] - 1) % len(COLOURS)]
+    colour = rgb2lab(np.array([*bytes.fromhex(task.colours[name][1:])]) / 255).tolist()
     segment.RecommendedDisplayCIELabValue = list(hd.color.CIELabColor(*colour).value)
     if remark:
         segment.SegmentDescription = remark

@@ -28,7 +28,7 @@ def seed_lesions(
     image: torch.Tensor, target: torch.Tensor, hidden: torch.Tensor, count: int, slices: int, random: BatchRandom
 ) -> None:
     """Blend a disc from some patch's core into each of the last patches, as a small second lesion."""
-    cores = (target[:, 1] * (1 - hidden[:, -1]) > 0.9).nonzero()
+    cores = (target[:, 1] * (1 - hidden[:, :2][:, -1]) > 0.9).nonzero()
     if not count or not len(cores):
         return
     size, hosts = image.shape[-1], slice(len(image) - count, None)

@@ -76,4 +76,5 @@ class VesselAugmenter:
         last = random.uniform(self._predicted.start, self._predicted.stop, count, 1).long()
         beyond = torch.where(random.chance(0.5, count, 1), slices > last, slices < last)
         shown = ~(beyond & random.chance(self._settings.cut_off_share, count, 1))[..., None, None]
-        return image * shown, target * shown[:, self._predicted]
+        predicted = shown[:, self._predicted]
+        return image * shown, target * predicted.repeat(1, target.shape[1] // predicted.shape[1], 1, 1)

@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 from vessel_tumor.errors import Busy, Refusal
@@ -12,7 +12,7 @@ from vessel_tumor.server.background.jobs import Job, JobQueue
 from vessel_tumor.server.monailabel.training import TrainingTask
 from vessel_tumor.store.files import unless_disk_is_full
 from vessel_tumor.store.workspace import Workspace
-from vessel_tumor.tasks import TASKS, Task
+from vessel_tumor.tasks import Task
 from vessel_tumor.training.examples import label_state
 
 logger = logging.getLogger(__name__)
@@ -23,7 +23,11 @@ REST_FACTOR = 50
 
 class AutoTraining:
     def __init__(
-        self, workspace: Workspace, trainers: Mapping[str, TrainingTask], queue: JobQueue, options: ServerOptions
+        self,
+        workspace: Workspace,
+        trainers: Callable[[], Mapping[str, TrainingTask]],
+        queue: JobQueue,
+        options: ServerOptions,
     ) -> None:
         self._workspace, self._trainers, self._queue, self._options = workspace, trainers, queue, options
         self._lock = threading.Lock()
@@ -35,15 +39,15 @@ class AutoTraining:
         self._rested = 0.0
 
     def start(self) -> None:
-        runs = self._workspace.runs
+        runs, tasks = self._workspace.runs, self._workspace.tasks
         runs.automatic.unlink(missing_ok=True)
         if self._options.auto_train:
             self._look()
             for name, labels in self._labels.items():
                 # Labels that were there before the server ever was are not new.
-                if runs.labels_learned(TASKS[name]) is None:
+                if runs.labels_learned(tasks.named(name)) is None:
                     with unless_disk_is_full():
-                        runs.note_learned(TASKS[name], labels)
+                        runs.note_learned(tasks.named(name), labels)
             threading.Thread(target=self._watch, daemon=True).start()
 
     @contextmanager
@@ -76,7 +80,7 @@ class AutoTraining:
 
     def _look(self) -> None:
         by_hand = not self._own and (self._queue.current or self._workspace.runs.in_progress())
-        for name, task in TASKS.items():
+        for name, task in self._workspace.tasks.all().items():
             labels = label_state(self._workspace, task)
             if by_hand or labels != self._labels.get(name):
                 self._labels[name], self._quiet_since[name] = labels, time.monotonic()
@@ -89,7 +93,7 @@ class AutoTraining:
         if displaced := not runs.automatic.exists():
             job.stopping.set()
             job.finished.wait()
-            self._quiet_since = dict.fromkeys(TASKS, time.monotonic())
+            self._quiet_since = dict.fromkeys(self._quiet_since, time.monotonic())
         if job.finished.is_set():
             # A run that failed, or that someone stopped, is not tried again on the same labels.
             if not displaced and self._labels[task.name] == labels:
@@ -98,16 +102,16 @@ class AutoTraining:
             self._own = None
 
     def _start_if_due(self) -> None:
-        runs = self._workspace.runs
-        for name in sorted(TASKS, key=lambda name: self._quiet_since[name]):
-            task, labels = TASKS[name], self._labels[name]
+        runs, tasks = self._workspace.runs, self._workspace.tasks.all()
+        for name in sorted(tasks.keys() & self._labels.keys(), key=lambda name: (self._quiet_since[name], name)):
+            task, labels = tasks[name], self._labels[name]
             quiet = time.monotonic() - self._quiet_since[name] >= 60 * self._options.quiet_minutes
             if self._own or not quiet or labels == runs.labels_learned(task):
                 continue
             try:
                 served = self._workspace.versions.served(task)
                 options = {"minutes": self._options.train_minutes, "recipe": served and served.card.recipe_name}
-                job = self._trainers[name].job(options, automatic=True)
+                job = self._trainers()[name].job(options, automatic=True)
                 self._own = self._queue.submit(job), task, labels
             except Busy:
                 return

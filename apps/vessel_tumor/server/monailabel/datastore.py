@@ -12,7 +12,6 @@ from vessel_tumor.annotation import submit
 from vessel_tumor.annotation.viewer_state import ANYONE, ViewerState
 from vessel_tumor.errors import Conflict, NotFound, Refusal
 from vessel_tumor.imaging.formats import split_name, write_volume
-from vessel_tumor.imaging.names import UNKNOWN
 from vessel_tumor.server.background.archive_watch import PATIENCE_SECONDS
 from vessel_tumor.store.cases.case import RIGHT_HANDED, Case, View
 from vessel_tumor.store.cases.dicom_cases import series_identifiers
@@ -21,6 +20,7 @@ from vessel_tumor.store.labels.record import APPROVED, Info, from_client, status
 from vessel_tumor.store.labels.reviews import EffectiveLabel
 from vessel_tumor.store.labels.tags import DRAFT, FINAL, checked_tag, tag_order
 from vessel_tumor.store.workspace import Workspace
+from vessel_tumor.tasks import stands_alone
 
 VIEWABLE = (".nii.gz", ".nii", ".nrrd", ".mha")
 VIEW_IDLE_SECONDS = 24 * 3600
@@ -260,7 +260,7 @@ class StudiesDatastore(Datastore):
                         continue
                     for sequence, scan in scans.items():
                         write_volume(volume, scan)
-                        named = len(case.task.sequences) > 1 and sequence != UNKNOWN
+                        named = not stands_alone(sequence)
                         archive.write(volume, f"{case_id}_{sequence}.nii.gz" if named else f"{case_id}.nii.gz")
                     archive.write(mask, f"labels/{FINAL}/{case_id}.nii.gz")
             return str(

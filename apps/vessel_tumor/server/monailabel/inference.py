@@ -102,7 +102,9 @@ class DraftingTask(InferTask):
         workspace, task, params = self._workspace, self._task, request["params"]
         options, grid = ResultOptions.parse(params), None
         if upload := request.get("upload"):
-            catalog = inputs.catalog_of(upload, inputs.stated_order(params.get("sequences")), options.series)
+            assignment = inputs.assignment_for(task)
+            order = inputs.stated_order(params.get("sequences"), assignment.spellings)
+            catalog = inputs.catalog_of(upload, order, options.series, assignment=assignment)
             view, grid = inputs.view_of_upload(
                 workspace.studies, task, inputs.only_case(catalog, task), request["image"]
             )
@@ -118,7 +120,9 @@ class DraftingTask(InferTask):
         if sequence := chosen_sequence(options.sequence):
             view, grid = View(view.case, sequence), None
         path = Path(request["output"], secrets.token_hex(8) + options.extension(view))
-        notes = notes_on_unknown(params, [*ResultOptions.model_fields, "sequences", *self.config()])
+        notes = notes_on_unknown(
+            params, [*ResultOptions.model_fields, "sequences", *self.config()], workspace.tasks.all()
+        )
         return InferenceRequest(options, view, grid or view.grid, stored, viewer, path, notes)
 
     def _draft(self, asked: InferenceRequest, *, evidence: bool = False) -> Segmentation:
@@ -162,7 +166,7 @@ class Segmenter(DraftingTask):
             raise Refusal("`series` chooses within one study, so a batch cannot take it.")
         tag, version = options.draft_tag(), workspace.versions.get(task, options.version)
         require_room_for(options.processes, options.device)
-        notes = notes_on_unknown(params, BatchOptions.model_fields)
+        notes = notes_on_unknown(params, BatchOptions.model_fields, workspace.tasks.all())
         cases = [case for case in workspace.studies.catalog.cases.values() if case.task is task]
         labelled = workspace.labels.finished({case.id: case for case in cases})
         ids = [case.id for case in cases if images == "all" or (case.id in labelled) == (images == "labeled")]

@@ -17,7 +17,8 @@ from vessel_tumor.reporting.team import timestamp
 from vessel_tumor.server.background.jobs import Job, JobQueue
 from vessel_tumor.server.background.scoring import BackgroundScorer
 from vessel_tumor.server.monailabel.datastore import StudiesDatastore
-from vessel_tumor.tasks import TASKS
+from vessel_tumor.store.workspace import Workspace
+from vessel_tumor.tasks import stands_alone
 
 logger = logging.getLogger(__name__)
 # Whoever asks for a ranking of a few cases that were never assessed would rather wait this long than get a guess.
@@ -52,13 +53,17 @@ class UncertaintyScoring(ScoringMethod):
 
 
 class NextSample(Strategy):
-    def __init__(self, name: str, picker: Picker, drafter: Drafter, scorer: BackgroundScorer) -> None:
+    def __init__(
+        self, name: str, workspace: Workspace, picker: Picker, drafter: Drafter, scorer: BackgroundScorer
+    ) -> None:
         super().__init__(STRATEGIES[name])
+        self._workspace = workspace
         self._name, self._picker, self._drafter, self._scorer = name, picker, drafter, scorer
 
     def info(self) -> dict[str, Any]:
-        sequences = [name for task in TASKS.values() if len(task.sequences) > 1 for name in task.sequences]
-        config = {"model": ["any", *TASKS], "sequence": ["default", *sequences], "case": ""}
+        tasks = self._workspace.tasks.all()
+        sequences = dict.fromkeys(name for task in tasks.values() for name in task.sequences if not stands_alone(name))
+        config = {"model": ["any", *tasks], "sequence": ["default", *sequences], "case": ""}
         # Slicer sends every option, so it alone gets right-handed scans and tickets unasked.
         switches = {"skip": False, "right_handed": True, "download_ticket": True}
         return {"description": self.description, "config": config | switches}

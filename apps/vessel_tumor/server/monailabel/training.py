@@ -35,7 +35,7 @@ class TrainingTask(TrainTask):
         self._workspace, self._queue, self._task = workspace, queue, task
 
     def config(self) -> dict[str, Any]:
-        choices = {"start_from": ["served", "starter", "scratch"], "recipe": list(self._task.recipes)}
+        choices = {"start_from": ["served", "starter", "scratch"], "recipe": ["default", "paper"]}
         return TrainOptions().model_dump() | choices | {"device": device_names()}
 
     def stats(self) -> dict[str, Any]:

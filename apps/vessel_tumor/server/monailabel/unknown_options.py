@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from vessel_tumor.imaging.checked import MARKS
-from vessel_tumor.tasks import TASKS
+from vessel_tumor.store.task_files import Tasks
 
 # What clients send by themselves, whatever the model takes.
 ANY_CLIENT = ("client_id", "image", "model")
@@ -15,11 +15,11 @@ MOST_NAMED = 10
 LONGEST_NAME = 40
 
 
-def notes_on_unknown(params: Mapping[str, Any], options: Iterable[str]) -> list[str]:
+def notes_on_unknown(params: Mapping[str, Any], options: Iterable[str], tasks: Tasks) -> list[str]:
     """A note that names the keys which are neither `options` nor a client's own. No note if there are none."""
     offered = dict.fromkeys(options)
     # Clicks come under the labels' names, and Slicer sends an empty list for each other segment.
-    labels = [name for task in TASKS.values() for name in task.names]
+    labels = [name for task in tasks.values() for name in task.names]
     known = {*offered, *ANY_CLIENT, *SLICER, *OHIF, *STOCK_BATCH, *MARKS, *labels}
     unknown = [key for key, value in params.items() if key not in known and value not in (None, [])]
     if not unknown:

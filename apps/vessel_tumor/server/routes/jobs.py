@@ -8,7 +8,6 @@ from vessel_tumor.server.auth.access import ANNOTATOR, REVIEWER, guarded_router,
 from vessel_tumor.server.background.jobs import Job, JobQueue
 from vessel_tumor.server.routes import Params, Served
 from vessel_tumor.server.service import Service
-from vessel_tumor.tasks import task_named
 
 router = guarded_router()
 
@@ -22,7 +21,7 @@ def _reported(job: Job, run_sync: bool) -> dict[str, Any]:
 @router.post("/train/{model}")
 @needs(REVIEWER, did="started training")
 def train(service: Served, model: str, params: Params, run_sync: bool = False, enqueue: bool = False) -> dict[str, Any]:
-    trainer = service.trainers[task_named(model).name]
+    trainer = service.trainers[service.workspace.tasks.named(model).name]
     service.catch_up()
     job = trainer.job(params)
     with service.auto_training.by_hand():
@@ -62,7 +61,7 @@ def batch_infer(
     images: Literal["all", "labeled", "unlabeled"] = "all",
     run_sync: bool = False,
 ) -> dict[str, Any]:
-    job = service.segmenters[task_named(model).name].batch_job(images, params)
+    job = service.segmenters[service.workspace.tasks.named(model).name].batch_job(images, params)
     return _reported(service.batches.submit(job), run_sync)
 
 

@@ -9,7 +9,6 @@ from vessel_tumor.inference.segment import model_of
 from vessel_tumor.reporting import dashboard
 from vessel_tumor.server.auth.access import ADMIN, REVIEWER, Who, guarded_router, needs
 from vessel_tumor.server.routes import Served
-from vessel_tumor.tasks import task_named
 
 router = guarded_router(prefix="/app")
 
@@ -30,7 +29,7 @@ def training(service: Served) -> list[dict[str, Any]]:
 @needs(ADMIN, did="promoted")
 def promote(service: Served, who: Who, model: str, version: str, served: str = "") -> dict[str, str]:
     """`served` is the version that the caller takes to be served now."""
-    versions, task = service.workspace.versions, task_named(model)
+    versions, task = service.workspace.versions, service.workspace.tasks.named(model)
     chosen, rival = versions.get(task, version), versions.get(task, served) if served else None
     who.detail = chosen.id
     # Refuses weights that are damaged.
@@ -44,5 +43,5 @@ def promote(service: Served, who: Who, model: str, version: str, served: str = "
 @needs(ADMIN, did="rolled back")
 def roll_back(service: Served, who: Who, model: str, version: str, served: str) -> dict[str, str]:
     """From `served` to `version`, so that the same request twice rolls back once."""
-    who.detail = service.workspace.versions.roll_back(task_named(model), (served, version)).id
+    who.detail = service.workspace.versions.roll_back(service.workspace.tasks.named(model), (served, version)).id
     return {"served": who.detail}

@@ -8,7 +8,6 @@ from fastapi.responses import FileResponse
 from vessel_tumor.admin.model_file import export_model, import_model
 from vessel_tumor.server.auth.access import ADMIN, REVIEWER, Who, guarded_router, needs
 from vessel_tumor.server.routes import Served
-from vessel_tumor.tasks import task_named
 
 router = guarded_router()
 
@@ -16,20 +15,20 @@ router = guarded_router()
 @router.get("/model/info/{model}")
 @needs(REVIEWER)
 def card(service: Served, model: str, version: str = "served") -> dict[str, Any]:
-    return service.workspace.versions.get(task_named(model), version).card.model_dump()
+    return service.workspace.versions.get(service.workspace.tasks.named(model), version).card.model_dump()
 
 
 @router.get("/model/{model}")
 @needs(ADMIN, did="downloaded weights")
 def weights(service: Served, model: str, version: str = "served") -> FileResponse:
-    found = service.workspace.versions.get(task_named(model), version)
+    found = service.workspace.versions.get(service.workspace.tasks.named(model), version)
     return FileResponse(found.weights, filename=f"{model}-{found.id}.safetensors")
 
 
 @router.get("/model/file/{model}")
 @needs(ADMIN, did="exported model")
 def model_file(service: Served, who: Who, model: str, version: str = "served") -> Response:
-    found = service.workspace.versions.get(task_named(model), version)
+    found = service.workspace.versions.get(service.workspace.tasks.named(model), version)
     who.detail = found.id
     with service.workspace.temporary_folder() as folder:
         export_model(found, folder / "model.zip")
@@ -40,9 +39,9 @@ def model_file(service: Served, who: Who, model: str, version: str = "served") -
 @router.put("/model/{model}")
 @needs(ADMIN, did="imported model")
 def take_in(service: Served, who: Who, model: str, file: UploadFile) -> dict[str, Any]:
-    version, is_new, notes = import_model(service.workspace, file.file, task := task_named(model))
+    version, is_new, notes = import_model(service.workspace, file.file, model)
     who.detail = version.id
-    served = service.workspace.versions.served_id(task) == version.id
+    served = service.workspace.versions.served_id(service.workspace.tasks.named(model)) == version.id
     return {"version": version.id, "new": is_new, "served": served, "notes": notes}
 
 

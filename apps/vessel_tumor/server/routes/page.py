@@ -8,7 +8,7 @@ from fastapi import Response, UploadFile
 from fastapi.responses import FileResponse
 
 from vessel_tumor.errors import NotFound
-from vessel_tumor.imaging.names import UNKNOWN, folded, titles
+from vessel_tumor.imaging.names import folded, titles
 from vessel_tumor.inference import inputs
 from vessel_tumor.inference.segment import segment, turn
 from vessel_tumor.reporting.findings import Findings
@@ -19,6 +19,7 @@ from vessel_tumor.server.page_uploads import receive_batch, scans_in
 from vessel_tumor.server.routes import Served
 from vessel_tumor.server.routes.viewer import MEDIA_TYPES
 from vessel_tumor.server.service import Service
+from vessel_tumor.store.cases.assignment import TaskAssignment
 from vessel_tumor.store.cases.case import Case, View
 from vessel_tumor.tasks import VESSEL
 
@@ -49,7 +50,12 @@ def page_file(name: str = "index.html") -> FileResponse:
 @router.get("/setting")
 @needs(CLINICIAN)
 def setting(service: Served, who: Who) -> dict[str, Any]:
-    return {"name": who.name, "role": str(who.role), "archive": bool(service.workspace.archive)}
+    return {
+        "name": who.name,
+        "role": str(who.role),
+        "archive": bool(service.workspace.archive),
+        "models": [*service.workspace.tasks.all()],
+    }
 
 
 def _listed(case: Case, root: Path) -> dict[str, str]:
@@ -58,7 +64,7 @@ def _listed(case: Case, root: Path) -> dict[str, str]:
     folder = path.parent.relative_to(root).as_posix() if case.study and path.is_relative_to(root) else "."
     return {
         "id": case.id,
-        "sequences": titles(list(case.sequences)) if case.reference != UNKNOWN else titles(VESSEL.sequences),
+        "sequences": titles(case.inputs),
         "folder": "" if folder == "." or folder.startswith(".") else folder.encode(errors="replace").decode(),
     }
 
@@ -92,14 +98,17 @@ def add_to_upload(service: Served, who: Who, upload: str, files: list[UploadFile
 @router.post("/results")
 @needs(CLINICIAN, did="segmented")
 def new_result(
-    service: Served, who: Who, case: str = "", upload: str = "", sequences: str = "", series: str = ""
+    service: Served, who: Who, case: str = "", upload: str = "", sequences: str = "", series: str = "", model: str = ""
 ) -> dict[str, Any]:
     """Of a stored case or an upload. An upload of several cases, with none named, gives them as `cases`."""
     with service.drafter.interactive():
         if not upload:
             return _result(service, who, service.workspace.studies.view(case), None, [])
         folder = service.workspace.dropped.open(who.name, upload)
-        catalog = inputs.catalog_of(scans_in(folder), inputs.stated_order(sequences), series)
+        tasks = service.workspace.tasks
+        assignment = TaskAssignment(tasks.all(), wanted=tasks.named(model) if model else None)
+        order = inputs.stated_order(sequences, assignment.spellings)
+        catalog = inputs.catalog_of(scans_in(folder), order, series, assignment=assignment)
         if not case and len(catalog.cases) > 1:
             return {"cases": [_listed(one, scans_in(folder)) for one in catalog.cases.values()]}
         view = catalog.view(case) if case else View(inputs.only_case(catalog, VESSEL))

@@ -14,9 +14,8 @@ from vessel_tumor.server.auth.access import ANNOTATOR, CLINICIAN, Who, guarded_r
 from vessel_tumor.server.routes import Served
 from vessel_tumor.server.service import Service
 from vessel_tumor.store.archive.dicomweb import DicomWeb
-from vessel_tumor.store.cases.dicom_cases import case_id
+from vessel_tumor.store.cases.dicom_cases import case_ids
 from vessel_tumor.store.labels.seg_labels import SEG_EXTENSION, seg_in
-from vessel_tumor.tasks import TASKS
 
 router = guarded_router(prefix="/proxy/dicom")
 # No part may be dots alone, which would lead to the archive's other interfaces.
@@ -36,7 +35,7 @@ def _case_of(service: Service, study: str) -> str:
     """For the audit trail, which gets no search's other words: they may be a patient's name."""
     if not re.fullmatch(r"[\d.]+", study):
         return ""
-    ids = [case_id(study, task) for task in sorted(TASKS.values(), key=lambda task: -len(task.sequences))]
+    ids = case_ids(study)
     return next((one for one in ids if one in service.workspace.studies.at_hand.cases), ids[0])
 
 

@@ -18,9 +18,8 @@ from vessel_tumor.imaging.geometry import Volume, resampled
 from vessel_tumor.reporting.team import timestamp
 from vessel_tumor.server.auth.access import ANNOTATOR, CLINICIAN, guarded_router, needs
 from vessel_tumor.server.routes import Served
-from vessel_tumor.store.cases.dicom_cases import case_id, series_identifiers
+from vessel_tumor.store.cases.dicom_cases import case_ids, series_identifiers
 from vessel_tumor.store.labels.tags import FINAL, PARTIAL
-from vessel_tumor.tasks import TASKS
 
 router = guarded_router(include_in_schema=False)
 BUNDLED = Path(monailabel.__file__).parent / "endpoints" / "static" / "ohif"
@@ -107,18 +106,21 @@ def start_page() -> RedirectResponse:
 
 @router.get("/ohif/tasks.json")
 @needs(CLINICIAN)
-def tasks() -> dict[str, Any]:
+def tasks(service: Served) -> dict[str, Any]:
     """The stock /info lacks the sequences, and leaves out a task that has no model yet."""
-    return {name: {"sequences": task.sequences, "names": task.names} for name, task in TASKS.items()}
+    return {
+        name: {"sequences": task.sequences, "names": task.names, "colours": task.colours}
+        for name, task in service.workspace.tasks.all().items()
+    }
 
 
 @router.get("/ohif/usual-series.json")
 @needs(CLINICIAN)
 def usual_series(service: Served, study: str) -> str:
     """The UID of the series to open a study on: the one that its label was drawn on, or else its case's first."""
-    for task in sorted(TASKS.values(), key=lambda task: -len(task.sequences)):
+    for case_id in case_ids(study):
         with suppress(NotFound):
-            view = service.workspace.studies.view(case_id(study, task))
+            view = service.workspace.studies.view(case_id)
             labels = service.workspace.labels
             drawn_on = (labels.info(view.case, FINAL) or labels.info(view.case, PARTIAL)).get("sequence", "")
             if series := view.case.sequences.get(drawn_on, view.source).series:

@@ -23,12 +23,13 @@ from vessel_tumor.imaging.dicom.records import Series
 from vessel_tumor.imaging.dicom.series import Contents
 from vessel_tumor.imaging.formats.header import Header
 from vessel_tumor.imaging.geometry import Grid
-from vessel_tumor.imaging.names import UNKNOWN
+from vessel_tumor.imaging.names import UNKNOWN, find_spelling
 from vessel_tumor.store.archive.corrections import Corrections
 from vessel_tumor.store.archive.dicomweb import DicomWeb, Match
 from vessel_tumor.store.archive.listing import SEG, ArchiveListing, ListedSeries
+from vessel_tumor.store.cases.assignment import TaskAssignment
 from vessel_tumor.store.cases.case import Case, Source, Study
-from vessel_tumor.store.cases.dicom_cases import LEFT_OUT, Choices, case_id, cases_of, studies_of, uid_as_name
+from vessel_tumor.store.cases.dicom_cases import LEFT_OUT, Choices, case_id, cases_of, studies_of, tasks_of, uid_as_name
 from vessel_tumor.store.cases.dicom_index import DicomIndex
 from vessel_tumor.store.cases.listing import Listing, Stamp, list_files
 from vessel_tumor.store.cases.series_choices import ChoiceStore
@@ -36,7 +37,8 @@ from vessel_tumor.store.database import Database
 from vessel_tumor.store.files import replacing, unless_disk_is_full
 from vessel_tumor.store.labels.store import LabelStore
 from vessel_tumor.store.labels.tags import FINAL, PARTIAL
-from vessel_tumor.tasks import TASKS, Task
+from vessel_tumor.store.task_files import TaskFiles
+from vessel_tumor.tasks import Task
 
 # One request looks its case up several times; the archive is asked once.
 FRESH_SECONDS = 2
@@ -46,13 +48,16 @@ LEADING_UID = re.compile(r"\d[\d.]*(?![^_@])", re.ASCII)
 
 
 class Archive:
-    def __init__(self, url: str, folder: Path, database: Database, labels: LabelStore, index: DicomIndex) -> None:
+    def __init__(
+        self, url: str, folder: Path, database: Database, labels: LabelStore, index: DicomIndex, tasks: TaskFiles
+    ) -> None:
         self.client = DicomWeb(url)
         self.corrections = Corrections(database, labels)
         # Why the latest full listing failed, if it did.
         self.fault: Refusal | None = None
         self._folder, self._labels, self._index = folder, labels, index
         self._listing, self._choices = ArchiveListing(self.client, database), ChoiceStore(database)
+        self._database, self._tasks = database, tasks
         self._asked: dict[str, float] = {}
         self._contents: dict[str, tuple[Listing, Contents]] = {}
         self._built: dict[str, tuple[object, Study, list[Case]]] = {}
@@ -62,28 +67,36 @@ class Archive:
         return self._listing.state(), list_files(self._folder)
 
     def studies_and_cases(self, copies: Listing, choices: Choices) -> tuple[list[Study], list[Case]]:
-        built = {}
+        built, assignment = {}, self._assignment()
         own: dict[str, dict[Path, Stamp]] = defaultdict(dict)
         for path, stamp in copies.items():
             own[path.parent.name][path] = stamp
         for uid, entries in self._listing.studies().items():
             here = own[uid_as_name(uid)]
-            state, earlier = (entries, here, choices.get(uid, {})), self._built.get(uid)
-            built[uid] = earlier if earlier and earlier[0] == state else (state, *self._cases(entries, here, choices))
+            state, earlier = (entries, here, choices.get(uid, {}), assignment.tasks), self._built.get(uid)
+            built[uid] = (
+                earlier
+                if earlier and earlier[0] == state
+                else (state, *self._cases(entries, here, choices, assignment))
+            )
         self._built = built
         return [study for _, study, _ in built.values()], [case for *_, cases in built.values() for case in cases]
 
-    def _cases(self, entries: list[ListedSeries], copies: Listing, choices: Choices) -> tuple[Study, list[Case]]:
+    def _cases(
+        self, entries: list[ListedSeries], copies: Listing, choices: Choices, assignment: TaskAssignment
+    ) -> tuple[Study, list[Case]]:
         """A case is made from the copies only if all of its series are here."""
-        study, cases = self._study(entries, copies, choices), []
+        study, cases = self._study(entries, copies, choices, assignment), []
         whole = {case.task.name: case for case in cases_of(study)}
-        for task in TASKS.values():
+        for task in tasks_of(study):
             if any(self._copy(entry) not in copies for entry in _needed(entries, study.chosen, task)):
                 listed = {study.sequence_of(series) for series in study.series}
                 sources = {
                     name: Source(self._folder, 0, NOT_YET_KNOWN, ()) for name in task.sequences if name in listed
                 }
-                cases += [Case(case_id(study.uid, task), sources, {}, study=study, fetched=False)] if sources else []
+                cases += (
+                    [Case(case_id(study.uid, task), task, sources, {}, study=study, fetched=False)] if sources else []
+                )
             elif task.name in whole:
                 cases.append(whole[task.name])
         # So that a score stays valid while the study is not here.
@@ -183,7 +196,7 @@ class Archive:
         uid = entries[0].study
         chosen = choices.get(uid, {})
         has_segs = any(entry.modality == SEG for entry in entries)
-        has_case = has_segs and any(_needed(entries, chosen, task) for task in TASKS.values())
+        has_case = has_segs and any(_needed(entries, chosen, task) for task in self._tasks.all().values())
         return has_case and not self.corrections.has_read(uid, _seg_state(entries, chosen))
 
     def _fetch(self, uid: str, also: Collection[str] = (), *, only_if_labelled: bool = False) -> Study | None:
@@ -197,11 +210,13 @@ class Archive:
             chosen, unread = choices.get(uid, {}), self._has_new_segs(entries, choices)
             segs = [entry for entry in entries if entry.modality == SEG and unread]
             faults = [self._download(segs)]
-            drafts_only = not any(seg.may_be_label for seg in self._study(entries, list_files(folder), choices).segs)
+            drafts_only = not any(
+                seg.may_be_label for seg in self._study(entries, list_files(folder), choices, self._assignment()).segs
+            )
             if not (only_if_labelled and drafts_only):
-                faults += [self._download(_needed(entries, chosen, task)) for task in TASKS.values()]
+                faults += [self._download(_needed(entries, chosen, task)) for task in self._tasks.all().values()]
                 faults.append(self._download([one for one in entries if one.uid in also or str(one.number) in also]))
-            study = self._study(entries, list_files(folder), choices)
+            study = self._study(entries, list_files(folder), choices, self._assignment())
             if unread:
                 self.corrections.read_all(study)
                 damaged = {file.path: reason for file, reason in self._contents[uid][1].skipped}
@@ -227,12 +242,17 @@ class Archive:
             return fault
         return None
 
+    def _assignment(self) -> TaskAssignment:
+        return TaskAssignment.read(self._database, self._tasks.all())
+
     def _contents_of(self, uid: str, copies: Listing) -> Contents:
         if not (known := self._contents.get(uid)) or known[0] != copies:
             self._contents[uid] = known = copies, self._index.contents(copies)
         return known[1]
 
-    def _study(self, entries: list[ListedSeries], copies: Listing, choices: Choices) -> Study:
+    def _study(
+        self, entries: list[ListedSeries], copies: Listing, choices: Choices, assignment: TaskAssignment
+    ) -> Study:
         uid = entries[0].study
         own = {path: copies[path] for path in map(self._copy, entries) if path in copies}
         contents = self._contents_of(uid, own)
@@ -240,7 +260,7 @@ class Archive:
         elsewhere = [_as_series(entry) for entry in entries if entry.uid not in here and entry.modality != SEG]
         segs = [replace(seg, study_uid=uid) for seg in contents.segs]
         series = [replace(series, study_uid=uid) for series in contents.series]
-        study = next(iter(studies_of([*series, *elsewhere], segs, choices)), Study(uid, (), (), {}))
+        study = next(iter(studies_of([*series, *elsewhere], segs, choices, assignment)), Study(uid, (), (), {}))
         return replace(study, in_archive=True)
 
     def _make_room(self) -> None:
@@ -271,6 +291,8 @@ def _is_chosen(entry: ListedSeries, entries: list[ListedSeries], chosen: Mapping
 
 def _needed(entries: list[ListedSeries], chosen: Mapping[str, str], task: Task) -> list[ListedSeries]:
     named = {uid: sequence for sequence, uid in chosen.items()}
+    spellings = TaskAssignment({task.name: task}).spellings
+    named = {entry.uid: found[1] for entry in entries if (found := find_spelling(entry.description, spellings))} | named
     return [entry for entry in entries if named.get(entry.uid, entry.sequence) in task.sequences]
 
 

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -16,20 +16,14 @@ from vessel_tumor.imaging.formats import read_scan
 from vessel_tumor.imaging.formats.header import Header
 from vessel_tumor.imaging.geometry import Grid, Volume, resampled
 from vessel_tumor.imaging.labels import Legend
-from vessel_tumor.imaging.names import UNKNOWN, titles
+from vessel_tumor.imaging.names import UNKNOWN, find_spelling, titles
 from vessel_tumor.imaging.scan import subsample
-from vessel_tumor.tasks import TASKS, Task
+from vessel_tumor.store.cases.assignment import TaskAssignment
+from vessel_tumor.tasks import Task
 
 SEQUENCE_MARK = "@"
 RIGHT_HANDED = "@right-handed"
 LARGEST_LABEL_VALUE = 4
-
-
-def task_of(sequence: str) -> Task:
-    """A volume that does not name its sequence goes to the task that needs only one."""
-    if sequence == UNKNOWN:
-        return next(task for task in TASKS.values() if len(task.sequences) == 1)
-    return next(task for task in TASKS.values() if sequence in task.sequences)
 
 
 @dataclass(frozen=True)
@@ -58,14 +52,19 @@ class Study:
     chosen: Mapping[str, str]
     # An archive's segmentations are imported as labels; a folder's are read where they lie.
     in_archive: bool = False
+    assignment: TaskAssignment = field(default_factory=TaskAssignment, compare=False)
 
     def sequence_of(self, series: Series) -> str:
-        return next((sequence for sequence, uid in self.chosen.items() if uid == series.uid), series.sequence)
+        """What a person chose it as, else what a task's file spells it as, else what its header says."""
+        spelled = find_spelling(series.description, self.assignment.spellings)
+        chosen = (sequence for sequence, uid in self.chosen.items() if uid == series.uid)
+        return next(chosen, spelled[1] if spelled else series.sequence)
 
 
 @dataclass(frozen=True)
 class Case:
     id: str
+    task: Task
     # In the task's order, so the first gives the case its grid.
     sequences: Mapping[str, Source]
     # Other names that mean this case alone, folded, each with the sequence it points to.
@@ -88,10 +87,6 @@ class Case:
     @property
     def reference(self) -> str:
         return next(iter(self.sequences))
-
-    @cached_property
-    def task(self) -> Task:
-        return task_of(self.reference)
 
     @property
     def grids(self) -> dict[str, Grid]:
@@ -125,11 +120,13 @@ class Case:
     def require_fit(self, task: Task) -> None:
         if not task.can_use(self.inputs):
             needed = titles(task.needs_one_of, " or ") or titles(task.sequences)
-            advice = "" if task is self.task else f" Use the {self.task.name} model."
+            advice = "" if task.name == self.task.name else f" Use the {self.task.name} model."
             if self.reference == UNKNOWN:
                 advice = f" End its name with its sequence, as in {self.id}_{(task.needs_one_of or task.sequences)[0]}."
             reason = f"The {task.name} model needs {needed}, but {self.id} has {titles(list(self.sequences))}.{advice}"
             raise Refusal(" ".join([reason, *(self.notes if task is self.task else ())]))
+        if task.name != self.task.name:
+            raise Refusal(f"{self.id} is a case of the task {self.task.name}. Use the {self.task.name} model.")
         if self.doubts:
             raise Refusal(" ".join(self.doubts))
 
@@ -150,7 +147,7 @@ class Case:
                 raise Refusal(f"Cannot use {source}: its {titles([name])} is blank.")
             if voxels.dtype.kind in "iu" and darkest == 0 and brightest <= LARGEST_LABEL_VALUE:
                 raise Refusal(f"Cannot use {source}: it holds a label. End its name with _seg.")
-            if np.isin(subsample(voxels), (darkest, brightest)).all() and np.isin(voxels, (darkest, brightest)).all():
+            if source.series and all(np.isin(some, (0, brightest)).all() for some in (subsample(voxels), voxels)):
                 raise Refusal(f"Cannot use {source}: it holds only two values, as a mask does.")
             volumes[name] = Volume(voxels, grid)
         return volumes

@@ -9,15 +9,14 @@ from dataclasses import replace
 from vessel_tumor.errors import NotFound, Refusal
 from vessel_tumor.imaging.formats import split_name
 from vessel_tumor.imaging.names import UNKNOWN, folded, parse_name, sequence_named
-from vessel_tumor.store.cases.case import RIGHT_HANDED, SEQUENCE_MARK, Case, Study, View, task_of
+from vessel_tumor.store.cases.case import RIGHT_HANDED, SEQUENCE_MARK, Case, Source, Study, View
 from vessel_tumor.store.cases.deleted import DELETED
 from vessel_tumor.store.cases.dicom_cases import view_of_series
 from vessel_tumor.store.cases.discovery import Discovery
 from vessel_tumor.store.cases.groups import FileGroup, Skipped
 from vessel_tumor.store.cases.listing import IMAGE_FOLDERS
-from vessel_tumor.tasks import TASKS
+from vessel_tumor.tasks import Task, stands_alone
 
-SEQUENCE_ORDER = [*(sequence for task in TASKS.values() for sequence in task.sequences), UNKNOWN]
 GENERIC_FOLDERS = IMAGE_FOLDERS | {"anat", "nifti", "nii", "mri", "scans", "data"}
 
 
@@ -35,6 +34,7 @@ class Catalog:
         archived: tuple[Sequence[Study], Sequence[Case]] = ((), ()),
     ) -> None:
         discovery = discoveries[0]
+        self.assignment = discovery.assignment
         groups = _by_key([group for found in discoveries for group in found.groups], discovery.labelled)
         self.dicom_studies = [*discovery.dicom.studies, *archived[0]]
         self._of_series = {series.uid: study for study in self.dicom_studies for series in study.series}
@@ -55,20 +55,37 @@ class Catalog:
         for key, case_id in sorted(self.ids.items(), key=lambda entry: entry[1]):
             group = groups[key]
             aliases = {stem: sequence for stem, sequence in _stems(group).items() if stem not in taken}
-            if fault := group.fault or _mixed_sequences(group):
+            try:
+                case = self._case_of(case_id, group, aliases)
+            except Refusal as fault:
                 self._faults |= dict.fromkeys((folded(case_id), *aliases), f"{case_id} cannot be used. {fault}")
-                self.skipped += [Skipped(path, fault) for path in group.files]
+                self.skipped += [Skipped(path, str(fault)) for path in group.files]
                 continue
-            sequences = {name: group.sequences[name] for name in SEQUENCE_ORDER if name in group.sequences}
-            case = Case(case_id, sequences, aliases, group.label, group.legend, group.legend_is_certain)
+            unused = f"The task {case.task.name} does not use this sequence."
+            used = {source.path for source in case.sequences.values()}
+            self.skipped += [
+                Skipped(path, unused) for path, sequence in group.files.items() if sequence and path not in used
+            ]
             self.cases[case_id] = case
-            self._by_name |= {stem: View(case, sequence) for stem, sequence in aliases.items()}
+            self._by_name |= {stem: View(case, sequence) for stem, sequence in case.aliases.items()}
             self._by_name[folded(case_id)] = View(case)
         for case in sorted((*discovery.dicom.cases, *archived[1]), key=lambda case: case.id):
             # A converted copy that is named after its study keeps the name, and with it its labels.
             if folded(case.id) not in self._by_name:
                 self.cases[case.id] = case
                 self._by_name[folded(case.id)] = View(case)
+
+    def _case_of(self, case_id: str, group: FileGroup, aliases: Mapping[str, str | None]) -> Case:
+        """The group's files as a case of its task, with the sequences that the task uses."""
+        if group.fault:
+            raise Refusal(group.fault)
+        if len({stands_alone(sequence) for sequence in group.sequences}) != 1:
+            raise Refusal("Its channels are not the sequences of one task.")
+        task = self.assignment.task_of(case_id, group.sequences, has_label_file=bool(group.label))
+        if not (sequences := _sequences_for(task, group.sequences)):
+            raise Refusal(f"Its task, {task.name}, uses none of its sequences. Name it in the `cases` of another.")
+        aliases = {stem: sequence for stem, sequence in aliases.items() if not sequence or sequence in sequences}
+        return Case(case_id, task, sequences, aliases, group.label, group.legend, group.legend_is_certain)
 
     def study(self, name: str) -> Study:
         """The DICOM study of a case, or the one with this UID or series."""
@@ -93,7 +110,7 @@ class Catalog:
         if folded(name) in self._shared_stems:
             raise Refusal(f"Several cases have a file named {name!r}. Use <case>_{name}.")
         with suppress(Refusal):
-            parsed = parse_name(name)
+            parsed = parse_name(name, self.assignment.spellings)
             found = self._by_name.get(folded(parsed.patient))
             if found and not parsed.is_label and parsed.sequence != UNKNOWN and parsed.sequence in found.case.sequences:
                 return View(found.case, parsed.sequence)
@@ -164,10 +181,11 @@ def _stems(group: FileGroup) -> dict[str, str | None]:
     return {folded(split_name(path.name)[0]): sequence if several else None for path, sequence in group.files.items()}
 
 
-def _mixed_sequences(group: FileGroup) -> str | None:
-    if len({task_of(sequence).name for sequence in group.sequences}) != 1:
-        return "Its channels are not the sequences of one task."
-    return None
+def _sequences_for(task: Task, sources: Mapping[str, Source]) -> dict[str, Source]:
+    """The sources that the task uses, in its order. An unnamed volume is its only sequence, unless it must prove so."""
+    if UNKNOWN in sources:
+        return {UNKNOWN if stands_alone(task.sequences[0]) else task.sequences[0]: sources[UNKNOWN]}
+    return {name: sources[name] for name in task.sequences if name in sources}
 
 
 def _by_key(groups: list[FileGroup], labelled: Collection[str]) -> dict[str, FileGroup]:

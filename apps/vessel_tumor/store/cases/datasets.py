@@ -11,7 +11,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from vessel_tumor.errors import Refusal
 from vessel_tumor.imaging.labels import Legend
-from vessel_tumor.imaging.names import UNKNOWN, sequence_named
+from vessel_tumor.imaging.names import UNKNOWN, Spellings, find_spelling, sequence_named
 
 FILE_NAME = "dataset.json"
 MOST_BYTES = 1 << 23
@@ -30,8 +30,8 @@ class DatasetDescription:
     legend: Legend | None = None
 
 
-def channel_order(names: Sequence[str]) -> tuple[str, ...]:
-    order = tuple(sequence_named(name) for name in names)
+def channel_order(names: Sequence[str], spellings: Spellings = ()) -> tuple[str, ...]:
+    order = tuple(found[1] if (found := find_spelling(name, spellings)) else sequence_named(name) for name in names)
     known = [sequence for sequence in order if sequence != UNKNOWN]
     if len(set(known)) < len(known) or (len(order) > 1 and not known):
         listed = reprlib.repr(list(names))
@@ -39,14 +39,14 @@ def channel_order(names: Sequence[str]) -> tuple[str, ...]:
     return order
 
 
-def read_dataset(path: Path) -> DatasetDescription:
+def read_dataset(path: Path, spellings: Spellings = ()) -> DatasetDescription:
     try:
         if not path.is_file() or path.stat().st_size > MOST_BYTES:
             raise Refusal(f"it is not a file of up to {MOST_BYTES:,} bytes.")
         content = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
         if not isinstance(content, dict):
             raise Refusal("it is not a JSON object.")
-        return DatasetDescription(channel_order(_channels(content)), _legend(content.get("labels") or {}))
+        return DatasetDescription(channel_order(_channels(content), spellings), _legend(content.get("labels") or {}))
     except (OSError, Refusal) as error:
         raise Refusal(f"Cannot use {FILE_NAME}: {getattr(error, 'strerror', error)}") from None
     except (ValueError, RecursionError) as error:

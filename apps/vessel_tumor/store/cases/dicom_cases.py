@@ -16,10 +16,11 @@ from vessel_tumor.imaging.dicom.records import Seg, Series
 from vessel_tumor.imaging.dicom.seg_sources import possible_sources
 from vessel_tumor.imaging.dicom.slabs import ANGIOGRAM, join, joined_volumes, shows_other_tissue
 from vessel_tumor.imaging.formats.header import Header
-from vessel_tumor.imaging.names import TITLES, UNKNOWN, sequence_named
-from vessel_tumor.store.cases.case import Case, Source, Study, View, task_of
+from vessel_tumor.imaging.names import TITLES, UNKNOWN, sequence_named, titles
+from vessel_tumor.store.cases.assignment import TaskAssignment
+from vessel_tumor.store.cases.case import Case, Source, Study, View
 from vessel_tumor.store.cases.listing import stamp_of
-from vessel_tumor.tasks import TASKS, Task
+from vessel_tumor.tasks import TUMOR, VESSEL, Task, default_task, stands_alone
 
 # By study, then by sequence: the chosen series' UID, or LEFT_OUT.
 Choices = Mapping[str, Mapping[str, str]]
@@ -37,8 +38,24 @@ def uid_as_name(uid: str) -> str:
 
 
 def case_id(study_uid: str, task: Task) -> str:
-    """A study may hold a case of each task."""
-    return uid_as_name(study_uid) + (f"_{task.sequences[0]}" if len(task.sequences) == 1 else "")
+    """A study may hold two cases: its angiogram, and its other sequences."""
+    return uid_as_name(study_uid) + (f"_{ANGIOGRAM}" if ANGIOGRAM in task.sequences else "")
+
+
+def case_ids(study_uid: str) -> list[str]:
+    """The ids of both cases that a study may hold, the angiogram's last."""
+    return [case_id(study_uid, task) for task in (TUMOR, VESSEL)]
+
+
+def tasks_of(study: Study) -> list[Task]:
+    """The tasks of a study's cases. A case that cannot be given one is left out."""
+    found = dict.fromkeys(study.sequence_of(series) for series in study.series)
+    tasks = []
+    for alone in (True, False):
+        if sequences := [name for name in found if name != UNKNOWN and stands_alone(name) == alone]:
+            with suppress(Refusal):
+                tasks.append(study.assignment.task_of(case_id(study.uid, default_task(sequences[0])), sequences))
+    return tasks
 
 
 def series_identifiers(series: Series) -> dict[str, Any]:
@@ -48,7 +65,9 @@ def series_identifiers(series: Series) -> dict[str, Any]:
     return fields | ({"slabs": [series_identifiers(slab) for slab in series.slabs]} if others else {})
 
 
-def studies_of(series: Iterable[Series], segs: Iterable[Seg], choices: Choices) -> list[Study]:
+def studies_of(
+    series: Iterable[Series], segs: Iterable[Seg], choices: Choices, assignment: TaskAssignment
+) -> list[Study]:
     members: dict[str, list[Series]] = defaultdict(list)
     drawn: dict[str, list[Seg]] = defaultdict(list)
     for one in sorted(series, key=lambda one: (one.number or 0, one.uid)):
@@ -60,12 +79,12 @@ def studies_of(series: Iterable[Series], segs: Iterable[Seg], choices: Choices) 
         chosen = choices.get(uid, {})
         # Joined volumes first, so that a file leads to its whole volume.
         volumes = joined_volumes(found, set(chosen.values()) - {LEFT_OUT})
-        studies.append(Study(uid, (*volumes, *found), tuple(drawn[uid]), chosen))
+        studies.append(Study(uid, (*volumes, *found), tuple(drawn[uid]), chosen, assignment=assignment))
     return studies
 
 
 def cases_of(study: Study) -> list[Case]:
-    return [case for task in TASKS.values() if (case := _case(study, task))]
+    return [case for task in tasks_of(study) if (case := _case(study, task))]
 
 
 def view_of_series(study: Study, uid: str) -> View:
@@ -76,8 +95,9 @@ def view_of_series(study: Study, uid: str) -> View:
     if not series.grid or (sequence := study.sequence_of(series)) == UNKNOWN:
         advice = f" If it is one of the sequences, say so with the option `series`, such as flair={series.short_name}."
         raise Refusal(f"No model here can use {series}. {series.unused or ''}{advice if series.grid else ''}".strip())
-    case = _case(study, task_of(sequence), series)
-    assert case
+    task = next((task for task in tasks_of(study) if sequence in task.sequences), None)
+    if not task or not (case := _case(study, task, series)):
+        raise Refusal(f"The task of this study's case does not use {series}.")
     return View(case, sequence, uid)
 
 
@@ -96,7 +116,7 @@ def series_of_seg(study: Study, seg: Seg) -> Series:
         return usable[0]
     usable = [one for one in usable if study.chosen.get(study.sequence_of(one), one.uid) == one.uid] or usable
     by_sequence = {study.sequence_of(series): series for series in usable}
-    order = task_of(next(iter(by_sequence))).sequences
+    order = default_task(next(iter(by_sequence))).sequences
     if len(by_sequence) == len(usable) and by_sequence.keys() <= set(order):
         return next(by_sequence[sequence] for sequence in order if sequence in by_sequence)
     raise Refusal(
@@ -124,7 +144,8 @@ def requested_choices(text: str) -> dict[str, str]:
     requested: dict[str, str] = {}
     for entry in filter(None, map(str.strip, re.split("[,;]", text))):
         name, _, series = entry.partition("=")
-        if (sequence := sequence_named(name)) == UNKNOWN or not series.strip() or sequence in requested:
+        sequence = name.strip().lower() if (usual := sequence_named(name)) == UNKNOWN else usual
+        if not series.strip() or sequence in requested:
             raise Refusal(
                 f"`series` must give each sequence ({', '.join(TITLES)}) at most once, with a series' number or UID, "
                 f"`{LEFT_OUT}` or `{AUTOMATIC}`, such as flair=7,t1=none. It has {entry!r}."
@@ -134,6 +155,9 @@ def requested_choices(text: str) -> dict[str, str]:
 
 
 def with_choices(study: Study, requested: Mapping[str, str]) -> Study:
+    known = [*dict.fromkeys(name for task in study.assignment.tasks.values() for name in task.sequences)]
+    if strangers := requested.keys() - known:
+        raise Refusal(f"`series` must give each sequence as one of {', '.join(known)}, and has {min(strangers)!r}.")
     chosen = {
         sequence: name if name in (LEFT_OUT, AUTOMATIC) else _series_named(study, name).uid
         for sequence, name in requested.items()
@@ -201,7 +225,7 @@ def _case(study: Study, task: Task, asked: Series | None = None) -> Case | None:
         best = [by_uid[uid] for uid in wishes if uid in by_uid][:1]
         volumes = [series for series in candidates if not any(series in other.slabs for other in candidates)]
         best = best or _best(sequence, volumes)
-        series, title = best[0], TITLES[sequence]
+        series, title = best[0], titles([sequence])
         if len(best) > 1:
             doubts.append(_tie(sequence, best))
         elif series.incomplete and series.uid != choice:
@@ -223,7 +247,9 @@ def _case(study: Study, task: Task, asked: Series | None = None) -> Case | None:
         unused = (one for one in study.series if one.unused and one.uid not in study.chosen.values())
         notes += [f"Not used: {series}. {series.unused}" for series in unused]
     aliases = {source.series.uid.lower(): sequence for sequence, source in sources.items() if source.series}
-    return Case(case_id(study.uid, task), sources, aliases, study=study, segs=list(segs), doubts=doubts, notes=notes)
+    return Case(
+        case_id(study.uid, task), task, sources, aliases, study=study, segs=list(segs), doubts=doubts, notes=notes
+    )
 
 
 def _passed_over(series: Series) -> str:
@@ -237,7 +263,7 @@ def _tie(sequence: str, tied: list[Series]) -> str:
         example += f", or t1={first},t1c={second} if the second has contrast"
     if sequence == ANGIOGRAM and first != second:
         example += f", or {sequence}={first}+{second} to join slabs"
-    return f"For {TITLES[sequence]}, {' and '.join(map(str, tied))} fit equally. {HOW_TO_CHOOSE}, such as {example}."
+    return f"For {titles([sequence])}, {' and '.join(map(str, tied))} fit equally. {HOW_TO_CHOOSE}, such as {example}."
 
 
 def _source(series: Series) -> Source:

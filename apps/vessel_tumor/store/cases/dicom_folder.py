@@ -11,6 +11,7 @@ from vessel_tumor.imaging.formats import SUPPORTED, split_name
 from vessel_tumor.imaging.formats.header import Header
 from vessel_tumor.imaging.labels import sequence_under
 from vessel_tumor.imaging.names import UNKNOWN, folded, labelled_name
+from vessel_tumor.store.cases.assignment import TaskAssignment
 from vessel_tumor.store.cases.case import Case, Study
 from vessel_tumor.store.cases.deleted import DeletionMarks
 from vessel_tumor.store.cases.dicom_cases import Choices, cases_of, series_of_seg, studies_of
@@ -23,14 +24,16 @@ NOT_A_SCAN = f"It is not DICOM, {SUPPORTED}."
 
 
 class DicomFolder:
-    def __init__(self, listing: Listing, index: DicomIndex, choices: Choices, deleted: DeletionMarks) -> None:
+    def __init__(
+        self, listing: Listing, index: DicomIndex, choices: Choices, deleted: DeletionMarks, assignment: TaskAssignment
+    ) -> None:
         self.studies: list[Study] = []
         self.cases: list[Case] = []
         self.skipped = [Skipped(path, NOT_A_SCAN) for path in listing]
         if not listing or not can_read_dicom():
             return
         contents = index.contents(listing, deleted)
-        self.studies = studies_of(contents.series, contents.segs, choices)
+        self.studies = studies_of(contents.series, contents.segs, choices, assignment)
         self.cases = [case for study in self.studies for case in cases_of(study)]
         self.skipped = [entry for entry in self.skipped if not index.holds_dicom(entry.path)]
         self.skipped += [Skipped(file.path, reason, file.member) for file, reason in contents.skipped]

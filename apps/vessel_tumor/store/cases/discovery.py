@@ -9,9 +9,19 @@ from pathlib import Path
 
 from vessel_tumor.errors import Refusal
 from vessel_tumor.imaging.formats import split_name
-from vessel_tumor.imaging.names import UNKNOWN, ParsedName, folded, parse_name, parse_names, sequence_named, words
+from vessel_tumor.imaging.names import (
+    UNKNOWN,
+    ParsedName,
+    Spellings,
+    folded,
+    parse_name,
+    parse_names,
+    sequence_named,
+    words,
+)
 from vessel_tumor.store.cases import datasets
-from vessel_tumor.store.cases.case import Source, task_of
+from vessel_tumor.store.cases.assignment import TaskAssignment
+from vessel_tumor.store.cases.case import Source
 from vessel_tumor.store.cases.datasets import DatasetDescription
 from vessel_tumor.store.cases.deleted import DELETED, NOBODY, DeletionMarks
 from vessel_tumor.store.cases.dicom_cases import Choices
@@ -22,6 +32,7 @@ from vessel_tumor.store.cases.joining import join_sequences
 from vessel_tumor.store.cases.label_matching import LABEL_FOLDERS, attach_labels
 from vessel_tumor.store.cases.listing import HeaderCache, Listing, home_of
 from vessel_tumor.store.cases.sidecars import sidecar_of
+from vessel_tumor.tasks import stands_alone
 
 # Files that travel with scans and need no remark.
 COMPANIONS = (".json", ".txt", ".md", ".csv", ".tsv", ".pdf", ".stl", "thumbs.db", "desktop.ini")
@@ -47,11 +58,13 @@ class Discovery:
         deleted: DeletionMarks = NOBODY,
         labelled: Collection[str] = (),
         uploads: Collection[Path] = (),
+        assignment: TaskAssignment | None = None,
     ) -> None:
         self.deleted, gone = deleted, deleted.files_among(listing, root)
         listing = {path: stamp for path, stamp in listing.items() if path not in gone} if gone else listing
         self._root, self._listing, self._headers, self._order = root, listing, headers, order
         self.labelled, self._uploads = labelled, uploads
+        self.assignment = assignment or TaskAssignment()
         self._datasets: dict[Path, DatasetDescription] = {}
         self._folders: dict[Path, dict[tuple[str, bool], FileGroup]] = defaultdict(dict)
         self._labels: list[Path] = []
@@ -63,9 +76,9 @@ class Discovery:
                 self._numbers[path.parent, numbered[1]].add(int(numbered[2]))
         others = {path: stamp for path, stamp in listing.items() if not split_name(path.name)[1]}
         maybe_dicom = {path: others[path] for path in sorted(others) if not path.name.lower().endswith(COMPANIONS)}
-        self.dicom = DicomFolder(maybe_dicom, index or DicomIndex(), choices or {}, deleted)
+        self.dicom = DicomFolder(maybe_dicom, index or DicomIndex(), choices or {}, deleted, self.assignment)
         self.skipped += self.dicom.skipped
-        self._names = _names_of(sorted(listing.keys() - others.keys()))
+        self._names = _names_of(sorted(listing.keys() - others.keys()), self.assignment.spellings)
         self._with_contrast = {
             (path.parent, words(name.patient))
             for path, name in self._names.items()
@@ -110,6 +123,8 @@ class Discovery:
             self._add_scan(path, stem, self._with_sidecar(path, name))
 
     def _with_sidecar(self, path: Path, name: ParsedName) -> ParsedName:
+        if any(sequence == name.sequence for _, sequence in self.assignment.spellings):
+            return name
         sequence = sidecar_of(path, self._listing).sequence_beside(name.sequence)
         # Some scanners name the agent in every series of a study, also those from before the injection.
         if name.sequence == "t1" and (path.parent, words(name.patient)) in self._with_contrast:
@@ -162,7 +177,9 @@ class Discovery:
             for sequence, channel in sequences.items():
                 group.add(sequence, Source(path, channel, header, self._listing[path]))
         # In a mixed folder, a dataset.json speaks only for the cases that it could describe.
-        if not dataset.channels or any(task_of(named) in map(task_of, sequences) for named in dataset.channels):
+        if not dataset.channels or any(
+            stands_alone(named) in map(stands_alone, sequences) for named in dataset.channels
+        ):
             group.legend, group.legend_is_certain = dataset.legend, described or not dataset.channels
 
     def _is_channel(self, path: Path, name: ParsedName, prefix: str, number: int, order: tuple[str, ...]) -> bool:
@@ -178,7 +195,7 @@ class Discovery:
         # As in FLAIR/p1.nii or p1/FLAIR/image.nii.
         by_folder = UNKNOWN if path.parent == self._root else sequence_named(path.parent.name)
         sequence = by_folder if name.sequence == UNKNOWN else name.sequence
-        if len(task_of(sequence).sequences) == 1:
+        if stands_alone(sequence):
             return self._group(path.parent, stem, name), sequence
         if name.sequence == UNKNOWN:
             name = replace(name, before=name.patient)
@@ -189,7 +206,14 @@ class Discovery:
         return group, sequence
 
     def _group(self, folder: Path, name: str, parsed: ParsedName, *, is_prefix: bool = False) -> FileGroup:
-        group = FileGroup(self._root, folder, name, name if is_prefix else parse_name(name).patient, is_prefix, parsed)
+        group = FileGroup(
+            self._root,
+            folder,
+            name,
+            name if is_prefix else parse_name(name, self.assignment.spellings).patient,
+            is_prefix,
+            parsed,
+        )
         group.keys.append(group.key_for(name, is_prefix=is_prefix))
         return self._folders[folder].setdefault((folded(name), is_prefix), group)
 
@@ -197,17 +221,17 @@ class Discovery:
         for folder in path.parents:
             if (file := folder / datasets.FILE_NAME) in self._listing:
                 if file not in self._datasets:
-                    self._datasets[file] = datasets.read_dataset(file)
+                    self._datasets[file] = datasets.read_dataset(file, self.assignment.spellings)
                 return self._datasets[file]
             if not folder.is_relative_to(self._root):
                 break
         return DatasetDescription()
 
 
-def _names_of(paths: list[Path]) -> dict[Path, ParsedName | Refusal]:
+def _names_of(paths: list[Path], spellings: Spellings) -> dict[Path, ParsedName | Refusal]:
     """What each file's name says, read together with the names beside it."""
     stems: dict[Path, list[str]] = defaultdict(list)
     for path in paths:
         stems[path.parent].append(split_name(path.name)[0])
-    names = {folder: parse_names(inside) for folder, inside in stems.items()}
+    names = {folder: parse_names(inside, spellings) for folder, inside in stems.items()}
     return {path: names[path.parent][split_name(path.name)[0]] for path in paths}

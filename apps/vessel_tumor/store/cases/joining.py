@@ -8,8 +8,8 @@ from itertools import combinations
 
 from vessel_tumor.imaging.names import words
 from vessel_tumor.imaging.vocabulary import is_technical
-from vessel_tumor.store.cases.case import task_of
 from vessel_tumor.store.cases.groups import FileGroup
+from vessel_tumor.tasks import TUMOR
 
 _DATE = re.compile(r"(?<!\d)((?:19|20)\d\d)[-.]?([01]\d)[-.]?([0-3]\d)(?:[T_-]?\d{6}(?:\.\d+)?)?(?!\d)")
 # A number after one of these words counts patients or visits, never series.
@@ -110,7 +110,7 @@ def _is_one_patient(owners: list[_Owner]) -> bool:
     counts = Counter(sequence for owner in owners for sequence in owner.group.sequences)
     if not counts or max(counts.values()) > 1 or any(a.is_other_than(b) for a, b in combinations(owners, 2)):
         return False
-    if len(counts) == len(task_of(next(iter(counts))).sequences):
+    if counts.keys() >= {*TUMOR.sequences}:
         return True
     folder = words(owners[0].group.folder.name)
     if all(_contains(words(owner.group.name), folder) for owner in owners):
@@ -129,7 +129,7 @@ def _is_named_alike(owners: list[_Owner]) -> bool:
 def _is_one_study(parts: list[FileGroup]) -> bool:
     """For parts that repeat a sequence: whether a converter wrote them from one study, which repeated a T1."""
     counts = Counter(sequence for part in parts for sequence in part.sequences)
-    needed = [counts[sequence] for sequence in task_of(next(iter(counts))).needs_one_of]
+    needed = [counts[sequence] for sequence in TUMOR.needs_one_of]
     return all(part.parsed.has_protocol for part in parts) and max(needed, default=0) == 1
 
 

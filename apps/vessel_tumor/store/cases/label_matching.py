@@ -8,10 +8,9 @@ from pathlib import Path
 from vessel_tumor.errors import Refusal
 from vessel_tumor.imaging.formats import split_name
 from vessel_tumor.imaging.names import UNKNOWN, labelled_name, parse_name, words
-from vessel_tumor.store.cases.case import task_of
 from vessel_tumor.store.cases.groups import FileGroup, Skipped
 from vessel_tumor.store.cases.listing import home_of
-from vessel_tumor.tasks import TASKS
+from vessel_tumor.tasks import BUILT_IN, default_task
 
 LABEL_FOLDERS = {
     *("labels", "label", "labelstr", "labelsts", "segmentations", "segmentation", "seg", "segs"),
@@ -21,7 +20,9 @@ LABEL_FOLDERS = {
 LABEL_WORDS = {*LABEL_FOLDERS, "segm", "annotation"} - {"derivatives"}
 BY_A_PROGRAM = re.compile(r"auto|pred|infer|model|output|result|pseudo", re.IGNORECASE)
 # Words in a label's name that say what it marks, not whose it is.
-TOPICS = {spelling: task for name, task in TASKS.items() for spelling in (name, f"{name}s", name.replace("or", "our"))}
+TOPICS = {
+    spelling: task for name, task in BUILT_IN.items() for spelling in (name, f"{name}s", name.replace("or", "our"))
+}
 
 
 def attach_labels(root: Path, groups: list[FileGroup], labels: list[Path]) -> list[Skipped]:
@@ -85,8 +86,8 @@ class _Owners:
             # The one label in a patient's folder is theirs, unless it has another's number.
             found = [group for group in beside if not _is_renumbered(plain, group)]
         tasks = [TOPICS[word] for word in patient if word in TOPICS and word not in spelling]
-        for task in [*tasks, *([task_of(name.sequence)] if name.sequence != UNKNOWN else [])]:
-            found = [group for group in found if task in map(task_of, group.sequences)]
+        for task in [*tasks, *([default_task(name.sequence)] if name.sequence != UNKNOWN else [])]:
+            found = [group for group in found if task in map(default_task, group.sequences)]
         # The nearest scans, then the one so named, then BraTS's habit of one _seg for a set of sequences.
         found = [group for group in found if group.folder == folder] or found
         found = [group for group in found if words(group.name) == patient] or found

@@ -8,9 +8,8 @@ from dataclasses import replace
 
 from vessel_tumor.errors import Conflict
 from vessel_tumor.store.cases.case import Study
-from vessel_tumor.store.cases.dicom_cases import case_id, with_choices
+from vessel_tumor.store.cases.dicom_cases import case_id, tasks_of, with_choices
 from vessel_tumor.store.database import Database
-from vessel_tumor.tasks import TASKS
 
 
 class ChoiceStore:
@@ -28,7 +27,7 @@ class ChoiceStore:
         study = with_choices(study, requested)
         chosen = dict(study.chosen)
         with self._database.writing() as connection:
-            for task in TASKS.values():
+            for task in tasks_of(study):
                 query = "SELECT info FROM label_info WHERE case_id = ? AND tag = 'final'"
                 row = connection.execute(query, (case_id(study.uid, task),)).fetchone()
                 info = json.loads(row[0]) if row else {}

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vessel_tumor.errors import ArchiveFault, Refusal
+from vessel_tumor.store.cases.assignment import TaskAssignment
 from vessel_tumor.store.cases.case import Case, Study, View
 from vessel_tumor.store.cases.catalog import Catalog
 from vessel_tumor.store.cases.deleted import NOBODY, Deletions
@@ -19,6 +20,7 @@ from vessel_tumor.store.cases.listing import HeaderCache, Listing, Stamp, list_f
 from vessel_tumor.store.cases.series_choices import ChoiceStore
 from vessel_tumor.store.database import Database
 from vessel_tumor.store.files import unless_disk_is_full
+from vessel_tumor.store.task_files import TaskFiles
 
 if TYPE_CHECKING:
     from vessel_tumor.store.archive.mirror import Archive
@@ -37,6 +39,7 @@ class Studies:
         database: Database,
         workspace: Path,
         index: DicomIndex,
+        tasks: TaskFiles,
         elsewhere: "Path | Archive | None" = None,
     ) -> None:
         """Uploads lie under `writable_root`. Scans may also lie `elsewhere`: in a zip, or in an archive."""
@@ -45,6 +48,7 @@ class Studies:
         self._workspace, self._index, self._deletions = workspace, index, Deletions(database)
         self._zip = elsewhere if isinstance(elsewhere, Path) else None
         self._archive = None if isinstance(elsewhere, Path) else elsewhere
+        self._tasks = tasks
         self._state: object = None
         self._deleted = NOBODY
         self._headers = HeaderCache()
@@ -57,12 +61,15 @@ class Studies:
 
     @property
     def catalog(self) -> Catalog:
-        return self._catalog if time.monotonic() < self._fresh_until else self.refresh()
+        return self._catalog if time.monotonic() < self._fresh_until and self._has_present_tasks() else self.refresh()
+
+    def _has_present_tasks(self) -> bool:
+        return self._catalog.assignment.tasks is self._tasks.all()
 
     @property
     def last_catalog(self) -> Catalog:
         """Never waits for a large folder to be walked, so it lacks the files that came since someone did."""
-        return self._catalog if self._is_large else self.refresh()
+        return self._catalog if self._is_large and self._has_present_tasks() else self.refresh()
 
     @property
     def at_hand(self) -> Catalog:
@@ -71,7 +78,7 @@ class Studies:
 
     def poll(self) -> None:
         """Take in new files once they have stopped coming: a case's id depends on its neighbours, and is kept."""
-        if self._deletions.marks() != self._deleted:
+        if self._deletions.marks() != self._deleted or not self._has_present_tasks():
             self.refresh()
         if (started := time.monotonic()) < self._next_poll:
             return
@@ -96,7 +103,7 @@ class Studies:
             listing, choices, deleted = self._walk(), self._choices.all(), self._deletions.marks()
             listed, copies = self._archive.state() if self._archive else (None, dict[Path, Stamp]())
             took = time.monotonic() - started
-            if (state := (listing, choices, listed, copies, deleted)) != self._state:
+            if (state := (listing, choices, listed, copies, deleted, self._tasks.all())) != self._state:
                 discoveries = self._discover(listing, self._headers)
                 archived = self._archive.studies_and_cases(copies, choices) if self._archive else ((), ())
                 self._state = None
@@ -120,8 +127,9 @@ class Studies:
             apart = {path: stamp for path, stamp in listing.items() if path.is_relative_to(self.writable_root)}
             listings = {self.root: {path: listing[path] for path in listing.keys() - apart}, self.writable_root: apart}
         choices, deleted = self._choices.all(), self._deletions.marks()
+        assignment = TaskAssignment.read(self._database, self._tasks.all())
         return [
-            Discovery(root, files, headers, (), self._index, choices, deleted, labelled, uploads)
+            Discovery(root, files, headers, (), self._index, choices, deleted, labelled, uploads, assignment)
             for root, files in listings.items()
         ]
 
@@ -135,6 +143,9 @@ class Studies:
             stale = [(key,) for key, case_id in remembered.items() if case_id.casefold() in passed]
             connection.executemany("DELETE FROM case_ids WHERE key = ?", stale)
             connection.executemany("INSERT INTO case_ids VALUES (?, ?)", new)
+            stored, cases = self._catalog.assignment.stored, self._catalog.cases.values()
+            moved = [(case.id, case.task.name) for case in cases if stored.get(case.id) != case.task.name]
+            connection.executemany("REPLACE INTO case_tasks VALUES (?, ?)", moved)
 
     def view(self, name: str) -> View:
         """An archive's case is fetched first, with the corrections that it has by now."""
@@ -149,7 +160,7 @@ class Studies:
             raise
         with suppress(Refusal):
             view = self._catalog.view(name)
-            if self._deletions.has("case", view.case.id):
+            if self._deletions.has("case", view.case.id) or not self._has_present_tasks():
                 return self.refresh().view(name)
             # A draft is kept by its scans' stamps, so those must be the present ones.
             sources = view.case.sequences.values()

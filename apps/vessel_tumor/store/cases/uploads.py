@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from vessel_tumor.errors import Conflict, Refusal
@@ -10,13 +11,14 @@ from vessel_tumor.imaging.formats import read_scan, split_name
 from vessel_tumor.imaging.geometry import Volume, same_voxels
 from vessel_tumor.imaging.names import folded, parse_name
 from vessel_tumor.imaging.same_head import show_one_head
-from vessel_tumor.store.cases.case import Case, View, task_of
+from vessel_tumor.store.cases.case import Case, View
 from vessel_tumor.store.cases.catalog import Catalog
 from vessel_tumor.store.cases.deleted import DELETED, Deletions
 from vessel_tumor.store.cases.studies import Studies
 from vessel_tumor.store.database import Database
 from vessel_tumor.store.files import copy_durably, safe_name, sha256
 from vessel_tumor.store.labels.store import LabelStore
+from vessel_tumor.tasks import stands_alone
 
 # Slicer names a DICOM volume by its series' number and description, which many patients share.
 _SERIES_TITLE = re.compile(r"\d+: ")
@@ -39,6 +41,7 @@ def holds(view: View, volume: Volume) -> bool:
 class Uploads:
     def __init__(self, studies: Studies, labels: LabelStore, database: Database) -> None:
         self._studies, self._labels, self._database = studies, labels, database
+        self._parse = partial(parse_name, spellings=studies.at_hand.assignment.spellings)
 
     def add(self, title: str, file: Path, *, same_patient: bool = False) -> View:
         """Store a scan under its title or, if that is another scan's, under a numbered one.
@@ -48,7 +51,7 @@ class Uploads:
         """
         stem = file_stem(title)
         header, channels = read_scan(file)
-        if parse_name(stem).is_label or header.segments or header.notes:
+        if self._parse(stem).is_label or header.segments or header.notes:
             raise Refusal(f"{title!r} is a label, or named like one. Submit labels to /datastore/label.")
         volumes = [Volume(channels[..., index], header.grid) for index in range(header.channels)]
         if any(Deletions(self._database).has("voxels", volume.digest()) for volume in volumes):
@@ -79,14 +82,14 @@ class Uploads:
 
     def _names_for(self, stem: str) -> Iterator[str]:
         """Its own name, if that says whose it is; that of the latest numbered namesake's sequence; and new ones."""
-        name = parse_name(stem)
-        is_one_of_several = len(task_of(name.sequence).sequences) > 1
+        name = self._parse(stem)
+        is_one_of_several = not stands_alone(name.sequence)
         if not _SERIES_TITLE.match(stem) and (name.patient or not is_one_of_several):
             yield stem
         latest = 0
         for (path,) in self._database.read("SELECT path FROM uploads"):
             other = split_name(path)[0]
-            if (number := _NUMBERED.search(other)) and parse_name(other[: number.start()]).patient == name.patient:
+            if (number := _NUMBERED.search(other)) and self._parse(other[: number.start()]).patient == name.patient:
                 latest = max(latest, int(number[1]))
         # Removed and deleted uploads keep their numbers, so several may have to be passed over.
         for count in range(max(latest, 1), latest + MOST_NUMBERS_TRIED):
@@ -95,7 +98,7 @@ class Uploads:
     def _is_free(self, before: Catalog, target: Path, file: Path, volume: Volume | None) -> bool:
         """Whether the scan can lie at `target`: it joins no other patient, takes over no label and harms no case."""
         stem = split_name(target.name)[0]
-        names = {folded(stem), folded(parse_name(stem).patient)}
+        names = {folded(stem), folded(self._parse(stem).patient)}
         if os.path.lexists(target) or before.knows(stem) or names & self._orphaned_labels(before):
             return False
         after = self._studies.tried_with(target, file)

@@ -6,6 +6,7 @@ import json
 import shutil
 import zipfile
 import zlib
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,10 +14,12 @@ from typing import Any, Literal
 
 import numpy as np
 
+from vessel_tumor.imaging.checked import marked_names
 from vessel_tumor.imaging.geometry import Volume
 from vessel_tumor.store.cases.case import Case
 from vessel_tumor.store.cases.deleted import Deletions
 from vessel_tumor.store.files import replacing
+from vessel_tumor.tasks import default_task
 
 # By sequence, a draft that is `waiting`. By annotator, the draft that was `sent`, and what has been `shown` since.
 Slot = Literal["waiting", "sent", "shown"]
@@ -39,6 +42,13 @@ def folder_name(case_id: str) -> str:
     return _name(case_id)
 
 
+def _renumbering(case: Case, stored: Mapping[str, np.ndarray]) -> np.ndarray:
+    """The task's present value for each value of a stored mask, since adding a class moves those after the classes."""
+    names = stored["names"].tolist() if "names" in stored else marked_names(default_task(case.reference))
+    present = marked_names(case.task)
+    return np.array([0, *(present.get(name, 0) for name in names)], np.uint8)
+
+
 class MaskCache:
     def __init__(self, folder: Path, deletions: Deletions | None = None) -> None:
         self._folder, self._deletions = folder, deletions
@@ -51,7 +61,7 @@ class MaskCache:
         voxels, packed = mask.volume.voxels.ravel("F"), io.BytesIO()
         marked = np.flatnonzero(voxels != 0)
         steps, about = np.diff(marked, prepend=0).astype(np.uint32), json.dumps([case.stamp, mask.sequence, mask.facts])
-        np.savez_compressed(packed, steps=steps, values=voxels[marked], about=about)
+        np.savez_compressed(packed, steps=steps, values=voxels[marked], about=about, names=[*marked_names(case.task)])
         for slot in slots:
             with replacing(self._path(case, slot, key)) as path:
                 path.write_bytes(packed.getvalue())
@@ -68,7 +78,7 @@ class MaskCache:
                     return None
                 grid = case.grids[sequence]
                 voxels = np.zeros(np.prod(grid.shape), np.uint8)
-                voxels[np.cumsum(stored["steps"], dtype=np.int64)] = stored["values"]
+                voxels[np.cumsum(stored["steps"], dtype=np.int64)] = _renumbering(case, stored)[stored["values"]]
         except UNREADABLE:
             return None
         return CachedMask(Volume(voxels.reshape(grid.shape, order="F"), grid), sequence, facts)

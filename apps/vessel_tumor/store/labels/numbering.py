@@ -1,14 +1,14 @@
 """Whether tumour labels whose values have no names are numbered as BraTS numbers them. A folder is judged as one."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from vessel_tumor.errors import Refusal
 from vessel_tumor.imaging.geometry import Volume
 from vessel_tumor.imaging.labels import Label, read_label, values_in_file
-from vessel_tumor.imaging.tumor_anatomy import contradiction
+from vessel_tumor.imaging.tumor_anatomy import contradiction, has_glioma_classes
 from vessel_tumor.store.cases.case import Case
 from vessel_tumor.store.cases.listing import stamp_of
 from vessel_tumor.store.memo import Memo
@@ -23,14 +23,13 @@ Labelled = tuple[Case, Path]
 
 
 def contradiction_in(case: Case, label: Label, volumes: Mapping[str, Volume] | None = None) -> str | None:
-    sequence = label.task.parts_need
-    scan = (volumes or case.read([sequence]))[sequence] if sequence and sequence in case.sequences else None
+    scan = (volumes or case.read(["t1c"]))["t1c"] if "t1c" in case.sequences else None
     return contradiction(label.task, label.volume, scan)
 
 
 def require_plausible(case: Case, label: Label, volumes: Mapping[str, Volume] | None = None) -> None:
     """Refuse a label that was read by the usual numbering, if its scan speaks against that."""
-    if label.unnamed and label.task.parts_need and (doubt := contradiction_in(case, label, volumes)):
+    if label.unnamed and has_glioma_classes(label.task) and (doubt := contradiction_in(case, label, volumes)):
         raise Refusal(f"The label's values are not numbered as in BraTS: {doubt}. {STATE_THE_NUMBERING}")
 
 
@@ -44,7 +43,14 @@ class Numbering:
         self._collections: dict[Path, list[Labelled]] = defaultdict(list)
         for case, path in labels:
             self._collections[self._folders[path]].append((case, path))
+        # By a collection's first label: a case that holds each value.
+        self._holders: dict[Path, dict[int, str]] = {}
         self._doubts: dict[Path, str | None] = {}
+
+    def has_own_values(self, path: Path) -> bool:
+        """Whether the label's folder uses a value for the task's own class of that value, and not for another."""
+        labels = self._collections.get(self._folders.get(path, path))
+        return bool(labels and any(value in labels[0][0].task.labels.values() for value, _ in self._clashes(labels)))
 
     def require_settled(self, path: Path) -> None:
         """Refuse a label whose neighbours cast doubt on the usual numbering."""
@@ -56,16 +62,23 @@ class Numbering:
         if doubt := self._doubts[folder]:
             raise Refusal(f"The numbering of the labels in its folder is in doubt: {doubt}. {STATE_THE_NUMBERING}")
 
-    def _doubt_of_values(self, labels: list[Labelled]) -> str | None:
+    def _clashes(self, labels: list[Labelled]) -> Iterator[tuple[int, str]]:
+        """Each other value of a class that the labels hold beside the class's own, with the words to say so."""
         task = labels[0][0].task
-        holders = {value: case.id for case, path in reversed(labels) for value in self._values(path)}
+        if (holders := self._holders.get(labels[0][1])) is None:
+            found = {value: case.id for case, path in reversed(labels) for value in self._values(path)}
+            holders = self._holders[labels[0][1]] = found
         for value, name in task.other_values.items():
             if value in holders and (usual := task.labels[name]) in holders:
-                return (
+                yield (
+                    value,
                     f"{holders[usual]} holds the value {usual} and {holders[value]} the value {value}, "
-                    f"and only one of those can be {name}. Keep collections that differ in separate folders"
+                    f"and only one of those can be {name}. Keep collections that differ in separate folders",
                 )
-        return None
+
+    def _doubt_of_values(self, labels: list[Labelled]) -> str | None:
+        own = labels[0][0].task.labels.values()
+        return next((doubt for value, doubt in self._clashes(labels) if value not in own), None)
 
     def _values(self, path: Path) -> list[int]:
         def read() -> list[int]:
@@ -86,9 +99,13 @@ class Numbering:
         return f"in {case_id} and others, {doubt}"
 
     def _contradiction(self, case: Case, path: Path) -> str | None:
+        own_values = self.has_own_values(path)
+
         def compare() -> str | None:
             with suppress(Refusal):
-                return contradiction_in(case, read_label(path, [case.task], case.grids))
+                return contradiction_in(case, read_label(path, [case.task], case.grids, own_values=own_values))
             return None
 
-        return self._memo.answer(("contradiction", path, stamp_of(path), case.stamp), compare)
+        return self._memo.answer(
+            ("contradiction", path, stamp_of(path), case.stamp, case.task.text, own_values), compare
+        )

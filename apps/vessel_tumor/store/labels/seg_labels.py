@@ -9,7 +9,7 @@ from vessel_tumor.errors import Refusal
 from vessel_tumor.imaging.dicom import draft_marks
 from vessel_tumor.imaging.dicom.records import DicomFile, Seg
 from vessel_tumor.imaging.geometry import Volume, resampled
-from vessel_tumor.imaging.labels import Label, classes_of, meaning_of
+from vessel_tumor.imaging.labels import Label, classes_of, meaning_of, unlisted_classes
 from vessel_tumor.store.cases.case import Case, View
 from vessel_tumor.store.cases.dicom_cases import series_of_seg
 
@@ -46,7 +46,7 @@ def label_of_seg(case: Case, seg: Seg) -> Label:
     classes = classes_of(task, masks, grid.shape)
     if not classes.any() and not (task.can_be_empty and any(meaning_of(task, name) for name, _ in masks)):
         raise Refusal("The segmentation is empty.")
-    return Label(task, Volume(classes, grid), sequence)
+    return Label(task, Volume(classes, grid), sequence, unknown=unlisted_classes(task, masks, task.added))
 
 
 def require_by_a_person(seg: Seg) -> None:
@@ -106,6 +106,7 @@ def write_label_as_seg(path: Path, view: View, label: Label) -> str:
     require_dicom(view)
     assert view.source.series
     names = label.notes.get("labels") or label.names
+    not_assessed = "enhancement not assessed" if label.task.parts_need == "t1c" else "classes not assessed"
     return write_seg(
         path,
         resampled(label.volume, view.source.header.grid, labels=True).voxels,
@@ -113,5 +114,5 @@ def write_label_as_seg(path: Path, view: View, label: Label) -> str:
         label.task,
         names,
         model_version=label.notes.get("model_version"),
-        remark="enhancement not assessed" if names == label.task.outline else "",
+        remark=not_assessed if names == label.task.outline else "",
     )

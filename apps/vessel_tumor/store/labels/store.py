@@ -14,6 +14,7 @@ from vessel_tumor.imaging.formats.header import Notes
 from vessel_tumor.imaging.geometry import Volume
 from vessel_tumor.imaging.labels import Label, Legend, by_position, read_label, sequence_under, slicer_legend
 from vessel_tumor.imaging.names import UNKNOWN, folded, labelled_name
+from vessel_tumor.imaging.tumor_anatomy import has_glioma_classes
 from vessel_tumor.store.cases.case import Case
 from vessel_tumor.store.cases.deleted import require_not_deleted
 from vessel_tumor.store.cases.listing import stamp_of
@@ -29,15 +30,14 @@ from vessel_tumor.store.labels.record import APPROVED, Info, author_of, status_o
 from vessel_tumor.store.labels.seg_labels import UNCHANGED_DRAFT, label_of_seg, repeats_a_draft, require_by_a_person
 from vessel_tumor.store.labels.tags import CORRECTION, DRAFT, FINAL, PARTIAL, SET_ASIDE, is_tag, tag_order
 from vessel_tumor.store.memo import Memo
-from vessel_tumor.tasks import TASKS, Task
+from vessel_tumor.tasks import TUMOR, Task
 
 Cases = Mapping[str, Case]
 
 
 def possible_tasks(case: Case) -> list[Task]:
-    """A volume of unknown sequence may be labelled for any task: the work is kept, even if it cannot train."""
-    others = [task for task in TASKS.values() if task is not case.task]
-    return [case.task, *(others if case.reference == UNKNOWN else [])]
+    """A volume of unknown sequence may be labelled as a tumour: the work is kept, even if it cannot train."""
+    return [case.task, TUMOR] if case.reference == UNKNOWN else [case.task]
 
 
 def was_drawn_on(case: Case, notes: Notes, volumes: Mapping[str, Volume] | None = None) -> bool:
@@ -171,6 +171,7 @@ class LabelStore:
         fallback = recorded or (case.legend if case.legend_is_certain else None)
         named = case.aliases.get(folded(labelled_name(split_name(path.name)[0])))
         corrected = stock_index.values_corrected(path) if tag.startswith(CORRECTION) and not notes else None
+        numbering = self._numbering(case.task) if has_glioma_classes(case.task) and not (notes or fallback) else None
         label = read_label(
             path,
             possible_tasks(case),
@@ -179,14 +180,15 @@ class LabelStore:
             fallback=fallback,
             possible=case.legend,
             corrected=corrected,
+            own_values=bool(numbering and numbering.has_own_values(path)),
         )
         if label.checked is None and tag != FINAL and "checked_slices" in self.info(case, tag):
             raise Refusal(f"{tag}/{path.name} no longer says which slices were checked. Submit it again.")
         if not was_drawn_on(case, label.notes, volumes):
             raise Conflict(f"The label of {case.id} was drawn on another scan. Was the scan replaced?")
         require_plausible(case, label, volumes)
-        if label.unnamed and label.task.parts_need:
-            self._numbering(label.task).require_settled(path)
+        if label.unnamed and numbering:
+            numbering.require_settled(path)
         return label
 
     def _numbering(self, task: Task) -> Numbering:

@@ -6,11 +6,11 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import Field
 
-from vessel_tumor.errors import Refusal
+from vessel_tumor.errors import Conflict, Refusal
 from vessel_tumor.imaging.geometry import Grid
 from vessel_tumor.imaging.names import titles
 from vessel_tumor.recipes import Appearance, Recipe, Settings, Triple
-from vessel_tumor.tasks import Task
+from vessel_tumor.tasks import BUILT_IN, Task, parse_task
 
 # A range of canonical axial slices.
 Slab = tuple[int, int]
@@ -74,13 +74,28 @@ class Card(Settings):
     appearance: Appearance | None = None
     # If it was imported, its id where it was trained. Its case ids are then that server's.
     imported_as: str | None = None
+    # The task's file when it was trained, which gives its channel order and classes. None in 0.5.0's cards.
+    task_file: str | None = None
 
-    def can_use(self, task: Task, sequences: Collection[str]) -> bool:
+    @property
+    def own_task(self) -> Task:
+        """The task as the networks know it, whatever has become of its file."""
+        return BUILT_IN[self.task] if self.task_file is None else parse_task(self.task, self.task_file)
+
+    def require_classes(self, task: Task) -> None:
+        """Refuse a task that has lost a class which the version paints."""
+        if lost := self.own_task.names.keys() - task.names.keys():
+            raise Conflict(
+                f"The version {self.id} paints {', '.join(sorted(lost))}, which the task {task.name} does not have. "
+                "Put that back in the task's file, or train a version for the task as it is."
+            )
+
+    def can_use(self, sequences: Collection[str]) -> bool:
         known = [name for name in sequences if name in self.sequences]
-        return can_train_on(task, self.recipe, known)
+        return can_train_on(self.own_task, self.recipe, known)
 
-    def require_sequences(self, task: Task, sequences: Sequence[str]) -> None:
-        if not self.can_use(task, sequences):
+    def require_sequences(self, sequences: Sequence[str]) -> None:
+        if not self.can_use(sequences):
             lacking = [name for name in self.sequences if name not in sequences]
             raise Refusal(
                 f"The {self.task} model {self.id} was not trained to do without {titles(lacking)}. "

@@ -12,7 +12,7 @@ from vessel_tumor.errors import Conflict, NotFound, SystemFault
 from vessel_tumor.store.database import Database, now
 from vessel_tumor.store.files import replacing, sync_folder, unfinished
 from vessel_tumor.store.models.cards import Card
-from vessel_tumor.tasks import Task
+from vessel_tumor.tasks import BUILT_IN, Task
 
 SHIPPED_STARTERS = Path(__file__).parents[2] / "weights"
 CARD, WEIGHTS, INT8 = "card.json", "weights.safetensors", "int8.onnx"
@@ -55,6 +55,12 @@ class VersionStore:
     def starter(self, task: Task) -> Version | None:
         folder = self._starters / task.name if self._starters else None
         return self._open(folder) if folder and (folder / CARD).exists() else None
+
+    def nearest_starter(self, task: Task) -> Version | None:
+        """The task's own starter or, failing that, one of its method that knows some of its sequences."""
+        alike = (other for other in BUILT_IN.values() if other.method == task.method)
+        near = [other for other in alike if {*other.sequences} & {*task.sequences}]
+        return next(filter(None, map(self.starter, (task, *near))), None)
 
     def all(self, task: Task) -> list[Version]:
         starter = self.starter(task)

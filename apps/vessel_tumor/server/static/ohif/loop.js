@@ -58,7 +58,7 @@ export class Loop {
     this.#tasks = tasks;
     this.list = new SeriesList(
       ohif.servicesManager.services,
-      Object.values(tasks).flatMap((task) => task.sequences),
+      [...new Set(Object.values(tasks).flatMap((task) => task.sequences))],
     );
   }
 
@@ -182,7 +182,9 @@ export class Loop {
     // The server may not know this series until it has the choices.
     const [usedAs] = choices.find(([, uid]) => uid === this.#image) ?? [];
     const chosenTask = Object.keys(this.#tasks).find((name) => this.#tasks[name].sequences.includes(usedAs));
-    const task = chosenTask ?? (await this.#case()).task;
+    const known = await this.#case().catch((error) => (chosenTask ? null : Promise.reject(error)));
+    const fits = known && (!chosenTask || this.#tasks[known.task].sequences.includes(usedAs));
+    const task = fits ? known.task : chosenTask;
     const partial = await this.#partial().catch((error) => (chosenTask ? null : Promise.reject(error)));
     this.#checklist.inUse ||= Boolean(partial);
     const series = choices.map((pair) => pair.join("=")).join(",");

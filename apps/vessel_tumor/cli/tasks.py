@@ -1,0 +1,85 @@
+"""Defining tasks and classes."""
+
+import argparse
+from collections import Counter
+
+from vessel_tumor.cli.shared import Commands, open_workspace, operator, studies, visit_workspace
+from vessel_tumor.cli.terminal import print_table, printable
+from vessel_tumor.errors import Conflict
+from vessel_tumor.imaging.names import UNKNOWN, sequence_named
+from vessel_tumor.tasks.editing import new_task, with_class
+
+
+def _listed(text: str) -> list[str]:
+    return [word.strip() for word in text.split(",") if word.strip()]
+
+
+def _sequence(text: str) -> str:
+    return text.lower() if (usual := sequence_named(text)) == UNKNOWN else usual
+
+
+def define(args: argparse.Namespace) -> int:
+    task = new_task(args.name, [*map(_sequence, args.sequences)], args.labels, args.cases, args.method)
+    workspace = open_workspace(args)
+    if task.name in workspace.tasks.all():
+        raise Conflict(f"There is already a task {task.name}. Edit its file, or give another name.")
+    workspace.tasks.write(task)
+    workspace.audit.record(operator(), "defined task", task.name)
+    workspace.catch_up()
+    catalog = workspace.studies.refresh()
+    claimed = [case for case in catalog.cases.values() if task.claims(case.id)]
+    others = [case.id for case in claimed if case.task is not task]
+    print(printable(f"{workspace.tasks.path_of(task.name)} defines the task {task.name}, and may be edited."))
+    print(f"It has {len(claimed) - len(others)} cases. `vessel-tumor check` lists the cases with their tasks.")
+    if others:
+        reason = "match --cases, but lack its sequences or have labels of another task"
+        print(printable(f"{len(others)} more {reason}, such as {others[0]}."))
+    return 0
+
+
+def add_label(args: argparse.Namespace) -> int:
+    workspace = open_workspace(args)
+    task = with_class(workspace.tasks.named(args.name), args.label)
+    workspace.tasks.write(task)
+    workspace.audit.record(operator(), "added class", task.name, args.label)
+    print(printable(f"{workspace.tasks.path_of(task.name)} gives {args.label} the value {task.labels[args.label]}."))
+    print("Earlier labels say nothing of it. Label it in a case, and train.")
+    return 0
+
+
+def list_tasks(args: argparse.Namespace) -> int:
+    with visit_workspace(args) as workspace:
+        counts = Counter(case.task.name for case in workspace.studies.catalog.cases.values())
+        rows = [
+            [name, task.method, " ".join(task.sequences), " ".join(task.labels), counts[name]]
+            for name, task in workspace.tasks.all().items()
+        ]
+    print_table([["task", "method", "sequences", "classes", "cases"], *rows])
+    return 0
+
+
+def register(commands: Commands) -> None:
+    task = commands.add_parser("task", help="define a task, add a class, or list the tasks")
+    actions = task.add_subparsers(required=True, metavar="ACTION")
+
+    command = actions.add_parser("new", parents=[studies], help="write the file of a new task")
+    command.add_argument("name", metavar="NAME")
+    command.add_argument("--sequences", type=_listed, required=True, help="such as t1c, or flair,t2")
+    command.add_argument("--labels", type=_listed, required=True, help="its classes, such as artery,vein")
+    command.add_argument(
+        "--cases",
+        action="append",
+        required=True,
+        metavar="GLOB",
+        help="its cases' ids, such as 'sub-*'; may be repeated",
+    )
+    command.add_argument("--method", choices=["nnret", "uur_cgan"], help="default: uur_cgan for tof, else nnret")
+    command.set_defaults(run=define)
+
+    command = actions.add_parser("add-label", parents=[studies], help="add a class to a task")
+    command.add_argument("name", metavar="TASK")
+    command.add_argument("label", metavar="CLASS")
+    command.set_defaults(run=add_label)
+
+    command = actions.add_parser("list", parents=[studies], help="list the tasks")
+    command.set_defaults(run=list_tasks)

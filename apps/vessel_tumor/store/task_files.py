@@ -1,0 +1,56 @@
+"""The tasks of a workspace: the built-in ones, and the TOML files that a team keeps in its `tasks` folder."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from vessel_tumor.errors import NotFound, Refusal
+from vessel_tumor.store.cases.listing import stamp_of
+from vessel_tumor.store.files import replacing
+from vessel_tumor.tasks import BUILT_IN, Task, parse_task, stands_alone
+
+Tasks = Mapping[str, Task]
+MOST_TASKS = 32
+
+
+class TaskFiles:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._last: tuple[object, Tasks] = [], BUILT_IN
+        self._borrowed: dict[str, Task] = {}
+
+    def all(self) -> Tasks:
+        """The tasks as the files now stand. It is the same object for as long as they do not change."""
+        state = [(path, stamp_of(path)) for path in sorted(self.folder.glob("[!.]*.toml"))]
+        if state != self._last[0]:
+            if len(state) > MOST_TASKS:
+                raise Refusal(f"A workspace may have at most {MOST_TASKS} task files.")
+            self._last = state, BUILT_IN | {path.stem: _read(path) for path, _ in state} | self._borrowed
+        return self._last[1]
+
+    def named(self, name: str) -> Task:
+        if name not in (tasks := self.all()):
+            raise NotFound(f"There is no model {name!r}. Choose from: {', '.join(tasks)}.")
+        return tasks[name]
+
+    def borrow(self, task: Task) -> None:
+        """Use another workspace's task in this process, unless a file here defines it."""
+        if not self.path_of(task.name).exists():
+            self._borrowed[task.name] = task
+            self._last = None, BUILT_IN
+
+    def path_of(self, name: str) -> Path:
+        return self.folder / f"{name}.toml"
+
+    def write(self, task: Task) -> None:
+        with replacing(self.path_of(task.name)) as path:
+            path.write_text(task.text, encoding="utf-8")
+
+
+def _read(path: Path) -> Task:
+    try:
+        task = parse_task(path.stem, path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError:
+        raise Refusal(f"The task file {path.name} cannot be used: save it as UTF-8.") from None
+    if (built_in := BUILT_IN.get(task.name)) and stands_alone(built_in.sequences[0]) != stands_alone(task.sequences[0]):
+        raise Refusal(f"The task file {path.name} cannot be used: `tof` is the built-in task vessel's alone.")
+    return task
