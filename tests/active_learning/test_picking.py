@@ -184,7 +184,10 @@ def test_a_case_that_crashes_the_model_does_not_hold_up_the_others(served, monke
 
 def test_an_unreadable_case_is_tried_once(served, studies):
     (studies / "p2_flair.nii.gz").write_bytes((studies / "p2_flair.nii.gz").read_bytes()[:3000])
-    assert assess(served) and assess(served) == 0
+    scorer = CaseScorer(served, Picker(served), Drafter(served))
+    for step in scorer.all_due():
+        step()
+    assert list(scorer.due()) == []
     picker = Picker(served)
     assert {pick(picker, "auto"), pick(picker, "auto")} == {"p1", "p3"}
     assert list(picker.pick("auto", PickOptions()).skipped) == ["p2"]

@@ -83,7 +83,9 @@ def test_no_byte_names_the_patient_and_a_neighbour_keeps_everything(workspace, s
         tables = [name for (name,) in workspace.database.read("SELECT name FROM sqlite_schema WHERE type = 'table'")]
         rows = {name: workspace.database.read(f"SELECT * FROM {name}") for name in tables if name != "deleted"}
         return rows, {
-            name: held for name, held in contents(studies, "").items() if not name.endswith((".sqlite", "lock"))
+            name: held
+            for name, held in contents(studies, "").items()
+            if not name.endswith((".sqlite", "lock")) and "/checks/" not in name
         }
 
     before = state()

@@ -11,6 +11,7 @@ import torch
 from fastapi.testclient import TestClient
 
 from harness import PASSWORD, REPOSITORY, PlainServer, Server
+from released import phantoms
 from support import save_vessels, wait_for
 from vessel_tumor.errors import Refusal
 from vessel_tumor.failures import failure_reason
@@ -32,7 +33,7 @@ needs_no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="this machin
 def served(studies, tmp_path):
     """Two angiograms, of which one is labelled, and a small model."""
     save_vessels(studies, "angio1", 1)
-    save_vessels(studies, "angio2", 2, labelled=False)
+    phantoms.write(studies / "angio2.nii", phantoms.scanned(100 + 200 * phantoms.vessel_label(1).astype(int), 1), 0.6)
     shutil.unpack_archive(REPOSITORY / "tests/released/format-5.zip", tmp_path / "frozen")
     shutil.copytree(tmp_path / "frozen/studies/.vessel_tumor/models/vessel/v1", tmp_path / "starters/vessel")
     return Workspace(studies, starters=tmp_path / "starters")
@@ -157,7 +158,7 @@ from vessel_tumor.training import run
 def broken(*_, name={SECRET!r}):
     warnings.warn(name)
     raise ValueError(name)
-retrain.read_example = broken
+run.read_example = broken
 sys.argv = sys.argv[-2:]
 runpy.run_module({worker.MODULE!r}, run_name="__main__")
 """

@@ -149,5 +149,5 @@ class CaseScorer:
                 version.card.has_seen(example.digests),
             )
         self._workspace.assessments.update(
-            case, overlap_of=label.beside(version.id), disagreement=disagreement, trained_on=trained_on
+            case, compared=label.beside(version.id), disagreement=disagreement, trained_on=trained_on
         )

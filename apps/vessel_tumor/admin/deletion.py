@@ -31,7 +31,7 @@ OTHER_COLUMNS: dict[str, tuple[str, Kind]] = {
     "segs": ("uid", "uid"),
 }
 # Nothing in these says whose it is. They are made again on use.
-NAMELESS = ("views/*", "alignments/*/*")
+NAMELESS = ("views/*", "alignments/*/*", "checks/*")
 UPLOADED = ("sessions/*", "page/uploads/*", f"page/results/{folder_name('')}-*")
 TRAINING = ("checkpoints/*", "scratch/training")
 # By then, every request that began before a deletion has ended.
