@@ -2,6 +2,7 @@
 
 import filecmp
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -24,7 +25,6 @@ from vessel_tumor.store.workspace import Workspace
 from vessel_tumor.tasks import stands_alone
 
 PATIENT_ID, STUDY_UID = "00100020", "0020000D"
-BIDS_SUBJECT = re.compile(r"sub-[a-z0-9]+(?![a-z0-9])", re.IGNORECASE)
 
 
 @dataclass
@@ -36,7 +36,7 @@ class Patient:
 
 
 def patient_of(workspace: Workspace, names: Sequence[str], *, lookalikes: bool = False) -> Patient:
-    """With `lookalikes`, those count as theirs."""
+    """Returns the patient of the named cases. With `lookalikes`, cases that only may be theirs count too."""
     catalog = workspace.studies.refresh()
     ids = {found for name in names for found in _certainly_with(catalog, _id_of(workspace, catalog, name))}
     former = _former_cases(workspace, catalog, ids)
@@ -53,7 +53,7 @@ def patient_of(workspace: Workspace, names: Sequence[str], *, lookalikes: bool =
 
 
 def _id_of(workspace: Workspace, catalog: Catalog, name: str) -> str:
-    """Its scans may be unusable or gone, and an earlier deletion may have been cut off."""
+    """Returns the id of a case, even if its scans are unusable or gone, or its deletion was cut off."""
     with suppress(Refusal):
         return catalog.view(name).case.id
     with suppress(Refusal):
@@ -92,35 +92,31 @@ def _person(group: FileGroup) -> tuple[str, ...]:
 
 
 def _certainly_with(catalog: Catalog, name: str) -> set[str]:
-    """The other task's case of one DICOM study or of files named alike, and a BIDS subject's other sessions."""
+    """Returns the cases of one DICOM study, or those whose names leave no doubt that they are one patient's."""
     if study := _study_of(catalog, name):
         return {name, *(catalog.cases.keys() & case_ids(study.uid))}
     if not (own := catalog.groups.get(name)):
         return {name}
-    tasks, home = {stands_alone(sequence) for sequence in own.sequences}, _bids_folder(own)
-    return {name} | {
-        other
-        for other, group in catalog.groups.items()
-        if (home and home == _bids_folder(group))
-        or (
-            (group.folder, _person(group)) == (own.folder, _person(own))
-            and tasks.isdisjoint(stands_alone(sequence) for sequence in group.sequences)
-        )
-    }
+    key = own.patient_key(certain=True)
+    same = {other: group for other, group in catalog.groups.items() if group.patient_key(certain=True) == key}
+    # Two cases of one task that name no different visit, as Ab3 and aB3, are two people's until someone says.
+    visits = Counter(map(_visit, same.values()))
+    return {name} | {other for other, group in same.items() if visits[_visit(group)] == 1}
 
 
-def _bids_folder(group: FileGroup) -> Path | None:
-    subject = BIDS_SUBJECT.match(group.name)
-    return next(
-        (place for place in (group.folder, *group.folder.parents) if subject and place.name == subject[0]), None
-    )
+def _visit(group: FileGroup) -> tuple[object, ...]:
+    return words(f"{group.folder} {group.name}"), any(map(stands_alone, group.sequences))
 
 
 def _lookalikes(workspace: Workspace, catalog: Catalog, name: str) -> Iterator[tuple[str, str]]:
-    """Anonymisers give many patients one ID, and two sites may each have a p1, so only a person can tell."""
+    """Yields other cases that may be theirs, and why.
+
+    Anonymisers give many patients one ID, and two sites may each have a p1, so only a person can tell.
+    """
     if own := catalog.groups.get(name):
+        key = own.patient_key()
         for other, group in catalog.groups.items():
-            if _person(own) and _person(group) == _person(own):
+            if group.patient_key() == key or (_person(own) and _person(group) == _person(own)):
                 yield other, "its files name the same patient"
             elif not own.patient and own.folder != own.root and group.folder.is_relative_to(own.folder):
                 yield other, "it lies in the same folder"
@@ -140,7 +136,7 @@ def _lookalikes(workspace: Workspace, catalog: Catalog, name: str) -> Iterator[t
 
 
 def _is_copy(case: Case, other: Case) -> bool:
-    """Files may share a template's grid, so their bytes decide. A scanner's grid marks a conversion of its DICOM."""
+    """Returns whether two cases share a file's bytes, or one lies on the scanner's grid of the other's DICOM."""
     pairs = list(product(case.sequences.values(), other.sequences.values()))
     if case.study or other.study:
         converted = not (case.study and other.study) and case.fetched and other.fetched
@@ -217,7 +213,7 @@ def _strays(workspace: Workspace, catalog: Catalog, own: FileGroup) -> Iterator[
 
 
 def names_them(file: Path, marks: DeletionMarks) -> bool:
-    """For a scan that is no longer among the studies."""
+    """Returns whether a scan that is no longer among the studies is named after a deleted patient."""
     stem = split_name(file.name)[0]
     with suppress(Refusal):
         return marks.has("stem", stem) or marks.has("case", parse_name(stem).patient)

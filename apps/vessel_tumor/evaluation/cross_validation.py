@@ -1,6 +1,7 @@
 """Scoring a recipe on a team's own labels: each case by a model that was trained without it."""
 
 import random
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -18,14 +19,25 @@ from vessel_tumor.training.run import retrain
 
 
 def assign_folds(cases: list[Case], count: int, stated: Mapping[str, str], seed: int) -> dict[str, list[Case]]:
-    """The folds that the user `stated` by case id, or else even and random ones."""
-    if not 2 <= count <= len(cases):
-        raise Refusal(f"Cross-validation needs from 2 folds to as many as there are labelled cases ({len(cases)}).")
+    """Returns the folds that the user `stated` by case id, or else even and random ones. None splits a patient."""
+    patients: dict[str, list[Case]] = defaultdict(list)
+    for case in sorted(cases, key=lambda case: case.id):
+        patients[case.patient_digest()].append(case)
+    if not 2 <= count <= len(patients):
+        raise Refusal(
+            f"Cross-validation needs from 2 folds to as many as there are labelled patients ({len(patients)})."
+        )
     if not stated:
-        shuffled = random.Random(seed).sample(sorted(cases, key=lambda case: case.id), len(cases))
-        return {str(fold + 1): shuffled[fold::count] for fold in range(count)}
+        folds: list[list[Case]] = [[] for _ in range(count)]
+        shuffled = random.Random(seed).sample(list(patients.values()), len(patients))
+        for visits in sorted(shuffled, key=len, reverse=True):
+            min(folds, key=len).extend(visits)
+        return {str(number): fold for number, fold in enumerate(folds, 1)}
     if lacking := [case.id for case in cases if case.id not in stated]:
         raise Refusal(f"The table gives no fold for {', '.join(lacking[:5])}.")
+    for first, *others in patients.values():
+        if apart := [case.id for case in others if stated[case.id] != stated[first.id]]:
+            raise Refusal(f"{first.id} and {apart[0]} are one patient's, but the table puts them in different folds.")
     names = sorted({stated[case.id] for case in cases})
     if len(names) != count:
         raise Refusal(f"The table has {len(names)} folds, not {count}.")
@@ -40,7 +52,7 @@ def cross_validate(
     report: Callable[[str, Run], None],
     error_maps: Path | None = None,
 ) -> Iterator[CaseScore]:
-    """The folds' models are thrown away. The workspace's versions and held-out data stay as they are."""
+    """Yields each case's score by its fold's model. Versions and held-out data stay as they are."""
     for fold, cases in folds.items():
         with workspace.trial(starters=options.start_from != "scratch") as trial:
             try:

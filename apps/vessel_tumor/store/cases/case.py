@@ -19,6 +19,7 @@ from vessel_tumor.imaging.labels import Legend
 from vessel_tumor.imaging.names import UNKNOWN, find_spelling, titles
 from vessel_tumor.imaging.scan import subsample
 from vessel_tumor.store.cases.assignment import TaskAssignment
+from vessel_tumor.store.cases.patient_keys import key_of_series
 from vessel_tumor.tasks import Task
 
 SEQUENCE_MARK = "@"
@@ -83,6 +84,8 @@ class Case:
     # False while its scans are only listed in an archive. Its sources then hold nothing.
     fetched: bool = True
     fixed_stamp: str = ""
+    # Whose its files' names say it is. None for DICOM.
+    patient_name: str | None = None
 
     @property
     def reference(self) -> str:
@@ -102,17 +105,18 @@ class Case:
         parts = [(name, source.path.name, source.channel, source.stamp) for name, source in self.sequences.items()]
         return self.fixed_stamp or hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
-    def patient_digest(self) -> str | None:
-        """Alike for one patient's DICOM studies. None where nothing says who the patient is."""
-        if not (series := self.sequences[self.reference].series):
-            return None
-        from vessel_tumor.imaging.dicom.files import datasets, reading
+    def patient_digest(self) -> str:
+        """Returns the key that one patient's cases share, of every visit and task."""
+        return self._patient_digest
 
-        file = next(frame.file for frame in series.frames if frame)
-        with reading(file):
-            (header,) = datasets([file], pixels=False)
-            fields = [str(header.get(name) or "") for name in ("PatientID", "PatientName", "PatientBirthDate")]
-        return hashlib.sha256(repr(fields).encode()).hexdigest() if fields[0] else None
+    @cached_property
+    def _patient_digest(self) -> str:
+        if self.study:
+            series = self.sequences[self.reference].series
+            key = (series and key_of_series(series)) or f"study {self.study.uid}"
+        else:
+            key = f"files {self.id if self.patient_name is None else self.patient_name}"
+        return hashlib.sha256(key.encode(errors="replace")).hexdigest()
 
     def missing(self, task: Task) -> list[str]:
         return [sequence for sequence in task.sequences if sequence not in self.inputs]

@@ -14,10 +14,8 @@ from vessel_tumor.store.cases.deleted import DELETED
 from vessel_tumor.store.cases.dicom_cases import view_of_series
 from vessel_tumor.store.cases.discovery import Discovery
 from vessel_tumor.store.cases.groups import FileGroup, Skipped
-from vessel_tumor.store.cases.listing import IMAGE_FOLDERS
+from vessel_tumor.store.cases.patient_keys import GENERIC_FOLDERS
 from vessel_tumor.tasks import Task, stands_alone
-
-GENERIC_FOLDERS = IMAGE_FOLDERS | {"anat", "nifti", "nii", "mri", "scans", "data"}
 
 
 class Catalog:
@@ -85,7 +83,8 @@ class Catalog:
         if not (sequences := _sequences_for(task, group.sequences)):
             raise Refusal(f"Its task, {task.name}, uses none of its sequences. Name it in the `cases` of another.")
         aliases = {stem: sequence for stem, sequence in aliases.items() if not sequence or sequence in sequences}
-        return Case(case_id, task, sequences, aliases, group.label, group.legend, group.legend_is_certain)
+        label = group.label, group.legend, group.legend_is_certain
+        return Case(case_id, task, sequences, aliases, *label, patient_name=group.patient_key())
 
     def study(self, name: str) -> Study:
         """The DICOM study of a case, or the one with this UID or series."""
