@@ -143,7 +143,7 @@ def test_slices_checked_since_the_backup_still_count(used, studies, run, tmp_pat
     submit(used, "sent_tof", Volume((noise(5) > 150).astype(np.uint8), GRID), checked_slices=[5, 6])
     shutil.rmtree(used.folder)
     assert "partial/sent_tof" in run("restore", studies, file)
-    assert Workspace(studies).labels.checked_counts() == {"sent_tof": 2}
+    assert Workspace(studies).labels.records.checked_counts() == {"sent_tof": 2}
 
 
 def test_the_meaning_of_label_values_comes_along_from_above_the_studies(run, tmp_path):

@@ -11,6 +11,7 @@ import numpy as np
 import pydicom
 import pytest
 
+from data_support import submit
 from dicom_support import as_slicer_exports, by_class, save_dicom_tumor, save_label_map, save_seg, without_references
 from dicom_writer import write_series, write_study
 from harness import Server, dice
@@ -19,9 +20,10 @@ from support import AFFINE, noise, save, wait_for
 from vessel_tumor.active_learning.next_case import Picker
 from vessel_tumor.admin.demo import vessel_phantom
 from vessel_tumor.annotation.submit import submit_label
+from vessel_tumor.annotation.viewer_state import ViewerState
 from vessel_tumor.errors import ArchiveFault, Refusal
 from vessel_tumor.imaging.dicom.seg_writer import write_seg
-from vessel_tumor.imaging.geometry import Grid, resampled
+from vessel_tumor.imaging.geometry import Grid, Volume, resampled
 from vessel_tumor.options import PickOptions
 from vessel_tumor.store.archive import dicomweb, listing
 from vessel_tumor.store.archive import mirror as archives
@@ -278,6 +280,23 @@ def test_only_a_persons_newest_segmentation_counts(pacs, tmp_path, run):
     assert len(workspace.labels.history(workspace.studies.view(study).case, "final")) == 3
     elsewhere = Workspace(pacs.url, tmp_path / "elsewhere")
     assert np.array_equal(label_of(elsewhere, study, label.grid), truth[:, ::-1])
+
+
+def test_a_segmentation_from_the_archive_is_recorded_like_any_submission(pacs, tmp_path):
+    study, _, label = save_dicom_tumor(tmp_path / "in", 1, ["flair"], **SMALL)
+    pacs.store(tmp_path / "in")
+    workspace, truth = listed(pacs), label.voxels
+    outline = Volume(2 * (truth > 0).astype(np.uint8), label.grid)
+    submit(workspace, study, outline, client_id="anna")
+    case = workspace.studies.view(study).case
+    ViewerState(workspace.mask_cache, case, "").show(outline, "flair", {"model_version": "v7"})
+    workspace.reservations.take([study], "ben", 99)
+    pacs.store(save_seg(tmp_path / "seg.dcm", tmp_path / "in/flair", by_class(truth), date="20990101"))
+    record = listed(pacs).labels.records.get(study, "final")
+    assert record.seg and record.draft["model_version"] == "v7"
+    assert record.change["voxels"] == np.count_nonzero(truth != outline.voxels)
+    assert [(one["annotator"], one["dice"]["whole_tumor"]) for one in record.agreement] == [("anna", 1)]
+    assert not workspace.reservations.current()
 
 
 def test_copies_make_room_but_labelled_studies_stay(pacs, tmp_path, monkeypatch):

@@ -212,6 +212,15 @@ def test_only_uploads_can_be_removed_and_their_labels_stay_in_the_history(worksp
     assert np.array_equal(voxels_of(workspace.labels.history(uploaded, "final")[0]["file"]), classes() > 0)
 
 
+def test_an_approved_correction_makes_a_case_labelled_without_a_final_label(submit, workspace):
+    submit(classes(), tag="version_1")
+    cases = workspace.studies.catalog.cases
+    assert not workspace.labels.finished(cases)
+    workspace.labels.update_info(cases["p1"], "version_1", {VERDICT: {"status": "approved"}, "annotator": "forged"})
+    assert workspace.labels.finished(cases) == {"p1"}
+    assert workspace.labels.records.get("p1", "version_1").author == ""
+
+
 def test_a_case_whose_scan_was_replaced_is_unlabelled_again(submit, workspace, studies):
     def finished():
         return Workspace(studies).labels.finished(workspace.studies.refresh().cases)

@@ -51,7 +51,7 @@ class Picker:
         ranking = self._lineups[DEFAULT_STRATEGY]
         return sorted(ranking.cases, key=lambda case: case.id in ranking.reserved)
 
-    def _lineup(self, strategy: str) -> CaseRanking:
+    def _ranking_for(self, strategy: str) -> CaseRanking:
         cases, ready = self._workspace.studies.last_catalog.cases, self._lineups.get(strategy)
         self._last_used[strategy] = time.monotonic()
         if ready and ready.everything is cases and len(ready.cases) > MANY_CASES:
@@ -93,8 +93,8 @@ class Picker:
             None if options.model == "any" else self._workspace.tasks.named(options.model),
             reservations.skipped(annotator),
         )
-        ranking, failures = self._lineup(strategy), 0
-        # A case that has come back since the lineup was made may be partly labelled by now.
+        ranking, failures = self._ranking_for(strategy), 0
+        # A case that has come back since the ranking was made may be partly labelled by now.
         order = sorted(ranking.cases, key=lambda case: (passed.get(case.id, 0), case.id in ranking.reserved))
         left = {case.id: case for case in order if not task or case.task is task}
         skipped: dict[str, str] = {}
@@ -121,7 +121,7 @@ class Picker:
             else:
                 reason = ranking.reason(case)
             # Further slices must be of the grid that the first were checked on.
-            begun = self._workspace.labels.info(opened, PARTIAL).get("sequence")
+            begun = self._workspace.labels.records.get(opened.id, PARTIAL).sequence
             sequence = chosen_sequence(options.sequence) or (begun if begun != opened.reference else None)
             view = View(opened, sequence if sequence in opened.sequences else None)
             return self._handed_out(view, options, annotator, reason, skipped)

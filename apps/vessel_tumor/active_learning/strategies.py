@@ -33,7 +33,7 @@ class CaseRanking:
         self._workspace, self._strategy, self.everything = workspace, strategy, everything
         # Those reserved by now, or handed out of this lineup since.
         self.reserved = {*workspace.reservations.current()}
-        self._found, checked = workspace.assessments.of_all(everything), workspace.labels.checked_counts()
+        self._found, checked = workspace.assessments.of_all(everything), workspace.labels.records.checked_counts()
         # By case id, its coverage gain's standing among its task's candidates.
         self._typical: dict[str, float] = {}
         self.cases, worth, refused = list(candidates), {}, set()

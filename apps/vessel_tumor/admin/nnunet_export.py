@@ -1,9 +1,10 @@
-"""The labels that count, with their scans as training sees them, in nnU-Net v2's raw layout."""
+"""Exporting the labels that count with their scans: in nnU-Net v2's raw layout, or as a zip of studies."""
 
 import json
 import re
 import tempfile
 import unicodedata
+import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -13,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from vessel_tumor.annotation.submit import export_label
 from vessel_tumor.errors import Conflict, Refusal
 from vessel_tumor.imaging.checked import canonical_planes
 from vessel_tumor.imaging.formats import write_volume
@@ -23,9 +25,10 @@ from vessel_tumor.imaging.names import UNKNOWN, folded, parse_name, titles, word
 from vessel_tumor.learning.metrics import as_outline
 from vessel_tumor.recipes import MICROSCOPY_MM
 from vessel_tumor.store.cases import datasets
-from vessel_tumor.store.cases.case import Case
+from vessel_tumor.store.cases.case import Case, View
 from vessel_tumor.store.files import UNFINISHED
 from vessel_tumor.store.labels.record import FLAGGED
+from vessel_tumor.store.labels.tags import FINAL
 from vessel_tumor.store.workspace import Workspace
 from vessel_tumor.tasks import Task, stands_alone
 from vessel_tumor.training.examples import Example, labelled_cases, read_example
@@ -55,14 +58,13 @@ def export_dataset(
     outline_only: bool = False,
     progress: Callable[[list[Case]], Iterable[Case]] = iter,
 ) -> Exported:
-    """The folder appears whole or not at all, and only its owner may read it."""
+    """Write an nnU-Net dataset. The folder appears whole or not at all, and only its owner may read it."""
     workspace.require_outside(output)
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise Conflict(f"{output} is not an empty folder, and stays. Give another name.")
     if outline_only and not task.outline:
         raise Refusal(f"A {task.name} label has no outline apart from its classes.")
-    cases = labelled_cases(workspace, task)
-    left_out = _not_counted(workspace, task, {case.id for case in cases})
+    cases, left_out = _select_cases(workspace, task)
     if wanted := {workspace.studies.catalog.view(name).case.id for name in only}:
         cases = [case for case in cases if case.id in wanted]
         unlabelled = wanted - {case.id for case in cases}
@@ -85,21 +87,51 @@ def export_dataset(
     return exported
 
 
-def _not_counted(workspace: Workspace, task: Task, counted: set[str]) -> dict[str, str]:
+def export_studies(workspace: Workspace, path: Path, limit: int | None = None) -> None:
+    """Write a zip of every task's wholly labelled cases, with their scans as they came. It opens as studies."""
+    selections = [_select_cases(workspace, task) for task in workspace.tasks.all().values()]
+    cases = sorted((case for some, _ in selections for case in some), key=lambda case: case.id)
+    left_out = {case_id: reason for _, reasons in selections for case_id, reason in reasons.items()}
+    counted, written = workspace.reviews.counted(cases), 0
+    volume, mask = path.with_name(f"volume{ENDING}"), path.with_name(f"label{ENDING}")
+    with zipfile.ZipFile(path, "w") as archive:
+        for case in (workspace.studies.fetched(case) for case in cases if case.id in counted):
+            try:
+                if export_label(workspace, View(case), counted[case.id].tag, mask).checked is not None:
+                    raise Refusal("Only some of its slices were checked.")
+                scans = case.read()
+            except Refusal as refusal:
+                left_out[case.id] = str(refusal)
+                continue
+            for sequence, scan in scans.items():
+                write_volume(volume, scan)
+                name = case.id if stands_alone(sequence) else f"{case.id}_{sequence}"
+                archive.write(volume, name + ENDING)
+            archive.write(mask, f"labels/{FINAL}/{case.id}{ENDING}")
+            if (written := written + 1) == limit:
+                break
+        for case_id, reason in left_out.items():
+            archive.writestr(f"skipped/{case_id}.txt", reason)
+
+
+def _select_cases(workspace: Workspace, task: Task) -> tuple[list[Case], dict[str, str]]:
+    """Returns the task's cases that have a label that counts, and why each other labelled case is left out."""
     catalog, labels = workspace.studies.catalog, workspace.labels
+    cases = labelled_cases(workspace, task)
+    counted = {case.id for case in cases}
     reasons = {
         case_id: "A reviewer has flagged its label."
         for (case_id, _), status in workspace.reviews.verdicts().items()
         if status == FLAGGED and case_id not in counted and (case := catalog.cases.get(case_id)) and case.task is task
     }
     for case_id, group in catalog.groups.items():
-        if case_id not in catalog.cases and (group.label or folded(case_id) in labels.files("final")):
+        if case_id not in catalog.cases and (group.label or folded(case_id) in labels.files(FINAL)):
             reasons[case_id] = group.fault or "Its scans cannot be used. `vessel-tumor check` says why."
-    return reasons
+    return cases, reasons
 
 
 def _channels(task: Task, cases: list[Case], stated: Sequence[str]) -> tuple[str, ...]:
-    """nnU-Net needs the same sequences for every case. Unless stated: the fullest set that some case has."""
+    """Returns the sequences that every case must have: those stated, or else the fullest set that some case has."""
     if stated and not ({*stated} <= {*task.sequences} and task.can_use(stated)):
         needed = titles(task.needs_one_of or task.sequences, " or ")
         raise Refusal(f"The sequences must be among {', '.join(task.sequences)}, and include {needed}.")
@@ -116,7 +148,7 @@ def _is_outline(workspace: Workspace, case: Case) -> bool:
 
 
 def _scale(case: Case) -> str:
-    """nnU-Net resamples all cases to one voxel size."""
+    """Returns the kind of voxels that a case has, since nnU-Net resamples all cases to one size."""
     grid = case.grids[case.reference]
     if not grid.measured:
         return "of no stated size"
@@ -167,7 +199,8 @@ class _Dataset:
             write_volume(self._folder / "imagesTr" / f"{name}_{index:04}{ENDING}", channel)
         self._write_label(self._folder / "labelsTr" / f"{name}{ENDING}", example)
         exported.names[case.id] = name
-        exported.partial += [case.id] * (example.checked is not None)
+        if example.checked is not None:
+            exported.partial.append(case.id)
 
     def _require_sequences(self, missing: list[str]) -> None:
         if lacking := [name for name in self._exported.sequences if name in missing]:

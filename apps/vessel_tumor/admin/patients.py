@@ -67,8 +67,9 @@ def _id_of(workspace: Workspace, catalog: Catalog, name: str) -> str:
 
 
 def _known_ids(workspace: Workspace) -> list[str]:
-    query = "SELECT id FROM case_ids UNION SELECT case_id FROM label_history UNION SELECT case_id FROM label_info"
-    return [stored for (stored,) in workspace.database.read(query)]
+    records = workspace.labels.records
+    recorded = records.ids_with_history() | {case_id for case_id, _ in records.all()}
+    return sorted(recorded.union(workspace.studies.remembered_ids().values()))
 
 
 def _former_cases(workspace: Workspace, catalog: Catalog, ids: set[str]) -> set[str]:

@@ -1,7 +1,6 @@
 """A backup as a workspace again. All of it is checked before any is put in place, and it replaces no file."""
 
 import filecmp
-import json
 import os
 import shutil
 import tempfile
@@ -18,6 +17,9 @@ from vessel_tumor.store.accounts.store import Accounts
 from vessel_tumor.store.database import ACCOUNTS, INDEX, Database, now
 from vessel_tumor.store.files import UNFINISHED, unfinished
 from vessel_tumor.store.labels.folder import LabelFolder
+from vessel_tumor.store.labels.record import LabelRecord
+from vessel_tumor.store.labels.records import LabelRecords
+from vessel_tumor.store.labels.store import checked_count
 from vessel_tumor.store.locations import (
     Location,
     default_workspace,
@@ -106,7 +108,7 @@ def _require_sound(staged: Path) -> None:
 
 
 def _place(file: Path, target: Path) -> bool:
-    """False if another file is there."""
+    """Move a file into place. Returns False if a different one is there."""
     if os.path.lexists(target):
         return target.is_file() and filecmp.cmp(file, target, shallow=False)
     Path(shutil.move(file, unfinished(target))).rename(target)
@@ -137,26 +139,25 @@ def _place_studies(staged: Path, root: Path, index: Database) -> list[Path]:
         elif not _place(file, root / name):
             kept.append(root / name)
     root.mkdir(parents=True, exist_ok=True)
-    _disown(index, [file for file in kept if file.parent.parent == root / "labels"])
+    _reset_records(index, [file for file in kept if file.parent.parent == root / "labels"])
     return kept
 
 
-def _disown(index: Database, labels: list[Path]) -> None:
-    """The backup's author and verdict are those of an earlier label."""
+def _reset_records(index: Database, labels: list[Path]) -> None:
+    """Give these labels fresh records: the backup's author and verdict are those of an earlier label."""
+    records = LabelRecords(index)
+    ids = {(folded(case_id), tag): case_id for case_id, tag in records.all()}
     with index.writing() as connection:
-        recorded = {
-            (folded(case_id), tag): case_id
-            for case_id, tag in connection.execute("SELECT case_id, tag FROM label_info")
-        }
         for label in labels:
-            stem, tag, info = split_name(label.name)[0], label.parent.name, {"saved_at": now("milliseconds")}
+            stem, tag = split_name(label.name)[0], label.parent.name
             with suppress(Refusal):
                 notes = read_header(label).notes
-                counts = {"checked_slices": sum(map(len, notes["checked"]))} if "checked" in notes else {}
-                row = json.dumps(info | counts | {"model_version": notes.get("model_version")})
-                connection.execute(
-                    "REPLACE INTO label_info VALUES (?, ?, ?)", (recorded.get((folded(stem), tag), stem), tag, row)
+                record = LabelRecord(
+                    saved_at=now("milliseconds"),
+                    model_version=notes.get("model_version"),
+                    checked_slices=checked_count(notes),
                 )
+                records.put(connection, ids.get((folded(stem), tag), stem), tag, record)
 
 
 def _place_workspace(staged: Path, folder: Path, *, private: bool) -> None:

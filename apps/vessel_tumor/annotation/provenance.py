@@ -1,34 +1,31 @@
-"""Storing a person's label with its story: the draft it began from, earlier checked slices, and others' labels."""
+"""Storing a viewer's label: adding checked slices to earlier work, and moving labels between sequences."""
 
-import threading
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 
 from vessel_tumor.annotation.viewer_state import ViewerState
 from vessel_tumor.errors import Conflict, Refusal
-from vessel_tumor.imaging.checked import TO_CHECK, canonical_planes, framed, marked_names, whole_slices
+from vessel_tumor.imaging.checked import TO_CHECK, framed, marked_names, whole_slices
 from vessel_tumor.imaging.geometry import Volume, resampled, same_voxels
 from vessel_tumor.imaging.labels import Label, is_outline
 from vessel_tumor.imaging.names import titles
-from vessel_tumor.learning.metrics import overlap_of
 from vessel_tumor.preprocessing.alignment import align
 from vessel_tumor.store.cases.case import Case
-from vessel_tumor.store.labels.record import APPROVED, Info, annotator_of, author_of, from_client
-from vessel_tumor.store.labels.tags import FINAL, PARTIAL, SET_ASIDE
+from vessel_tumor.store.labels.record import APPROVED, Info, LabelRecord, annotator_of, from_client
+from vessel_tumor.store.labels.tags import FINAL, PARTIAL
 from vessel_tumor.store.workspace import Workspace
 from vessel_tumor.tasks import Task
 
-# Two people who submit one case at once must each see the other's label.
-_turns = [threading.Lock() for _ in range(64)]
-
 
 def record_label(workspace: Workspace, case: Case, tag: str, label: Label, sent: Info) -> tuple[str, Label, list[str]]:
-    """Gives the tag and the label as they were stored, and what the annotator should know."""
+    """Returns the tag and the label as they were stored, and what the annotator should know."""
     annotator, notes, stored = annotator_of(sent), list[str](), label
-    viewer, info = ViewerState(workspace.mask_cache, case, annotator), from_client(sent) | {"annotator": annotator}
+    viewer = ViewerState(workspace.mask_cache, case, annotator)
+    record = LabelRecord(annotator, extra=from_client(sent))
     if tag == PARTIAL and label.checked is None:
         raise Refusal(f"The tag {PARTIAL!r} is for labels that say which slices were checked.")
     if label.framed and (last := viewer.shown()) and last.facts.get("model_version"):
@@ -37,25 +34,20 @@ def record_label(workspace: Workspace, case: Case, tag: str, label: Label, sent:
             "A new draft has replaced the label since the slices were suggested. "
             f"Check each dabbed slice again, then clear the segment {TO_CHECK} and submit."
         )
-    with _turns[hash(case.id) % len(_turns)]:
-        info["agreement"] = list(_agreements(workspace, case, label, annotator))
-        if tag not in (FINAL, PARTIAL):
-            workspace.labels.save(case, tag, label, info)
-            return tag, label, notes
-        info |= _against_draft(workspace, viewer, label)
+    enable_transfers(workspace)
+    if tag not in (FINAL, PARTIAL):
+        workspace.submissions.save(case, tag, label, record)
+        return tag, label, notes
+    with workspace.submissions.lock(case):
         if label.checked is not None:
             notes.append("Only the checked slices count.")
             if earlier := label_to_build_on(workspace, case):
                 # As it came, for merging may leave part of it out, or be refused.
-                workspace.labels.keep_in_history(case, PARTIAL, label, {"annotator": annotator})
+                workspace.labels.keep_in_history(case, PARTIAL, label, LabelRecord(annotator))
                 stored = _merged(workspace, case, earlier, label)
                 notes.append("They were added to the case's label.")
             tag = FINAL if stored.checked is None else PARTIAL
-        workspace.labels.save(case, tag, stored, info)
-    held = workspace.reservations.current().get(case.id)
-    # A few slices from a colleague do not finish the case, so it must not go to a third person meanwhile.
-    if tag == FINAL or not (held and held.annotator and annotator) or held.annotator == annotator:
-        workspace.reservations.release(case.id)
+        workspace.submissions.save(case, tag, label, record, stored)
     shown = label.volume.voxels
     if label.checked is not None and "checked_slices" not in sent:
         # Slicer still holds the dabs, and only the answer to a click on a framed mask clears them.
@@ -67,11 +59,20 @@ def record_label(workspace: Workspace, case: Case, tag: str, label: Label, sent:
     return tag, stored, notes
 
 
+def enable_transfers(workspace: Workspace) -> None:
+    """Let the store compare labels that were drawn on different sequences."""
+    workspace.submissions.transfer = partial(_transfer, workspace.alignments)
+
+
 def transfer_label(workspace: Workspace, case: Case, label: Label, sequence: str) -> Label:
-    """The label on another of the case's sequences."""
+    """Returns the label on another of the case's sequences."""
+    return _transfer(workspace.alignments, case, label, sequence)
+
+
+def _transfer(alignments: Path, case: Case, label: Label, sequence: str) -> Label:
     if label.sequence == sequence:
         return label
-    aligned, grid = align(case.task, case.read(), workspace.alignments), case.grids[sequence]
+    aligned, grid = align(case.task, case.read(), alignments), case.grids[sequence]
 
     def moved(voxels: np.ndarray) -> Volume:
         return resampled(
@@ -83,19 +84,19 @@ def transfer_label(workspace: Workspace, case: Case, label: Label, sequence: str
 
 
 def label_to_build_on(workspace: Workspace, case: Case) -> Label | None:
-    """The label that counts or, if that is approved, any newer work. One that cannot be read is none."""
+    """Returns the label that counts or, if that is approved, any newer work. One that cannot be read is none."""
     if not (counted := workspace.reviews.counted([case]).get(case.id)):
         return None
     newer = workspace.reviews.counted([case], approvals=False).get(case.id, counted)
-    since = [workspace.labels.info(case, one.tag).get("saved_at", "") for one in (counted, newer)]
+    old, new = (workspace.labels.records.get(case.id, one.tag) for one in (counted, newer))
     with suppress(Refusal):
-        label = workspace.labels.read(case, newer.tag if since[1] > since[0] else counted.tag)
+        label = workspace.labels.read(case, newer.tag if new.is_newer_than(old) else counted.tag)
         return label if label.task is case.task else None
     return None
 
 
 def _merged(workspace: Workspace, case: Case, earlier: Label, label: Label) -> Label:
-    """What was checked before stays, voxel for voxel, but where it has been checked again."""
+    """Returns the earlier label with the newly checked slices in place of its own."""
     new, task, grid = transfer_label(workspace, case, label, earlier.sequence), earlier.task, earlier.volume.grid
     assert new.checked is not None and label.checked is not None
     unmoved = same_voxels(label.volume.grid, grid) and np.array_equal(
@@ -122,44 +123,8 @@ def _merged(workspace: Workspace, case: Case, earlier: Label, label: Label) -> L
 
 
 def _unknown(task: Task, voxels: np.ndarray, *parts: Label) -> frozenset[str]:
-    """The classes that a merged label says nothing of. One that is drawn in part of it cannot be left unsaid."""
+    """Returns the classes that a merged label says nothing of, and refuses if part of it draws one."""
     unknown = frozenset().union(*(part.unknown for part in parts))
     if drawn := [name for name in unknown if (voxels == task.labels[name]).any()]:
         raise Conflict(f"The case's label is older than the class {drawn[0]}. Check the whole scan, and submit that.")
     return unknown
-
-
-def _against_draft(workspace: Workspace, viewer: ViewerState, label: Label) -> Info:
-    sent, case = viewer.draft(), viewer.case
-    if not sent or label.task is not case.task:
-        return {"draft": None}
-    try:
-        draft = transfer_label(workspace, case, Label(label.task, sent.volume, sent.sequence), label.sequence).volume
-    except Refusal:
-        return {"draft": None}
-    overlap = overlap_of(label.task, draft.voxels, label.volume.voxels, label.checked)
-    slices = None if label.checked is None else canonical_planes(Volume(label.checked, label.volume.grid))
-    change = {
-        "voxels": overlap.differing,
-        "share": round(overlap.differing / max(1, overlap.marked), 4),
-        "dice": overlap.dice(),
-        "slices": slices and sum(map(len, slices)),
-    }
-    return {"draft": {"model_version": sent.facts["model_version"], "digest": sent.volume.digest()}, "change": change}
-
-
-def _agreements(workspace: Workspace, case: Case, label: Label, annotator: str) -> Iterator[Info]:
-    """With each other person's latest label, where both checked."""
-    labels = workspace.labels
-    tags = [tag for tag in labels.tags() if tag.startswith(SET_ASIDE)]
-    latest = {author_of(labels.info(case, tag)): tag for tag in (*tags, PARTIAL, FINAL) if labels.find([case], tag)}
-    for other, tag in latest.items():
-        with suppress(Refusal):
-            if other == annotator or (theirs := labels.read(case, tag)).task is not label.task:
-                continue
-            theirs = transfer_label(workspace, case, theirs, label.sequence)
-            masks = [mask for mask in (theirs.checked, label.checked) if mask is not None]
-            both = np.logical_and.reduce(masks) if masks else None
-            if both is None or both.any():
-                dice = overlap_of(label.task, theirs.volume.voxels, label.volume.voxels, both).dice()
-                yield {"annotator": other, "dice": dice}

@@ -31,7 +31,7 @@ class ScanReplaced(Conflict):
 
 
 def submit_label(workspace: Workspace, view: View, file: Path, tag: str, info: dict[str, Any]) -> tuple[str, list[str]]:
-    """Gives the tag that it was stored under, and what the annotator should know."""
+    """Store a label file. Returns the tag that it went under, and what the annotator should know."""
     try:
         case, label = _read_submission(workspace, view, file, tag, info)
         tag, label, notes = record_label(workspace, case, tag, label, info)
@@ -94,7 +94,7 @@ def _checked_slices(info: dict[str, Any]) -> list[int] | None:
 
 
 def _values_under_review(workspace: Workspace, case: Case) -> dict[int, str]:
-    """The Reviewer opens a label without its names. A value that no label of the case holds is a new segment."""
+    """Returns the names of the values in the case's labels, which the Reviewer opens without their names."""
     values: dict[int, str] = {}
     for tag in {*workspace.labels.tags()} - {DRAFT}:
         with suppress(Refusal):
@@ -118,7 +118,7 @@ def _copy_to_archive(workspace: Workspace, view: View, label: Label) -> str | No
 
 
 def take_saved_seg(workspace: Workspace, file: Path, annotator: str, *, checked: bool) -> str | None:
-    """Import a segmentation that a viewer is storing in the archive. Gives the reason if it is not a label."""
+    """Import a segmentation that a viewer is storing in the archive. Returns the reason if it is not a label."""
     assert workspace.archive
     seg = seg_in(file)
     if not (study := workspace.archive.bring(seg.study_uid)):
@@ -129,7 +129,7 @@ def take_saved_seg(workspace: Workspace, file: Path, annotator: str, *, checked:
 
 
 def shown_tag(workspace: Workspace, view: View, tag: str) -> str:
-    """Slicer loads only the draft tag, so a case reopened on a chosen sequence shows its label there."""
+    """Returns the tag to send. Slicer loads only drafts, so a case reopened on a sequence gets its final label."""
     reopened = tag == DRAFT and view.chosen and workspace.labels.find([view.case], FINAL)
     return FINAL if reopened else tag
 

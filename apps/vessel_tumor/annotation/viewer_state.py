@@ -5,11 +5,9 @@ from dataclasses import dataclass, replace
 from vessel_tumor.imaging.formats.header import Notes
 from vessel_tumor.imaging.geometry import Volume, resampled
 from vessel_tumor.store.cases.case import Case
-from vessel_tumor.store.labels.mask_cache import CachedMask, MaskCache, Slot
+from vessel_tumor.store.labels.mask_cache import ANYONE, CachedMask, MaskCache, Slot
 from vessel_tumor.store.labels.store import was_drawn_on
 
-# A download does not say who asks for it, so it may be anyone's. No annotator's name holds a line break.
-ANYONE = "\n"
 # A label's name and a voxel.
 Click = list[str | int]
 
@@ -20,17 +18,12 @@ class ViewerState:
     case: Case
     annotator: str
 
-    def draft(self) -> CachedMask | None:
-        return self.mask_cache.get(self.case, "sent", self.annotator) or self.mask_cache.get(self.case, "sent", ANYONE)
-
     def shown(self) -> CachedMask | None:
-        """Its facts may list the `clicks` last made on it, and those `spent`, whose effect it already holds."""
-        return self.mask_cache.get(self.case, "shown", self.annotator) or self.mask_cache.get(
-            self.case, "shown", ANYONE
-        )
+        """Returns the mask on show. Its facts may list its last `clicks`, and those `spent`, whose effect it holds."""
+        return self.mask_cache.last_for(self.case, "shown", self.annotator)
 
     def show(self, mask: Volume, sequence: str, notes: Notes | None = None) -> None:
-        """A mask whose `notes` name a model version is the draft that the label will be compared with."""
+        """Note a mask as sent. If its `notes` name a model version, the label will be compared with it."""
         facts = {name: (notes or {}).get(name) for name in ("model_version", "scan")}
         slots: tuple[Slot, ...] = ("sent", "shown") if facts["model_version"] else ("shown",)
         self.mask_cache.put(self.case, slots, self.annotator, self._cached(mask, sequence, **facts))
@@ -45,7 +38,7 @@ class ViewerState:
         return False
 
     def take_back(self, mask: Volume, sequence: str) -> None:
-        """A mask from the viewer. Slicer goes on sending the points whose effect is in it."""
+        """Note a mask that came from the viewer. Slicer goes on sending the points whose effect is in it."""
         facts = shown.facts if (shown := self.shown()) else {}
         spent = [*facts.get("spent", ()), *facts.get("clicks", ())]
         self.mask_cache.put(self.case, ("shown",), self.annotator, self._cached(mask, sequence, spent=spent))

@@ -50,7 +50,8 @@ def choose(args: argparse.Namespace) -> int:
     cases = cases_of(study)
     used = {source.series for case in cases for source in case.sequences.values()}
     rows = [
-        [one.number, one.description, study.sequence_of(one), "yes" * (one in used), one.uid] for one in study.series
+        [one.number, one.description, study.sequence_of(one), "yes" if one in used else "", one.uid]
+        for one in study.series
     ]
     print_table([["series", "description", "sequence", "used", "UID"], *rows])
     for doubt in (doubt for case in cases for doubt in case.doubts):
@@ -59,7 +60,7 @@ def choose(args: argparse.Namespace) -> int:
 
 
 def show_team(args: argparse.Namespace) -> int:
-    from vessel_tumor.reporting.team import overview
+    from vessel_tumor.reporting.dashboard import overview
 
     with visit_workspace(args) as workspace:
         parts = overview(workspace)

@@ -60,6 +60,10 @@ def now(precision: str = "seconds") -> str:
     return datetime.now(UTC).isoformat(timespec=precision)
 
 
+def timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")
+
+
 def _apply(connection: sqlite3.Connection, formats: Formats, found: int) -> None:
     for number in (number for number in formats if number > found):
         for statement in formats[number]:

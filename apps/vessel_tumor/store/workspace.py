@@ -27,6 +27,7 @@ from vessel_tumor.store.labels.reservations import ReservationStore
 from vessel_tumor.store.labels.reviews import Reviews
 from vessel_tumor.store.labels.stock_import import adopt_stock_metadata
 from vessel_tumor.store.labels.store import LabelStore
+from vessel_tumor.store.labels.submissions import Submissions
 from vessel_tumor.store.locations import Location, default_workspace, require_usable, writable_root
 from vessel_tumor.store.models.holdouts import HoldoutStore
 from vessel_tumor.store.models.runs import RunStore
@@ -77,6 +78,7 @@ class Workspace:
         self.assessments = AssessmentStore(self.database)
         self.deletions = Deletions(self.database)
         self.mask_cache = MaskCache(self.folder / "drafts", self.deletions)
+        self.submissions = Submissions(self.labels, self.reservations, self.mask_cache)
         self.upload_titles = UploadTitles(self.folder / "upload-titles")
         self.results = OwnedFolders(self.folder / "page" / "results", "result", most_each=12)
         self.dropped = OwnedFolders(self.folder / "page" / "uploads", "upload", most_each=3)
@@ -96,9 +98,19 @@ class Workspace:
     def archive(self) -> "Archive | None":
         if isinstance(self.location, Path):
             return None
+        from vessel_tumor.store.archive.corrections import Corrections
         from vessel_tumor.store.archive.mirror import Archive
 
-        return Archive(self.location, self.folder / "archive", self.database, self.labels, self.dicom_index, self.tasks)
+        corrections = Corrections(self.database, self.labels, self.submissions)
+        return Archive(
+            self.location,
+            self.folder / "archive",
+            self.database,
+            self.labels,
+            corrections,
+            self.dicom_index,
+            self.tasks,
+        )
 
     @cached_property
     def studies(self) -> Studies:

@@ -1,26 +1,26 @@
 """The workspace as MONAI Label's datastore. Every image id may also name one sequence, as `case@flair`."""
 
 import tempfile
-import zipfile
 from collections import deque
 from pathlib import Path
 from typing import Any
 
 from monailabel.interfaces.datastore import Datastore
 
+from vessel_tumor.admin.nnunet_export import export_studies
 from vessel_tumor.annotation import submit
-from vessel_tumor.annotation.viewer_state import ANYONE, ViewerState
+from vessel_tumor.annotation.provenance import enable_transfers
+from vessel_tumor.annotation.viewer_state import ViewerState
 from vessel_tumor.errors import Conflict, NotFound, Refusal
 from vessel_tumor.imaging.formats import split_name, write_volume
 from vessel_tumor.server.background.archive_watch import PATIENCE_SECONDS
 from vessel_tumor.store.cases.case import RIGHT_HANDED, Case, View
 from vessel_tumor.store.cases.dicom_cases import series_identifiers
 from vessel_tumor.store.files import remove_idle, replacing, sha256
-from vessel_tumor.store.labels.record import APPROVED, Info, from_client, status_of
-from vessel_tumor.store.labels.reviews import EffectiveLabel
+from vessel_tumor.store.labels.mask_cache import ANYONE
+from vessel_tumor.store.labels.record import APPROVED, Info, status_of
 from vessel_tumor.store.labels.tags import DRAFT, FINAL, checked_tag, tag_order
 from vessel_tumor.store.workspace import Workspace
-from vessel_tumor.tasks import stands_alone
 
 VIEWABLE = (".nii.gz", ".nii", ".nrrd", ".mha")
 VIEW_IDLE_SECONDS = 24 * 3600
@@ -62,6 +62,7 @@ def _label_info(case: Case, stored: Info) -> Info:
 class StudiesDatastore(Datastore):
     def __init__(self, workspace: Workspace) -> None:
         self.workspace = workspace
+        enable_transfers(workspace)
         self._studies, self._labels = workspace.studies, workspace.labels
         self._name, self._description = workspace.root.name, "Brain MRI studies"
         # Slicer looks for a sample's draft in the listing, so views that were handed out are listed too.
@@ -98,7 +99,7 @@ class StudiesDatastore(Datastore):
         cases = self._studies.catalog.cases
         finished = self._labels.finished(cases)
         counts = {tag: len(finished if tag == FINAL else self.get_labeled_images(tag)) for tag in self._labels.tags()}
-        partly = len(cases.keys() & self._labels.checked_counts().keys() - finished)
+        partly = len(cases.keys() & self._labels.records.checked_counts().keys() - finished)
         # Slicer offers Train only once something is completed, and a few slices are enough for that.
         return {
             "total": len(cases),
@@ -109,19 +110,14 @@ class StudiesDatastore(Datastore):
 
     def datalist(self) -> list[dict[str, Any]]:
         cases = self._studies.catalog.cases
+        counted, records = self.workspace.reviews.counted(cases.values()), self._labels.records.all()
+        # Another tool would take a partial label for a whole one.
+        partial = {key for key, record in records.items() if record.checked_slices}
         return [
             {"id": case_id, "image": str(View(cases[case_id]).source.path), "label": str(label.paths[0])}
-            for case_id, label in self._whole_labels().items()
-        ]
-
-    def _whole_labels(self) -> dict[str, EffectiveLabel]:
-        """Those that count, but for the partial ones, which another tool would take for whole."""
-        counted, info = self.workspace.reviews.counted(self._studies.catalog.cases.values()), self._labels.all_info()
-        return {
-            case_id: label
             for case_id, label in sorted(counted.items())
-            if "checked_slices" not in info.get((case_id, label.tag), {})
-        }
+            if (case_id, label.tag) not in partial
+        ]
 
     def json(self) -> dict[str, Any]:
         catalog, image_info, label_info = self._studies.catalog, self._studies.all_info(), self._labels.all_info()
@@ -170,7 +166,7 @@ class StudiesDatastore(Datastore):
         return Path(self.get_image_uri(image_id)).read_bytes()
 
     def write_views(self, case: Case) -> None:
-        """Ahead of time, the files that a sample names."""
+        """Write the files that a sample names, ahead of time."""
         for view in (View(case).made_right_handed(), *(View(case, name) for name in case.sequences)):
             self._file_of(view)
 
@@ -228,13 +224,10 @@ class StudiesDatastore(Datastore):
     def update_label_info(self, label_id: str, label_tag: str, info: Info) -> None:
         self.get_label_uri(label_id, label_tag)
         case, tag = self._studies.view(label_id).case, checked_tag(label_tag)
-        stored = self._labels.info(case, tag)
-        if status_of(info) == APPROVED and (tag == DRAFT or stored.get("model_version")):
+        if status_of(info) == APPROVED and (tag == DRAFT or self._labels.records.get(case.id, tag).model_version):
             raise Conflict("A model's draft cannot be approved as it lies. Save it as a new version, and approve that.")
         # The names describe the stored voxels.
-        self._labels.update_info(
-            case, tag, {key: value for key, value in from_client(info).items() if key != "label_info"}
-        )
+        self._labels.update_info(case, tag, {key: value for key, value in info.items() if key != "label_info"})
 
     def save_label(self, image_id: str, label_filename: str, label_tag: str, label_info: Info) -> str:
         view = self._studies.view(image_id)
@@ -245,24 +238,8 @@ class StudiesDatastore(Datastore):
         submit.withdraw_label(self.workspace, self._studies.view(label_id).case, checked_tag(label_tag))
 
     def get_dataset_archive(self, limit_cases: int | None) -> str:
-        """A zip of the labelled cases that opens as a studies folder. The caller deletes it."""
+        """Returns the path of a zip of the labelled cases that opens as a studies folder. The caller deletes it."""
         with self.workspace.temporary_folder() as folder:
-            volume, mask = folder / "volume.nii.gz", folder / "label.nii.gz"
-            with zipfile.ZipFile(folder / "dataset.zip", "w") as archive:
-                for case_id, counted in list(self._whole_labels().items())[:limit_cases]:
-                    case = self._studies.view(case_id).case
-                    try:
-                        scans, label = case.read(), submit.export_label(self.workspace, View(case), counted.tag, mask)
-                        if label.checked is not None:
-                            raise Refusal("Only some of its slices were checked.")
-                    except Refusal as refusal:
-                        archive.writestr(f"skipped/{case_id}.txt", str(refusal))
-                        continue
-                    for sequence, scan in scans.items():
-                        write_volume(volume, scan)
-                        named = not stands_alone(sequence)
-                        archive.write(volume, f"{case_id}_{sequence}.nii.gz" if named else f"{case_id}.nii.gz")
-                    archive.write(mask, f"labels/{FINAL}/{case_id}.nii.gz")
-            return str(
-                (folder / "dataset.zip").rename(Path(tempfile.mkdtemp(dir=self.workspace.scratch), "dataset.zip"))
-            )
+            export_studies(self.workspace, folder / "dataset.zip", limit_cases)
+            lasting = Path(tempfile.mkdtemp(dir=self.workspace.scratch), "dataset.zip")
+            return str((folder / "dataset.zip").rename(lasting))

@@ -18,7 +18,7 @@ from vessel_tumor.server.routes import Served
 from vessel_tumor.server.upload_titles import Titles
 from vessel_tumor.server.uploads import file_name, json_object, receive
 from vessel_tumor.store.files import sha256
-from vessel_tumor.store.labels.record import author_of, judged_by, status_of
+from vessel_tumor.store.labels.record import LabelRecord, sign_verdict, status_of
 from vessel_tumor.store.labels.tags import DRAFT, FINAL, PARTIAL, checked_tag
 
 router = guarded_router()
@@ -125,7 +125,7 @@ def save_label(
         raise Conflict(f"{image!r} was uploaded by a clinician, and is not among the studies. Upload it again.")
     with service.drafter.interactive(), service.workspace.temporary_folder() as folder:
         file, view = receive(label, folder), service.workspace.studies.view(meant)
-        stored, notes = submit_label(service.workspace, view, file, tag, judged_by(who.name, {}, info))
+        stored, notes = submit_label(service.workspace, view, file, tag, sign_verdict(who.name, LabelRecord(), info))
     who.subject, who.detail = view.case.id, stored
     return {"image": image, "label": view.case.id, "tag": stored} | ({"note": " ".join(notes)} if notes else {})
 
@@ -145,9 +145,8 @@ def download_label(
 ) -> Response:
     if who.token and who.role >= REVIEWER:
         case = service.workspace.studies.view(label).case
-        service.under_review[who.name, case.id, tag] = service.workspace.labels.info(case, checked_tag(tag)).get(
-            "saved_at"
-        )
+        record = service.workspace.labels.records.get(case.id, checked_tag(tag))
+        service.under_review[who.name, case.id, tag] = record.saved_at
     # The stock client takes everything after a name's first dot for its extension, and ids may hold dots.
     headers = {"Content-Disposition": f'attachment; filename="label-{secrets.token_hex(4)}{extension}"'}
     return Response(
@@ -173,14 +172,14 @@ def update_label_info(service: Served, who: Who, label: str, tag: str, info: Jso
     sent = json_object(info)
     who.detail = f"{tag} {status_of(sent)}".strip()
     case = service.workspace.studies.view(label).case
-    before = service.workspace.labels.info(case, checked_tag(tag))
-    seen = service.under_review.get((who.name, case.id, tag), before.get("saved_at"))
-    if status_of(sent) and seen != before.get("saved_at") and author_of(before) != who.name:
+    before = service.workspace.labels.records.get(case.id, checked_tag(tag))
+    seen = service.under_review.get((who.name, case.id, tag), before.saved_at)
+    if status_of(sent) and seen != before.saved_at and before.author != who.name:
         raise Conflict(f"The label of {case.id} has been replaced since you opened it. Open it again.")
     if who.token:
         # It stands for the author of a label from before those were recorded.
         sent.pop("client_id", None)
-    service.datastore.update_label_info(label, tag, judged_by(who.name, before, sent))
+    service.datastore.update_label_info(label, tag, sign_verdict(who.name, before, sent))
 
 
 @router.put("/datastore/updatelabelinfo", include_in_schema=False)

@@ -1,28 +1,13 @@
-"""What the web page's team view asks for."""
-
-from typing import Any
+"""Promoting and rolling back from the web page's team view."""
 
 import torch
 
 from vessel_tumor.errors import Conflict
 from vessel_tumor.inference.segment import model_of
-from vessel_tumor.reporting import dashboard
-from vessel_tumor.server.auth.access import ADMIN, REVIEWER, Who, guarded_router, needs
+from vessel_tumor.server.auth.access import ADMIN, Who, guarded_router, needs
 from vessel_tumor.server.routes import Served
 
 router = guarded_router(prefix="/app")
-
-
-@router.get("/team")
-@needs(REVIEWER, saw="team")
-def team(service: Served) -> dict[str, Any]:
-    return dashboard.standing(service.workspace)
-
-
-@router.get("/training")
-@needs(REVIEWER)
-def training(service: Served) -> list[dict[str, Any]]:
-    return dashboard.training(service.workspace)
 
 
 @router.post("/models/{model}/promote")

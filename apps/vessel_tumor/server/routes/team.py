@@ -8,7 +8,7 @@ from fastapi.concurrency import run_in_threadpool
 from vessel_tumor.active_learning.strategies import DEFAULT_STRATEGY
 from vessel_tumor.errors import NotFound
 from vessel_tumor.options import PickOptions
-from vessel_tumor.reporting.team import overview
+from vessel_tumor.reporting import dashboard
 from vessel_tumor.server.auth.access import ANNOTATOR, REVIEWER, Who, guarded_router, needs
 from vessel_tumor.server.routes import Params, Served
 from vessel_tumor.server.upload_titles import Titles
@@ -44,7 +44,7 @@ async def next_sample_by_default(service: Served, who: Who, request: Request, pa
 @router.delete("/team/reservation")
 @needs(ANNOTATOR, did="skipped case")
 def skip(service: Served, who: Who, image: str, client_id: str = "") -> dict[str, Any]:
-    """A reviewer may free anyone's case."""
+    """Free a reserved case. A reviewer may free anyone's."""
     workspace, holder = service.workspace, annotator_of({"client_id": client_id})
     case_id = workspace.studies.catalog.view(image).case.id
     if who.token and (who.role < REVIEWER or not holder):
@@ -57,4 +57,16 @@ def skip(service: Served, who: Who, image: str, client_id: str = "") -> dict[str
 @router.get("/team/")
 @needs(REVIEWER, saw="team")
 def team(service: Served) -> dict[str, Any]:
-    return overview(service.workspace)
+    return dashboard.overview(service.workspace)
+
+
+@router.get("/app/team")
+@needs(REVIEWER, saw="team")
+def team_view(service: Served) -> dict[str, Any]:
+    return dashboard.standing(service.workspace)
+
+
+@router.get("/app/training")
+@needs(REVIEWER)
+def training(service: Served) -> list[dict[str, Any]]:
+    return dashboard.training(service.workspace)

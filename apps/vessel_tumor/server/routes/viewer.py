@@ -15,10 +15,10 @@ from vessel_tumor.annotation.provenance import transfer_label
 from vessel_tumor.errors import NotFound
 from vessel_tumor.imaging.checked import whole_slices
 from vessel_tumor.imaging.geometry import Volume, resampled
-from vessel_tumor.reporting.team import timestamp
 from vessel_tumor.server.auth.access import ANNOTATOR, CLINICIAN, guarded_router, needs
 from vessel_tumor.server.routes import Served
 from vessel_tumor.store.cases.dicom_cases import case_ids, series_identifiers
+from vessel_tumor.store.database import timestamp
 from vessel_tumor.store.labels.tags import FINAL, PARTIAL
 
 router = guarded_router(include_in_schema=False)
@@ -121,8 +121,8 @@ def usual_series(service: Served, study: str) -> str:
     for case_id in case_ids(study):
         with suppress(NotFound):
             view = service.workspace.studies.view(case_id)
-            labels = service.workspace.labels
-            drawn_on = (labels.info(view.case, FINAL) or labels.info(view.case, PARTIAL)).get("sequence", "")
+            records = [service.workspace.labels.records.get(view.case.id, tag) for tag in (FINAL, PARTIAL)]
+            drawn_on = records[0].sequence or records[1].sequence or ""
             if series := view.case.sequences.get(drawn_on, view.source).series:
                 return str(series_identifiers(series)["SeriesInstanceUID"])
     raise NotFound("No series of this study is known as one that a model uses. Say what they are under Choose series.")
@@ -131,7 +131,7 @@ def usual_series(service: Served, study: str) -> str:
 @router.get("/ohif/reservation.json")
 @needs(ANNOTATOR)
 def reservation(service: Served, image: str) -> dict[str, str] | None:
-    """The page knows a case only by its series."""
+    """Who holds a case, which the page knows only by its series."""
     workspace = service.workspace
     held = workspace.reservations.current().get(workspace.studies.catalog.view(image).case.id)
     return {"annotator": held.annotator, "until": timestamp(held.until)} if held else None
@@ -140,7 +140,7 @@ def reservation(service: Served, image: str) -> dict[str, str] | None:
 @router.get("/ohif/checked-slices.json")
 @needs(ANNOTATOR, saw="label")
 def checked_slices(service: Served, image: str) -> list[int]:
-    """Of the partial label, for when no model gives a draft to go on with."""
+    """The slices of the partial label, for when no model gives a draft to go on with."""
     workspace, view = service.workspace, service.workspace.studies.view(image)
     label = transfer_label(workspace, view.case, workspace.labels.read(view.case, PARTIAL), view.sequence)
     if label.checked is None:

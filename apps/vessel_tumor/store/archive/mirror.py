@@ -49,10 +49,17 @@ LEADING_UID = re.compile(r"\d[\d.]*(?![^_@])", re.ASCII)
 
 class Archive:
     def __init__(
-        self, url: str, folder: Path, database: Database, labels: LabelStore, index: DicomIndex, tasks: TaskFiles
+        self,
+        url: str,
+        folder: Path,
+        database: Database,
+        labels: LabelStore,
+        corrections: Corrections,
+        index: DicomIndex,
+        tasks: TaskFiles,
     ) -> None:
         self.client = DicomWeb(url)
-        self.corrections = Corrections(database, labels)
+        self.corrections = corrections
         # Why the latest full listing failed, if it did.
         self.fault: Refusal | None = None
         self._folder, self._labels, self._index = folder, labels, index
@@ -85,7 +92,7 @@ class Archive:
     def _cases(
         self, entries: list[ListedSeries], copies: Listing, choices: Choices, assignment: TaskAssignment
     ) -> tuple[Study, list[Case]]:
-        """A case is made from the copies only if all of its series are here."""
+        """Returns a study and its cases. A case is made from the copies only if all of its series are here."""
         study, cases = self._study(entries, copies, choices, assignment), []
         whole = {case.task.name: case for case in cases_of(study)}
         for task in tasks_of(study):
@@ -99,9 +106,7 @@ class Archive:
                 )
             elif task.name in whole:
                 cases.append(whole[task.name])
-        # So that a score stays valid while the study is not here.
-        stamp = _state([entry for entry in entries if entry.modality != SEG], study.chosen)
-        return study, [replace(case, fixed_stamp=stamp) for case in cases]
+        return study, [replace(case, fixed_stamp=study.stamp) for case in cases]
 
     def sync(self, patience: float | None = None) -> None:
         """List every study, and import the corrections that are new, or as many as `patience` seconds allow."""
@@ -137,7 +142,7 @@ class Archive:
             self._syncing.release()
 
     def _attempt(self, uid: str, work: Callable[[], object]) -> Refusal | None:
-        """One broken study must not hide the others, but an archive that is down ends the round."""
+        """Returns the refusal that one study's work ends in, if any. Raises if the whole archive is down."""
         try:
             work()
         except Refusal as fault:
@@ -231,7 +236,7 @@ class Archive:
         return study
 
     def _download(self, entries: list[ListedSeries]) -> Refusal | None:
-        """All of them, or else none and the reason."""
+        """Download all of these series, or else none and return the reason."""
         try:
             with ExitStack() as finishing:
                 for entry in entries:
@@ -261,7 +266,8 @@ class Archive:
         segs = [replace(seg, study_uid=uid) for seg in contents.segs]
         series = [replace(series, study_uid=uid) for series in contents.series]
         study = next(iter(studies_of([*series, *elsewhere], segs, choices, assignment)), Study(uid, (), (), {}))
-        return replace(study, in_archive=True)
+        stamp = _state([entry for entry in entries if entry.modality != SEG], study.chosen)
+        return replace(study, in_archive=True, stamp=stamp)
 
     def _make_room(self) -> None:
         """Delete the copies of unlabelled studies that the archive has dropped, or that were opened longest ago."""

@@ -8,6 +8,7 @@ from vessel_tumor.errors import Refusal
 from vessel_tumor.imaging.names import UNKNOWN, Spellings
 from vessel_tumor.imaging.vocabulary import USUAL_SEQUENCES
 from vessel_tumor.store.database import Database
+from vessel_tumor.store.labels.records import LabelRecords
 from vessel_tumor.tasks import BUILT_IN, Task, default_task
 
 
@@ -17,14 +18,14 @@ class TaskAssignment:
     # By case id, the name of its stored task.
     stored: Mapping[str, str] = field(default_factory=dict)
     # The ids of the cases that people have saved labels for.
-    labelled: Collection[str] = ()
+    with_history: Collection[str] = ()
     # For scans from outside the studies: the task that was asked for.
     wanted: Task | None = None
 
     @classmethod
     def read(cls, database: Database, tasks: Mapping[str, Task]) -> "TaskAssignment":
-        labelled = {case_id for (case_id,) in database.read("SELECT DISTINCT case_id FROM label_history")}
-        return cls(tasks, dict(database.read("SELECT case_id, task FROM case_tasks")), labelled)
+        with_history = LabelRecords(database).ids_with_history()
+        return cls(tasks, dict(database.read("SELECT case_id, task FROM case_tasks")), with_history)
 
     @cached_property
     def spellings(self) -> Spellings:
@@ -44,7 +45,7 @@ class TaskAssignment:
         default = self.tasks[default_task(next(iter(sequences))).name]
         if self.wanted:
             return self.wanted if _fits(self.wanted, sequences) else default
-        if case_id in self.labelled:
+        if case_id in self.with_history:
             return self._stored_task(case_id, default)
         claims = [task for task in self.tasks.values() if task.claims(case_id) and _fits(task, sequences)]
         if len(claims) > 1:

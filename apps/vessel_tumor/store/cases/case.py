@@ -53,6 +53,8 @@ class Study:
     chosen: Mapping[str, str]
     # An archive's segmentations are imported as labels; a folder's are read where they lie.
     in_archive: bool = False
+    # In an archive, its cases' stamp, so that a score stays valid while the study is not here.
+    stamp: str = ""
     assignment: TaskAssignment = field(default_factory=TaskAssignment, compare=False)
 
     def sequence_of(self, series: Series) -> str:

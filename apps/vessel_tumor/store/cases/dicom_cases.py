@@ -33,12 +33,12 @@ HOW_TO_CHOOSE = "Choose with the option `series`"
 
 
 def uid_as_name(uid: str) -> str:
-    """A UID is digits and dots, but a file may hold anything in its place."""
+    """Returns a UID as a safe file name: a file may hold anything in place of digits and dots."""
     return uid if re.fullmatch(r"\d[\d.]{0,99}", uid, re.ASCII) else hashlib.sha256(uid.encode()).hexdigest()[:32]
 
 
 def case_id(study_uid: str, task: Task) -> str:
-    """A study may hold two cases: its angiogram, and its other sequences."""
+    """Returns the id of one of a study's two cases: its angiogram, or its other sequences."""
     return uid_as_name(study_uid) + (f"_{ANGIOGRAM}" if ANGIOGRAM in task.sequences else "")
 
 
@@ -88,7 +88,7 @@ def cases_of(study: Study) -> list[Case]:
 
 
 def view_of_series(study: Study, uid: str) -> View:
-    """Asking for a series puts it before any other of its sequence."""
+    """Returns the view of a series, in a case that uses it before any other of its sequence."""
     series = next((series for series in study.series if series.uid == uid), None)
     if not series:
         raise NotFound("Its series is not in the study.")
@@ -126,7 +126,11 @@ def series_of_seg(study: Study, seg: Seg) -> Series:
 
 
 def view_of_seg(study: Study, seg: Seg) -> View:
-    return view_of_series(study, series_of_seg(study, seg).uid)
+    view = view_of_series(study, series_of_seg(study, seg).uid)
+    # A draft is kept by its case's stamp.
+    if study.stamp and (usual := _case(study, view.case.task)) and usual.aliases == view.case.aliases:
+        return replace(view, case=replace(view.case, fixed_stamp=study.stamp))
+    return view
 
 
 def _segs_with_series(study: Study) -> dict[Seg, Series]:

@@ -1,6 +1,5 @@
 """The series that people have chosen for a study's sequences."""
 
-import json
 import sqlite3
 from collections import defaultdict
 from collections.abc import Mapping
@@ -10,6 +9,8 @@ from vessel_tumor.errors import Conflict
 from vessel_tumor.store.cases.case import Study
 from vessel_tumor.store.cases.dicom_cases import case_id, tasks_of, with_choices
 from vessel_tumor.store.database import Database
+from vessel_tumor.store.labels.records import LabelRecords
+from vessel_tumor.store.labels.tags import FINAL
 
 
 class ChoiceStore:
@@ -23,16 +24,14 @@ class ChoiceStore:
         return dict(choices)
 
     def choose(self, study: Study, requested: Mapping[str, str]) -> Study:
-        """The series that a label was drawn on stays in its case."""
+        """Store a choice of series, unless it would take the one that a label was drawn on out of its case."""
         study = with_choices(study, requested)
         chosen = dict(study.chosen)
         with self._database.writing() as connection:
             for task in tasks_of(study):
-                query = "SELECT info FROM label_info WHERE case_id = ? AND tag = 'final'"
-                row = connection.execute(query, (case_id(study.uid, task),)).fetchone()
-                info = json.loads(row[0]) if row else {}
-                if (uid := info.get("SeriesInstanceUID")) and uid not in chosen.values():
-                    chosen.setdefault(info["sequence"], uid)
+                record = LabelRecords(self._database).get(case_id(study.uid, task), FINAL)
+                if (uid := record.SeriesInstanceUID) and record.sequence and uid not in chosen.values():
+                    chosen.setdefault(record.sequence, uid)
                 if uid and uid not in map(chosen.get, task.sequences):
                     raise Conflict(
                         f"The case's label was drawn on the series {uid}, which this choice would put out of use. "

@@ -68,12 +68,12 @@ class Studies:
 
     @property
     def last_catalog(self) -> Catalog:
-        """Never waits for a large folder to be walked, so it lacks the files that came since someone did."""
+        """The catalog without waiting for a large folder to be walked, so it may lack the newest files."""
         return self._catalog if self._is_large and self._has_present_tasks() else self.refresh()
 
     @property
     def at_hand(self) -> Catalog:
-        """For background work, which leaves looking at the folder to `poll`."""
+        """The catalog as last made, for background work, which leaves looking at the folder to `poll`."""
         return self._catalog
 
     def poll(self) -> None:
@@ -119,23 +119,26 @@ class Studies:
 
     def _discover(self, listing: Listing, headers: HeaderCache, *new_uploads: Path) -> list[Discovery]:
         """The cases under each root."""
-        query = "SELECT key FROM case_ids WHERE id IN (SELECT case_id FROM label_history)"
-        labelled = {key for (key,) in self._database.read(query)}
+        assignment = TaskAssignment.read(self._database, self._tasks.all())
+        labelled = {key for key, case_id in self.remembered_ids().items() if case_id in assignment.with_history}
         uploads = {*self.uploaded_files(), *new_uploads}
         listings = {self.root: listing}
         if self.writable_root != self.root:
             apart = {path: stamp for path, stamp in listing.items() if path.is_relative_to(self.writable_root)}
             listings = {self.root: {path: listing[path] for path in listing.keys() - apart}, self.writable_root: apart}
         choices, deleted = self._choices.all(), self._deletions.marks()
-        assignment = TaskAssignment.read(self._database, self._tasks.all())
         return [
             Discovery(root, files, headers, (), self._index, choices, deleted, labelled, uploads, assignment)
             for root, files in listings.items()
         ]
 
+    def remembered_ids(self) -> dict[str, str]:
+        """Returns the ids that groups of files have been given, by the groups' keys."""
+        return dict(self._database.read("SELECT key, id FROM case_ids"))
+
     def _take_in(self, discoveries: list[Discovery], archived: tuple[Sequence[Study], Sequence[Case]]) -> None:
         with self._database.writing() as connection:
-            remembered = dict(connection.execute("SELECT key, id FROM case_ids"))
+            remembered = self.remembered_ids()
             self._catalog = Catalog(discoveries, remembered, archived)
             # An id passes to another folder only when its own files are gone, as after a move.
             new = [entry for entry in self._catalog.ids.items() if entry[0] not in remembered]
@@ -148,7 +151,7 @@ class Studies:
             connection.executemany("REPLACE INTO case_tasks VALUES (?, ?)", moved)
 
     def view(self, name: str) -> View:
-        """An archive's case is fetched first, with the corrections that it has by now."""
+        """Returns the view that a name means. An archive's case is fetched first, with its corrections."""
         try:
             if self._archive and self._archive.bring(name):
                 return self.refresh().view(name)

@@ -23,6 +23,8 @@ from vessel_tumor.tasks import default_task
 
 # By sequence, a draft that is `waiting`. By annotator, the draft that was `sent`, and what has been `shown` since.
 Slot = Literal["waiting", "sent", "shown"]
+# The key of a download, which does not say who asks for it. No annotator's name holds a line break.
+ANYONE = "\n"
 UNREADABLE = (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error)
 
 
@@ -70,7 +72,7 @@ class MaskCache:
             self.clear(case)
 
     def get(self, case: Case, slot: Slot, key: str) -> CachedMask | None:
-        """None if there is none, or it is damaged or belongs to other files."""
+        """Returns the mask, or None if there is none, or it is damaged or belongs to other files."""
         try:
             with np.load(self._path(case, slot, key)) as stored:
                 stamp, sequence, facts = json.loads(str(stored["about"]))
@@ -82,6 +84,10 @@ class MaskCache:
         except UNREADABLE:
             return None
         return CachedMask(Volume(voxels.reshape(grid.shape, order="F"), grid), sequence, facts)
+
+    def last_for(self, case: Case, slot: Slot, annotator: str) -> CachedMask | None:
+        """Returns the annotator's own mask, or else the last that anyone downloaded."""
+        return self.get(case, slot, annotator) or self.get(case, slot, ANYONE)
 
     def outdated(self, case: Case, slot: Slot, key: str) -> dict[str, Any] | None:
         """The facts of a mask that was made before the case's files changed, if there is one."""

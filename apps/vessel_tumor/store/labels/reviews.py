@@ -9,7 +9,7 @@ from vessel_tumor.store.cases.case import Case
 from vessel_tumor.store.cases.listing import stamp_of
 from vessel_tumor.store.database import Database, now
 from vessel_tumor.store.files import copy_durably, sha256
-from vessel_tumor.store.labels.record import APPROVED, FLAGGED, VERDICT
+from vessel_tumor.store.labels.record import APPROVED, FLAGGED
 from vessel_tumor.store.labels.store import LabelStore
 from vessel_tumor.store.labels.tags import FINAL, PARTIAL
 
@@ -20,7 +20,7 @@ class EffectiveLabel(NamedTuple):
 
     @property
     def state(self) -> str:
-        """Changes when the label does."""
+        """A text that changes when the label does."""
         return f"{self.tag} {[stamp_of(path) for path in self.paths]}"
 
     def beside(self, version: str | None) -> str:
@@ -32,15 +32,10 @@ class Reviews:
         self._database, self._labels, self._refused = database, labels, refused
 
     def verdicts(self) -> dict[tuple[str, str], str]:
-        """By case id and tag, the oldest first. A verdict on a model's draft is none."""
-        query = f"""
-            SELECT case_id, tag, json_extract(info, '$.{VERDICT}.status') AS status FROM label_info
-            WHERE info LIKE '%{VERDICT}%' AND status IN (?, ?) AND json_extract(info, '$.model_version') IS NULL
-            ORDER BY json_extract(info, '$.reviewed_at')"""
-        return {(case_id, tag): status for case_id, tag, status in self._database.read(query, APPROVED, FLAGGED)}
+        return self._labels.records.verdicts()
 
     def counted(self, cases: Collection[Case], *, approvals: bool = True) -> dict[str, EffectiveLabel]:
-        """By case id: the label approved last, else the final one, else the partial one. Never a flagged one."""
+        """Returns each case's label to use: that approved last, else the final, else the partial. None flagged."""
         verdicts, labels = self.verdicts(), self._labels
         approved = [key for key, status in verdicts.items() if approvals and status == APPROVED]
         found = {tag: labels.find(cases, tag) for tag in {FINAL, PARTIAL, *(tag for _, tag in approved)}}
@@ -51,16 +46,17 @@ class Reviews:
             for case_id, tag in approved
             if case_id in found[tag] and not labels.was_replaced_under(by_id[case_id], found[tag][case_id][0])
         ]
-        partly = found[PARTIAL].keys() & labels.checked_counts().keys()
+        partly = found[PARTIAL].keys() & labels.records.checked_counts().keys()
         both = {case.id: case for case in cases if case.id in partly and case.id in found[FINAL]}
-        whole = labels.finished(both) if both else set()
+        whole = labels.whole(both, FINAL)
         for case_id in both:
             if case_id not in whole:
                 del found[FINAL][case_id]
             elif verdicts.get((case_id, FINAL)) == FLAGGED:
                 # Slices from before the flagged label were most likely part of it.
-                since = [labels.info(both[case_id], tag).get("saved_at", "") for tag in (FINAL, PARTIAL)]
-                partly -= {case_id} if since[1] < since[0] else set()
+                final, partial = (labels.records.get(case_id, tag) for tag in (FINAL, PARTIAL))
+                if final.is_newer_than(partial):
+                    partly.discard(case_id)
         offered = [*((case_id, PARTIAL) for case_id in partly), *((case_id, FINAL) for case_id in found[FINAL])]
         # A later entry takes the place of an earlier one.
         return {
@@ -70,7 +66,7 @@ class Reviews:
         }
 
     def keep_refused(self, case: Case, tag: str, file: Path, reason: str) -> Path:
-        """Slicer's Reviewer shows no refusal, and then discards the edit."""
+        """Keep a copy of a refused edit: Slicer's Reviewer shows no refusal, and then discards the edit."""
         kept = self._refused / f"{sha256(file)}{split_name(file.name)[1]}"
         copy_durably(file, kept)
         self._database.write("REPLACE INTO refused VALUES (?, ?, ?, ?, ?)", kept.name, case.id, tag, now(), reason)

@@ -11,7 +11,7 @@ from vessel_tumor.imaging.formats import read_header, split_name
 from vessel_tumor.store.cases.case import Case
 from vessel_tumor.store.database import Database
 from vessel_tumor.store.labels import stock_index
-from vessel_tumor.store.labels.record import Info, from_client, status_of
+from vessel_tumor.store.labels.record import Info, LabelRecord, from_client, status_of
 from vessel_tumor.store.labels.store import LabelStore
 from vessel_tumor.store.labels.tags import DRAFT
 
@@ -33,10 +33,11 @@ def adopt_stock_metadata(database: Database, labels: LabelStore, cases: Collecti
                     info = entry.image.info | info
             if info != own:
                 connection.execute("REPLACE INTO case_info VALUES (?, ?)", (case.id, json.dumps(info)))
-        connection.executemany("REPLACE INTO label_info VALUES (?, ?, ?)", list(_label_rows(labels, cases)))
+        for row in list(_changed_records(labels, cases)):
+            labels.records.put(connection, *row)
 
 
-def _label_rows(labels: LabelStore, cases: Collection[Case]) -> Iterator[tuple[str, str, str]]:
+def _changed_records(labels: LabelStore, cases: Collection[Case]) -> Iterator[tuple[str, str, LabelRecord]]:
     known = labels.all_info()
     for tag in labels.tags():
         for case_id, (path, *_) in labels.find(cases, tag).items():
@@ -44,7 +45,7 @@ def _label_rows(labels: LabelStore, cases: Collection[Case]) -> Iterator[tuple[s
                 own = known.get((case_id, tag), {})
                 # A file with notes was written here, whatever the stock server has made of it since.
                 if (info := _merged(own, path, tag)) != own and not read_header(path).notes:
-                    yield case_id, tag, json.dumps(info)
+                    yield case_id, tag, LabelRecord.from_json(info)
 
 
 def _merged(own: Info, label: Path, tag: str) -> Info:

@@ -1,9 +1,12 @@
 """Stored labels: the current one of each tag in labels/<tag>/, and every earlier one in the workspace."""
 
 import itertools
-import json
+import tempfile
+import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from vessel_tumor.errors import Conflict, NotFound, Refusal
@@ -20,13 +23,13 @@ from vessel_tumor.store.cases.deleted import require_not_deleted
 from vessel_tumor.store.cases.listing import stamp_of
 from vessel_tumor.store.cases.series_choices import record_choice
 from vessel_tumor.store.database import Database, now
-from vessel_tumor.store.files import unless_disk_is_full
+from vessel_tumor.store.files import UNFINISHED, sha256, unless_disk_is_full
 from vessel_tumor.store.labels import stock_index
 from vessel_tumor.store.labels.file_transactions import FileTransaction, FileTransactions
 from vessel_tumor.store.labels.folder import Files, LabelFolder
-from vessel_tumor.store.labels.history import LabelHistory
 from vessel_tumor.store.labels.numbering import Numbering, require_plausible
-from vessel_tumor.store.labels.record import APPROVED, Info, author_of, status_of, with_review_time
+from vessel_tumor.store.labels.record import APPROVED, Info, LabelRecord
+from vessel_tumor.store.labels.records import LabelRecords
 from vessel_tumor.store.labels.seg_labels import UNCHANGED_DRAFT, label_of_seg, repeats_a_draft, require_by_a_person
 from vessel_tumor.store.labels.tags import CORRECTION, DRAFT, FINAL, PARTIAL, SET_ASIDE, is_tag, tag_order
 from vessel_tumor.store.memo import Memo
@@ -36,7 +39,7 @@ Cases = Mapping[str, Case]
 
 
 def possible_tasks(case: Case) -> list[Task]:
-    """A volume of unknown sequence may be labelled as a tumour: the work is kept, even if it cannot train."""
+    """Returns the tasks that its label may be of. An unnamed volume's tumour label is kept, though it cannot train."""
     return [case.task, TUMOR] if case.reference == UNKNOWN else [case.task]
 
 
@@ -47,6 +50,11 @@ def was_drawn_on(case: Case, notes: Notes, volumes: Mapping[str, Volume] | None 
     named, digest = notes["scan"]
     likeliest_first = sorted(case.sequences, key=lambda sequence: sequence != named)
     return any((volumes or case.read([sequence]))[sequence].digest() == digest for sequence in likeliest_first)
+
+
+def checked_count(notes: Notes) -> int | None:
+    """Returns how many slices a partial label's notes list as checked."""
+    return sum(map(len, notes["checked"])) if "checked" in notes else None
 
 
 class LabelStore:
@@ -60,10 +68,10 @@ class LabelStore:
         self._listed: dict[Path, LabelFolder] = {}
         self._seg_refusals: dict[str, str | None] = {}
         self._database, self._all_cases = database, cases
-        self._memo, history = Memo(workspace / "checks"), workspace / "history"
+        self._memo, self._history = Memo(workspace / "checks"), workspace / "history"
         self._numberings: dict[str, tuple[Cases, object, Numbering]] = {}
-        self._history = LabelHistory(history, database)
-        self.transactions = FileTransactions(database, self._folder, history)
+        self.records = LabelRecords(database)
+        self.transactions = FileTransactions(database, self._folder, self._history)
 
     def tags(self) -> list[str]:
         paths = (path for folder in self.folders for path in folder.glob("[!.]*"))
@@ -99,7 +107,7 @@ class LabelStore:
         return next((seg for seg in case.segs if not self.refusal_of(case, seg)), None)
 
     def refusal_of(self, case: Case, seg: Seg) -> str | None:
-        """Why a segmentation among the scans is no label. It takes a second to tell, so the answer is kept."""
+        """Returns why a segmentation among the scans is no label. Telling takes a second, so the answer is kept."""
         key = f"{seg.uid} {case.stamp} {stamp_of(seg.file.path)}"
         if key not in self._seg_refusals:
             if not (rows := self._database.read("SELECT refusal FROM segs WHERE uid = ?", key)):
@@ -113,9 +121,21 @@ class LabelStore:
             self._seg_refusals[key] = rows[0][0]
         return self._seg_refusals[key]
 
-    def finished(self, cases: Mapping[str, Case]) -> set[str]:
-        """The ids of the cases whose final label, going by its header, is one of their present scans."""
-        found = self.find(cases.values(), FINAL)
+    def finished(self, cases: Cases) -> set[str]:
+        """Returns the ids of the labelled cases: those with a whole label, final or approved, of their present scans.
+
+        Nobody need draw these again. `Reviews.counted` says which label to read, if any.
+        """
+        finished = self.whole(cases, FINAL)
+        approved: dict[str, dict[str, Case]] = defaultdict(dict)
+        for (case_id, tag), status in self.records.verdicts().items():
+            if status == APPROVED and case_id in cases and case_id not in finished:
+                approved[tag][case_id] = cases[case_id]
+        return finished.union(*(self.whole(some, tag) for tag, some in approved.items()))
+
+    def whole(self, cases: Cases, tag: str) -> set[str]:
+        """Returns the ids of the cases whose label of this tag, by its header, is a person's of the whole scan."""
+        found = self.find(cases.values(), tag)
         return {case_id for case_id, paths in found.items() if len(paths) == 1 and self._fit(cases[case_id], paths[0])}
 
     def _fit(self, case: Case, path: Path) -> bool:
@@ -143,7 +163,7 @@ class LabelStore:
         return False
 
     def read(self, case: Case, tag: str = FINAL, volumes: Mapping[str, Volume] | None = None) -> Label:
-        """`volumes` spares reading the case's scans again."""
+        """Returns a label, checked against its case. `volumes` spares reading the case's scans again."""
         paths = self.find([case], tag).get(case.id)
         if not paths:
             raise NotFound(f"{case.id} has no label with the tag {tag!r}.")
@@ -182,7 +202,7 @@ class LabelStore:
             corrected=corrected,
             own_values=bool(numbering and numbering.has_own_values(path)),
         )
-        if label.checked is None and tag != FINAL and "checked_slices" in self.info(case, tag):
+        if label.checked is None and tag != FINAL and self.records.get(case.id, tag).checked_slices:
             raise Refusal(f"{tag}/{path.name} no longer says which slices were checked. Submit it again.")
         if not was_drawn_on(case, label.notes, volumes):
             raise Conflict(f"The label of {case.id} was drawn on another scan. Was the scan replaced?")
@@ -192,7 +212,7 @@ class LabelStore:
         return label
 
     def _numbering(self, task: Task) -> Numbering:
-        """Of the task's final labels whose values have no names."""
+        """Returns the numbering of the task's final labels whose values have no names."""
         cases, stamps = self._all_cases(), [stamp_of(folder / FINAL) for folder in self.folders]
         known = self._numberings.get(task.name)
         if not known or known[0] is not cases or known[1] != stamps:
@@ -209,7 +229,7 @@ class LabelStore:
         return True
 
     def read_seg(self, case: Case, seg: Seg, *, checked: bool = False) -> Label:
-        """A DICOM segmentation as a person's label. They may have `checked` a draft that needed no change."""
+        """Returns a DICOM segmentation as a person's label. They may have `checked` a draft that needed no change."""
         require_by_a_person(seg)
         label = label_of_seg(case, seg)
         given_out = {
@@ -222,45 +242,60 @@ class LabelStore:
         return label
 
     def note_draft(self, case: Case, draft: Label) -> None:
-        """So that it is known again if a viewer stores it as DICOM."""
+        """Remember a draft, so that it is known again if a viewer stores it as DICOM."""
         if case.study:
             self._database.write("REPLACE INTO drafts VALUES (?, ?)", case.id, draft.volume.digest())
 
-    def save(self, case: Case, tag: str, label: Label, info: Info, model_version: str | None = None) -> None:
-        """Store a person's label or, with `model_version`, a prediction."""
+    def save(
+        self, case: Case, tag: str, label: Label, info: LabelRecord | Info, model_version: str | None = None
+    ) -> None:
+        """Store a label as it is or, with `model_version`, a prediction. People's work comes through `Submissions`."""
+        record = info if isinstance(info, LabelRecord) else LabelRecord.from_json(info)
         if model_version and tag == FINAL:
             raise Conflict("A prediction cannot be stored as `final`, which is for labels that a person has checked.")
         if label.checked is not None and tag == FINAL:
             raise Conflict("A partly checked label cannot be stored as `final`.")
         series = case.sequences[label.sequence].series
-        changing = self.transactions.changing() if model_version else self._making_way(case, tag, author_of(info))
-        with self._written(case, label, info, model_version) as (file, text), changing as change:
+        changing = self.transactions.changing() if model_version else self._making_way(case, tag, record.author)
+        with self._stage(case, label, record, model_version) as (file, record), changing as change:
             require_not_deleted(change.connection, case.id)
             replaced = self._filed_under_id(case, tag)
             if model_version and any(self._is_by_a_person(path, tag) for path in replaced):
                 raise Conflict(f"{case.id} has a person's label under {tag!r}; a prediction cannot replace it.")
             for path in replaced:
                 if not self._is_draft(path):
-                    self._history.keep(change, case, tag, path)
+                    self._keep(change, case, tag, path, LabelRecord())
             if not model_version:
-                self._history.keep(change, case, tag, file, text, always=True)
-            self._file(change, case, tag, file, text)
+                self._keep(change, case, tag, file, record, again=True)
+            self._put(change, case, tag, file, record)
             if tag in (FINAL, PARTIAL) and series:
                 # A series that arrives later must not take the place of the one that was labelled.
                 record_choice(change.connection, series.study_uid, label.sequence, series.uid)
 
-    def _file(self, change: FileTransaction, case: Case, tag: str, file: Path, info: str) -> None:
+    def _put(self, change: FileTransaction, case: Case, tag: str, file: Path, record: LabelRecord) -> None:
         change.put(file, self._folder / tag / f"{case.id}.nii.gz", self._filed_under_id(case, tag))
-        change.connection.execute("REPLACE INTO label_info VALUES (?, ?, ?)", (case.id, tag, info))
+        self.records.put(change.connection, case.id, tag, record)
 
-    def keep_in_history(self, case: Case, tag: str, label: Label, info: Info) -> None:
-        with self._written(case, label, info, None) as (file, text), self.transactions.changing() as change:
+    def _keep(
+        self, change: FileTransaction, case: Case, tag: str, file: Path, record: LabelRecord, *, again: bool = False
+    ) -> None:
+        """Add a file to the history, where it is named by its content."""
+        if file.exists():
+            kept = self._history / f"{sha256(file)}{split_name(file.name)[1]}"
+            if not kept.exists():
+                change.put(file, kept)
+            self.records.add_to_history(change.connection, (case.id, tag), kept.name, record, again=again)
+
+    def keep_in_history(self, case: Case, tag: str, label: Label, record: LabelRecord) -> None:
+        with self._stage(case, label, record, None) as staged, self.transactions.changing() as change:
             require_not_deleted(change.connection, case.id)
-            self._history.keep(change, case, tag, file, text)
+            self._keep(change, case, tag, *staged)
 
     @contextmanager
-    def _written(self, case: Case, label: Label, info: Info, model_version: str | None) -> Iterator[tuple[Path, str]]:
-        """The label as a passing file, and its record."""
+    def _stage(
+        self, case: Case, label: Label, record: LabelRecord, model_version: str | None
+    ) -> Iterator[tuple[Path, LabelRecord]]:
+        """Write the label to a temporary file, and yield that with the completed record."""
         digest = case.read([label.sequence])[label.sequence].digest()
         self._memo.answer(("scan", case.id, case.stamp, label.sequence, digest), lambda: True)
         # An empty draft may still say that it is only an outline.
@@ -268,84 +303,75 @@ class LabelStore:
         notes = Notes(labels=classes, scan=(label.sequence, digest), model_version=model_version)
         names = [{"name": name, "idx": value} for name, value in by_position(label.task, classes).items()]
         series = case.sequences[label.sequence].series
-        info = info | {"sequence": label.sequence} | ({"SeriesInstanceUID": series.uid} if series else {})
         if label.checked is not None:
             if not (planes := canonical_planes(Volume(label.checked, label.volume.grid))):
                 raise Refusal("The checked part of a label must be whole slices of its scan.")
-            notes["checked"], info = planes, info | {"checked_slices": sum(map(len, planes))}
-        info = with_review_time({}, info) | {
-            "label_info": names,
-            "saved_at": now("milliseconds"),
-            "model_version": model_version,
-        }
-        with self._history.passing_file() as file:
-            write_volume(file, label.volume, notes)
-            yield file, json.dumps(info)
+            notes["checked"] = planes
+        record = replace(
+            record,
+            saved_at=now("milliseconds"),
+            reviewed_at=time.time() if record.status else None,
+            model_version=model_version,
+            sequence=label.sequence,
+            SeriesInstanceUID=series.uid if series else None,
+            checked_slices=checked_count(notes),
+            extra=record.extra | {"label_info": names},
+        )
+        self._history.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=self._history, prefix=UNFINISHED) as folder:
+            write_volume(file := Path(folder, "label.nii.gz"), label.volume, notes)
+            yield file, record
 
     @contextmanager
     def _making_way(self, case: Case, tag: str, next_author: str) -> Iterator[FileTransaction]:
-        """A change that sets the present label aside, if it is another person's or approved."""
+        """Begin a change that sets the present label aside, if it is another person's or approved."""
         while True:
-            before, copy = self.info(case, tag), None
+            before, copy = self.records.get(case.id, tag), None
             with ExitStack() as stack:
-                if tag in (FINAL, PARTIAL) and (author_of(before) != next_author or status_of(before) == APPROVED):
+                if tag in (FINAL, PARTIAL) and (before.author != next_author or before.status == APPROVED):
                     # One that cannot be read stays in the history.
                     with suppress(Refusal):
-                        copy = stack.enter_context(self._written(case, self.read(case, tag), {}, None))
+                        copy = stack.enter_context(self._stage(case, self.read(case, tag), before, None))
                 change = stack.enter_context(self.transactions.changing())
                 # Copying takes too long to hold the lock for, so a verdict or a label may have come meanwhile.
-                if self.info(case, tag) == before:
+                if self.records.get(case.id, tag) == before:
                     if copy:
                         self._set_aside(change, case, *copy, before)
                     yield change
                     return
 
-    def _set_aside(self, change: FileTransaction, case: Case, file: Path, text: str, before: Info) -> None:
-        written = json.loads(text)
-        info = written | {"saved_at": ""} | before | {"label_info": written["label_info"]}
+    def _set_aside(self, change: FileTransaction, case: Case, file: Path, copy: LabelRecord, was: LabelRecord) -> None:
         tags = (f"{SET_ASIDE}{number}" for number in itertools.count(1))
-        self._file(
-            change, case, next(tag for tag in tags if folded(case.id) not in self.files(tag)), file, json.dumps(info)
+        free = next(tag for tag in tags if folded(case.id) not in self.files(tag))
+        as_it_was = replace(
+            copy, saved_at=was.saved_at or "", reviewed_at=was.reviewed_at, model_version=was.model_version
         )
+        self._put(change, case, free, file, as_it_was)
 
     def remove(self, case: Case, tag: str) -> bool:
         """Withdraw a label; its history stays. False if nothing is filed under the case's id."""
         with self.transactions.changing() as change:
             paths = self._filed_under_id(case, tag)
             for path in paths:
-                self._history.keep(change, case, tag, path)
+                self._keep(change, case, tag, path, LabelRecord())
                 change.delete(path)
-            change.connection.execute("DELETE FROM label_info WHERE case_id = ? AND tag = ?", (case.id, tag))
+            self.records.remove(change.connection, case.id, tag)
         return bool(paths)
 
     def history(self, case: Case, tag: str) -> list[Info]:
-        """Every version, oldest first, each with its `file`."""
-        return self._history.of(case, tag)
-
-    def submissions(self) -> list[tuple[str, Info]]:
-        """Every save that began from a draft, oldest first, with its case id."""
-        query = "SELECT case_id, info FROM label_history WHERE json_extract(info, '$.change') IS NOT NULL ORDER BY id"
-        return [(case_id, json.loads(info)) for case_id, info in self._database.read(query)]
-
-    def checked_counts(self) -> dict[str, int]:
-        """By case id, how many slices its partial label has."""
-        query = (
-            "SELECT case_id, json_extract(info, '$.checked_slices') AS count FROM label_info WHERE tag = ? AND count"
-        )
-        return dict(self._database.read(query, PARTIAL))
+        """Returns every version as clients see it, oldest first, each with its `file`."""
+        return [entry | {"file": str(self._history / entry["file"])} for entry in self.records.history(case.id, tag)]
 
     def all_info(self) -> dict[tuple[str, str], Info]:
-        return {(case, tag): json.loads(info) for case, tag, info in self._database.read("SELECT * FROM label_info")}
+        return {key: record.to_json() for key, record in self.records.all().items()}
 
     def info(self, case: Case, tag: str) -> Info:
-        rows = self._database.read("SELECT info FROM label_info WHERE case_id = ? AND tag = ?", case.id, tag)
-        return json.loads(rows[0][0]) if rows else {}
+        """Returns a label's record as clients see it."""
+        return self.records.get(case.id, tag).to_json()
 
-    def update_info(self, case: Case, tag: str, info: Info) -> None:
+    def update_info(self, case: Case, tag: str, sent: Info) -> None:
         with self._database.writing() as connection:
-            before = self.info(case, tag)
-            merged = json.dumps(with_review_time(before, before | info))
-            connection.execute("REPLACE INTO label_info VALUES (?, ?, ?)", (case.id, tag, merged))
+            self.records.put(connection, case.id, tag, self.records.get(case.id, tag).updated(sent))
 
     def _filed_under_id(self, case: Case, tag: str) -> list[Path]:
         return self._files_in(self._folder / tag).get(folded(case.id), [])
@@ -361,7 +387,7 @@ class LabelStore:
     def _recorded_legend(self, case: Case, tag: str, path: Path) -> Legend | None:
         """The names that a server kept for a file which has none of its own."""
         # Editing one of this store's files in another program drops the names in its header.
-        if path.parent.parent in self.folders and (names := self.info(case, tag).get("label_info")):
+        if path.parent.parent in self.folders and (names := self.records.get(case.id, tag).extra.get("label_info")):
             return slicer_legend(names)
         return record.legend if (record := stock_index.record_of(path)) else None
 
