@@ -206,7 +206,7 @@ def test_wrong_passwords_are_limited_by_name_and_by_address(workspace, tokens):
 
     def outcome(name, password, address):
         try:
-            return limited.verified(name, password, address).name
+            return limited.verify(name, password, address).name
         except Refusal as refusal:
             return type(refusal)
 

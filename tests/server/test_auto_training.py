@@ -10,6 +10,7 @@ from vessel_tumor.options import ServerOptions
 from vessel_tumor.server.background import auto_training
 from vessel_tumor.server.background.auto_training import AutoTraining
 from vessel_tumor.server.background.jobs import Job, JobQueue
+from vessel_tumor.server.background.scheduler import PeriodicJob
 from vessel_tumor.tasks import BUILT_IN
 from vessel_tumor.training.examples import labelled_cases
 
@@ -21,12 +22,12 @@ class Scheduler:
         self.workspace, self.now, self.started, self.ending = workspace, 0.0, [], threading.Event()
         self.queue = JobQueue("Training")
         monkeypatch.setattr(auto_training, "time", self)
-        monkeypatch.setattr(AutoTraining, "_watch", lambda _: None)
+        monkeypatch.setattr(PeriodicJob, "start", lambda _: None)
         self.restart()
 
     def restart(self):
         trainers = {name: Waiting(self, name) for name in BUILT_IN}
-        self.auto = AutoTraining(self.workspace, trainers, self.queue, ServerOptions())
+        self.auto = AutoTraining(self.workspace, lambda: trainers, self.queue, ServerOptions())
         self.auto.start()
 
     def monotonic(self):

@@ -23,8 +23,8 @@ from vessel_tumor.admin.patients import patient_of
 from vessel_tumor.imaging.labels import Label
 from vessel_tumor.options import ServerOptions
 from vessel_tumor.reporting.dashboard import standing
-from vessel_tumor.server import page_uploads
 from vessel_tumor.server.api import create_api
+from vessel_tumor.server.routes import page as page_routes
 from vessel_tumor.server.service import Service
 from vessel_tumor.store.accounts.roles import Role
 from vessel_tumor.store.models.runs import Run
@@ -97,7 +97,7 @@ def test_uploads_stay_in_their_folder_within_limits_and_expire(workspace, sign_i
     for name in ("../x.nii", "/x.nii", "p1/4d.nii", "p1/4d.nii/x", "p1", "a/" * 20 + "x"):
         assert send(name).status_code == 422, name
     assert send("x.nii", by=sign_in("clinician2")).status_code == 404
-    monkeypatch.setattr(page_uploads, "MOST_FILES", 2)
+    monkeypatch.setattr(page_routes, "PAGE", page_routes.PAGE._replace(files=2))
     assert send("a", "b").status_code == 413
     assert [path.name for path in (workspace.folder / "page").rglob("*") if path.is_file()] == ["4d.nii"]
     assert "4 channels" in own.post("/results", params={"upload": upload}).json()["detail"]

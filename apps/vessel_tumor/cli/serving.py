@@ -4,10 +4,7 @@ import argparse
 import logging
 from pathlib import Path
 
-from vessel_tumor.cli.shared import (
-    Commands,
-    studies,
-)
+from vessel_tumor.cli.shared import Commands, studies
 from vessel_tumor.options import ServerOptions
 
 

@@ -4,8 +4,10 @@ import argparse
 import getpass
 import json
 import sys
-from collections.abc import Callable
-from datetime import UTC, date, datetime
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import date
+from typing import TYPE_CHECKING
 
 from vessel_tumor.cli.shared import Commands, open_workspace, operator, studies, visit_workspace
 from vessel_tumor.cli.terminal import print_table
@@ -13,11 +15,14 @@ from vessel_tumor.errors import NotFound, Refusal
 from vessel_tumor.store.accounts.audit import AuditEntry
 from vessel_tumor.store.accounts.roles import Role
 
+if TYPE_CHECKING:
+    from vessel_tumor.store.accounts.store import Account, Accounts
+
 ROLES = {str(role): role for role in Role}
 
 
-def _new_password() -> str:
-    """Never an argument, which other users of the machine could see."""
+def _read_password() -> str:
+    """Ask for a password, or read it from standard input. It is never an argument, which others could see."""
     if not sys.stdin.isatty():
         return sys.stdin.readline().rstrip("\r\n").removeprefix("\N{BYTE ORDER MARK}")
     password = getpass.getpass()
@@ -33,11 +38,7 @@ def list_accounts(args: argparse.Namespace) -> int:
     rows: list[list[object]] = [["name", "role", "logins", "personal tokens", "state"]]
     for account in accounts:
         own = [token for token in tokens if token.account == account]
-        personal = [
-            f"{token.id} (until {datetime.fromtimestamp(token.expires, UTC).date()})"
-            for token in own
-            if token.kind != "login"
-        ]
+        personal = [f"{token.id} (until {token.last_day})" for token in own if token.kind != "login"]
         state = "locked" if account in locked else "open"
         rows.append([account.name, account.role, len(own) - len(personal), ", ".join(personal), state])
     print_table(rows)
@@ -46,65 +47,62 @@ def list_accounts(args: argparse.Namespace) -> int:
 
 def add(args: argparse.Namespace) -> int:
     workspace = open_workspace(args)
-    account = workspace.accounts.add(args.name, ROLES[args.role], _new_password())
+    account = workspace.accounts.add(args.name, ROLES[args.role], _read_password())
     workspace.audit.record(operator(), "added account", account.name, args.role)
     print(f"Added {account.name} as {account.role}. Everyone must sign in to the server of {workspace.folder}.")
     return 0
 
 
-def set_role(args: argparse.Namespace) -> int:
+@contextmanager
+def _changing(args: argparse.Namespace, action: str, detail: str = "") -> Iterator[tuple["Accounts", "Account"]]:
+    """Give the named account to change, and then record the change in the audit trail."""
     with visit_workspace(args) as workspace:
         account = workspace.accounts.get(args.name)
-        workspace.accounts.set_role(account, ROLES[args.role])
-        workspace.audit.record(operator(), "changed role", account.name, args.role)
+        yield workspace.accounts, account
+        workspace.audit.record(operator(), action, account.name, detail)
+
+
+def set_role(args: argparse.Namespace) -> int:
+    with _changing(args, "changed role", args.role) as (accounts, account):
+        accounts.set_role(account, ROLES[args.role])
     print(f"{account.name} is now {args.role}.")
     return 0
 
 
 def set_password(args: argparse.Namespace) -> int:
-    with visit_workspace(args) as workspace:
-        account = workspace.accounts.get(args.name)
-        workspace.accounts.set_password(account, _new_password())
-        workspace.audit.record(operator(), "changed password", account.name)
+    with _changing(args, "changed password") as (accounts, account):
+        accounts.set_password(account, _read_password())
     print(f"{account.name} has a new password. Their logins and tokens are revoked.")
     return 0
 
 
 def unlock(args: argparse.Namespace) -> int:
-    with visit_workspace(args) as workspace:
-        account = workspace.accounts.get(args.name)
-        workspace.accounts.unlock(account)
-        workspace.audit.record(operator(), "unlocked account", account.name)
+    with _changing(args, "unlocked account") as (accounts, account):
+        accounts.unlock(account)
     print(f"{account.name} may sign in again as {account.role}, with the password that they had.")
     return 0
 
 
 def remove(args: argparse.Namespace) -> int:
-    with visit_workspace(args) as workspace:
-        account = workspace.accounts.get(args.name)
-        workspace.accounts.remove(account)
-        workspace.audit.record(operator(), "removed account", account.name)
+    with _changing(args, "removed account") as (accounts, account):
+        accounts.remove(account)
     print(f"Removed {account.name}. Their labels stay.")
     return 0
 
 
-def token(args: argparse.Namespace) -> int:
-    with visit_workspace(args) as workspace:
-        account = workspace.accounts.get(args.name)
-        secret = workspace.accounts.new_token(account, "address" if args.url else "personal", args.days)
-        workspace.audit.record(operator(), "made token", account.name)
+def make_token(args: argparse.Namespace) -> int:
+    with _changing(args, "made token") as (accounts, account):
+        secret = accounts.new_token(account, "address" if args.url else "personal", args.days)
     print(f"{args.url.rstrip('/')}/u/{secret}" if args.url else secret)
     return 0
 
 
 def revoke(args: argparse.Namespace) -> int:
-    with visit_workspace(args) as workspace:
-        account = workspace.accounts.get(args.name)
-        tokens = [one for one in workspace.accounts.tokens() if one.account == account and args.id in (None, one.id)]
+    with _changing(args, "revoked tokens") as (accounts, account):
+        tokens = [one for one in accounts.tokens() if one.account == account and args.id in (None, one.id)]
         if args.id is not None and not tokens:
             raise NotFound(f"{account.name} has no token {args.id}. `vessel-tumor users list` gives the numbers.")
-        workspace.accounts.revoke(tokens)
-        workspace.audit.record(operator(), "revoked tokens", account.name)
+        accounts.revoke(tokens)
     print(f"Revoked {len(tokens)} of {account.name}'s logins and tokens.")
     return 0
 
@@ -112,9 +110,8 @@ def revoke(args: argparse.Namespace) -> int:
 def audit(args: argparse.Namespace) -> int:
     with visit_workspace(args) as workspace:
         account = workspace.accounts.find(args.user)
-        entries = workspace.audit.latest(
-            args.last, account.name if account else args.user, args.subject, str(args.since or "")
-        )
+        user = account.name if account else args.user
+        entries = workspace.audit.latest(args.last, user, args.subject, str(args.since or ""))
     if args.json:
         print(json.dumps([entry._asdict() for entry in entries]))
     else:
@@ -138,7 +135,7 @@ def register(commands: Commands) -> None:
     action("password", set_password, "set a new password, and revoke the account's tokens")
     action("unlock", unlock, "open an account that a restore or a repair has locked")
     action("remove", remove, "remove an account")
-    command = action("token", token, "print a new personal token")
+    command = action("token", make_token, "print a new personal token")
     command.add_argument("--url", metavar="SERVER", help="print it as a personal address of this server, for Slicer")
     command.add_argument("--days", type=float, default=90, help="how long it lasts (default: 90)")
     command = action("revoke", revoke, "revoke all of an account's logins and tokens")

@@ -9,18 +9,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
-from vessel_tumor import __version__
-from vessel_tumor.errors import (
-    ArchiveFault,
-    Busy,
-    Conflict,
-    Forbidden,
-    NotFound,
-    NotSignedIn,
-    Refusal,
-    TooLarge,
-    disk_is_full,
-)
+from vessel_tumor import __version__, errors
 from vessel_tumor.server.auth.guards import Guard
 from vessel_tumor.server.faults import FaultBarrier, fault_response
 from vessel_tumor.server.info_cache import InfoCache
@@ -41,21 +30,21 @@ from vessel_tumor.server.routes import (
 from vessel_tumor.server.service import Service
 
 STATUS = {
-    NotSignedIn: 401,
-    Forbidden: 403,
-    NotFound: 404,
-    Conflict: 409,
-    TooLarge: 413,
-    Refusal: 422,
-    Busy: 429,
-    ArchiveFault: 502,
+    errors.NotSignedIn: 401,
+    errors.Forbidden: 403,
+    errors.NotFound: 404,
+    errors.Conflict: 409,
+    errors.TooLarge: 413,
+    errors.Refusal: 422,
+    errors.Busy: 429,
+    errors.ArchiveFault: 502,
 }
 ROUTES = (general, auth, infer, datastore, team, jobs, models, proxy, viewer, page, lead, patients)
 
 
-async def _refused(request: Request, error: Exception) -> Response:
-    assert isinstance(error, Refusal)
-    signed_out = isinstance(error, NotSignedIn)
+async def _answer_refusal(request: Request, error: Exception) -> Response:
+    assert isinstance(error, errors.Refusal)
+    signed_out = isinstance(error, errors.NotSignedIn)
     if signed_out and auth.opens_a_page(request):
         return auth.to_login(request)
     detail = str(error).encode(errors="replace").decode()
@@ -63,16 +52,16 @@ async def _refused(request: Request, error: Exception) -> Response:
     return JSONResponse({"detail": detail}, status, {"WWW-Authenticate": "Bearer"} if signed_out else None)
 
 
-async def _malformed(request: Request, error: Exception) -> Response:
+async def _answer_malformed(request: Request, error: Exception) -> Response:
     assert isinstance(error, RequestValidationError)
     faults = "; ".join(f"{fault['loc'][-1]}: {fault['msg']}" for fault in error.errors())
-    return await _refused(request, Refusal(f"Bad request. {faults}."))
+    return await _answer_refusal(request, errors.Refusal(f"Bad request. {faults}."))
 
 
-async def _stopped(request: Request, error: Exception) -> Response:
-    """FastAPI calls an upload malformed if it found no room for it."""
+async def _answer_http_error(request: Request, error: Exception) -> Response:
+    """Report a full disk as such: FastAPI calls an upload malformed if it found no room for it."""
     assert isinstance(error, HTTPException)
-    return fault_response(error) if disk_is_full(error) else await http_exception_handler(request, error)
+    return fault_response(error) if errors.disk_is_full(error) else await http_exception_handler(request, error)
 
 
 def create_api(service: Service, info: Callable[[], dict[str, Any]]) -> FastAPI:
@@ -81,9 +70,9 @@ def create_api(service: Service, info: Callable[[], dict[str, Any]]) -> FastAPI:
     api.state.service, api.state.summary = service, InfoCache(info, service.drafter.in_demand)
     api.add_middleware(Guard, callers=service.callers, plain_http=service.options.plain_http)
     api.add_middleware(FaultBarrier)
-    api.add_exception_handler(Refusal, _refused)
-    api.add_exception_handler(RequestValidationError, _malformed)
-    api.add_exception_handler(HTTPException, _stopped)
+    api.add_exception_handler(errors.Refusal, _answer_refusal)
+    api.add_exception_handler(RequestValidationError, _answer_malformed)
+    api.add_exception_handler(HTTPException, _answer_http_error)
     for module in ROUTES:
         api.include_router(module.router)
     return api

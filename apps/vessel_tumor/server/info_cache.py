@@ -14,7 +14,7 @@ GLANCE_SECONDS = 0.02
 
 
 class InfoCache:
-    """For use on the event loop only.
+    """Gives a fresh answer or, while the server is busy, a recent one. For use on the event loop only.
 
     Making an answer takes hundreds of system calls, after each of which a thread queues for the interpreter behind
     every segmentation and save. So a busy server gives its last answer, and makes the next one meanwhile.

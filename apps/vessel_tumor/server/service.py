@@ -5,8 +5,9 @@ import logging
 import shlex
 from collections import Counter
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from cachetools import TTLCache
 
@@ -15,7 +16,7 @@ from vessel_tumor.active_learning.next_case import Picker
 from vessel_tumor.active_learning.scoring import CaseScorer
 from vessel_tumor.active_learning.strategies import STRATEGIES
 from vessel_tumor.annotation.interaction import BACKGROUND
-from vessel_tumor.errors import ArchiveFault
+from vessel_tumor.errors import ArchiveFault, Conflict, NotFound
 from vessel_tumor.imaging.checked import MARKS
 from vessel_tumor.inference.drafts import Drafter
 from vessel_tumor.learning.devices import device_named, fallback_reason
@@ -24,7 +25,8 @@ from vessel_tumor.server.auth.callers import Callers
 from vessel_tumor.server.auth.logins import Logins
 from vessel_tumor.server.background.archive_watch import PATIENCE_SECONDS, watch_archive
 from vessel_tumor.server.background.auto_training import AutoTraining
-from vessel_tumor.server.background.jobs import JobQueue
+from vessel_tumor.server.background.jobs import Job, JobQueue
+from vessel_tumor.server.background.scheduler import PeriodicJob
 from vessel_tumor.server.background.scoring import BackgroundScorer
 from vessel_tumor.server.health import Health
 from vessel_tumor.server.monailabel.datastore import StudiesDatastore
@@ -32,7 +34,6 @@ from vessel_tumor.server.monailabel.inference import DraftingTask, Segmenter
 from vessel_tumor.server.monailabel.interaction import Clicker, Scribbler, SliceSuggester
 from vessel_tumor.server.monailabel.selection import NextSample, UncertaintyScoring
 from vessel_tumor.server.monailabel.training import TrainingTask
-from vessel_tumor.server.page_uploads import expire_regularly
 from vessel_tumor.server.uploads import Sessions
 from vessel_tumor.store.files import remove_idle
 from vessel_tumor.store.locations import location_of, require_safe_place
@@ -47,12 +48,7 @@ NAME = "vessel-tumor"
 DESCRIPTION = "Brain vessels and glioma. Research software, not a medical device."
 ABANDONED_SECONDS = 8 * 24 * 3600
 AUDIT_AGAIN_SECONDS = 300
-
-
-class _Adapters(NamedTuple):
-    segmenters: dict[str, Segmenter]
-    models: dict[str, DraftingTask]
-    trainers: dict[str, TrainingTask]
+SECONDS_BETWEEN_SWEEPS = 60
 
 
 class Service:
@@ -66,55 +62,75 @@ class Service:
         # By account, case and tag: when the label that a reviewer last opened was saved. A verdict does not say.
         self.under_review: dict[tuple[str, str, str], str | None] = {}
         self.datastore = StudiesDatastore(workspace)
-        self.sessions = Sessions(workspace.folder / "sessions")
+        self.sessions = Sessions(workspace.folder / "sessions", "session")
         self.training, self.batches = JobQueue("Training"), JobQueue("Batch segmentation")
         self.drafter, picker = Drafter(workspace), Picker(workspace, options)
         case_scorer = CaseScorer(workspace, picker, self.drafter)
         self.scoring = UncertaintyScoring(picker, case_scorer)
         self._scorer = BackgroundScorer(self.datastore, picker, case_scorer, self._is_training)
-        self._known: tuple[Tasks, _Adapters] | None = None
+        self._models: tuple[Tasks, dict[str, DraftingTask]] | None = None
         self.auto_training = AutoTraining(workspace, lambda: self.trainers, self.training, options)
         self.strategies = {name: NextSample(name, workspace, picker, self.drafter, self._scorer) for name in STRATEGIES}
         workspace.runs.close_unfinished("ERROR", "Training was cut off when the server stopped.")
         remove_idle(workspace.scratch, ABANDONED_SECONDS)
-        self.sessions.expire()
-
-    @property
-    def segmenters(self) -> dict[str, Segmenter]:
-        return self._adapters().segmenters
-
-    @property
-    def models(self) -> dict[str, DraftingTask]:
-        return self._adapters().models
 
     @property
     def trainers(self) -> dict[str, TrainingTask]:
-        return self._adapters().trainers
+        tasks = self.workspace.tasks.all()
+        return {name: TrainingTask(self.workspace, self.training, task) for name, task in tasks.items()}
 
-    def _adapters(self) -> _Adapters:
-        """Those of the tasks as they now stand, so that a task can be defined or edited while the server runs."""
-        workspace, tasks = self.workspace, self.workspace.tasks.all()
-        if not self._known or self._known[0] is not tasks:
-            segmenters = {
-                name: Segmenter(workspace, self.drafter, task, self._scorer.make_ready) for name, task in tasks.items()
-            }
-            helpers = {
-                task.name + kind.SUFFIX: kind(workspace, self.drafter, task)
-                for kind in (SliceSuggester, Clicker, Scribbler)
-                for task in self._commonest_first()
-            }
-            trainers = {name: TrainingTask(workspace, self.training, task) for name, task in tasks.items()}
+    @property
+    def models(self) -> dict[str, DraftingTask]:
+        """The infer tasks by name. They are rebuilt when a task is defined or edited while the server runs."""
+        tasks = self.workspace.tasks.all()
+        if not self._models or self._models[0] is not tasks:
             # Slicer's automatic draft takes the first model that has a label, so the plain ones lead.
-            self._known = tasks, _Adapters(segmenters, {**segmenters, **helpers}, trainers)
-        return self._known[1]
+            models: dict[str, DraftingTask] = {name: self._segmenter(task) for name, task in tasks.items()}
+            for kind, task in product((SliceSuggester, Clicker, Scribbler), self._commonest_first()):
+                models[task.name + kind.SUFFIX] = kind(self.workspace, self.drafter, task)
+            self._models = tasks, models
+        return self._models[1]
 
-    def start_background_work(self) -> None:
-        self._scorer.start(drafting=self.options.draft_ahead)
-        self.auto_training.start()
-        expire_regularly(self.workspace)
+    def _segmenter(self, task: Task) -> Segmenter:
+        return Segmenter(self.workspace, self.drafter, task, self._scorer.make_ready)
+
+    def model_named(self, name: str) -> DraftingTask:
+        if name not in self.models:
+            raise NotFound(f"There is no model {name!r}. Choose from: {', '.join(self.models)}.")
+        return self.models[name]
+
+    def start_training(self, requests: dict[str, Any], *, enqueue: bool) -> tuple[dict[str, Job], dict[str, str]]:
+        """Submit a run of each model with its options. Returns the jobs, and why models without labels have none."""
+        jobs, left_out = {}, {}
+        # What is here can be trained on while the archive is down.
+        with suppress(ArchiveFault):
+            self.workspace.catch_up(PATIENCE_SECONDS)
+        for name, params in requests.items():
+            try:
+                jobs[name] = self.trainers[self.workspace.tasks.named(name).name].job(params)
+            except Conflict as conflict:
+                left_out[name] = str(conflict)
+        if not jobs:
+            raise Conflict(" ".join(left_out.values()))
+        with self.auto_training.by_hand():
+            for job in jobs.values():
+                self.training.submit(job, enqueue=enqueue)
+        return jobs, left_out
+
+    def start_batch(self, model: str, images: str | list[str], params: dict[str, Any]) -> Job:
+        return self.batches.submit(self._segmenter(self.workspace.tasks.named(model)).batch_job(images, params))
+
+    def start_scoring(self, method: str) -> Job:
+        if method != "uncertainty":
+            raise NotFound(f"There is no scoring method {method!r}. Choose: uncertainty.")
+        return self.scoring.start()
+
+    def _expire_uploads(self) -> None:
+        for folders in (self.sessions, self.workspace.dropped, self.workspace.results):
+            folders.expire()
 
     def info(self) -> dict[str, Any]:
-        """As a stock server answers /info."""
+        """The answer to /info, in a stock server's shape."""
         # Clients show only the first entry of train_stats, so the latest run leads.
         trainers = self.trainers
         latest_first = dict.fromkeys(name for name in (*self.workspace.runs.latest(), *trainers) if name in trainers)
@@ -135,15 +151,10 @@ class Service:
     def _is_training(self) -> bool:
         return bool(self.training.current) or self.workspace.runs.in_progress()
 
-    def catch_up(self) -> None:
-        """Take in an archive's latest corrections. What is here can be trained on while the archive is down."""
-        with suppress(ArchiveFault):
-            self.workspace.catch_up(PATIENCE_SECONDS)
-
     def label_names(self) -> list[str]:
-        """Slicer makes a segment of each. On each new sample it runs the model that owns the first.
+        """The names of all classes and marks, with the commonest task's first.
 
-        It fills only segments that exist, and sends clicks only for these names.
+        Slicer fills segments and sends clicks only for these. On a new sample it runs the model that owns the first.
         """
         return [*dict.fromkeys(label for task in self._commonest_first() for label in task.names), *MARKS, BACKGROUND]
 
@@ -151,8 +162,32 @@ class Service:
         counts = Counter(case.task.name for case in self.workspace.studies.catalog.cases.values())
         return sorted(self.workspace.tasks.all().values(), key=lambda task: -counts[task.name])
 
+    def start(self) -> None:
+        """Begin a server's background work, and tell its admin how it is set up."""
+        workspace = self.workspace
+        if not self.callers.need_accounts():
+            elsewhere = ["--workspace", str(workspace.folder)] if self.options.workspace else []
+            logger.info(
+                "There are no accounts, so only this machine is answered. To make the first: "
+                "vessel-tumor users add %s NAME --role admin",
+                shlex.join([str(workspace.location), *elsewhere]),
+            )
+        if locked := workspace.accounts.locked():
+            logger.warning("%d accounts are locked. `vessel-tumor users unlock` opens one.", len(locked))
+        if self.options.plain_http is True:
+            logger.warning("plain_http is on: passwords and scans may cross the network in the clear.")
+        logger.info("The networks run on %s", device_named("auto"))
+        self._scorer.start(drafting=self.options.draft_ahead)
+        self.auto_training.start()
+        PeriodicJob("Removing idle uploads", self._expire_uploads, SECONDS_BETWEEN_SWEEPS).start()
+        found = workspace.studies.catalog
+        logger.info("%d cases; %d files skipped (`vessel-tumor check` says why)", len(found.cases), len(found.skipped))
+        # Or each full collection walks torch and every case's headers, and all requests wait for it.
+        gc.freeze()
 
-def started_service(studies: str, conf: dict[str, str]) -> Service:
+
+def started_service(studies: str, conf: dict[str, str], *, serving: bool = True) -> Service:
+    """Open the studies. Unless it is `serving`, the service trains and drafts only when asked."""
     options = ServerOptions.parse(conf)
     folder = Path(options.workspace) if options.workspace else None
     require_safe_place(location_of(studies), folder)
@@ -161,21 +196,6 @@ def started_service(studies: str, conf: dict[str, str]) -> Service:
     if workspace.archive:
         logger.info("The workspace is %s", workspace.folder)
         watch_archive(workspace)
-    if not service.callers.need_accounts():
-        place = shlex.join([str(workspace.location), *(["--workspace", str(workspace.folder)] if folder else [])])
-        logger.info(
-            "There are no accounts, so only this machine is answered. To make the first: "
-            "vessel-tumor users add %s NAME --role admin",
-            place,
-        )
-    if locked := workspace.accounts.locked():
-        logger.warning("%d accounts are locked. `vessel-tumor users unlock` opens one.", len(locked))
-    if options.plain_http is True:
-        logger.warning("plain_http is on: passwords and scans may cross the network in the clear.")
-    logger.info("The networks run on %s", device_named("auto"))
-    service.start_background_work()
-    catalog = workspace.studies.catalog
-    logger.info("%d cases; %d files skipped (`vessel-tumor check` says why)", len(catalog.cases), len(catalog.skipped))
-    # Or each full collection walks torch and every case's headers, and all requests wait for it.
-    gc.freeze()
+    if serving:
+        service.start()
     return service

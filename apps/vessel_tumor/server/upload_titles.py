@@ -23,7 +23,7 @@ class Titles:
 
     @classmethod
     def of(cls, workspace: Workspace, request: Request, who: Caller, params: dict[str, Any]) -> "Titles":
-        """An account, or else a Client ID, tells people apart. Those who give neither differ by their machines."""
+        """The titles of a request's sender, who is known by account, or else Client ID, or else machine."""
         name = who.name or annotator_of({"client_id": params.get("client_id")})
         return cls(workspace, f"name {name}" if name else f"host {request.client and request.client.host}")
 

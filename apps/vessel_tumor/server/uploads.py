@@ -1,23 +1,37 @@
-"""Files and parameters as clients send them, and sessions, which hold an upload between requests."""
+"""Receiving files and parameters: with a request, for one of Slicer's sessions, or in batches from the web page."""
 
 import json
 import re
-import secrets
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastapi import UploadFile
 
-from vessel_tumor.errors import NotFound, Refusal, TooLarge
+from vessel_tumor.errors import Refusal, TooLarge
 from vessel_tumor.imaging.formats import require_extension
-from vessel_tumor.store.files import remove_idle, safe_name
+from vessel_tumor.store.cases.listing import list_files
+from vessel_tumor.store.files import safe_name
+from vessel_tumor.store.page_files import OwnedFolders
 
-MOST_FILES = 16
 DEEPEST_JSON = 32
+DEEPEST_FOLDER = 12
 # DICOM, and a dataset.json or a sidecar.
 OTHER_EXTENSIONS = (".dcm", ".zip", ".json")
-SESSION_IDLE_SECONDS = 3600
+
+
+class Limits(NamedTuple):
+    """What one upload may hold, over all the requests that fill it."""
+
+    files: int
+    gibibytes: int
+    advice: str
+    # Whether files keep their folders, and may be of any kind, as in an exported DICOM study.
+    is_tree: bool
+
+
+REQUEST = Limits(16, 2, "Send DICOM as one zip.", is_tree=False)
+PAGE = Limits(20_000, 4, "Choose one study's files.", is_tree=True)
 
 
 def json_object(text: str) -> dict[str, Any]:
@@ -34,7 +48,7 @@ def json_object(text: str) -> dict[str, Any]:
 
 
 def _require_shallow(value: Any) -> None:
-    """An answer cannot be nested as deeply as a request can, and stored parameters become part of later answers."""
+    """Refuse deep nesting. Stored parameters become part of later answers, which cannot be as deep as a request."""
     level = [value]
     for _ in range(DEEPEST_JSON + 1):
         holders = [one.values() if isinstance(one, dict) else one for one in level if isinstance(one, dict | list)]
@@ -50,50 +64,53 @@ def file_name(upload: UploadFile) -> str:
 
 
 def receive(upload: UploadFile, folder: Path) -> Path:
+    """Write one file of a request into the folder, and return its path."""
+    return receive_files([upload], folder, REQUEST)[0]
+
+
+def receive_files(uploads: list[UploadFile], folder: Path, limits: Limits) -> list[Path]:
+    """Add the files to those in the folder, and return their paths. No file is replaced."""
+    sizes = [stamp[0] for stamp in list_files(folder).values()] + [upload.size or 0 for upload in uploads]
+    if len(sizes) > limits.files or sum(sizes) > limits.gibibytes << 30:
+        raise TooLarge(f"An upload may hold at most {limits.files:,} files and {limits.gibibytes} GiB. {limits.advice}")
+    paths = []
+    for upload in uploads:
+        if not (relative := _path_in_tree(upload) if limits.is_tree else _volume_name(upload)):
+            continue
+        path = folder / relative
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("xb") as target:
+                shutil.copyfileobj(upload.file, target)
+        except (FileExistsError, NotADirectoryError):
+            raise Refusal(f"Two files are named {relative!r}. Send the folder that holds both, or its zip.") from None
+        paths.append(path)
+    return paths
+
+
+def _volume_name(upload: UploadFile) -> str:
     name = safe_name(file_name(upload))
     if not name.lower().endswith(OTHER_EXTENSIONS):
         require_extension(name)
-    path = folder / name
-    if path.exists():
-        raise Refusal(f"Two files are named {name!r}.")
-    with path.open("wb") as file:
-        shutil.copyfileobj(upload.file, file)
-    return path
+    return name
 
 
-def receive_all(uploads: list[UploadFile], folder: Path) -> None:
-    if len(uploads) > MOST_FILES:
-        raise TooLarge(f"A request may carry at most {MOST_FILES} files. Send DICOM as one zip.")
-    for upload in uploads:
-        receive(upload, folder)
+def _path_in_tree(upload: UploadFile) -> str:
+    """The file's path within the folder that was sent. Empty for a hidden file, such as .DS_Store."""
+    parts = re.split(r"[/\\]", upload.filename or "")
+    if len(parts) > DEEPEST_FOLDER:
+        raise Refusal(f"A file lies more than {DEEPEST_FOLDER} folders deep. Choose the study's own folder.")
+    is_hidden = any(re.fullmatch(r"\.[^.].*", part) for part in parts)
+    return "" if is_hidden else "/".join(map(safe_name, parts))
 
 
-class Sessions:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+class Sessions(OwnedFolders):
+    """Uploads that stock clients keep between requests. They have no owner: whoever knows the id may use one."""
 
     def create(self, uploads: list[UploadFile]) -> str:
-        self.expire()
-        session_id = secrets.token_hex(16)
-        folder = self._folder / session_id
-        folder.mkdir(parents=True)
-        try:
-            receive_all(uploads, folder)
-        except BaseException:
-            shutil.rmtree(folder)
-            raise
-        return session_id
+        with self.new("") as folder:
+            receive_files(uploads, folder, REQUEST)
+        return folder.name
 
     def folder(self, session_id: str) -> Path:
-        self.expire()
-        folder = self._folder / session_id
-        if not re.fullmatch(r"[0-9a-f]{32}", session_id) or not folder.is_dir():
-            raise NotFound("The session is unknown, or has expired after an idle hour. Load the volume again.")
-        folder.touch()
-        return folder
-
-    def remove(self, session_id: str) -> None:
-        shutil.rmtree(self.folder(session_id))
-
-    def expire(self) -> None:
-        remove_idle(self._folder, SESSION_IDLE_SECONDS)
+        return self.open("", session_id)

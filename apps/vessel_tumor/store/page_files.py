@@ -1,4 +1,4 @@
-"""What the web page keeps for an hour: the files that people drop on it, and the results that they look at."""
+"""Folders that go after an idle hour: Slicer's sessions, and the web page's uploads and results."""
 
 import os
 import re
@@ -16,18 +16,22 @@ IDLE_SECONDS = 3600
 
 
 class OwnedFolders:
-    """Each is named <case>-<owner>-<random>, with digests for the first two. A deletion finds them by that."""
+    """A folder of expiring folders.
 
-    def __init__(self, folder: Path, kind: str, *, most_each: int) -> None:
+    Each is named <case>-<owner>-<random>, with digests for the first two. A deletion finds them by that.
+    """
+
+    def __init__(self, folder: Path, kind: str, *, most_each: int | None = None) -> None:
         self._folder, self._kind, self._most_each = folder, kind, most_each
 
     @contextmanager
     def new(self, owner: str, case_id: str = "") -> Iterator[Path]:
-        """Past the limit, the owner's least recently used goes. So does this one, if filling it fails."""
-        with suppress(FileNotFoundError):
-            own = sorted(self._folder.glob(f"*-{folder_name(owner)}-*"), key=lambda path: -path.stat().st_mtime)
-            for path in own[self._most_each - 1 :]:
-                shutil.rmtree(path, ignore_errors=True)
+        """Make a folder to fill, which goes if that fails. Past the limit, the owner's least recently used goes."""
+        if self._most_each:
+            with suppress(FileNotFoundError):
+                own = sorted(self._folder.glob(f"*-{folder_name(owner)}-*"), key=lambda path: -path.stat().st_mtime)
+                for path in own[self._most_each - 1 :]:
+                    shutil.rmtree(path, ignore_errors=True)
         folder = self._folder / f"{folder_name(case_id)}-{folder_name(owner)}-{secrets.token_hex(16)}"
         folder.mkdir(0o700, parents=True)
         try:
@@ -37,7 +41,7 @@ class OwnedFolders:
             raise
 
     def open(self, owner: str, name: str) -> Path:
-        """Another account's is as good as absent."""
+        """Return the owner's folder of this name, and restart its hour. Another account's is not found."""
         folder = self._folder / name
         if not re.fullmatch(f"[0-9a-f]{{32}}-{folder_name(owner)}-[0-9a-f]{{32}}", name) or not folder.is_dir():
             raise NotFound(f"The {self._kind} has expired, or is not yours. Open the case or choose the files again.")

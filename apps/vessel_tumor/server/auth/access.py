@@ -37,7 +37,7 @@ class Rule:
 
 
 def needs(role: Role | None, *, saw: str = "", did: str = "") -> Callable[[Endpoint], Endpoint]:
-    """Goes under the route's decorator. The audit trail gets "saw …" for a look, and `did` for a change."""
+    """State a route's role, under its decorator. It is audited as "saw …" for a look, or `did` for a change."""
 
     def mark(endpoint: Endpoint) -> Endpoint:
         endpoint.rule = Rule(role, saw, did)  # type: ignore[attr-defined]
@@ -49,7 +49,7 @@ def needs(role: Role | None, *, saw: str = "", did: str = "") -> Callable[[Endpo
 class GuardedRoute(APIRoute):
     @property
     def rule(self) -> Rule:
-        """A route without `needs` fails here, as it is registered."""
+        """What `needs` stated. A route without it fails here, as it is registered."""
         return self.endpoint.rule  # type: ignore[attr-defined]
 
     def get_route_handler(self) -> Handler:
@@ -60,7 +60,7 @@ class GuardedRoute(APIRoute):
                 return await handler(request)
             if not (caller := request.state.caller):
                 raise NotSignedIn(SIGN_IN)
-            return await _Visit(request, caller, rule, self.path).answered_by(handler)
+            return await _AuditedRequest(request, caller, rule, self.path).answer(handler)
 
         return guarded
 
@@ -77,15 +77,15 @@ async def _caller(request: Request) -> Caller:
 Who = Annotated[Caller, Depends(_caller)]
 
 
-class _Visit:
-    """If the audit trail cannot be written, nothing is shown and nothing is changed."""
+class _AuditedRequest:
+    """Checks one request's role and audits it. If the trail cannot be written, nothing is shown or changed."""
 
     def __init__(self, request: Request, caller: Caller, rule: Rule, route: str) -> None:
         self._request, self._caller, self._rule, self._route = request, caller, rule, route
         self._service: Service = request.app.state.service
         self._audit = self._service.workspace.audit
 
-    async def answered_by(self, handler: Handler) -> Response:
+    async def answer(self, handler: Handler) -> Response:
         rule, caller = self._rule, self._caller
         assert rule.role
         try:
@@ -119,7 +119,7 @@ class _Visit:
                 await run_in_threadpool(self._audit.settle, entry, subject, detail, outcome)
 
     async def _record_once(self, action: str, outcome: str) -> None:
-        """A viewer asks for one scan hundreds of times."""
+        """Record an entry unless the same one is recent: a viewer asks for one scan hundreds of times."""
         subject, recent = self._subject(), self._service.recently_audited
         if (key := (self._caller.name, self._address(), action, subject, self._caller.detail)) not in recent:
             await run_in_threadpool(self._record, action, subject, outcome)

@@ -1,6 +1,5 @@
 """The login and account pages. They hold no script and fetch nothing, so no other route need be open."""
 
-from datetime import UTC, datetime
 from typing import Any
 
 from fastapi.responses import HTMLResponse
@@ -28,7 +27,7 @@ def login_page(wanted: str, name: str = "", message: str = "", status: int = 200
 def account_page(
     account: Account, tokens: list[Token], message: str = "", status: int = 200, address: str = ""
 ) -> HTMLResponse:
-    until = {token.id: datetime.fromtimestamp(token.expires, UTC).date() for token in tokens}
+    until = {token.id: token.last_day for token in tokens}
     return _page(
         "account.html", status, account=account, until=until, message=message, address=address, least=SHORTEST_PASSWORD
     )

@@ -26,7 +26,7 @@ Way = Literal["local", "address", "header", "cookie", "ticket"]
 
 @dataclass
 class Caller:
-    """Made for one request, whose route may set the `subject` and `detail` of its audit entry."""
+    """Who sent one request. Its route may set the `subject` and `detail` of its audit entry."""
 
     role: Role
     way: Way
@@ -55,17 +55,17 @@ class Caller:
         raise Forbidden(f"{what} needs the role {role}, and {self.name} has the role {self.role}.")
 
     def signed(self, params: dict[str, Any]) -> dict[str, Any]:
-        """With accounts, nobody works under another's name."""
+        """The parameters with the account's name as `client_id`, so that nobody works under another's."""
         return params | {"client_id": self.name} if self.token else params
 
 
 def cookie_name(request: Request) -> str:
-    """A browser shares cookies between the ports of a host."""
+    """The login cookie's name. It holds the port, since a browser shares cookies between a host's ports."""
     return "vessel_tumor" + re.sub(r"\D", "", request.headers.get("host", "").rpartition(":")[2])
 
 
 class Callers:
-    """For use on the event loop only."""
+    """Identifies callers and issues download tickets. For use on the event loop only."""
 
     def __init__(self, accounts: Accounts) -> None:
         self._accounts = accounts
@@ -77,7 +77,7 @@ class Callers:
         return self._accounts.in_use
 
     def identify(self, scope: Scope) -> Caller | None:
-        """Takes any secret out of the scope's address, in place, where an access log would find it."""
+        """The caller, or None if not signed in. Strips any secret from the scope's address, which may be logged."""
         in_address, ticket = _take_personal_prefix(scope), _take_ticket(scope)
         if not self.need_accounts():
             return Caller(Role.ADMIN, "local")

@@ -44,7 +44,7 @@ def _is_this_machine(address: str, scope: Scope) -> bool:
     return (getattr(parsed, "ipv4_mapped", None) or parsed).is_loopback or address == (scope.get("server") or [""])[0]
 
 
-def _name_in(host: str) -> str:
+def _host_name(host: str) -> str:
     try:
         return urlsplit(f"//{host}").hostname or ""
     except ValueError:
@@ -52,11 +52,11 @@ def _name_in(host: str) -> str:
 
 
 def _names_this_machine(host: str, scope: Scope) -> bool:
-    name = _name_in(host)
+    name = _host_name(host)
     return name in ("localhost", "0.0.0.0", socket.gethostname().lower()) or _is_this_machine(name, scope)
 
 
-def _stranger(scope: Scope, headers: Headers) -> str | None:
+def _why_not_local(scope: Scope, headers: Headers) -> str | None:
     # nginx forwards as HTTP/1.0, and adds no header unless told to.
     if scope["http_version"] == "1.0" or any(name.startswith(PROXY_HEADERS) for name in headers):
         return "The request came through a proxy."
@@ -82,13 +82,13 @@ def _lacks_tls(scope: Scope, headers: Headers, plain_http: PlainHttp) -> bool:
     if not _ip_address(peer) or _is_this_machine(peer, scope):
         return False
     # Docker forwards a port of the host's loopback from the address of its bridge.
-    return not (plain_http == "localhost" and _name_in(headers.get("host", "")) in ("localhost", "127.0.0.1", "::1"))
+    return not (plain_http == "localhost" and _host_name(headers.get("host", "")) in ("localhost", "127.0.0.1", "::1"))
 
 
 def objection(scope: Scope, *, accounts: bool, plain_http: PlainHttp = False) -> str | None:
     """Why the request is not answered, or None if it is."""
     headers = Headers(scope=scope)
-    if not accounts and (reason := _stranger(scope, headers)):
+    if not accounts and (reason := _why_not_local(scope, headers)):
         return f"{reason} {ONLY_LOCAL}"
     # The login page is refused too, so that nobody is asked for a password.
     if accounts and scope["path"] != "/health" and _lacks_tls(scope, headers, plain_http):
@@ -123,7 +123,7 @@ class _Body:
         return message
 
     async def discard(self) -> None:
-        """Or the sender gets a broken connection in place of the reason for a refusal."""
+        """Read the rest, or the sender gets a broken connection in place of the reason for a refusal."""
         with suppress(HTTPException):
             while self._coming and self._allowance >= 0:
                 await self()

@@ -25,7 +25,7 @@ class Logins:
         self._workspace, self._clock, self._lock = workspace, clock, threading.Lock()
         self._guesses = TTLCache[tuple[str | None, str | None], list[float]](MOST_REMEMBERED, WINDOW_SECONDS, clock)
 
-    def verified(self, name: str, password: str, address: str) -> Account:
+    def verify(self, name: str, password: str, address: str) -> Account:
         accounts, key = self._workspace.accounts, key_of(name)[: 4 * LONGEST_NAME]
         limits = {
             (key, address): MOST_AT_A_NAME_FROM_AN_ADDRESS,

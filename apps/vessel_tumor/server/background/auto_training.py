@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from vessel_tumor.errors import Busy, Refusal
 from vessel_tumor.options import ServerOptions
 from vessel_tumor.server.background.jobs import Job, JobQueue
+from vessel_tumor.server.background.scheduler import PeriodicJob
 from vessel_tumor.server.monailabel.training import TrainingTask
 from vessel_tumor.store.files import unless_disk_is_full
 from vessel_tumor.store.workspace import Workspace
@@ -42,54 +43,44 @@ class AutoTraining:
         runs, tasks = self._workspace.runs, self._workspace.tasks
         runs.automatic.unlink(missing_ok=True)
         if self._options.auto_train:
-            self._look()
+            self._note_label_changes()
             for name, labels in self._labels.items():
                 # Labels that were there before the server ever was are not new.
                 if runs.labels_learned(tasks.named(name)) is None:
                     with unless_disk_is_full():
                         runs.note_learned(tasks.named(name), labels)
-            threading.Thread(target=self._watch, daemon=True).start()
+            PeriodicJob("Looking for new labels", self.tick, TICK_SECONDS).start()
 
     @contextmanager
     def by_hand(self) -> Iterator[None]:
-        """Submit a run within this, and it takes an automatic one's place."""
+        """Stop any automatic run, and start none within this block, so that a person's run can be submitted."""
         with self._lock:
             self._workspace.runs.automatic.unlink(missing_ok=True)
-            self._settle()
+            self._settle_own_run()
             yield
 
     def tick(self) -> None:
         with self._lock:
-            self._settle()
+            self._settle_own_run()
         if (started := time.monotonic()) >= self._rested:
-            self._look()
+            self._note_label_changes()
             self._rested = time.monotonic() + REST_FACTOR * (time.monotonic() - started)
             with self._lock:
                 self._start_if_due()
 
-    def _watch(self) -> None:
-        reported = ""
-        while True:
-            time.sleep(TICK_SECONDS)
-            try:
-                self.tick()
-            # Whatever went wrong in one round, the next must come.
-            except Exception as error:
-                if reported != (reported := type(error).__name__):
-                    logger.warning("Looking for new labels failed with %s.", reported)
-
-    def _look(self) -> None:
+    def _note_label_changes(self) -> None:
         by_hand = not self._own and (self._queue.current or self._workspace.runs.in_progress())
         for name, task in self._workspace.tasks.all().items():
             labels = label_state(self._workspace, task)
             if by_hand or labels != self._labels.get(name):
                 self._labels[name], self._quiet_since[name] = labels, time.monotonic()
 
-    def _settle(self) -> None:
-        """End its run if it has to give way, and account for it once it is over."""
+    def _settle_own_run(self) -> None:
+        """Stop the automatic run if it was displaced. Once it is over, record which labels it learned."""
         if not self._own:
             return
-        (job, task, labels), runs = self._own, self._workspace.runs
+        job, task, labels = self._own
+        runs = self._workspace.runs
         if displaced := not runs.automatic.exists():
             job.stopping.set()
             job.finished.wait()

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from datetime import datetime
 from typing import Any
 
-from vessel_tumor.errors import Busy, NotFound
+from vessel_tumor.errors import Busy, NotFound, Refusal
 from vessel_tumor.failures import failure_reason, log_failure
 
 MOST_QUEUED = 8
@@ -24,7 +24,8 @@ class Job:
         self.work = work
         self.stopping = threading.Event()
         self.finished = threading.Event()
-        self._fields = {"id": str(uuid.uuid4()), "status": "SUBMITTED", "request": request, "start_ts": _timestamp()}
+        self._fields: dict[str, Any] = {"id": str(uuid.uuid4()), "request": request}
+        self.set(status="SUBMITTED", start_ts=_timestamp())
         self._lines: list[str] = []
 
     def say(self, line: str) -> None:
@@ -35,6 +36,13 @@ class Job:
 
     def record(self) -> dict[str, Any]:
         return self._fields | {"details": self._lines}
+
+    def result(self) -> dict[str, Any]:
+        """Wait for the work to end, and return what it did. Raises the reason if it failed."""
+        self.finished.wait()
+        if "error" in self._fields:
+            raise Refusal(str(self._fields["error"]))
+        return dict(self._fields["result"])
 
 
 class JobQueue:

@@ -1,10 +1,13 @@
 """Segmentation as a MONAI Label infer task, for one scan or many."""
 
 import secrets
+import tempfile
+from abc import abstractmethod
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from monailabel.interfaces.tasks.infer_v2 import InferTask, InferType
 from pydantic import Field
@@ -31,6 +34,9 @@ from vessel_tumor.tasks import Task
 from vessel_tumor.training import worker
 from vessel_tumor.training.launch import require_room_for
 
+# The path of the mask, and the result that goes with it.
+Answer = tuple[str, dict[str, Any]]
+
 
 class ResultOptions(InferOptions):
     result_extension: str = ""
@@ -55,11 +61,27 @@ class ResultOptions(InferOptions):
 
 class BatchOptions(ResultOptions):
     processes: int = Field(default=1, ge=1)
+    # 0 for no limit.
+    max_batch_size: int = Field(default=0, ge=0)
+
+
+class InferenceInput(NamedTuple):
+    """What a caller sent. The paths lie apart from `params`, so that no client can name a file of the server."""
+
+    # A stored case's id, or the title of the scan in `source`.
+    image: str
+    params: dict[str, Any]
+    output: Path
+    # Where the masks that were shown of a scan outside the studies are remembered.
+    masks: Path
+    # A scan outside the studies: a file, a folder or a zip.
+    source: Path | None = None
+    label: Path | None = None
 
 
 @dataclass(frozen=True)
 class InferenceRequest:
-    """One request, understood."""
+    """An input with its options parsed and its scan found."""
 
     options: ResultOptions
     view: View
@@ -72,7 +94,7 @@ class InferenceRequest:
     # About the request, and not the scan.
     notes: list[str]
 
-    def written(self, result: Segmentation) -> str:
+    def write_mask(self, result: Segmentation) -> str:
         if self.path.suffix == SEG_EXTENSION:
             write_label_as_seg(self.path, self.view, result.label)
         else:
@@ -81,9 +103,7 @@ class InferenceRequest:
 
 
 class DraftingTask(InferTask):
-    """It is called with `image`, the client's `params` and an `output` folder, and with the folder of its `upload`
-    and its `label` file if it sent them.
-    """
+    """A model that works from a case's draft. Routes call `run`, and so does a stock request."""
 
     SUFFIX, TYPE, PURPOSE = "", InferType.SEGMENTATION, ""
 
@@ -98,28 +118,55 @@ class DraftingTask(InferTask):
     def is_valid(self) -> bool:
         return self._workspace.versions.served_id(self._task) is not None
 
-    def _asked(self, request: dict[str, Any]) -> InferenceRequest:
-        workspace, task, params = self._workspace, self._task, request["params"]
-        options, grid = ResultOptions.parse(params), None
-        if upload := request.get("upload"):
-            assignment = inputs.assignment_for(task)
-            order = inputs.stated_order(params.get("sequences"), assignment.spellings)
-            catalog = inputs.catalog_of(upload, order, options.series, assignment=assignment)
-            view, grid = inputs.view_of_upload(
-                workspace.studies, task, inputs.only_case(catalog, task), request["image"]
-            )
-        else:
-            if options.series.strip():
-                workspace.studies.choose_series(request["image"], options.series)
-            view = workspace.studies.view(request["image"])
-        stored, annotator = bool(grid or not upload), annotator_of({"client_id": params.get("client_id")})
-        # An upload's masks go when it does.
-        viewer = ViewerState(
-            workspace.mask_cache if stored else MaskCache(request["upload"] / ".masks"), view.case, annotator
-        )
+    def __call__(self, request: dict[str, Any]) -> Answer:
+        """Answer a stock request, whose `image` is an id or a path. Only Python callers may send paths."""
+        params = dict(request)
+        params |= params.pop("params", None) or {}
+        image, output = params.pop("image", None), params.pop("output_dir", None)
+        if not isinstance(image, str | Path) or not image:
+            raise Refusal("`image` must be a case's id, or the path of a file or a folder.")
+        source = self._source_named(image)
+        # Stock requests use this key both for a mask's file and for the name of a class.
+        label = Path(params.pop("label")) if split_name(str(params.get("label")))[1] else None
+        output = Path(output or tempfile.mkdtemp(dir=self._workspace.scratch))
+        output.mkdir(parents=True, exist_ok=True)
+        with self._drafter.interactive(), self._workspace.temporary_folder() as masks:
+            return self.run(InferenceInput("" if source else str(image), params, output, masks, source, label))
+
+    @abstractmethod
+    def run(self, given: InferenceInput) -> Answer: ...
+
+    def _source_named(self, image: str | Path) -> Path | None:
+        """The path that `image` names. None for a case's id, even if a file in the working folder is called so."""
+        with suppress(Refusal):
+            if isinstance(image, str) and self._workspace.studies.catalog.view(image):
+                return None
+        return Path(image).absolute() if Path(image).exists() else None
+
+    def _find_scan(self, given: InferenceInput, series: str) -> tuple[View, Grid | None]:
+        """The scan to segment and, if an upload is a copy of a stored scan, the grid that it was sent on."""
+        studies, task = self._workspace.studies, self._task
+        if not given.source:
+            if series.strip():
+                studies.choose_series(given.image, series)
+            return studies.view(given.image), None
+        assignment = inputs.assignment_for(task)
+        order = inputs.stated_order(given.params.get("sequences"), assignment.spellings)
+        if given.source.is_file() and split_name(given.source.name)[1]:
+            return inputs.view_of_file(given.source, order, assignment), None
+        catalog = inputs.catalog_of(given.source, order, series, assignment=assignment)
+        return inputs.view_of_upload(studies, task, inputs.only_case(catalog, task), given.image)
+
+    def _resolve(self, given: InferenceInput) -> InferenceRequest:
+        workspace, params = self._workspace, given.params
+        options = ResultOptions.parse(params)
+        view, grid = self._find_scan(given, options.series)
+        stored = bool(grid or not given.source)
+        masks = workspace.mask_cache if stored else MaskCache(given.masks)
+        viewer = ViewerState(masks, view.case, annotator_of({"client_id": params.get("client_id")}))
         if sequence := chosen_sequence(options.sequence):
             view, grid = View(view.case, sequence), None
-        path = Path(request["output"], secrets.token_hex(8) + options.extension(view))
+        path = given.output / (secrets.token_hex(8) + options.extension(view))
         notes = notes_on_unknown(
             params, [*ResultOptions.model_fields, "sequences", *self.config()], workspace.tasks.all()
         )
@@ -143,12 +190,12 @@ class Segmenter(DraftingTask):
     def config(self) -> dict[str, Any]:
         return {"version": self._workspace.versions.choices(self._task), "device": device_names(), "series": ""}
 
-    def __call__(self, request: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-        options = ResultOptions.parse(request["params"])
+    def run(self, given: InferenceInput) -> Answer:
+        options = ResultOptions.parse(given.params)
         tag = options.draft_tag() if options.save_label else None
-        if tag and request.get("upload"):
+        if tag and given.source:
             raise Refusal("save_label needs a stored case. Upload the scan to /datastore/image first.")
-        asked = self._asked(request)
+        asked = self._resolve(given)
         result = self._draft(asked)
         self._note_sent(asked, result)
         if not result.evidence:
@@ -156,10 +203,20 @@ class Segmenter(DraftingTask):
             self._make_ready(asked.view)
         if tag:
             store_draft(self._workspace, asked.view.case, result, tag)
-        return asked.written(result), result.summary() | {"sequence": asked.view.sequence}
+        return asked.write_mask(result), result.summary() | {"sequence": asked.view.sequence}
 
-    def batch_job(self, images: str, params: dict[str, Any]) -> Job:
-        """Store a draft for each of the task's cases. One that fails is named, and the rest go on."""
+    def _case_ids(self, images: str | list[str]) -> list[str]:
+        """The ids that are listed, or those of the task's cases that are `all`, `labeled` or `unlabeled`."""
+        if not isinstance(images, str):
+            return list(images)
+        if images not in ("all", "labeled", "unlabeled"):
+            raise Refusal("`images` must be all, labeled, unlabeled or a list of case ids.")
+        cases = {case.id: case for case in self._workspace.studies.catalog.cases.values() if case.task is self._task}
+        labelled = self._workspace.labels.finished(cases)
+        return [case_id for case_id in cases if images == "all" or (case_id in labelled) == (images == "labeled")]
+
+    def batch_job(self, images: str | list[str], params: dict[str, Any]) -> Job:
+        """A job that stores a draft for each chosen case. One that fails is named, and the rest go on."""
         workspace, task = self._workspace, self._task
         options = BatchOptions.parse(params)
         if options.series.strip():
@@ -167,9 +224,7 @@ class Segmenter(DraftingTask):
         tag, version = options.draft_tag(), workspace.versions.get(task, options.version)
         require_room_for(options.processes, options.device)
         notes = notes_on_unknown(params, BatchOptions.model_fields, workspace.tasks.all())
-        cases = [case for case in workspace.studies.catalog.cases.values() if case.task is task]
-        labelled = workspace.labels.finished({case.id: case for case in cases})
-        ids = [case.id for case in cases if images == "all" or (case.id in labelled) == (images == "labeled")]
+        ids = self._case_ids(images)[: options.max_batch_size or None]
 
         def in_processes(job: Job) -> Iterator[tuple[str, str | None]]:
             order: dict[str, Any] = {"cases": ids, "version": version.id, "device": options.device, "tag": tag}

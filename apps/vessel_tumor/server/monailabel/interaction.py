@@ -14,10 +14,14 @@ from vessel_tumor.imaging.formats import write_volume
 from vessel_tumor.imaging.geometry import Volume
 from vessel_tumor.inference.segment import Segmentation
 from vessel_tumor.options import Options
-from vessel_tumor.server.monailabel.inference import DraftingTask, InferenceRequest, ResultOptions
+from vessel_tumor.server.monailabel.inference import (
+    Answer,
+    DraftingTask,
+    InferenceInput,
+    InferenceRequest,
+    ResultOptions,
+)
 from vessel_tumor.tasks import Task
-
-Answer = tuple[str, dict[str, Any]]
 
 
 class SliceOptions(Options):
@@ -31,16 +35,16 @@ class _EditingTask(DraftingTask):
     def config(self) -> dict[str, Any]:
         return {"version": self._workspace.versions.choices(self._task)}
 
-    def _session(self, request: dict[str, Any]) -> tuple[EditingSession, InferenceRequest]:
-        if ResultOptions.parse(request["params"]).save_label:
+    def _open_session(self, given: InferenceInput) -> tuple[EditingSession, InferenceRequest]:
+        if ResultOptions.parse(given.params).save_label:
             raise Refusal(f"save_label stores plain drafts. Use the model {self._task.name}, or submit the label.")
-        asked = self._asked(request)
+        asked = self._resolve(given)
         if asked.path.suffix == ".dcm":
             raise Refusal(f"Only the model {self._task.name} gives a DICOM SEG.")
         draft = self._draft(asked, evidence=True)
         return EditingSession(self._workspace, asked.viewer, draft, asked.grid, asked.stored), asked
 
-    def _written(self, asked: InferenceRequest, voxels: np.ndarray, names: Mapping[str, int], version: str) -> str:
+    def _write_voxels(self, asked: InferenceRequest, voxels: np.ndarray, names: Mapping[str, int], version: str) -> str:
         typed = Volume(voxels.astype(asked.options.result_dtype, copy=False), asked.grid)
         write_volume(
             asked.path, typed, {"labels": dict(names), "model_version": version}, compress=asked.options.result_compress
@@ -50,9 +54,9 @@ class _EditingTask(DraftingTask):
     def _answer(self, asked: InferenceRequest, result: Segmentation, with_frames: np.ndarray | None) -> Answer:
         summary = result.summary() | {"sequence": asked.view.sequence}
         if with_frames is None:
-            return asked.written(result), summary
+            return asked.write_mask(result), summary
         names = marked_names(self._task)
-        return self._written(asked, with_frames, names, result.model_version), summary | {"label_names": names}
+        return self._write_voxels(asked, with_frames, names, result.model_version), summary | {"label_names": names}
 
 
 class SliceSuggester(_EditingTask):
@@ -66,9 +70,9 @@ class SliceSuggester(_EditingTask):
     def config(self) -> dict[str, Any]:
         return super().config() | {"slices": SliceOptions().slices}
 
-    def __call__(self, request: dict[str, Any]) -> Answer:
-        options = SliceOptions.parse(request["params"])
-        session, asked = self._session(request)
+    def run(self, given: InferenceInput) -> Answer:
+        options = SliceOptions.parse(given.params)
+        session, asked = self._open_session(given)
         mask, slices, checked = suggest_slices(session, options.slices)
         with_frames = framed(mask, slices, self.labels[TO_CHECK]) if options.frames else None
         if options.shown:
@@ -82,9 +86,9 @@ class Clicker(_EditingTask):
     SUFFIX, TYPE = "_clicks", InferType.DEEPEDIT
     PURPOSE = "Click on a label to add a missed part, or on background to remove a false one"
 
-    def __call__(self, request: dict[str, Any]) -> Answer:
-        session, asked = self._session(request)
-        mask, frames = apply_clicks(session, request["params"], request.get("label"))
+    def run(self, given: InferenceInput) -> Answer:
+        session, asked = self._open_session(given)
+        mask, frames = apply_clicks(session, given.params, given.label)
         frame = np.uint8(marked_names(self._task)[TO_CHECK])
         with_frames = np.where(frames & (mask == 0), frame, mask) if frames.any() else None
         return self._answer(asked, session.showing(mask), with_frames)
@@ -94,12 +98,10 @@ class Scribbler(_EditingTask):
     SUFFIX, TYPE = "_scribbles", InferType.SCRIBBLES
     PURPOSE = "Scribble on a missed or a false part of the chosen segment"
 
-    def __call__(self, request: dict[str, Any]) -> Answer:
-        session, asked = self._session(request)
-        found = apply_scribbles(session, request["params"], request.get("label"))
-        names, version = {request["params"]["selected_label_name"]: 1}, session.draft.model_version
-        return self._written(asked, found, names, version), {
-            "label_names": names,
-            "model_version": version,
-            "notes": asked.notes,
-        }
+    def run(self, given: InferenceInput) -> Answer:
+        session, asked = self._open_session(given)
+        found = apply_scribbles(session, given.params, given.label)
+        names = {given.params["selected_label_name"]: 1}
+        version = session.draft.model_version
+        path = self._write_voxels(asked, found, names, version)
+        return path, {"label_names": names, "model_version": version, "notes": asked.notes}

@@ -2,6 +2,7 @@
 
 import logging
 import signal
+from collections.abc import Collection
 from datetime import timedelta
 from typing import Any
 
@@ -29,6 +30,14 @@ SCORING_SHARE = 0.5
 UNCHANGED = "The served model is unchanged."
 
 
+def options_by_model(models: Collection[str], params: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Each model's options: those that are nested under its name, over those that are not nested."""
+    if malformed := [name for name in models if not isinstance(params.get(name) or {}, dict)]:
+        raise Refusal(f"The options under {malformed[0]!r} must be a JSON object.")
+    shared = {key: value for key, value in params.items() if key not in models}
+    return {name: shared | (params.get(name) or {}) for name in models}
+
+
 class TrainingTask(TrainTask):
     def __init__(self, workspace: Workspace, queue: JobQueue, task: Task) -> None:
         super().__init__(task.description)
@@ -49,12 +58,10 @@ class TrainingTask(TrainTask):
         return run.model_dump() | served | stats | best | ended
 
     def __call__(self, request: dict[str, Any], datastore: Datastore) -> dict[str, Any]:
-        job = self._queue.submit(self.job(request))
-        job.finished.wait()
-        return job.record()
+        return self._queue.submit(self.job(request)).result()
 
     def job(self, params: dict[str, Any], *, automatic: bool = False) -> Job:
-        """Refuses at once a run that cannot work."""
+        """A job that trains with these options. A run that cannot work is refused at once."""
         options = TrainOptions.parse({key: params[key] for key in params.keys() - {"client_id", "model"}})
         plan_training(self._workspace, self._task, options)
         if not self._queue.current:

@@ -40,10 +40,10 @@ def _is_secure(request: Request) -> bool:
     return "https" in (request.scope["scheme"], request.headers.get("x-forwarded-proto"))
 
 
-def _signed_in(service: Service, request: Request, name: str, password: str) -> str:
+def _sign_in(service: Service, request: Request, name: str, password: str) -> str:
     if not service.workspace.accounts.in_use:
         raise Conflict("This server has no accounts, and needs no login.")
-    account = service.logins.verified(name, password, _address(request))
+    account = service.logins.verify(name, password, _address(request))
     service.workspace.audit.record(account.name, "signed in", address=_address(request))
     return service.workspace.accounts.new_token(account, "login")
 
@@ -59,6 +59,12 @@ def _token_of(who: Caller) -> Token:
     return who.token
 
 
+def _own_account(who: Caller) -> Account:
+    """The caller's account, which becomes the subject of the audit entry."""
+    who.subject = who.name
+    return _token_of(who).account
+
+
 def _personal_tokens(service: Service, account: Account) -> list[Token]:
     return [one for one in service.workspace.accounts.tokens() if one.account == account and one.kind != "login"]
 
@@ -70,7 +76,7 @@ def _status(refusal: Refusal) -> int:
 @router.get("/")
 @needs(PUBLIC)
 async def needs_a_login(who: Who) -> dict[str, bool]:
-    """Slicer shows its login dialog if so."""
+    """Whether the caller must sign in. Slicer then shows its login dialog."""
     return {"enabled": not who or who.way not in ("local", "address")}
 
 
@@ -78,7 +84,7 @@ async def needs_a_login(who: Who) -> dict[str, bool]:
 @needs(PUBLIC)
 def token(service: Served, request: Request, response: Response, username: Field, password: Field) -> dict[str, Any]:
     response.headers["Cache-Control"] = "no-store"
-    secret = _signed_in(service, request, username, password)
+    secret = _sign_in(service, request, username, password)
     return {"access_token": secret, "token_type": "Bearer", "expires_in": LOGIN_SECONDS}
 
 
@@ -86,7 +92,7 @@ def token(service: Served, request: Request, response: Response, username: Field
 @router.get("/me")
 @needs(CLINICIAN)
 async def me(who: Who) -> dict[str, str]:
-    """The name is empty on a server without accounts."""
+    """The caller's name and role. The name is empty on a server without accounts."""
     return {"name": who.name, "role": str(who.role)}
 
 
@@ -106,7 +112,7 @@ def login(
     wanted: Annotated[str, Form(alias="next")] = HOME,
 ) -> Response:
     try:
-        secret = _signed_in(service, request, username, password)
+        secret = _sign_in(service, request, username, password)
     except Refusal as refusal:
         return login_page(wanted, username, str(refusal), _status(refusal))
     return _with_cookie(RedirectResponse(wanted if OWN_ADDRESS.fullmatch(wanted) else HOME, 303), request, secret)
@@ -132,9 +138,9 @@ def account(service: Served, who: Who) -> Response:
 @router.post("/password", include_in_schema=False)
 @needs(CLINICIAN, did="changed password")
 def change_password(service: Served, who: Who, request: Request, password: Field = "", new: Field = "") -> Response:
-    accounts, own, who.subject = service.workspace.accounts, _token_of(who).account, who.name
+    accounts, own = service.workspace.accounts, _own_account(who)
     try:
-        accounts.set_password(service.logins.verified(own.name, password, _address(request)), new)
+        accounts.set_password(service.logins.verify(own.name, password, _address(request)), new)
     except Refusal as refusal:
         return account_page(own, _personal_tokens(service, own), str(refusal), _status(refusal))
     page = account_page(own, [], "Your password is changed. Your other logins and personal addresses are revoked.")
@@ -144,10 +150,10 @@ def change_password(service: Served, who: Who, request: Request, password: Field
 @router.post("/address", include_in_schema=False)
 @needs(CLINICIAN, did="made token")
 def new_address(service: Served, who: Who, request: Request, password: Field = "") -> Response:
-    """It outlasts the login, so a browser left open is not enough to make one."""
-    own, who.subject = _token_of(who).account, who.name
+    """Make a personal address. It outlasts the login, so it takes the password again."""
+    own = _own_account(who)
     try:
-        service.logins.verified(own.name, password, _address(request))
+        service.logins.verify(own.name, password, _address(request))
     except Refusal as refusal:
         return account_page(own, _personal_tokens(service, own), str(refusal), _status(refusal))
     secret = service.workspace.accounts.new_token(own, "address")
@@ -159,6 +165,6 @@ def new_address(service: Served, who: Who, request: Request, password: Field = "
 @router.post("/revoke", include_in_schema=False)
 @needs(CLINICIAN, did="revoked tokens")
 def revoke(service: Served, who: Who, number: Annotated[int, Form()]) -> Response:
-    own, who.subject = _token_of(who).account, who.name
+    own = _own_account(who)
     service.workspace.accounts.revoke([one for one in _personal_tokens(service, own) if one.id == number])
     return RedirectResponse("/auth/account", 303)

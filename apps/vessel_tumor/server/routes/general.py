@@ -19,7 +19,7 @@ MOST_ENTRIES = 100_000
 @router.get("/")
 @needs(CLINICIAN)
 async def greeting(request: Request) -> Any:
-    """Slicer's Reviewer takes an answer here for a working connection."""
+    """Greet a program, or send a browser to the page. Slicer's Reviewer takes any answer for a working connection."""
     if opens_a_page(request):
         return RedirectResponse("/app/", 303)
     return {"name": "vessel-tumor", "use": "Connect 3D Slicer's MONAI Label module here, or open /app/ or /ohif/."}
@@ -53,8 +53,8 @@ def schema(request: Request) -> dict[str, Any]:
 @router.get("/logs/", response_class=PlainTextResponse)
 @needs(ADMIN, saw="log")
 async def log(lines: Annotated[int, Query(ge=0)] = 300) -> str:
-    """0 gives all that are kept."""
-    return "\n".join(RECENT_LOG.lines.copy() if not lines else list(RECENT_LOG.lines)[-lines:])
+    """The last lines of the log. 0 gives all that are kept."""
+    return "\n".join(list(RECENT_LOG.lines)[-lines:])
 
 
 @router.get("/audit/")

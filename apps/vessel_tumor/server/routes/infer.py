@@ -1,6 +1,7 @@
 """Inference, and the sessions that hold a volume loaded in Slicer."""
 
 import json
+import shutil
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -9,21 +10,23 @@ from fastapi import File, Form, Request, Response, UploadFile
 from fastapi.responses import JSONResponse
 from requests_toolbelt import MultipartEncoder
 
-from vessel_tumor.errors import NotFound, Refusal
+from vessel_tumor.errors import Refusal
 from vessel_tumor.server.auth.access import ANNOTATOR, CLINICIAN, REVIEWER, Who, guarded_router, needs
 from vessel_tumor.server.auth.callers import Caller
-from vessel_tumor.server.monailabel.inference import ResultOptions
+from vessel_tumor.server.monailabel.inference import InferenceInput, ResultOptions, Segmenter
 from vessel_tumor.server.routes import Served
 from vessel_tumor.server.upload_titles import Titles
-from vessel_tumor.server.uploads import SESSION_IDLE_SECONDS, json_object, receive, receive_all
+from vessel_tumor.server.uploads import REQUEST, json_object, receive, receive_files
 from vessel_tumor.store.labels.seg_labels import SEG_EXTENSION
 from vessel_tumor.store.labels.tags import DRAFT
+from vessel_tumor.store.page_files import IDLE_SECONDS
 
 router = guarded_router()
 BINARY = "application/octet-stream"
 
 
-def _allowed(who: Caller, options: dict[str, Any], *, stored: bool) -> dict[str, Any]:
+def _authorise(who: Caller, options: dict[str, Any], *, stored: bool) -> dict[str, Any]:
+    """Check that the caller may use these options, and return them with the caller's client id."""
     asked = ResultOptions.parse(options)
     if asked.save_label:
         who.require(ANNOTATOR if asked.label_tag == DRAFT else REVIEWER, "Storing this draft")
@@ -48,18 +51,18 @@ def infer(
     file: Annotated[list[UploadFile] | None, File()] = None,
     label: UploadFile | None = None,
 ) -> Response:
-    if model not in service.models:
-        raise NotFound(f"There is no model {model!r}. Choose from: {', '.join(service.models)}.")
-    if model not in service.segmenters:
+    task = service.model_named(model)
+    if not isinstance(task, Segmenter):
         who.require(ANNOTATOR, f"The model {model}, which builds on people's labels,")
-    options, who.detail = json_object(params), model
+    options = json_object(params)
+    who.detail = model
     if options.get("image", image) != image or options.get("model", model) != model:
         raise Refusal("The image and the model are named in the URL; params cannot replace them.")
     if not (session_id or file):
         image, session_id = Titles.of(service.workspace, request, who, options).resolve(image)
         with suppress(Refusal):
             who.subject = "" if session_id else service.workspace.studies.at_hand.view(image).case.id
-    options = _allowed(who, options, stored=not (session_id or file))
+    options = _authorise(who, options, stored=not (session_id or file))
     if not (image or session_id or file):
         raise Refusal("Name a case in `image`, or send a file or a session_id.")
     if output == "dicom_seg":
@@ -68,10 +71,11 @@ def infer(
         upload = service.sessions.folder(session_id) if session_id else None
         if file and not upload:
             upload = folder / "upload"
-            upload.mkdir()
-            receive_all(file, upload)
-        asked = {"image": image, "params": options, "upload": upload, "label": label and receive(label, folder)}
-        path, result = service.models[model](asked | {"output": folder})
+            receive_files(file, upload, REQUEST)
+        label_file = receive(label, folder) if label else None
+        # An upload's masks go when it does.
+        masks = (upload or folder) / ".masks"
+        path, result = task.run(InferenceInput(image, options, folder, masks, upload, label_file))
         name, mask = Path(path).name, Path(path).read_bytes()
     who.detail = f"{model} {result.get('model_version', '')}".strip()
     if output == "json":
@@ -94,11 +98,11 @@ def create_session(service: Served, files: list[UploadFile]) -> dict[str, Any]:
 @needs(CLINICIAN)
 def get_session(service: Served, session_id: str) -> dict[str, Any]:
     files = sorted(path.name for path in service.sessions.folder(session_id).glob("[!.]*"))
-    return {"name": session_id, "files": files, "expiry": SESSION_IDLE_SECONDS}
+    return {"name": session_id, "files": files, "expiry": IDLE_SECONDS}
 
 
 @router.delete("/session/{session_id}")
 @needs(CLINICIAN)
 def remove_session(service: Served, session_id: str) -> dict[str, Any]:
-    service.sessions.remove(session_id)
+    shutil.rmtree(service.sessions.folder(session_id))
     return {"name": session_id}

@@ -7,7 +7,7 @@ from typing import Any
 from fastapi import Response, UploadFile
 from fastapi.responses import FileResponse
 
-from vessel_tumor.errors import NotFound
+from vessel_tumor.errors import NotFound, Refusal
 from vessel_tumor.imaging.names import folded, titles
 from vessel_tumor.inference import inputs
 from vessel_tumor.inference.segment import segment, turn
@@ -15,13 +15,13 @@ from vessel_tumor.reporting.findings import Findings
 from vessel_tumor.reporting.page_result import PageResult, write_page_result
 from vessel_tumor.server.auth.access import CLINICIAN, Who, guarded_router, needs
 from vessel_tumor.server.auth.callers import Caller
-from vessel_tumor.server.page_uploads import receive_batch, scans_in
 from vessel_tumor.server.routes import Served
 from vessel_tumor.server.routes.viewer import MEDIA_TYPES
 from vessel_tumor.server.service import Service
+from vessel_tumor.server.uploads import PAGE, receive_files
 from vessel_tumor.store.cases.assignment import TaskAssignment
 from vessel_tumor.store.cases.case import Case, View
-from vessel_tumor.tasks import VESSEL
+from vessel_tumor.tasks import BUILT_IN, VESSEL
 
 router = guarded_router(prefix="/app")
 FILES = {
@@ -50,16 +50,18 @@ def page_file(name: str = "index.html") -> FileResponse:
 @router.get("/setting")
 @needs(CLINICIAN)
 def setting(service: Served, who: Who) -> dict[str, Any]:
+    tasks = service.workspace.tasks.all()
     return {
         "name": who.name,
         "role": str(who.role),
         "archive": bool(service.workspace.archive),
-        "models": [*service.workspace.tasks.all()],
+        "models": [*tasks],
+        "has_own_tasks": bool(tasks.keys() - BUILT_IN.keys()),
     }
 
 
-def _listed(case: Case, root: Path) -> dict[str, str]:
-    """A DICOM case's id is a UID, so people know it by its folder."""
+def _case_row(case: Case, root: Path) -> dict[str, str]:
+    """A row of the case list. It gives a DICOM case's folder, since its id is a UID that nobody knows."""
     path = case.sequences[case.reference].path
     folder = path.parent.relative_to(root).as_posix() if case.study and path.is_relative_to(root) else "."
     return {
@@ -72,26 +74,32 @@ def _listed(case: Case, root: Path) -> dict[str, str]:
 @router.get("/cases")
 @needs(CLINICIAN, saw="case list")
 def cases(service: Served, search: str = "") -> dict[str, Any]:
-    """The first of those whose id, sequences or folder hold every word."""
+    """List the first cases whose id, sequences or folder hold every word."""
     studies, words = service.workspace.studies, folded(search).split()
-    rows = (_listed(case, studies.root) for case in studies.last_catalog.cases.values())
+    rows = (_case_row(case, studies.root) for case in studies.last_catalog.cases.values())
     found = [row for row in rows if all(word in folded(" ".join(row.values())) for word in words)]
     found.sort(key=lambda row: folded(row["id"]) != folded(search.strip()))
     return {"total": len(found), "cases": found[:MOST_LISTED]}
+
+
+def _scans_in(upload: Path) -> Path:
+    """The folder of an upload's files. It names a case whose files name no patient, so no two are alike."""
+    return upload / f"upload-{upload.name[-6:]}"
 
 
 @router.post("/uploads")
 @needs(CLINICIAN, did="uploaded scans to the page")
 def begin_upload(service: Served, who: Who) -> dict[str, str]:
     with service.workspace.dropped.new(who.name) as folder:
-        scans_in(folder).mkdir()
+        _scans_in(folder).mkdir()
     return {"id": folder.name}
 
 
 @router.post("/uploads/{upload}")
 @needs(CLINICIAN)
 def add_to_upload(service: Served, who: Who, upload: str, files: list[UploadFile]) -> dict[str, str]:
-    receive_batch(files, service.workspace.dropped.open(who.name, upload))
+    folder = service.workspace.dropped.open(who.name, upload)
+    receive_files(files, _scans_in(folder), PAGE)
     return {"id": upload}
 
 
@@ -100,25 +108,29 @@ def add_to_upload(service: Served, who: Who, upload: str, files: list[UploadFile
 def new_result(
     service: Served, who: Who, case: str = "", upload: str = "", sequences: str = "", series: str = "", model: str = ""
 ) -> dict[str, Any]:
-    """Of a stored case or an upload. An upload of several cases, with none named, gives them as `cases`."""
+    """Segment a stored case or an upload. An upload of several cases, with none named, gives them as `cases`."""
     with service.drafter.interactive():
         if not upload:
-            return _result(service, who, service.workspace.studies.view(case), None, [])
+            return _make_result(service, who, service.workspace.studies.view(case), None, [])
         folder = service.workspace.dropped.open(who.name, upload)
         tasks = service.workspace.tasks
-        assignment = TaskAssignment(tasks.all(), wanted=tasks.named(model) if model else None)
+        wanted = tasks.named(model) if model else None
+        assignment = TaskAssignment(tasks.all(), wanted=wanted)
         order = inputs.stated_order(sequences, assignment.spellings)
-        catalog = inputs.catalog_of(scans_in(folder), order, series, assignment=assignment)
+        catalog = inputs.catalog_of(_scans_in(folder), order, series, assignment=assignment)
         if not case and len(catalog.cases) > 1:
-            return {"cases": [_listed(one, scans_in(folder)) for one in catalog.cases.values()]}
+            return {"cases": [_case_row(one, _scans_in(folder)) for one in catalog.cases.values()]}
         view = catalog.view(case) if case else View(inputs.only_case(catalog, VESSEL))
+        if wanted and view.case.task is not wanted:
+            raise Refusal(f"The {model} model takes {titles(wanted.sequences)}, which these files do not hold.")
         # A sequence that is damaged or oddly named would otherwise just be missing.
-        unused = [f"Not used: {one.name_under(scans_in(folder))}: {one.reason}" for one in catalog.skipped]
-        return _result(service, who, view, folder, unused[: inputs.MOST_REASONS])
+        unused = [f"Not used: {one.name_under(_scans_in(folder))}: {one.reason}" for one in catalog.skipped]
+        return _make_result(service, who, view, folder, unused[: inputs.MOST_REASONS])
 
 
-def _result(service: Service, who: Caller, view: View, upload: Path | None, notes: list[str]) -> dict[str, Any]:
-    workspace, task, who.subject = service.workspace, view.case.task, UPLOAD if upload else view.case.id
+def _make_result(service: Service, who: Caller, view: View, upload: Path | None, notes: list[str]) -> dict[str, Any]:
+    workspace, task = service.workspace, view.case.task
+    who.subject = UPLOAD if upload else view.case.id
     version = workspace.versions.get(task)
     who.detail = f"{task.name} {version.id}"
     # What is cached of an upload goes when it does.
@@ -136,16 +148,17 @@ def _result(service: Service, who: Caller, view: View, upload: Path | None, note
         return PageResult(folder).facts
 
 
-def _opened(service: Service, who: Caller, result: str) -> PageResult:
+def _open_result(service: Service, who: Caller, result: str) -> PageResult:
     shown = PageResult(service.workspace.results.open(who.name, result))
-    who.subject, who.detail = UPLOAD if shown.facts["uploaded"] else shown.facts["case"], shown.facts["model_version"]
+    who.subject = UPLOAD if shown.facts["uploaded"] else shown.facts["case"]
+    who.detail = shown.facts["model_version"]
     return shown
 
 
 @router.get("/results/{result}")
 @needs(CLINICIAN, saw="result")
 def facts(service: Served, who: Who, result: str) -> dict[str, Any]:
-    return _opened(service, who, result).facts
+    return _open_result(service, who, result).facts
 
 
 @router.get("/results/{result}/picture")
@@ -154,12 +167,14 @@ def picture(
     service: Served, who: Who, result: str, sequence: str, plane: str, index: int | None = None, overlay: bool = True
 ) -> Response:
     """A slice or, without an index, a projection."""
-    return Response(_opened(service, who, result).png(sequence, plane, index, overlay=overlay), media_type="image/png")
+    return Response(
+        _open_result(service, who, result).png(sequence, plane, index, overlay=overlay), media_type="image/png"
+    )
 
 
 @router.get("/results/{result}/files/{name}")
 @needs(CLINICIAN, did="downloaded result")
 def download(service: Served, who: Who, result: str, name: str) -> FileResponse:
-    path, saved_as = _opened(service, who, result).download(name)
+    path, saved_as = _open_result(service, who, result).download(name)
     who.detail += f" {name}"
     return FileResponse(path, filename=saved_as, headers={"Cache-Control": "no-store"})

@@ -31,12 +31,12 @@ class AuditEntry(NamedTuple):
     address: str
 
 
-def _kept(text: str) -> str:
+def _clip(text: str) -> str:
     return text[:LONGEST_FIELD].encode(errors="replace").decode()
 
 
 class AuditTrail:
-    """It has a file of its own, so that looking at a scan never waits for a label to be saved."""
+    """The audit entries, in a database of their own, so that looking at a scan never waits for a save."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -49,13 +49,13 @@ class AuditTrail:
         self, who: str, action: str, subject: str = "", detail: str = "", outcome: str = DONE, address: str = ""
     ) -> int:
         with self._database.writing() as connection:
-            values = (now("milliseconds"), *map(_kept, (who, action, subject, detail, outcome, address)))
+            values = (now("milliseconds"), *map(_clip, (who, action, subject, detail, outcome, address)))
             return connection.execute("INSERT INTO entries VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", values).lastrowid or 0
 
     def settle(self, entry: int, subject: str, detail: str, outcome: str) -> None:
-        """A change is recorded before it is made, so an entry left as begun was cut off, and may have taken effect."""
+        """Give a begun entry its outcome. One that stays begun was cut off, and may have taken effect."""
         statement = "UPDATE entries SET subject = ?, detail = ?, outcome = ? WHERE id = ?"
-        self._database.write(statement, _kept(subject), _kept(detail), outcome, entry)
+        self._database.write(statement, _clip(subject), _clip(detail), outcome, entry)
 
     @contextmanager
     def change(self, who: str, action: str, subject: str, detail: str) -> Iterator[None]:
@@ -64,9 +64,9 @@ class AuditTrail:
         self.settle(entry, subject, detail, DONE)
 
     def latest(self, limit: int, who: str = "", subject: str = "", since: str = "") -> list[AuditEntry]:
-        """Oldest first."""
+        """The last entries that match, oldest first."""
         query = """
             SELECT * FROM entries WHERE ? COLLATE NOCASE IN ('', who) AND ? IN ('', subject) AND at >= ?
             ORDER BY id DESC LIMIT ?"""
-        rows = self._database.read(query, _kept(who), _kept(subject), _kept(since), limit)
+        rows = self._database.read(query, _clip(who), _clip(subject), _clip(since), limit)
         return [AuditEntry(*row) for row in reversed(rows)]

@@ -7,6 +7,7 @@ import threading
 import time
 import unicodedata
 from contextlib import suppress
+from datetime import UTC, date, datetime
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -54,9 +55,13 @@ class Token(NamedTuple):
     kind: Kind
     expires: float
 
+    @property
+    def last_day(self) -> date:
+        return datetime.fromtimestamp(self.expires, UTC).date()
+
 
 def key_of(name: str) -> str:
-    """However it was typed."""
+    """The key of an account's name, which ignores case, spacing and Unicode form."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split()).encode(errors="replace").decode()
 
 
@@ -64,21 +69,21 @@ def _digest(secret: str) -> str:
     return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
 
 
-def _as_typed(password: str) -> bytes:
+def _normalise(password: str) -> bytes:
     # Keyboards differ in how they compose accents.
     return unicodedata.normalize("NFKC", password).encode(errors="replace")
 
 
-def _hashed(password: str) -> str:
+def _hash_password(password: str) -> str:
     if not SHORTEST_PASSWORD <= len(password) <= LONGEST_PASSWORD:
         raise Refusal(f"A password needs {SHORTEST_PASSWORD} to {LONGEST_PASSWORD} characters.")
     with _hashing:
-        return _hasher.hash(_as_typed(password))
+        return _hasher.hash(_normalise(password))
 
 
 @cache
 def _nobodys_hash() -> str:
-    return _hashed(secrets.token_hex())
+    return _hash_password(secrets.token_hex())
 
 
 class Accounts:
@@ -111,11 +116,11 @@ class Accounts:
 
     @property
     def in_use(self) -> bool:
-        """As of `catch_up`. Once true it stays so, even if the file goes."""
+        """Whether there were accounts at the last `catch_up`. Once true it stays so, even if the file goes."""
         return self._in_use
 
     def token(self, secret: str) -> Token | None:
-        """As of `catch_up`."""
+        """The unexpired token with this secret, as of the last `catch_up`."""
         found = self._tokens.get(_digest(secret))
         return found if found and found.expires > time.time() else None
 
@@ -141,7 +146,7 @@ class Accounts:
         return account
 
     def add(self, name: str, role: Role, password: str) -> Account:
-        """A removed account's name may be given out again, in its old spelling, which its labels bear."""
+        """Create an account. A removed one's name may be used again, and keeps the spelling that its labels bear."""
         name = " ".join(unicodedata.normalize("NFC", name).split())
         if not (0 < len(name) <= LONGEST_NAME and name.isprintable()) or ":" in name or key_of(name) in SHARED_IDS:
             raise Refusal(
@@ -151,7 +156,7 @@ class Accounts:
         statement = """
             INSERT INTO accounts (key, name, role, password) VALUES (?, ?, ?, ?)
             ON CONFLICT DO UPDATE SET role = excluded.role, password = excluded.password WHERE password IS NULL"""
-        hashed = _hashed(password)
+        hashed = _hash_password(password)
         with self._database.writing() as connection:
             if not connection.execute(statement, (key_of(name), name, role.name, hashed)).rowcount:
                 raise Conflict(f"The account {name!r} exists.")
@@ -173,13 +178,13 @@ class Accounts:
 
     def set_password(self, account: Account, password: str) -> None:
         """Replace the password, which also opens a locked account."""
-        self._replace_password(account, _hashed(password))
+        self._replace_password(account, _hash_password(password))
 
     def remove(self, account: Account) -> None:
         self._replace_password(account, None)
 
     def _replace_password(self, account: Account, hashed: str | None) -> None:
-        """Whoever knew the old one may have made tokens with it."""
+        """Store the hash and revoke the account's tokens, which whoever knew the old password may have made."""
         with self._database.writing() as connection:
             statement = "UPDATE accounts SET password = ?, locked = 0 WHERE key = ? AND password IS NOT NULL"
             connection.execute(statement, (hashed, key_of(account.name)))
@@ -193,12 +198,12 @@ class Accounts:
         name, role, hashed = rows[0] if rows else ("", "", None)
         expected = hashed or _nobodys_hash()
         with _hashing, suppress(VerificationError):
-            _hasher.verify(expected, _as_typed(password))
+            _hasher.verify(expected, _normalise(password))
             return Account(name, Role[role])
         return None
 
     def new_token(self, account: Account, kind: Kind, days: float = PERSONAL_DAYS) -> str:
-        """The secret, which cannot be shown again."""
+        """Create a token and return its secret, which cannot be shown again."""
         if not 0 < days <= MOST_PERSONAL_DAYS:
             raise Refusal(f"A token may last up to {MOST_PERSONAL_DAYS} days.")
         if account in self.locked():
