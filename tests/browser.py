@@ -113,6 +113,16 @@ class Viewer:
         self.segments.first.wait_for()
         return [text.split()[1] for text in self.segments.all_inner_texts()]
 
+    def segment_colours(self):
+        """Each segment's name with its colour in the viewport, as #rrggbb. Empty until the label is shown there."""
+        colours = self.page.evaluate(
+            """() => { const { segmentationService: service, viewportGridService: grid } = services;
+            const viewportId = grid.getActiveViewportId(), label = service.getActiveSegmentation(viewportId);
+            return Object.entries(label?.segments ?? {}).map(([value, segment]) =>
+                [segment.label, service.getSegmentColor(viewportId, label.segmentationId, Number(value))]); }"""
+        )
+        return {name: "#" + bytes(rgba[:3]).hex() for name, rgba in colours}
+
     def rename_segment(self, name):
         self.segments.hover()
         self.segments.locator("[aria-haspopup=menu]").click()

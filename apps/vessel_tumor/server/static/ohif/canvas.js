@@ -23,6 +23,8 @@ export class Canvas {
   // Where a new label is first shown.
   #firstImage = null;
   #numbers;
+  // By class name, as "#rrggbb".
+  colours = {};
 
   /** `series` is one of OHIF's display sets. */
   constructor({ servicesManager, extensionManager }, series) {
@@ -154,6 +156,15 @@ export class Canvas {
     return series.StudyInstanceUID === this.series.StudyInstanceUID && Boolean(grid) && sameGrid(grid, this.grid);
   }
 
+  #colourSegments(viewportId) {
+    // The label may have been removed while OHIF added it to the viewport.
+    for (const [value, { label }] of Object.entries(this.#segmentation?.segments ?? {})) {
+      if (!Object.hasOwn(this.colours, label)) continue;
+      const rgb = this.colours[label].match(/\w\w/g).map((pair) => parseInt(pair, 16));
+      this.#services.segmentationService.setSegmentColor(viewportId, this.#id, Number(value), [...rgb, 255]);
+    }
+  }
+
   /** A viewport that is still loading is passed over. It reports when it is ready. */
   async overlay(viewportId) {
     const { segmentationService, viewportGridService, displaySetService, cornerstoneViewportService } = this.#services;
@@ -168,6 +179,7 @@ export class Canvas {
         segmentationId: this.#id,
         type: "Labelmap",
       });
+      this.#colourSegments(viewportId);
     }
     const imageIndex = viewport.type === "stack" ? viewport.getImageIds().indexOf(this.#firstImage) : -1;
     if (imageIndex >= 0) {

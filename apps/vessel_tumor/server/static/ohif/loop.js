@@ -71,7 +71,8 @@ export class Loop {
   get unsaved() {
     const mask = this.#origin && this.#canvas.read();
     if (!mask || (!this.#checklist.ticked.length && same(mask, this.#origin.mask))) return null;
-    return { image: this.#image, mask, origin: this.#origin, slices: this.#checklist.state };
+    const { colours } = this.#canvas;
+    return { image: this.#image, mask, origin: this.#origin, slices: this.#checklist.state, colours };
   }
 
   mayDiscard() {
@@ -129,7 +130,7 @@ export class Loop {
     try {
       await this.draft();
     } catch (error) {
-      if (!this.#checklist.inUse) throw error;
+      if (!this.#checklist.inUse) return this.#startWithoutModel(found.task, error);
       const stored = await server.checkedSlices(this.#image);
       await this.#begin(await this.#stored(found, "partial"), true, { stored });
       showFacts([`No draft. ${error.message}`]);
@@ -137,8 +138,17 @@ export class Loop {
     }
   }
 
-  async resume({ image, mask, origin, slices }) {
+  /** Starts an empty label if no draft came because the task has no model yet. Any other `error` is thrown on. */
+  async #startWithoutModel(task, error) {
+    const { models } = await server.info().catch(() => Promise.reject(error));
+    if (Object.hasOwn(models, task)) throw error;
+    await this.startEmpty();
+    showFacts([`The task ${task} has no model yet. It is trained on the labels that you save.`]);
+  }
+
+  async resume({ image, mask, origin, slices, colours }) {
     this.#moveTo(this.list.withUid(image));
+    this.#canvas.colours = colours;
     await this.#canvas.replace(mask);
     this.#origin = origin;
     this.#checklist.restart(slices);
@@ -150,6 +160,7 @@ export class Loop {
 
   async #case() {
     const found = await server.caseOf(this.#image);
+    this.#canvas.colours = this.#tasks[found.task]?.colours ?? {};
     part("model").value = found.task;
     part("choose").open ||= found.doubts.length > 0;
     await showStanding(found);

@@ -9,7 +9,6 @@ import { startTrainingSection } from "./training.js";
 
 const BRUSH_RADIUS_MM = 3;
 const STROKE_PAUSE_MILLISECONDS = 300;
-const tasks = server.tasks();
 let loop = null;
 // Unsaved work, while the study that it belongs to opens again.
 let rescued = null;
@@ -39,7 +38,7 @@ function startPanel() {
   // A page that was left for the next case is of no use when Back revives it.
   addEventListener("pageshow", (event) => event.persisted && location.reload());
   attempt(async () => {
-    const models = Object.keys(await tasks);
+    const models = Object.keys(await server.tasks());
     startTrainingSection(models);
     await startCasesSection(models, {
       askToDiscard: () => (loop ? loop.askToDiscard() : () => true),
@@ -123,7 +122,8 @@ async function modeFactory({ loadModules }) {
 
     onSetupRouteComplete(ohif) {
       attempt(async () => {
-        loop = new Loop(ohif, await tasks);
+        // Asked for each study, since a task may be defined or edited while the page is open.
+        loop = new Loop(ohif, await server.tasks());
         await loop.list.firstShown();
         part("case").hidden = part("study").hidden = false;
         loop.refresh();

@@ -74,10 +74,18 @@ async function bring(pending) {
   for (const button of part("cases").querySelectorAll("button")) button.ariaCurrent = null;
   uploadId = await upload(await pending, signal, (share) => say(`Uploading: ${Math.round(100 * share)}%`));
   part("restate").hidden = false;
-  await segment({ upload: uploadId }, signal);
+  await segment({ upload: uploadId, model: part("model").value }, signal);
 }
 
-export function startClinic() {
+function segmentAgain() {
+  part("uploaded").replaceChildren();
+  const [model, sequences, series] = ["model", "sequences", "series"].map((id) => part(id).value);
+  return segment({ upload: uploadId, model, sequences, series });
+}
+
+export function startClinic(models) {
+  part("choose-model").hidden = !models.length;
+  part("model").append(...models.map((name) => new Option(name)));
   part("search").oninput = () => {
     clearTimeout(typing);
     typing = setTimeout(handler(search), TYPING_MILLISECONDS);
@@ -87,10 +95,7 @@ export function startClinic() {
     part("cases").querySelector("button")?.[total === 1 ? "click" : "focus"]();
   });
   part("cases").onkeydown = part("uploaded").onkeydown = stepThrough;
-  part("restate").onsubmit = handler(() => {
-    part("uploaded").replaceChildren();
-    return segment({ upload: uploadId, sequences: part("sequences").value, series: part("series").value });
-  });
+  part("restate").onsubmit = handler(segmentAgain);
   for (const id of ["files", "folder"]) {
     part(`choose-${id}`).onclick = () => part(id).click();
     part(id).onchange = handler(() => bring(chosenFiles(part(id))));

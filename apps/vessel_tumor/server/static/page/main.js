@@ -6,12 +6,13 @@ import { get } from "./server.js";
 import { hideTeam, showTeam } from "./team.js";
 
 async function start() {
-  const { name, role, archive } = await get("setting");
+  const { name, role, archive, models, has_own_tasks: hasOwnTasks } = await get("setting");
   const leads = ["reviewer", "admin"].includes(role);
   Object.assign(part("to-account"), { hidden: !name, textContent: `Account: ${name}` });
   part("to-team").hidden = !leads;
   part("to-ohif").hidden = !archive;
-  startClinic();
+  // The sequences tell the built-in tasks apart, but a team's own task may share them.
+  startClinic(hasOwnTasks ? models : []);
 
   async function route() {
     const team = leads && location.hash === "#team";

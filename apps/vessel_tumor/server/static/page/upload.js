@@ -4,7 +4,7 @@ import { post } from "./server.js";
 
 const BATCH_FILES = 200;
 const BATCH_BYTES = 32 << 20;
-// As in dropped.py, which would refuse only once they had been sent.
+// As in server/uploads.py, which would refuse only once they had been sent.
 const MOST_FILES = 20000;
 const MOST_BYTES = 4 * 2 ** 30;
 const TOO_MUCH = "An upload may hold 20,000 files and 4 GiB. Choose one study's files.";
