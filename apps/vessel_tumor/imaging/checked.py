@@ -18,11 +18,15 @@ Planes = list[list[int]]
 
 
 def marked_names(task: Task) -> dict[str, int]:
-    """Slicer clears each segment that a mask names. So it clears the dabs, which were made on another mask."""
+    """Return the task's names and the marks', each with its value.
+
+    Slicer clears each segment that a mask names. So it clears the dabs, which were made on another mask.
+    """
     return task.names | {name: value for value, name in enumerate(MARKS, len(task.names) + 1)}
 
 
 def mask_of_planes(planes: Sequence[Sequence[int]], shape: tuple[int, ...]) -> np.ndarray:
+    """Return a mask of the whole slices that `planes` lists for each axis."""
     mask = np.zeros(shape, bool, order="F")
     for axis, indices in enumerate(planes):
         if outside := [index for index in indices if not 0 <= index < shape[axis]]:
@@ -32,23 +36,28 @@ def mask_of_planes(planes: Sequence[Sequence[int]], shape: tuple[int, ...]) -> n
 
 
 def whole_slices(mask: np.ndarray, axis: int) -> list[int]:
+    """Return the indices of the slices along an axis that the mask fills."""
     return np.flatnonzero(mask.all(tuple({0, 1, 2} - {axis}))).tolist()
 
 
 def canonical_planes(checked: Volume) -> Planes | None:
-    """The slices on the canonical grid, so that they survive a change of axis order. None if it is no such mask."""
+    """Return a mask's slices on the canonical grid, or None if it is not made of whole slices.
+
+    There they survive a change of axis order.
+    """
     mask = checked.canonical().voxels
     planes = [whole_slices(mask, axis) for axis in range(3)]
     return planes if np.array_equal(mask, mask_of_planes(planes, mask.shape)) else None
 
 
 def mask_of_canonical(planes: Planes, grid: Grid) -> np.ndarray:
+    """Return the mask, on `grid`, of slices that `canonical_planes` gave."""
     canonical = grid.canonical()
     return resampled(Volume(mask_of_planes(planes, canonical.shape), canonical), grid, labels=True).voxels
 
 
 def dabbed_slices(dabs: np.ndarray, classes: np.ndarray) -> np.ndarray:
-    """The slices that hold a dab. Each dab is flat, and so shows the plane that it was painted in."""
+    """Return a mask of the slices that hold a dab. Each dab is flat, and so shows the plane that it was painted in."""
     planes: Planes = [[], [], []]
     pieces = ndimage.label(dabs)[0]
     for number, box in enumerate(ndimage.find_objects(pieces), 1):
@@ -72,8 +81,9 @@ def dabbed_slices(dabs: np.ndarray, classes: np.ndarray) -> np.ndarray:
 
 
 def framed(classes: np.ndarray, slices: Sequence[int], value: int) -> np.ndarray:
-    """A copy with a frame round each of these slices of the last axis. It covers no label."""
-    edge, marked = np.ones(classes.shape[:2], bool), classes.copy("F")
+    """Return a copy with a frame round each of these slices of the last axis. The frame covers no label."""
+    marked = classes.copy("F")
+    edge = np.ones(classes.shape[:2], bool)
     edge[FRAME_PIXELS:-FRAME_PIXELS, FRAME_PIXELS:-FRAME_PIXELS] = False
     for index in slices:
         marked[..., index][edge & (classes[..., index] == 0)] = value

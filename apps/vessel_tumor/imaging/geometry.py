@@ -23,6 +23,8 @@ FLATTEST = 0.1
 
 @dataclass(frozen=True, eq=False)
 class Grid:
+    """A volume's shape, and the affine from its voxel indices to the world."""
+
     shape: tuple[int, ...]
     affine: np.ndarray
     # False where the file states no voxel size, as in a plain TIFF.
@@ -44,7 +46,7 @@ class Grid:
 
     @property
     def affines(self) -> list[np.ndarray]:
-        """Each way to read its header, the one that counts first."""
+        """Each affine that its header may be read as, the one that counts first."""
         return [self.affine] if self.other_affine is None else [self.affine, self.other_affine]
 
     @property
@@ -56,7 +58,7 @@ class Grid:
         return abs(float(np.linalg.det(self.affine[:3, :3]))) / 1000
 
     def require_plausible(self) -> None:
-        """For a grid that a file states."""
+        """Raise if the voxel size, orientation or position that a file states is impossible."""
         if self.spacing.min() < FINEST_MM or self.spacing.max() > COARSEST_MM:
             sizes = "x".join(f"{size:.3g}" for size in self.spacing)
             raise Refusal(f"its header states an impossible voxel size ({sizes} mm)")
@@ -66,7 +68,7 @@ class Grid:
             raise Refusal(f"its header states an impossible position, {distance:.3g} mm from the origin")
 
     def canonical(self) -> "Grid":
-        """The same voxels with axes swapped and flipped to run nearest to right, anterior, superior."""
+        """Return the same voxels with axes swapped and flipped to run nearest to right, anterior, superior."""
         turn = orientations.io_orientation(self.affine)
         shape = tuple(self.shape[axis] for axis in np.argsort(turn[:, 0]))
         return Grid(shape, self.affine @ orientations.inv_ornt_aff(turn, self.shape), self.measured, self.located)
@@ -84,11 +86,12 @@ class Volume:
     grid: Grid
 
     def canonical(self) -> "Volume":
+        """Return the volume with its axes swapped and flipped as in `Grid.canonical`."""
         turn = orientations.io_orientation(self.grid.affine)
         return Volume(orientations.apply_orientation(self.voxels, turn), self.grid.canonical())
 
     def digest(self) -> str:
-        """Names the content, whatever the file's format, data type and axis order."""
+        """Return a hash of the voxels that is the same for every file format, data type and axis order."""
         voxels = self.canonical().voxels
         content = hashlib.sha256(str(voxels.shape).encode())
         for plane in voxels.T:
@@ -101,7 +104,7 @@ def _corners(shape: tuple[int, ...]) -> np.ndarray:
 
 
 def _whole_voxel_map(source: Grid, target: Grid, tolerance: float = ROUNDING_VOXELS) -> np.ndarray | None:
-    """Source index to target index, if that only swaps, flips and shifts by whole voxels."""
+    """Return the matrix from source to target indices, if it only swaps, flips and shifts by whole voxels."""
     found = []
     for own, other in itertools.product(source.affines, target.affines):
         exact = np.linalg.inv(other) @ own
@@ -120,7 +123,7 @@ def _lies_within(mapping: np.ndarray, part: Grid, whole: Grid) -> bool:
 
 
 def same_voxels(first: Grid, second: Grid) -> bool:
-    """Whether two grids hold the same voxel centres, in any order."""
+    """Return whether two grids hold the same voxel centres, in any order."""
     mapping = _whole_voxel_map(first, second)
     if mapping is None:
         return False
@@ -129,18 +132,22 @@ def same_voxels(first: Grid, second: Grid) -> bool:
 
 
 def is_crop(part: Grid, whole: Grid) -> bool:
-    """Whether a grid is a box of another's voxels. Any offset is near a whole one, so the match must be close."""
+    """Return whether a grid is a box of another's voxels.
+
+    Any offset is near a whole one, so the match must be close.
+    """
     mapping = _whole_voxel_map(part, whole, CROP_VOXELS)
     return mapping is not None and _lies_within(mapping, part, whole)
 
 
 def rearranged(volume: Volume, target: Grid) -> Volume | None:
-    """The volume on the target with no interpolation, cut or padded. None if voxel centres do not coincide."""
+    """Flip, transpose, crop and pad a volume onto the target grid. Return None if voxel centres do not coincide."""
     mapping = _whole_voxel_map(volume.grid, target)
     if mapping is None:
         return None
     steps = mapping[:3, :3]
-    turned = np.flip(volume.voxels, tuple(np.flatnonzero(steps.sum(axis=0) < 0))).transpose(np.abs(steps).argmax(1))
+    flipped_axes = tuple(np.flatnonzero(steps.sum(axis=0) < 0))
+    turned = np.flip(volume.voxels, flipped_axes).transpose(np.abs(steps).argmax(1))
     start = (mapping @ _corners(volume.grid.shape))[:3].min(axis=1)
     if not start.any() and turned.shape == target.shape:
         return Volume(turned, target)
@@ -152,7 +159,7 @@ def rearranged(volume: Volume, target: Grid) -> Volume | None:
 
 
 def resampled(volume: Volume, target: Grid, *, labels: bool) -> Volume:
-    """The volume on any other grid, through world coordinates."""
+    """Resample a volume onto any grid through world coordinates: labels by nearest neighbour, scans linearly."""
     if exact := rearranged(volume, target):
         return exact
     voxels = ndimage.affine_transform(

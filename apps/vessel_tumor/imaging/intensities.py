@@ -33,12 +33,15 @@ GROSS_OFFSET = 0.75
 
 
 def standardised(volume: Volume) -> Volume:
-    """The volume with any offset, z-score or padding undone. One that is in standard form is returned as it is."""
+    """Return the volume with any offset, z-score or padding undone.
+
+    One that is in standard form is returned as it is.
+    """
     voxels = volume.voxels
     values, counts = np.unique(subsample(voxels).astype(np.float32), return_counts=True)
     if len(values) == 1:
         return volume
-    padded = _is_padding(values, counts, edges_of(voxels))
+    padded = _is_padding(values, counts, edge_voxels(voxels))
     padding = values[padded].tolist()
     measured = np.repeat(values[~padded], counts[~padded])
     zero = _level_of_no_signal(padding, measured)
@@ -51,20 +54,20 @@ def standardised(volume: Volume) -> Volume:
     return Volume(shifted, volume.grid)
 
 
-def edges_of(voxels: np.ndarray) -> np.ndarray:
-    """The voxels along a volume's twelve edges, where padding lies if there is any."""
+def edge_voxels(voxels: np.ndarray) -> np.ndarray:
+    """Return the voxels along a volume's twelve edges, where padding lies if there is any."""
     ends = itertools.product(range(3), (0, -1), (0, -1))
     return np.concatenate([np.moveaxis(voxels, axis, 0)[:, one, other] for axis, one, other in ends])
 
 
 def _is_padding(values: np.ndarray, counts: np.ndarray, edges: np.ndarray) -> np.ndarray:
-    """Which of these sorted values were filled in round the scan, or round a mask, and not measured."""
-    padded, last = np.zeros(len(values), bool), len(values) - 1
+    """Return which of these sorted values were filled in round the scan, or round a mask, and not measured."""
+    padded = np.zeros(len(values), bool)
     outer, outer_counts = np.unique(edges.astype(np.float32), return_counts=True)
     common = (outer_counts >= LEAST_PADDED_SHARE * edges.size) & np.isin(outer, values)
     for index, count in zip(np.searchsorted(values, outer[common]), outer_counts[common], strict=True):
         near = np.r_[counts[max(0, index - NEIGHBOURS) : index], counts[index + 1 : index + 1 + NEIGHBOURS]]
-        saturated = index == last and count < SURELY_PADDED_SHARE * edges.size
+        saturated = index == len(values) - 1 and count < SURELY_PADDED_SHARE * edges.size
         spike = counts[index] > LEAST_SPIKE * np.median(near)
         padded[index] = spike and not saturated and not _is_flat_air(values, counts, index)
     if len(values) >= FEWEST_MEASURED_VALUES:
@@ -75,7 +78,7 @@ def _is_padding(values: np.ndarray, counts: np.ndarray, edges: np.ndarray) -> np
 
 
 def _is_flat_air(values: np.ndarray, counts: np.ndarray, index: int) -> bool:
-    """Whether a common value among the others is air that a coarse scale has rounded to one or two values."""
+    """Return whether a common value among the others is air that a coarse scale has rounded to one or two values."""
     if index in (0, len(values) - 1) or values[index] == 0:
         return False
     dark = index <= MOST_AIR_VALUES and values[index] - values[1] < SLACK * (values[-2] - values[1])
@@ -85,7 +88,11 @@ def _is_flat_air(values: np.ndarray, counts: np.ndarray, index: int) -> bool:
 
 
 def _level_of_no_signal(padding: list[float], measured: np.ndarray) -> float:
-    """0 or a padding value, whichever lies closer under the darkest voxels. If neither is near, those voxels' level."""
+    """Return the value that stands for no signal.
+
+    It is 0 or a padding value, whichever lies closer under the darkest voxels. If neither is near, it is those voxels'
+    level.
+    """
     ranks = np.array([0, 0.005, 0.05, 1 / 6, 0.5, 0.99, 0.999]) * len(measured)
     lowest, darker, dark, sixth, median, bright, brightest = measured[ranks.astype(int)].tolist()
     if lowest == bright:

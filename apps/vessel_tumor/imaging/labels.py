@@ -33,6 +33,8 @@ MOST_BYTES_PER_VOXEL, ALWAYS_ALLOWED_BYTES = 16, 1 << 28
 
 @dataclass(frozen=True)
 class Label:
+    """A task's classes on the grid of one sequence of a case."""
+
     task: Task
     volume: Volume
     # The sequence on whose grid it lies.
@@ -57,17 +59,20 @@ class Label:
 
 
 def is_outline(task: Task, voxels: np.ndarray) -> bool:
-    """Whether a mask gives the outermost region without its parts."""
+    """Return whether a mask gives the outermost region without its parts."""
     return any(voxels.max() == value for value in task.outline.values())
 
 
 def by_position(task: Task, names: Mapping[str, int]) -> dict[str, int]:
-    """The names for Slicer, which gives the value n to the n-th one, whatever number it has."""
+    """Return the names for Slicer, which gives the value n to the n-th one, whatever number it has."""
     return {name: value for name, value in task.names.items() if value <= max(names.values())}
 
 
 def slicer_legend(label_info: Any) -> Legend | None:
-    """Slicer numbers voxels by position in this list. Its `idx` also counts segments it did not export."""
+    """Return the legend of a request's `label_info`, or None if it has none.
+
+    Slicer numbers voxels by position in that list. Its `idx` also counts segments it did not export.
+    """
     if not label_info:
         return None
     if not isinstance(label_info, list) or not all(isinstance(entry, dict) and "name" in entry for entry in label_info):
@@ -102,16 +107,19 @@ def read_label(
     sequence = sequence_under(header, dict(sorted(grids.items(), key=lambda entry: entry[0] != first)))
     if header.channels > 1 and not header.segments:
         raise Refusal(f"The label has {header.channels} channels without names. Save it as 3D, or as .seg.nrrd.")
-    _require_room(header.channels, "layers", header.grid.shape, header.bytes_per_voxel)
-    voxels, unnamed = read_voxels(path), False
+    _require_within_memory(header.channels, "layers", header.grid.shape, header.bytes_per_voxel)
+    voxels = read_voxels(path)
+    unnamed = False
     if header.segments:
-        segments = [_named_as(corrected or {}, part, header) for part in header.segments]
-        masks = _segment_masks(replace(header, segments=tuple(segments)), _whole_numbers(voxels))
+        segments = [_restore_name(corrected or {}, part, header) for part in header.segments]
+        masks = _segment_masks(replace(header, segments=tuple(segments)), _round_values(voxels))
     else:
-        voxels = _whole_numbers(voxels[..., 0])
+        voxels = _round_values(voxels[..., 0])
         own = [(name, [value]) for name, value in header.notes.get("labels", {}).items()]
-        legend = stated or own or fallback or _only_reading(tasks[0], voxels, possible, own_values)
-        masks, unnamed = named_masks(voxels, legend), not (stated or own or fallback) and legend is not possible
+        named = stated or own or fallback
+        legend = named or _choose_legend(tasks[0], voxels, possible, own_values)
+        masks = named_masks(voxels, legend)
+        unnamed = not named and legend is not possible
     marks = [(name, mask) for name, mask in masks if name in MARKS and mask is not None]
     unlabelled = {IGNORE} & {name for name, _ in fallback or ()}
     ignored = [mask for name, mask in masks if name in unlabelled and mask is not None]
@@ -122,24 +130,26 @@ def read_label(
     )
     task = next(fitting, tasks[0])
     grid = grids[sequence]
+    file_grid = header.grid if header.grid.located else grid
 
-    def placed(mask: np.ndarray) -> np.ndarray:
-        return resampled(Volume(mask, header.grid if header.grid.located else grid), grid, labels=True).voxels
+    def onto_scan(mask: np.ndarray) -> np.ndarray:
+        return resampled(Volume(mask, file_grid), grid, labels=True).voxels
 
-    classes = placed(classes_of(task, masks, header.grid.shape))
-    checked = [dabbed_slices(placed(mask), classes) for name, mask in marks if name == CHECKED]
-    checked += [placed(~mask) for mask in ignored]
+    classes = onto_scan(classes_of(task, masks, header.grid.shape))
+    checked = [dabbed_slices(onto_scan(mask), classes) for name, mask in marks if name == CHECKED]
+    checked += [onto_scan(~mask) for mask in ignored]
     if checked_slices is not None:
-        checked.append(placed(mask_of_planes([[], [], checked_slices], header.grid.shape)))
+        checked.append(onto_scan(mask_of_planes([[], [], checked_slices], header.grid.shape)))
     if not checked and "checked" in header.notes:
-        checked.append(placed(mask_of_canonical(header.notes["checked"], header.grid if header.grid.located else grid)))
+        checked.append(onto_scan(mask_of_canonical(header.notes["checked"], file_grid)))
     if marks and not checked:
         raise Refusal(
             f"The label still has suggested slices, and does not say which were checked. Paint a dab of {CHECKED} on "
             f"each slice that you checked. If you checked the whole scan, clear the segment {TO_CHECK}."
         )
     known = np.logical_or.reduce(checked) if checked else None
-    known = None if known is None or known.all() else known
+    if known is not None and known.all():
+        known = None
     framed = any(name == TO_CHECK for name, _ in marks)
     is_stored = "labels" in header.notes and not (stated or header.segments)
     unknown = unlisted_classes(task, masks, task.labels if is_stored else task.added)
@@ -147,24 +157,25 @@ def read_label(
 
 
 def unlisted_classes(task: Task, masks: Masks, among: Collection[str]) -> frozenset[str]:
-    """Those of the classes `among` that the masks do not name, drawn or empty. An outline names its own."""
+    """Return those of the classes `among` that the masks do not name, drawn or empty. An outline names its own."""
     listed = {meaning for name, _ in masks if (meaning := meaning_of(task, name))}
     return frozenset(among) - listed.union(*(task.regions.get(name, ()) for name in listed))
 
 
 def values_in_file(path: Path) -> set[int]:
-    return _values_in(_whole_numbers(read_voxels(path)))
+    return _values_in(_round_values(read_voxels(path)))
 
 
-def _require_room(count: int, things: str, shape: tuple[int, ...], bytes_each: int = 1) -> None:
+def _require_within_memory(count: int, things: str, shape: tuple[int, ...], bytes_each: int = 1) -> None:
     most = max(MOST_BYTES_PER_VOXEL, ALWAYS_ALLOWED_BYTES // max(1, math.prod(shape))) // bytes_each
     if count > most:
         raise TooLarge(f"The label has {count} {things}; the limit at its size is {most}.")
 
 
-def _named_as(corrected: Mapping[int, str], part: Segment, header: Header) -> Segment:
-    """Slicer opens a label file as Segment_1 and so on, counting either by value or in order, and keeps the values.
+def _restore_name(corrected: Mapping[int, str], part: Segment, header: Header) -> Segment:
+    """Return the segment under its name in the label that was corrected, if Slicer has renamed it.
 
+    Slicer opens a label file as Segment_1 and so on, counting either by value or in order, and keeps the values.
     It renumbers them only to merge layers, and then name and value no longer agree.
     """
     number = re.fullmatch(r"Segment_(\d{1,3})", part.name)
@@ -176,7 +187,7 @@ def _named_as(corrected: Mapping[int, str], part: Segment, header: Header) -> Se
 
 
 def sequence_under(label: Header, grids: Mapping[str, Grid]) -> str:
-    """The first of a case's sequences on whose voxels the label lies."""
+    """Return the first of a case's sequences on whose voxels the label lies."""
     for sequence, grid in grids.items():
         if not label.grid.located:
             if not grid.located and label.grid.shape == grid.shape:
@@ -190,8 +201,11 @@ def sequence_under(label: Header, grids: Mapping[str, Grid]) -> str:
     )
 
 
-def _whole_numbers(voxels: np.ndarray) -> np.ndarray:
-    """A label saved through its scan's header is scaled, and comes back as 1.00002 or, in 8 bits, as 1.976."""
+def _round_values(voxels: np.ndarray) -> np.ndarray:
+    """Round a label's values to whole numbers, or raise if they are no label's.
+
+    A label saved through its scan's header is scaled, and comes back as 1.00002 or, in 8 bits, as 1.976.
+    """
     values = np.unique(voxels[voxels != 0])
     whole = np.unique(np.rint(values))
     # Scaling moves all of a class's voxels alike; interpolation and probabilities do not.
@@ -206,19 +220,21 @@ def _values_in(voxels: np.ndarray) -> set[int]:
 
 
 def named_masks(voxels: np.ndarray, legend: Legend) -> Masks:
+    """Split voxels into one mask for each name in the legend. Raise if a value has no name."""
     present = _values_in(voxels)
     if unnamed := present - {value for _, values in legend for value in values}:
         raise Refusal(f"The label holds the values {sorted(unnamed)}, which have no name.")
     if len(legend) > MOST_SEGMENTS:
         raise Refusal(f"A label may have at most {MOST_SEGMENTS} segments.")
-    _require_room(sum(bool(present & {*values}) for _, values in legend), "drawn segments", voxels.shape)
+    _require_within_memory(sum(bool(present & {*values}) for _, values in legend), "drawn segments", voxels.shape)
     return [(name, np.isin(voxels, values) if present & {*values} else None) for name, values in legend]
 
 
-def _only_reading(task: Task, voxels: np.ndarray, possible: Legend | None, own_values: bool) -> Legend:
-    """The usual numbering or the possible one: whichever fits, or either if they agree."""
+def _choose_legend(task: Task, voxels: np.ndarray, possible: Legend | None, own_values: bool) -> Legend:
+    """Return the usual numbering or the possible one: whichever fits, or either if they agree."""
     present = _values_in(voxels)
-    values, readings = np.array(sorted(present)), {}
+    values = np.array(sorted(present))
+    readings = {}
     # This app's own outline, with its names lost, must not be read as a dataset's class.
     if possible and present != {*task.outline.values()} and present <= {one for _, some in possible for one in some}:
         masks = [(name, mask) for name, mask in named_masks(values, possible) if name not in (BACKGROUND, IGNORE)]
@@ -248,11 +264,12 @@ def _segment_masks(header: Header, voxels: np.ndarray) -> Masks:
             raise Refusal(f"The segmentation holds the values {sorted(unnamed)}, which belong to no segment.")
     parts = [part for part in header.segments if part.name not in NOT_LABELS]
     drawn = [part for part in parts if part.value in present[part.layer]]
-    _require_room(len(drawn), "drawn segments", header.grid.shape)
+    _require_within_memory(len(drawn), "drawn segments", header.grid.shape)
     return [(part.name, voxels[..., part.layer] == part.value if part in drawn else None) for part in parts]
 
 
 def _usual_legend(task: Task, present: set[int], own_values: bool) -> Legend:
+    """Return the task's usual numbering. Raise if the values that are present do not fit it, or are ambiguous."""
     own = {value: name for name, value in task.labels.items()}
     # No class has two values in one label: beside a 3, a 4 is not BraTS 2021's enhancing tumour.
     own_values |= any({value, task.labels[name]} <= present for value, name in task.other_values.items())
@@ -275,26 +292,30 @@ def _usual_legend(task: Task, present: set[int], own_values: bool) -> Legend:
     return [(name, [value]) for value, name in names.items()]
 
 
-def _spelled(name: str) -> tuple[str, ...]:
+def _normalise_name(name: str) -> tuple[str, ...]:
     return words(name.lower().replace("tumour", "tumor").replace("nonenhancing", "non enhancing"))
 
 
 def meaning_of(task: Task, name: str) -> str | None:
-    """The class or region that a name stands for."""
+    """Return the class or region that a name stands for."""
     known = (*task.labels, *task.regions)
-    return next((own for own in known if _spelled(name) in map(_spelled, (own, *task.synonyms.get(own, ())))), None)
+    return next(
+        (own for own in known if _normalise_name(name) in map(_normalise_name, (own, *task.synonyms.get(own, ())))),
+        None,
+    )
 
 
 def _is_outline_alone(task: Task, masks: Masks) -> bool:
-    """Whether the one class is named for the whole target. Beside edema, "tumor" would mean the core."""
+    """Return whether the one class is named for the whole target. Beside edema, "tumor" would mean the core."""
     drawn = [name for name, mask in masks if mask is not None]
     listed = {meaning_of(task, name) for name, _ in masks} & task.labels.keys()
     # Slicer lists every class, drawn or not.
     is_alone = len(drawn) == 1 and (not listed or listed >= task.labels.keys() - task.added)
-    return is_alone and _spelled(drawn[0]) in map(_spelled, task.outline_names)
+    return is_alone and _normalise_name(drawn[0]) in map(_normalise_name, task.outline_names)
 
 
 def classes_of(task: Task, masks: Masks, shape: tuple[int, ...]) -> np.ndarray:
+    """Merge named masks into one label map of the task's values."""
     if _is_outline_alone(task, masks):
         masks = [(next(iter(task.outline)), mask) for _, mask in masks if mask is not None]
     listed = {meaning_of(task, name) for name, _ in masks}
@@ -329,7 +350,10 @@ def _regions_inside(task: Task, region: str) -> list[str]:
 
 
 def _require_inner_parts(task: Task, region: str, listed: set[str | None], drawn: Mapping[str, np.ndarray]) -> None:
-    """An outline alone does not say what is inside it, and must not pass as its outermost class."""
+    """Raise if a region is drawn without its parts.
+
+    An outline alone does not say what is inside it, and must not pass as its outermost class.
+    """
     inner = _regions_inside(task, region)
     by_regions = all(name in listed for name in inner)
     inner_labels = task.regions[inner[0]]

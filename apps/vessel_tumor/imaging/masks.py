@@ -9,16 +9,17 @@ from scipy import ndimage
 from vessel_tumor.imaging.geometry import Grid, Volume
 
 
-def cropped(mask: Volume) -> Volume:
-    """The box round a mask that is not empty, with one empty voxel on every side."""
+def crop_to_mask(mask: Volume) -> Volume:
+    """Crop a mask that is not empty to its bounding box, with one empty voxel on every side."""
     (box,) = ndimage.find_objects((mask.voxels != 0).view(np.uint8))
-    voxels, corner = np.pad(mask.voxels[box], 1), [side.start - 1 for side in box]
+    voxels = np.pad(mask.voxels[box], 1)
+    corner = [side.start - 1 for side in box]
     affine = mask.grid.affine @ nib.affines.from_matvec(np.eye(3), corner)
     return Volume(voxels, Grid(voxels.shape, affine, mask.grid.measured, mask.grid.located))
 
 
 def faces(voxels: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    """A volume's six outermost slices, each with the axis that it ends."""
+    """Yield a volume's six outermost slices, each with the axis that it ends."""
     return ((axis, np.moveaxis(voxels, axis, 0)[end]) for axis in range(3) for end in (0, -1))
 
 

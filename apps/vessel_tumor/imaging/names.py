@@ -74,31 +74,33 @@ class ParsedName:
 
 
 def folded(text: str) -> str:
-    """Equal for names that some file systems treat as one."""
+    """Fold case and Unicode form, so that names which some file systems treat as one are equal."""
     return unicodedata.normalize("NFC", text).casefold()
 
 
 def words(text: str) -> tuple[str, ...]:
+    """Split a text into case-folded words, without separators."""
     return tuple(_WORD.findall(folded(text)))
 
 
-def _joined(*parts: str) -> str:
+def _join_parts(*parts: str) -> str:
     return "_".join(filter(None, (part.strip(" _.-") for part in parts)))
 
 
 def labelled_name(stem: str) -> str:
-    """A label file's name without the word that marks it as one."""
+    """Return a label file's name without the word that marks it as one."""
     return _LABEL.sub("", stem)
 
 
 def parse_name(stem: str, spellings: Spellings = ()) -> ParsedName:
-    """What one name says by itself. Raises if it says that the file is neither a usable scan nor a label."""
-    return _readings(stem, spellings).whole.checked()
+    """Return what one name says by itself. Raise if it says that the file is neither a usable scan nor a label."""
+    return _readings(stem, spellings).whole.require_usable()
 
 
 def parse_names(stems: Iterable[str], spellings: Spellings = ()) -> dict[str, ParsedName | Refusal]:
-    """What each name in one folder says. Words that a patient's other sequences carry too are part of their name.
+    """Return what each name in one folder says.
 
+    Words that a patient's other sequences carry too are part of their name.
     So p1_t1_flair is a T1-weighted FLAIR, unless it lies beside p1_t1_t2, and T1_CON_4 has contrast, unless it lies
     beside FLAIR_CON_4.
     """
@@ -111,7 +113,8 @@ def parse_names(stems: Iterable[str], spellings: Spellings = ()) -> dict[str, Pa
         except Refusal as refusal:
             names[stem] = refusal
             continue
-        if (name := readings[stem].phrase).sequence != UNKNOWN and not name.is_label:
+        name = readings[stem].phrase
+        if name.sequence != UNKNOWN and not name.is_label:
             sequences[words(name.patient)].add(name.sequence)
     for stem, (phrase, whole, visit) in readings.items():
         if visit and _names_a_visit(visit, sequences):
@@ -120,14 +123,14 @@ def parse_names(stems: Iterable[str], spellings: Spellings = ()) -> dict[str, Pa
             names[stem] = phrase
         else:
             try:
-                names[stem] = whole.checked()
+                names[stem] = whole.require_usable()
             except Refusal as refusal:
                 names[stem] = refusal
     return names
 
 
 def _names_a_visit(visit: ParsedName, sequences: dict[tuple[str, ...], set[str]]) -> bool:
-    """Whether the pre or post of a T1 is before or after treatment, going by the files beside it."""
+    """Return whether the pre or post of a T1 is before or after treatment, going by the files beside it."""
     own = words(visit.patient)
     if "post" not in own or "t1c" in sequences[own]:
         return bool(sequences[own])
@@ -142,13 +145,16 @@ class _Description:
     # Set if those say that it is none of the tasks' sequences.
     other_kind: str | None = None
 
-    def checked(self) -> ParsedName:
+    def require_usable(self) -> ParsedName:
+        """Return the name, or raise if it is that of a scan which no model uses."""
         if self.other_kind and not self.name.is_label:
             raise Refusal(f"Its name says that it is {self.other_kind}, which no model here uses.")
         return self.name
 
 
 class _Readings(NamedTuple):
+    """The ways to read one name. The names beside it decide between them."""
+
     # By the last words that name a sequence, alone.
     phrase: ParsedName
     whole: _Description
@@ -169,18 +175,18 @@ def _readings(stem: str, spellings: Spellings) -> _Readings:
         raise Refusal("It is a mask of unknown meaning. If it is the case's label, end its name with _seg.")
     if spelled := find_spelling(stem, spellings):
         found, own = spelled
-        before, after = _joined(stem[: found.start()]), _joined(stem[found.end() :])
-        name = ParsedName(
-            _joined(before, after), own, is_label, before, after, any(map(_is_protocol_word, words(stem)))
-        )
+        before, after = _join_parts(stem[: found.start()]), _join_parts(stem[found.end() :])
+        has_protocol = any(map(_is_protocol_word, words(stem)))
+        name = ParsedName(_join_parts(before, after), own, is_label, before, after, has_protocol)
         return _Readings(name, _Description(name))
-    if _find_sequence(moved := _REGISTERED_TO.sub("", stem)):
-        stem = moved
+    without_target = _REGISTERED_TO.sub("", stem)
+    if _find_sequence(without_target):
+        stem = without_target
     usual = _find_sequence(stem)
     if other := _OTHER_SEQUENCE.search(stem, usual.end() if usual else 0):
         raise Refusal(f"No model here uses {other[0]}.")
     if not usual:
-        name = ParsedName(_joined(_IMAGE.sub("", stem)), is_label=is_label)
+        name = ParsedName(_join_parts(_IMAGE.sub("", stem)), is_label=is_label)
         return _Readings(name, _Description(name))
     found = usual
     before, after = stem[: found.start()], stem[found.end() :]
@@ -189,17 +195,17 @@ def _readings(stem: str, spellings: Spellings) -> _Readings:
         sequence = "t1c"
     has_protocol = any(_is_protocol_word(word) for word in words(stem))
     phrase = ParsedName(
-        _joined(before, after), sequence or UNKNOWN, is_label, _joined(before), _joined(after), has_protocol
+        _join_parts(before, after), sequence or UNKNOWN, is_label, _join_parts(before), _join_parts(after), has_protocol
     )
     visit = None
     if sequence in ("t1", "t1c") and (when := _BEFORE_OR_AFTER.search(found[0])):
-        rest = _joined(when[1], after)
-        visit = replace(phrase, patient=_joined(before, rest), sequence="t1", after=rest)
-    return _Readings(phrase, _described(phrase, f"{_technical_end(before)} {found[0]}{after}"), visit)
+        rest = _join_parts(when[1], after)
+        visit = replace(phrase, patient=_join_parts(before, rest), sequence="t1", after=rest)
+    return _Readings(phrase, _describe(phrase, f"{_technical_end(before)} {found[0]}{after}"), visit)
 
 
 def find_spelling(text: str, spellings: Spellings) -> tuple[re.Match[str], str] | None:
-    """Where the text has one of the spellings as whole words, the longest first, and which sequence that is."""
+    """Return where the text has one of the spellings as whole words, the longest first, and which sequence that is."""
     for spelling, sequence in sorted(spellings, key=lambda entry: -len(entry[0])):
         pattern = f"{_GAP}*".join(map(re.escape, words(spelling)))
         if pattern and (found := re.search(rf"(?<![^\W_]){pattern}(?![^\W_])", text, re.IGNORECASE)):
@@ -208,7 +214,7 @@ def find_spelling(text: str, spellings: Spellings) -> tuple[re.Match[str], str] 
 
 
 def _find_sequence(stem: str) -> re.Match[str] | None:
-    """The last usual spelling of a sequence or, failing that, the last word that the vocabulary knows for one."""
+    """Find the last usual spelling of a sequence or, failing that, the last word that the vocabulary knows for one."""
     if usual := list(_SEQUENCE.finditer(stem)):
         return usual[-1]
     # Arm, cow and Willis are too common as names.
@@ -221,14 +227,17 @@ def _is_protocol_word(word: str) -> bool:
 
 
 def _has_contrast(entities: dict[str, str]) -> bool:
-    """Whether a BIDS name's entities say so."""
+    """Return whether a BIDS name's entities say so."""
     if "ce" in entities:
         return entities["ce"].lower() not in ("none", "no", "pre")
     return wording_of(entities.get("acq", "")).with_contrast
 
 
 def _technical_end(text: str) -> str:
-    """The technical words at the end of a text. After a patient's name, a lone pre, post or letter is part of that."""
+    """Return the technical words at the end of a text.
+
+    After a patient's name, a lone pre, post or letter is part of that.
+    """
     found = words(text)
     start = len(found)
     while start and is_technical(found[start - 1]):
@@ -239,7 +248,10 @@ def _technical_end(text: str) -> str:
 
 
 def _sequence_of(description: str) -> str | None:
-    """The sequence or other kind of image that the words describe. None if they say none, or contradict each other."""
+    """Return the sequence or other kind of image that the words describe.
+
+    None if they say none, or contradict each other.
+    """
     wording = wording_of(description)
     weighting = weighting_of(wording.weightings)
     if weighting == "t1" and wording.with_contrast:
@@ -247,7 +259,7 @@ def _sequence_of(description: str) -> str | None:
     return weighting
 
 
-def _described(phrase: ParsedName, description: str) -> _Description:
+def _describe(phrase: ParsedName, description: str) -> _Description:
     if phrase.sequence == "tof":
         return _Description(phrase)
     description = _IDENTIFIER.sub(" ", description)
@@ -260,18 +272,19 @@ def _described(phrase: ParsedName, description: str) -> _Description:
 
 
 def sequence_named(text: str) -> str:
-    """The sequence that a channel name or an option means, or UNKNOWN."""
-    text = _joined(unicodedata.normalize("NFKC", text).strip())
+    """Return the sequence that a channel name or an option means, or UNKNOWN."""
+    text = _join_parts(unicodedata.normalize("NFKC", text).strip())
     is_all_technical = _SEQUENCE.fullmatch(text) or all(map(is_technical, words(text)))
     sequence = _sequence_of(text) if is_all_technical and not wording_of(text).other_kind else None
     return sequence if sequence in TITLES and sequence else UNKNOWN
 
 
 def titles(sequences: list[str] | tuple[str, ...], joint: str = ", ") -> str:
+    """Return the sequences' names as people read them, such as "contrast T1, FLAIR"."""
     known = TITLES | {UNKNOWN: "one volume of unknown sequence"}
     return joint.join(known.get(sequence, sequence.upper()) for sequence in sequences)
 
 
 def title_of(name: str) -> str:
-    """A class or a region, as people read it."""
+    """Return the name of a class or a region as people read it."""
     return name.replace("_", " ").replace("tumor", "tumour").capitalize()

@@ -21,12 +21,12 @@ class Plane:
     # The directions at the picture's left, right, top and bottom.
     marks: str
 
-    def laid_out(self, section: np.ndarray) -> np.ndarray:
-        """Two canonical axes as rows and columns."""
+    def orient(self, section: np.ndarray) -> np.ndarray:
+        """Turn a section's two canonical axes into a picture's rows and columns."""
         return section.T[::-1, ::-1]
 
     def extent(self, grid: Grid) -> tuple[float, float]:
-        """The picture's true width and height."""
+        """Return the picture's true width and height."""
         width, height = np.delete(grid.shape * grid.spacing, self.axis).tolist()
         return width, height
 
@@ -35,14 +35,15 @@ PLANES: Mapping[str, Plane] = {"axial": Plane(2, "RLAP"), "coronal": Plane(1, "R
 
 
 def states_directions(grid: Grid) -> bool:
-    """Of a grid as its file gives it."""
+    """Return whether a grid, as its file gives it, says where the patient's left, front and top are."""
     header = grid.nifti_header
-    placed = grid.located and grid.oriented and (header is None or bool(header["qform_code"] or header["sform_code"]))
-    return placed and grid.measured and bool(grid.spacing.min() > MICROSCOPY_MM)
+    has_transform = header is None or bool(header["qform_code"] or header["sform_code"])
+    is_oriented = grid.located and grid.oriented and has_transform
+    return is_oriented and grid.measured and bool(grid.spacing.min() > MICROSCOPY_MM)
 
 
 def grey_levels(voxels: np.ndarray) -> np.ndarray:
-    """From the air to all but the brightest thousandth of what is not air."""
+    """Window a scan to 8 bits, from the air to all but the brightest thousandth of what is not air."""
     sample = subsample(voxels).astype(np.float32)
     black = float(np.percentile(sample, 0.5))
     white = float(np.percentile(sample[sample > black], 99.9)) if (sample > black).any() else black + 1
@@ -53,37 +54,46 @@ def grey_levels(voxels: np.ndarray) -> np.ndarray:
 
 
 def first_slices(mask: np.ndarray) -> list[int]:
-    """They meet in the marked voxel that is most central in the fullest axial slice, or else in the scan's middle."""
+    """Return the slice to show first along each axis.
+
+    They meet in the marked voxel that is most central in the fullest axial slice, or else in the scan's middle.
+    """
     areas = np.count_nonzero(mask, axis=(0, 1))
     if not areas.any():
         return [size // 2 for size in mask.shape]
-    marked = np.argwhere(mask[..., areas.argmax()])
-    return [*marked[np.linalg.norm(marked - marked.mean(axis=0), axis=1).argmin()].tolist(), int(areas.argmax())]
+    fullest = int(areas.argmax())
+    marked = np.argwhere(mask[..., fullest])
+    central = marked[np.linalg.norm(marked - marked.mean(axis=0), axis=1).argmin()]
+    return [*central.tolist(), fullest]
 
 
 def colour_table(task: Task) -> np.ndarray:
-    """A row of RGB for each voxel value."""
+    """Return a row of RGB for each voxel value."""
     return np.array([(0, 0, 0), *(tuple(bytes.fromhex(task.colours[name][1:])) for name in task.names)], np.uint8)
 
 
 def slice_picture(
     levels: np.ndarray, mask: np.ndarray | None, colours: np.ndarray, plane: Plane, index: int
 ) -> np.ndarray:
-    """Rows of RGB, a pixel for each voxel. Both volumes have canonical axes."""
+    """Draw a slice and its mask as rows of RGB, a pixel for each voxel. Both volumes have canonical axes."""
     cut = (*[slice(None)] * plane.axis, index)
-    grey = plane.laid_out(levels[cut])
-    labels = np.zeros_like(grey) if mask is None else plane.laid_out(mask[cut])
+    grey = plane.orient(levels[cut])
+    labels = np.zeros_like(grey) if mask is None else plane.orient(mask[cut])
     near = np.pad(labels, 1)
     sides = near[:-2, 1:-1], near[2:, 1:-1], near[1:-1, :-2], near[1:-1, 2:]
-    share = (np.where((labels != sides).any(axis=0), RIM_SHARE, FILL_SHARE) * (labels > 0))[..., None]
+    on_rim = (labels != sides).any(axis=0)
+    share = (np.where(on_rim, RIM_SHARE, FILL_SHARE) * (labels > 0))[..., None]
     return (grey[..., None] * (1 - share) + colours[labels] * share).astype(np.uint8)
 
 
 def projection_picture(levels: np.ndarray, mask: np.ndarray | None, colours: np.ndarray, plane: Plane) -> np.ndarray:
-    """The brightest voxel along each ray. With a mask, the brightest marked one, in colour, over the dimmed scan."""
-    picture = np.repeat(plane.laid_out(levels.max(plane.axis))[..., None], 3, axis=2)
+    """Draw a maximum intensity projection.
+
+    With a mask, the brightest marked voxel on each ray is in colour, over the dimmed scan.
+    """
+    picture = np.repeat(plane.orient(levels.max(plane.axis))[..., None], 3, axis=2)
     if mask is None:
         return picture
-    labels, marked = (plane.laid_out(voxels.max(plane.axis)) for voxels in (mask, levels * (mask > 0)))
+    labels, marked = (plane.orient(voxels.max(plane.axis)) for voxels in (mask, levels * (mask > 0)))
     coloured = colours[labels] * (0.4 + 0.6 / 255 * marked[..., None])
     return np.where(labels[..., None] > 0, coloured, 0.6 * picture).astype(np.uint8)

@@ -21,7 +21,10 @@ def show_one_head(first: Volume, second: Volume) -> bool:
 
 
 def edge_agreement(first: Volume, second: Volume) -> float:
-    """How nearly parallel the two volumes' fine edges run: 0 by chance, and 1 in a copy, whatever its contrast."""
+    """Return how nearly parallel two volumes' fine edges run.
+
+    It is 0 by chance, and 1 in a copy, whatever its contrast.
+    """
     steps = np.maximum(VOXEL_MM / first.grid.spacing, np.array(first.grid.shape) / MOST_VOXELS_A_SIDE).clip(1)
     shape = tuple(np.ceil(first.grid.shape / steps).astype(int).tolist())
     grid = Grid(shape, first.grid.affine @ from_matvec(np.diag(steps)))
@@ -30,15 +33,18 @@ def edge_agreement(first: Volume, second: Volume) -> float:
     inside = ndimage.binary_erosion(inside, iterations=MARGIN)
     if inside.sum() < FEWEST_VOXELS:
         return 0.0
-    own, theirs = (_directions(voxels, inside) for voxels in both)
+    own, theirs = (_edge_directions(voxels, inside) for voxels in both)
     weights = np.square(own).sum(0) * np.square(theirs).sum(0)
     parallel = float(np.square((own * theirs).sum(0)).sum() / (weights.sum() or 1.0))
     # Directions within a plane agree by half on average.
     return 2 * parallel - 1
 
 
-def _directions(voxels: np.ndarray, inside: np.ndarray) -> np.ndarray:
-    """Gradients within the slices, of about unit length on edges. Between thick slices they would always agree."""
+def _edge_directions(voxels: np.ndarray, inside: np.ndarray) -> np.ndarray:
+    """Return gradients within the slices, of about unit length on edges.
+
+    Between thick slices they would always agree.
+    """
     gradients = np.stack([along[inside] for along in np.gradient(voxels, axis=(0, 1))])
     lengths = np.hypot(*gradients)
     return np.asarray(gradients / np.hypot(lengths, np.median(lengths) or 1.0))

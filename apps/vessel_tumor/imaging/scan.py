@@ -15,17 +15,23 @@ SMALLEST_OVERLAP = 0.9
 
 
 def subsample(voxels: np.ndarray) -> np.ndarray:
-    """An even sample of some 200,000 voxels, enough for intensity statistics."""
+    """Return an even sample of some 200,000 voxels, enough for intensity statistics."""
     step = max(1, round((voxels.size / 200_000) ** (1 / 3)))
     return voxels[::step, ::step, ::step]
 
 
+def blank_channel(grid: Grid) -> np.ndarray:
+    """Return the read-only zeros that stand for a missing sequence."""
+    return np.broadcast_to(np.uint8(0), grid.shape)
+
+
 def is_absent(channel: np.ndarray) -> bool:
+    """Return whether a channel is all zero, as that of a missing sequence is."""
     return not subsample(channel).any() and not channel.any()
 
 
 def tissue_mask(voxels: np.ndarray) -> np.ndarray:
-    """The voxels that stand out from air, in a channel whose intensities are in standard form."""
+    """Return the voxels that stand out from air, in a channel whose intensities are in standard form."""
     margin = TISSUE_LEVEL * float(np.percentile(np.abs(subsample(voxels).astype(np.float32)), 99))
     if voxels.dtype.kind in "iu":
         # Comparing whole numbers spares converting the volume.
@@ -46,6 +52,7 @@ class Scan:
 
     @classmethod
     def of(cls, sequences: Mapping[str, Volume]) -> "Scan":
+        """Resample the sequences onto the first one's canonical grid. Raise if they do not line up."""
         (first_name, first), *others = sequences.items()
         reference = first.canonical()
         channels = [reference.voxels]
@@ -59,17 +66,17 @@ class Scan:
         return cls(tuple(channels), reference.grid)
 
     def reordered(self, own: Sequence[str], wanted: Sequence[str]) -> "Scan":
-        """The same, with the channels of the `wanted` sequences in place of its `own`."""
+        """Return the scan with the channels of the `wanted` sequences in place of its `own`."""
         if own == wanted:
             return self
-        channels, blank = dict(zip(own, self.channels, strict=True)), np.broadcast_to(np.uint8(0), self.grid.shape)
+        channels = dict(zip(own, self.channels, strict=True))
+        blank = blank_channel(self.grid)
         missing = tuple(name for name in wanted if name in self.missing or name not in own)
         return replace(self, channels=tuple(channels.get(name, blank) for name in wanted), missing=missing)
 
     def without(self, index: int, name: str) -> "Scan":
-        """The same, as if the sequence of that channel were missing."""
-        blank = np.broadcast_to(np.uint8(0), self.grid.shape)
-        channels = (*self.channels[:index], blank, *self.channels[index + 1 :])
+        """Return the scan as if the sequence of that channel were missing."""
+        channels = (*self.channels[:index], blank_channel(self.grid), *self.channels[index + 1 :])
         return replace(self, channels=channels, missing=(*self.missing, name))
 
     @cached_property

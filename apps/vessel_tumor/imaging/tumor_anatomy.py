@@ -22,7 +22,7 @@ def has_glioma_classes(task: Task) -> bool:
 
 
 def contradiction(task: Task, label: Volume, contrast_t1: Volume | None) -> str | None:
-    """What speaks against the label's values being the task's classes, if anything does."""
+    """Return what speaks against the label's values being the task's classes, if anything does."""
     if not label.voxels.any():
         return None
     (box,) = ndimage.find_objects((label.voxels > 0).astype(np.uint8))
@@ -33,7 +33,7 @@ def contradiction(task: Task, label: Volume, contrast_t1: Volume | None) -> str 
         low, median, high = np.percentile(subsample(scan)[tissue_mask(subsample(scan))], [16, 50, 84])
 
         def brightness(mask: np.ndarray) -> float:
-            """NaN, with which every comparison fails, for a class that is all but absent."""
+            """Return a class's brightness. If it is all but absent, return NaN, which fails every comparison."""
             is_present = mask.sum() >= FEWEST_VOXELS and high > low
             return float(2 * (np.median(scan[box][mask]) - median) / (high - low)) if is_present else np.nan
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 
-def _any(*spellings: str) -> re.Pattern[str]:
-    """Matches whole words of a text from `_spaced`. A space in a spelling is optional."""
+def _pattern(*spellings: str) -> re.Pattern[str]:
+    """Compile a pattern that matches whole words of a text from `_normalise`. A space in a spelling is optional."""
     return re.compile(rf"(?<![a-z])(?:{'|'.join(spellings).replace(' ', ' ?')})(?![a-z])")
 
 
@@ -30,43 +30,45 @@ STIR = "a STIR image"
 CAPTURE = "a screen capture"
 
 _OTHER_KINDS = {
-    LOCALISER: _any(
+    LOCALISER: _pattern(
         r"lo[ck]ali[sz]\w*|loc|\w*scout|survey|surview|smart brain|reperage|centrage|uebersicht|ubersicht|pilot",
         r"3 pl(?:ane?s?)?|tri (?:plane|pilot)|locator|cal|calib\w*|ref scan|posdisp",
     ),
-    PROJECTION: _any(r"[a-z]?mips?|minip|mnip|pjn|proje[ck]\w*|proyecc\w*|vrt|tumble|collapse|^col"),
-    CAPTURE: _any(r"screen (?:save|shot|capture)|key images?|phoenix\w*"),
-    SUBTRACTION: _any(r"sub|subs|subtr\w*|soustr\w*|sustra\w*|substr\w*|sottr\w*|resta"),
-    DIFFUSION: _any(r"[a-z]?(?:dwi|adc|dti)|dw|dki|diff?(?:us\w*)?|tracew?|resolve|tensor|b (?:0|[5-9]00|[1-3][05]00)"),
-    PERFUSION: _any(r"perf\w*|pwi|dsc|dce|p?c?asl|r?(?:el)?cb[fv]|mtt|ttp|f mri|d[yi]n|d[yi]nami\w*|cine"),
-    MAP: _any(r"(?:field|b [01])?map(?:s|ping|a)?|karte|carto\w*|relaxo\w*|qsm|rho|ratio"),
-    INVERSION: _any(r"inv [12]"),
-    PHASE: _any(r"pha|(?<!\bin\s)phase(?! contrast)(?: images)?$"),
-    FAT: _any(r"(?:dixon|ideal|flex)\b.* (?:f|fat|opp?)$|^fat(?! sat| sup)|opp(?:osed)? phase|out (?:of )?phase"),
-    SUSCEPTIBILITY: _any(
+    PROJECTION: _pattern(r"[a-z]?mips?|minip|mnip|pjn|proje[ck]\w*|proyecc\w*|vrt|tumble|collapse|^col"),
+    CAPTURE: _pattern(r"screen (?:save|shot|capture)|key images?|phoenix\w*"),
+    SUBTRACTION: _pattern(r"sub|subs|subtr\w*|soustr\w*|sustra\w*|substr\w*|sottr\w*|resta"),
+    DIFFUSION: _pattern(
+        r"[a-z]?(?:dwi|adc|dti)|dw|dki|diff?(?:us\w*)?|tracew?|resolve|tensor|b (?:0|[5-9]00|[1-3][05]00)"
+    ),
+    PERFUSION: _pattern(r"perf\w*|pwi|dsc|dce|p?c?asl|r?(?:el)?cb[fv]|mtt|ttp|f mri|d[yi]n|d[yi]nami\w*|cine"),
+    MAP: _pattern(r"(?:field|b [01])?map(?:s|ping|a)?|karte|carto\w*|relaxo\w*|qsm|rho|ratio"),
+    INVERSION: _pattern(r"inv [12]"),
+    PHASE: _pattern(r"pha|(?<!\bin\s)phase(?! contrast)(?: images)?$"),
+    FAT: _pattern(r"(?:dixon|ideal|flex)\b.* (?:f|fat|opp?)$|^fat(?! sat| sup)|opp(?:osed)? phase|out (?:of )?phase"),
+    SUSCEPTIBILITY: _pattern(
         r"t2 (?:star|stern|etoile|estrella)w?|[a-z]?swi[a-z]?|[a-z]?swan|veno? bold|sus[cz]ep\w*|ha?emo|hemosid\w*",
         r"merge|medic|mffe|fsbb|bsi",
     ),
-    "a venogram": _any(r"mrv|[a-z]?veno\w*|venous|venen|veineu\w*|(?:ph|f)lebo\w*"),
-    PHASE_CONTRAST: _any(r"[a-z]?pca|pc|pha?se[n]? [ck]ontrast|contraste de (?:ph|f)ase|venc|q flow|velocity"),
-    CONTRAST_ANGIOGRAM: _any(r"ce (?:mra|angio\w*|arm)|twist|tricks|4 d trak|care bolus|test bolus"),
-    BALANCED: _any(r"ciss|fiesta|tru(?:e)? fi(?:sp)?|b (?:ffe|tfe)|b?ssfp|balanced|basg|cosmic"),
-    STIR: _any(r"stir"),
-    "a double or phase-sensitive inversion recovery": _any(r"dir|psir|fgatir|wmn"),
-    "a functional series": _any(r"bold"),
-    "a spectrum": _any(r"mrs|svs|csi|spe[ck]tro\w*"),
+    "a venogram": _pattern(r"mrv|[a-z]?veno\w*|venous|venen|veineu\w*|(?:ph|f)lebo\w*"),
+    PHASE_CONTRAST: _pattern(r"[a-z]?pca|pc|pha?se[n]? [ck]ontrast|contraste de (?:ph|f)ase|venc|q flow|velocity"),
+    CONTRAST_ANGIOGRAM: _pattern(r"ce (?:mra|angio\w*|arm)|twist|tricks|4 d trak|care bolus|test bolus"),
+    BALANCED: _pattern(r"ciss|fiesta|tru(?:e)? fi(?:sp)?|b (?:ffe|tfe)|b?ssfp|balanced|basg|cosmic"),
+    STIR: _pattern(r"stir"),
+    "a double or phase-sensitive inversion recovery": _pattern(r"dir|psir|fgatir|wmn"),
+    "a functional series": _pattern(r"bold"),
+    "a spectrum": _pattern(r"mrs|svs|csi|spe[ck]tro\w*"),
 }
 _WEIGHTINGS = {
-    "t1": _any(r"t1"),
-    "t2": _any(r"t2"),
-    "flair": _any(r"flair|fla|t2 f|dark fl(?:uid)?|da fl|fluid att\w*"),
-    "tirm": _any(r"tirm"),
-    "pd": _any(r"[a-z]?pdw?|dp|proton\w*"),
-    "tof": _any(r"tof|time of flight|temps de vol|(?:tiempo de vuelo|tempo d[ie] vol?o)|motsa|inflow|3 di"),
-    "angiogram": _any(r"mra|angio\w*|arm|willis|cow|polygone?|poligono"),
+    "t1": _pattern(r"t1"),
+    "t2": _pattern(r"t2"),
+    "flair": _pattern(r"flair|fla|t2 f|dark fl(?:uid)?|da fl|fluid att\w*"),
+    "tirm": _pattern(r"tirm"),
+    "pd": _pattern(r"[a-z]?pdw?|dp|proton\w*"),
+    "tof": _pattern(r"tof|time of flight|temps de vol|(?:tiempo de vuelo|tempo d[ie] vol?o)|motsa|inflow|3 di"),
+    "angiogram": _pattern(r"mra|angio\w*|arm|willis|cow|polygone?|poligono"),
     # Sequences that are T1-weighted unless the description says otherwise.
-    "t1 technique": _any(r"(?:me)?mp (?:2 )?rage|bravo|f?spgr|tfe|tfl|vibe|lava|thrive|mpr ns"),
-    "gradient echo": _any(r"gre?|ffe|fl [23] d|flash|mpgr|eg|fe|grad\w*"),
+    "t1 technique": _pattern(r"(?:me)?mp (?:2 )?rage|bravo|f?spgr|tfe|tfl|vibe|lava|thrive|mpr ns"),
+    "gradient echo": _pattern(r"gre?|ffe|fl [23] d|flash|mpgr|eg|fe|grad\w*"),
 }
 
 _AGENT = (
@@ -75,13 +77,13 @@ _AGENT = (
 )
 _WITHOUT = r"(?:without|w o|wo|no|non|pre|prae?|before|ohne|vor|sans|avant|sin|sem|antes|senza|zonder|voor"
 _WITHOUT += r"|u[td][ae]n|ss|ilman|bez|przed|без|до)"
-_PLAIN = _any(
+_PLAIN = _pattern(
     rf"{_WITHOUT}(?: (?:de|del|do|di|mezzo di|medio de|produit de))? {_AGENT}(?: {_AGENT})*",
     r"[so] (?:km|mdc|gd|gado|[ck]ontrast\w*)|(?:km|gd|gado) neg|minus c",
     r"pre|prae?|nati[vf]\w*|plain|blanco|basale?|simple|un enhanced|without|wo|sans|kontrastsiz|t1 n",
     r"平扫|単純|натив\w*",
 )
-_ENHANCED = _any(
+_ENHANCED = _pattern(
     # Alone, MC may be motion correction.
     _AGENT.replace("|mc|", "|"),
     rf"(?:post|pos|p|w|with|mit|nach|avec|apres|con|com|dopo|met|na|med) {_AGENT}",
@@ -94,20 +96,20 @@ NOT_AN_INJECTION = (
     r"|srs|gamma|gk|mortem|partum|natal|norm[a-z]*|n4|bias|reg|registration|bet|baseline)"
 )
 # Phrases whose words would otherwise read as contrast, or as another kind of image.
-_BESIDE_THE_POINT = _any(
+_BESIDE_THE_POINT = _pattern(
     rf"(?:pre|post?|prae?) {NOT_AN_INJECTION}",
     r"(?:without|wo|sans|con) (?:fs|fat\w*|sat\w*|sup\w*|spir|spair)",
     r"foss?[ae] post|ac pc|ca cp|\d+ cm|cont d",
 )
 
-_HEAD = _any(
+_HEAD = _pattern(
     r"brain\w*|head\w*|skull|cr?ani\w*|intra crani\w*|crane\w*|cere[bv]\w*|cerv(?:eau|ello)|ence(?:ph|f)al\w*|kopf",
     r"scha?e?del|(?:ge)?hirn\w*|tete|cabeza|cabeca|testa|hersen\w*|hoofd|willis|cow",
 )
-_PART_OF_HEAD = _any(
+_PART_OF_HEAD = _pattern(
     r"orbit\w*|pituit\w*|h[yi]po(?:ph|f)[yi]s\w*|sella\w*|iacs?|iams?|cai|khbw|tmj|atm|h[iy]pp?o[ck]amp\w*",
 )
-_ELSEWHERE = _any(
+_ELSEWHERE = _pattern(
     r"[ctl]{0,2}s?spine|spinal|[hbl]ws|\w*wirbel\w*|rachi\w*|colu(?:mn|n)a|colonn[ae]|[ctl]wk|cervi[ck]\w*|lumb\w*",
     r"lomb\w*|thora\w*|tora[xc]\w*|sacr\w*|neck|hals\w*|cou|cuello|collo|pescoco|[ck]aroti\w*|tsa|plexus",
     r"knee|knie\w*|genou|rodilla|ginocchio|joelho|shoulder|schulter|epaule|hombro|spalla|ombro|schouder",
@@ -133,8 +135,8 @@ _GLUED = re.compile(
 )
 
 
-def _spaced(description: str) -> str:
-    """Lower-case words without accents, one space apart, with the signs that carry meaning spelled out."""
+def _normalise(description: str) -> str:
+    """Return lower-case words without accents, one space apart, with the signs that carry meaning spelled out."""
     text = "".join(sign for sign in unicodedata.normalize("NFKD", description) if not unicodedata.combining(sign))
     text = re.sub(r"(?<=[a-z])(?=[A-Z][a-z]|T[12])", " ", text).casefold()
     for pattern, replacement in (
@@ -154,6 +156,8 @@ def _spaced(description: str) -> str:
 
 @dataclass(frozen=True)
 class Wording:
+    """What a description's words say of an image's kind, weighting, contrast agent and body part."""
+
     # What it is, if that is none of the tasks' sequences.
     other_kind: str | None
     weightings: frozenset[str]
@@ -166,7 +170,8 @@ class Wording:
 
 @lru_cache(maxsize=1024)
 def wording_of(description: str) -> Wording:
-    spaced = _spaced(description[:256])
+    """Parse a series description or a file name for what it says of the image."""
+    spaced = _normalise(description[:256])
     text = " ".join(_BESIDE_THE_POINT.sub(" ", spaced).split())
     rest, plain = _PLAIN.subn(" ", text)
     return Wording(
@@ -181,7 +186,7 @@ def wording_of(description: str) -> Wording:
 
 
 def is_technical(word: str) -> bool:
-    """Whether one lower-case word says how an image was acquired or processed, or which kind it is."""
+    """Return whether one lower-case word says how an image was acquired or processed, or which kind it is."""
     if _TECHNICAL.fullmatch(word):
         return True
     # C3 and con12 are names.
@@ -194,7 +199,7 @@ def is_technical(word: str) -> bool:
 def weighting_of(
     said: frozenset[str], timed: str | None = None, *, inverted: bool = False, gradient_echo: bool = False
 ) -> str | None:
-    """The sequence, or the other kind of image, that a description's weightings add up to.
+    """Return the sequence, or the other kind of image, that a description's weightings add up to.
 
     The header settles what words leave open: `timed` is the weighting that its timing suggests, and `inverted`
     whether it gives an inversion time.

@@ -3,7 +3,7 @@
 import numpy as np
 
 from vessel_tumor.imaging.geometry import Grid, Volume
-from vessel_tumor.imaging.intensities import edges_of
+from vessel_tumor.imaging.intensities import edge_voxels
 from vessel_tumor.imaging.scan import subsample
 from vessel_tumor.preprocessing.skull import spread_directions
 from vessel_tumor.recipes import MICROSCOPY_MM
@@ -30,12 +30,12 @@ FEWEST_VOXELS_ACROSS = 100
 
 
 def looks_like_angiogram(volume: Volume) -> bool:
-    """Whether a volume in standard form may be taken for one. Microscopy, and what cannot be judged, may."""
+    """Return whether a volume in standard form may be taken for one. Microscopy, and what cannot be judged, may."""
     return not _shows_a_head(volume) or _tube_share(volume) >= _least_tube_share(volume.grid)
 
 
 def is_plainly_no_angiogram(volume: Volume) -> bool:
-    """Whether a volume in standard form shows a head with next to no bright vessels."""
+    """Return whether a volume in standard form shows a head with next to no bright vessels."""
     return _shows_a_head(volume) and _tube_share(volume) < _least_tube_share(volume.grid) / 2
 
 
@@ -48,7 +48,10 @@ def _least_tube_share(grid: Grid) -> float:
 
 
 def _shows_a_head(volume: Volume) -> bool:
-    """Or part of one. Without a voxel size, only a solid body with air round it tells a head from microscopy."""
+    """Return whether a volume shows a head, or part of one.
+
+    Without a voxel size, only a solid body with air round it tells a head from microscopy.
+    """
     grid = volume.grid
     if grid.measured:
         view = np.median(grid.shape * grid.spacing)
@@ -56,11 +59,11 @@ def _shows_a_head(volume: Volume) -> bool:
     if np.median(grid.shape) < FEWEST_VOXELS_ACROSS:
         return False
     middle = subsample(volume.voxels[tuple(slice(size // 3, size - size // 3) for size in grid.shape)])
-    return bool(np.percentile(edges_of(volume.voxels), 75) < DARK * np.percentile(middle, 25))
+    return bool(np.percentile(edge_voxels(volume.voxels), 75) < DARK * np.percentile(middle, 25))
 
 
 def _brain_level(volume: Volume) -> float:
-    """The median of the tissue in the volume's middle, where little but brain lies."""
+    """Return the median of the tissue in the volume's middle, where little but brain lies."""
     shape = np.array(volume.grid.shape)
     margins = np.minimum(shape / 4, (shape - SMALLEST_MIDDLE_MM / volume.grid.spacing) / 2).clip(0).astype(int)
     sample = subsample(volume.voxels[tuple(map(slice, margins, shape - margins))])
@@ -69,24 +72,24 @@ def _brain_level(volume: Volume) -> float:
 
 
 def _tube_share(volume: Volume) -> float:
-    """Of the bright voxels deep in the tissue, the share that lie in tubes. 0 if those are next to none."""
+    """Return the share of the bright voxels deep in the tissue that lie in tubes; 0 if those are next to none."""
     brain = _brain_level(volume)
     steps = np.rint(SAMPLE_MM / volume.grid.spacing).clip(1).astype(int)
     sample = volume.voxels[:: steps[0], :: steps[1], :: steps[2]]
     bright = np.argwhere(sample > BRIGHT * brain) * steps
     skip = 1 + len(bright) // MOST_SAMPLES
     places = bright[::skip]
-    places = places[np.mean(_spheres(volume, places, DEPTH_MM) < DARK * brain, axis=1) < MOST_DARK_SHARE]
+    places = places[np.mean(_sample_spheres(volume, places, DEPTH_MM) < DARK * brain, axis=1) < MOST_DARK_SHARE]
     if not len(places):
         return 0.0
-    surroundings = np.percentile(_spheres(volume, places, SPHERE_MM), SPHERE_PERCENTILE, axis=1)
+    surroundings = np.percentile(_sample_spheres(volume, places, SPHERE_MM), SPHERE_PERCENTILE, axis=1)
     in_tube = volume.voxels[tuple(places.T)] > TUBE_CONTRAST * surroundings
     enough = skip * in_tube.sum() >= LEAST_VESSEL_SHARE * np.count_nonzero(sample > DARK * brain)
     return float(in_tube.mean()) if enough else 0.0
 
 
-def _spheres(volume: Volume, centres: np.ndarray, radius_mm: float) -> np.ndarray:
-    """The brightness round each voxel, as (centre, direction). The volume is mirrored at its faces."""
+def _sample_spheres(volume: Volume, centres: np.ndarray, radius_mm: float) -> np.ndarray:
+    """Return the brightness round each voxel, as (centre, direction). The volume is mirrored at its faces."""
     last = np.subtract(volume.grid.shape, 1)
     places = np.rint(centres[:, None] + DIRECTIONS * radius_mm / volume.grid.spacing).astype(int)
     places = (last - np.abs(last - np.abs(places))).clip(0)

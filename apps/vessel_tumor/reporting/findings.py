@@ -10,7 +10,7 @@ import numpy as np
 
 from vessel_tumor.errors import Conflict
 from vessel_tumor.imaging.geometry import Volume
-from vessel_tumor.imaging.masks import cropped
+from vessel_tumor.imaging.masks import crop_to_mask
 from vessel_tumor.imaging.morphometry.centrelines import centreline_mm
 from vessel_tumor.imaging.morphometry.lesions import largest_lesions
 from vessel_tumor.imaging.names import title_of
@@ -29,6 +29,8 @@ Row = tuple[str, str]
 
 @dataclass(frozen=True, eq=False)
 class Findings:
+    """A result with the aligned scans that it was made from. Every output file is written from one."""
+
     view: View
     result: Segmentation
     aligned: Aligned
@@ -46,73 +48,83 @@ class Findings:
 
     @cached_property
     def mask(self) -> Volume:
-        """With canonical axes."""
+        """The mask, with canonical axes."""
         return self.result.label.volume.canonical()
 
     @cached_property
     def _marked(self) -> Volume:
         own = self.result.label.volume
-        return cropped(own).canonical() if own.voxels.any() else self.mask
+        return crop_to_mask(own).canonical() if own.voxels.any() else self.mask
 
     def region(self, name: str) -> Volume:
-        """Within the box round all that is marked."""
+        """Return a region's mask, within the box round all that is marked."""
         return Volume(np.isin(np.arange(256), self.task.values_of(name))[self._marked.voxels], self._marked.grid)
 
     def levels(self, sequence: str) -> np.ndarray:
-        """One of `aligned`'s sequences in grey, on the mask's voxels."""
+        """Return one of `aligned`'s sequences as 8-bit grey, on the mask's voxels."""
         return grey_levels(self.aligned.shown(sequence, self.view.sequence).voxels)
 
     @cached_property
     def summary(self) -> dict[str, Any]:
-        """A class that was not assessed is left out. Without a voxel size, each measure is None."""
-        summary, measured = self.result.summary(), self.mask.grid.measured
+        """The result's summary, with its lesions or the length of its vessels.
+
+        A class that was not assessed is left out. Without a voxel size, each measure is None.
+        """
+        summary = self.result.summary()
+        measured = self.mask.grid.measured
         regions = [name for name in self.task.regions if name in summary["volumes_ml"]]
         if self.task.measures == "centrelines":
             marked = Volume(self._marked.voxels > 0, self._marked.grid)
-            summary["length_mm"] = _rounded(centreline_mm(marked)) if measured else None
+            summary["length_mm"] = _round_measure(centreline_mm(marked)) if measured else None
         else:
             summary["lesions"] = {name: self._lesions(name) if measured else None for name in regions}
         return summary
 
     def _lesions(self, region: str) -> dict[str, Any]:
         count, largest = largest_lesions(self.region(region), MOST_LESIONS)
-        sizes = [{name: _rounded(value) for name, value in asdict(lesion).items()} for lesion in largest]
+        sizes = [{name: _round_measure(value) for name, value in asdict(lesion).items()} for lesion in largest]
         return {"count": count, "largest": sizes}
 
     def legend(self) -> dict[str, str]:
-        """Each class that the mask may hold, with its colour."""
+        """Return each class that the mask may hold, with its colour."""
         names = self.result.label.notes["labels"]
         return {title_of(name): self.task.colours[name] for name in names}
 
     def tables(self) -> dict[str, list[Row]]:
-        """The measures in words, alike on the page and in the report."""
+        """Return the measures in words, alike on the page and in the report."""
         if not self.mask.grid.measured:
             return {"Measures": [("None", "the file states no voxel size")]}
         volumes = self.summary["volumes_ml"]
         rows = [
-            (title_of(name), f"{_figure(volumes[name])} ml" if name in volumes else "not assessed")
+            (title_of(name), f"{_format_measure(volumes[name])} ml" if name in volumes else "not assessed")
             for name in dict.fromkeys((*self.task.regions, *self.task.labels))
         ]
         if self.task.measures == "centrelines":
-            return {"Volume": rows, "Length": [("Centre lines", f"{_figure(self.summary['length_mm'])} mm")]}
+            return {"Volume": rows, "Length": [("Centre lines", f"{_format_measure(self.summary['length_mm'])} mm")]}
         return {"Volumes": rows, "Largest diameters": list(self._diameters())}
 
     def _diameters(self) -> Iterator[Row]:
         parents = dict(zip(self.task.regions, self.task.parents, strict=True))
         for name, lesions in self.summary["lesions"].items():
-            depth = parents[name] is not None
+            is_inner = parents[name] is not None
             if not lesions["count"]:
                 yield title_of(name), "none marked"
             # An inner region is often in many fragments.
-            for number, one in enumerate(lesions["largest"][: 1 if depth else None], 1):
-                which = f", {'largest' if depth else number} of {lesions['count']}" if lesions["count"] > 1 else ""
-                longest, axial, across = (_figure(one[f"{kind}_mm"]) for kind in ("longest", "axial", "perpendicular"))
+            listed = lesions["largest"][:1] if is_inner else lesions["largest"]
+            for number, one in enumerate(listed, 1):
+                rank = "largest" if is_inner else number
+                which = f", {rank} of {lesions['count']}" if lesions["count"] > 1 else ""
+                longest, axial, across = (
+                    _format_measure(one[f"{kind}_mm"]) for kind in ("longest", "axial", "perpendicular")
+                )
                 yield title_of(name) + which, f"{longest} mm in 3D, axial {axial} by {across} mm"
 
 
-def _rounded(value: float) -> float:
+def _round_measure(value: float) -> float:
     return float(f"{value:.4g}")
 
 
-def _figure(value: float) -> str:
-    return f"{value:.0f}" if value >= 100 else f"{value:.1f}" if value >= 1 else f"{value:.2g}"
+def _format_measure(value: float) -> str:
+    if value >= 100:
+        return f"{value:.0f}"
+    return f"{value:.1f}" if value >= 1 else f"{value:.2g}"

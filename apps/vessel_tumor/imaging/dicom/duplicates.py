@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from vessel_tumor.errors import Refusal
 from vessel_tumor.imaging.dicom.pixel_checks import look_like_copies
-from vessel_tumor.imaging.dicom.stacking import Image, Stack, stacked
+from vessel_tumor.imaging.dicom.stacking import Image, Stack, stack_images
 
 
 def _without_copies(images: list[Image], *, renumbered: bool) -> list[Image] | None:
-    """Returns one of each set of images whose headers agree; None if there are no such sets, or their pixels differ.
+    """Return one of each set of images whose headers agree; None if there are no such sets, or their pixels differ.
 
     One set from the middle is compared here, which tells a time series. Reading the series compares the rest.
     """
@@ -29,14 +29,14 @@ def _without_copies(images: list[Image], *, renumbered: bool) -> list[Image] | N
     ]
 
 
-def stacked_once(images: list[Image]) -> Stack:
-    """Returns the images' stack, in which copies count once. Refuses as `stacked` does."""
+def stack_without_copies(images: list[Image]) -> Stack:
+    """Stack the images, counting copies once. Raise as `stack_images` does."""
     try:
-        return stacked(images)
+        return stack_images(images)
     except Refusal:
         # Numbers first: slabs that overlap share positions without being copies.
         for renumbered in (False, True):
             if single := _without_copies(images, renumbered=renumbered):
                 with suppress(Refusal):
-                    return stacked(single)
+                    return stack_images(single)
         raise

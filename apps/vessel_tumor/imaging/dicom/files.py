@@ -29,13 +29,13 @@ pydicom.config.logger.addFilter(lambda _: False)
 
 
 def name_of(file: DicomFile) -> str:
-    """Without its folders, which are often named after the patient."""
+    """Return a file's name for messages, without its folders, which are often named after the patient."""
     return f"{Path(file.member).name} in {file.path.name}" if file.member else file.path.name
 
 
 @contextmanager
 def reading(file: DicomFile) -> Iterator[None]:
-    """Turns any library's error into a refusal. The error's own text may quote a patient field, so it is dropped."""
+    """Turn any library's error into a refusal. The error's own text may quote a patient field, so it is dropped."""
     try:
         yield
     except MemoryError:
@@ -48,7 +48,10 @@ def reading(file: DicomFile) -> Iterator[None]:
 
 
 class LooseFile(BufferedReader):
-    """Python makes room for all that a read asks for, and one damaged length may ask for 4 GiB."""
+    """A file on disk whose reads are capped at its size.
+
+    Python makes room for all that a read asks for, and one damaged length may ask for 4 GiB.
+    """
 
     def __init__(self, path: Path) -> None:
         self.size = path.stat().st_size
@@ -59,7 +62,8 @@ class LooseFile(BufferedReader):
         return super().read(size and min(size, self.size))
 
 
-def member_of(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> BytesIO:
+def read_member(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> BytesIO:
+    """Read a zip's member into memory, within the limits on size and expansion."""
     require_size(entry.file_size)
     require_credible(entry.file_size, entry.compress_size)
     with archive.open(entry) as stream:
@@ -68,11 +72,15 @@ def member_of(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> BytesIO:
 
 
 def _require_content(stream: BinaryIO, packed: int) -> None:
-    """pydicom inflates a deflated file whole, however large that makes it, and takes zeros for endless empty tags."""
+    """Raise if a file inflates too far, or holds zeros in place of tags.
+
+    pydicom inflates a deflated file whole, however large that makes it, and takes zeros for endless empty tags.
+    """
     read_preamble(stream, force=True)
     meta = read_dataset(stream, False, True, stop_when=lambda tag, *_: tag.group != 2)
     if meta.get("TransferSyntaxUID") == DeflatedExplicitVRLittleEndian:
-        inflater, size = zlib.decompressobj(-zlib.MAX_WBITS), 0
+        inflater = zlib.decompressobj(-zlib.MAX_WBITS)
+        size = 0
         while not inflater.eof and (chunk := stream.read(1 << 14)):
             size += len(inflater.decompress(chunk))
             if size > MOST_FILE_BYTES:
@@ -83,13 +91,13 @@ def _require_content(stream: BinaryIO, packed: int) -> None:
     stream.seek(0)
 
 
-def parsed(stream: BinaryIO, packed: int, *, pixels: bool, lazily: bool = False) -> Dataset:
-    """Also reads the bare data sets that old archives write.
+def parse_dataset(stream: BinaryIO, packed: int, *, pixels: bool, lazily: bool = False) -> Dataset:
+    """Parse a DICOM file, or one of the bare data sets that old archives write.
 
     `packed` is the room that it takes on disk. `lazily` leaves long values unread until they are used.
     """
     _require_content(stream, packed)
-    ends = {0, *(() if pixels else PIXEL_TAGS)}
+    ends = {0} if pixels else {0, *PIXEL_TAGS}
     dataset = read_partial(stream, lambda tag, *_: tag in ends, defer_size=4096 if lazily else None, force=True)
     if "TransferSyntaxUID" not in dataset.file_meta:
         dataset.file_meta.TransferSyntaxUID = (
@@ -104,7 +112,7 @@ def require_size(size: int) -> None:
 
 
 def datasets(files: Iterable[DicomFile], *, pixels: bool) -> Iterator[Dataset]:
-    """Each file's data set, in order. A zip is opened once, and never unpacked to disk."""
+    """Yield each file's data set, in order. A zip is opened once, and never unpacked to disk."""
     with ExitStack() as stack:
         archives: dict[Path, zipfile.ZipFile] = {}
         for file in files:
@@ -113,8 +121,8 @@ def datasets(files: Iterable[DicomFile], *, pixels: bool) -> Iterator[Dataset]:
                     if file.path not in archives:
                         archives[file.path] = stack.enter_context(zipfile.ZipFile(file.path))
                     entry = archives[file.path].getinfo(file.member)
-                    dataset = parsed(member_of(archives[file.path], entry), entry.compress_size, pixels=pixels)
+                    dataset = parse_dataset(read_member(archives[file.path], entry), entry.compress_size, pixels=pixels)
                 else:
                     with LooseFile(file.path) as stream:
-                        dataset = parsed(stream, stream.size, pixels=pixels)
+                        dataset = parse_dataset(stream, stream.size, pixels=pixels)
             yield dataset

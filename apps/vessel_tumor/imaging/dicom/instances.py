@@ -13,7 +13,7 @@ from pydicom.dataelem import RawDataElement
 
 from vessel_tumor.errors import Refusal, TooLarge
 from vessel_tumor.imaging.dicom import sequences, tags
-from vessel_tumor.imaging.dicom.files import PIXEL_TAGS, LooseFile, member_of, parsed, reading
+from vessel_tumor.imaging.dicom.files import PIXEL_TAGS, LooseFile, parse_dataset, read_member, reading
 from vessel_tumor.imaging.dicom.records import DicomFile
 from vessel_tumor.imaging.dicom.seg_header import SEG_CLASSES, seg_fields
 from vessel_tumor.imaging.dicom.tags import FrameTags
@@ -76,6 +76,8 @@ class SegHeader(_Record):
 
 
 class Instance(_Record):
+    """What the header of one file, or of one member of a zip, says."""
+
     member: str = ""
     kind: Literal["image", "seg", "other"] = "image"
     # Why it cannot be read, as a clause. The other fields then hold what could be saved.
@@ -112,9 +114,9 @@ def _planes(dataset: Dataset) -> Iterator[FramePlane]:
         measures, content = frame["PixelMeasuresSequence"], frame["FrameContentSequence"]
         yield FramePlane(
             # The frames of an old multi-frame file have no positions of their own.
-            position=position_of(frame) if count == len(frames) else (),
-            orientation=tags.numbers(frame["PlaneOrientationSequence"], "ImageOrientationPatient"),
-            spacing=tags.numbers(measures, "PixelSpacing"),
+            position=frame.position if count == len(frames) else (),
+            orientation=frame.orientation,
+            spacing=frame.spacing,
             step=tags.number(measures, "SpacingBetweenSlices") or tags.number(measures, "SliceThickness"),
             number=tags.whole(content, "InStackPositionNumber" if frame.groups else "InstanceNumber"),
             batch=(tags.whole(content, "StackID") or 0, tags.whole(dataset, "AcquisitionNumber") or 0),
@@ -127,14 +129,10 @@ def _planes(dataset: Dataset) -> Iterator[FramePlane]:
 
 
 def _component(frame: FrameTags) -> tuple[str, ...]:
-    """With its type and echo, all that can make one frame of a file another sequence than the next."""
+    """Return the tags that, with its type and echo, can make one frame of a file another sequence than the next."""
     holder = frame["MRImageFrameTypeSequence"]
     usage = (tags.text(use, "ContrastBolusAgentAdministered") for use in frame.items("ContrastBolusUsageSequence"))
     return tags.text(holder, "ComplexImageComponent"), tags.text(holder, "AcquisitionContrast"), *usage
-
-
-def position_of(frame: FrameTags) -> tuple[float, ...]:
-    return tags.numbers(frame["PlanePositionSequence"], "ImagePositionPatient")
 
 
 def _image_fields(dataset: Dataset) -> dict[str, object]:
@@ -160,8 +158,8 @@ def _require_pixels(dataset: Dataset, stored: RawDataElement | None) -> None:
         raise Refusal("its pixels do not fill its rows and columns")
 
 
-def _instance(stream: BinaryIO, size: int, packed: int, member: str) -> Instance | None:
-    dataset = parsed(stream, packed, pixels=True, lazily=True)
+def _read_instance(stream: BinaryIO, size: int, packed: int, member: str) -> Instance | None:
+    dataset = parse_dataset(stream, packed, pixels=True, lazily=True)
     sop_class = tags.text(dataset.file_meta, "MediaStorageSOPClassUID")
     if sop_class == uid.MediaStorageDirectoryStorage:
         return None
@@ -174,7 +172,12 @@ def _instance(stream: BinaryIO, size: int, packed: int, member: str) -> Instance
         del dataset[last.tag]
     pixels = next((element for element in raw if element.tag in PIXEL_TAGS), None)
     sop_class = tags.text(dataset, "SOPClassUID") or sop_class
-    kind = "seg" if sop_class in SEG_CLASSES else "image" if sequences.is_image(dataset) else "other"
+    if sop_class in SEG_CLASSES:
+        kind = "seg"
+    elif sequences.is_image(dataset):
+        kind = "image"
+    else:
+        kind = "other"
     fields: dict[str, object] = {
         "member": member,
         "kind": kind,
@@ -207,8 +210,11 @@ def _is_dicom(start: bytes) -> bool:
     return start[_PREAMBLE:] == b"DICM" or bool(_BARE.match(start))
 
 
-def _remains(name: str, start: bytes, member: str) -> list[Instance]:
-    """A file that lost even its signature is known by its name, or by being a blank with a slice's kind of name."""
+def _unsigned_instances(name: str, start: bytes, member: str) -> list[Instance]:
+    """Return a faulty record for a DICOM file that lost even its signature, and none for any other file.
+
+    It is known by its name, or by being a blank with a slice's kind of name.
+    """
     path = PurePosixPath(name)
     numbered = re.search(r"\d", path.name) and not re.fullmatch(r"\.[a-z]\w{0,5}", path.suffix, re.IGNORECASE)
     blank = len(start) < _PREAMBLE + 4 and not any(start[:_PREAMBLE])
@@ -217,28 +223,28 @@ def _remains(name: str, start: bytes, member: str) -> list[Instance]:
     return []
 
 
-def _damaged(error: Exception, member: str) -> Instance:
+def _damaged_instance(error: Exception, member: str) -> Instance:
     return Instance(member=member, fault=str(error) if isinstance(error, Refusal) else "it is damaged or cut short")
 
 
-def _in_member(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> list[Instance]:
+def _instances_in_member(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> list[Instance]:
     try:
         with archive.open(entry) as stream:
             start = stream.read(_PREAMBLE + 4)
             if not _is_dicom(start):
                 if start.startswith(b"PK") and entry.filename.lower().endswith(".zip"):
                     return [Instance(member=entry.filename, kind="other", fault="it is a zip in a zip; unpack it")]
-                return _remains(entry.filename, start, entry.filename)
-        found = _instance(member_of(archive, entry), entry.file_size, entry.compress_size, entry.filename)
+                return _unsigned_instances(entry.filename, start, entry.filename)
+        found = _read_instance(read_member(archive, entry), entry.file_size, entry.compress_size, entry.filename)
     except MemoryError:
         raise
     # Each library has its own errors for a damaged file.
     except Exception as error:
-        found = _damaged(error, entry.filename)
+        found = _damaged_instance(error, entry.filename)
     return [found] if found else []
 
 
-def _in_zip(stream: BinaryIO, packed: int) -> list[Instance]:
+def _instances_in_zip(stream: BinaryIO, packed: int) -> list[Instance]:
     require_short_directory(stream)
     with zipfile.ZipFile(stream) as archive:
         if any(".." in re.split(r"[/\\]", name) for name in archive.namelist()):
@@ -253,11 +259,14 @@ def _in_zip(stream: BinaryIO, packed: int) -> list[Instance]:
             raise Refusal("it needs a password; unpack it first")
         if any(entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for entry in entries):
             raise Refusal("it is packed by another method than deflate; unpack it first")
-        return [instance for entry in entries for instance in _in_member(archive, entry)]
+        return [instance for entry in entries for instance in _instances_in_member(archive, entry)]
 
 
 def instances_in(path: Path) -> list[Instance]:
-    """One for a DICOM file, many for a zip, none for anything else. Refuses a file or zip that cannot be opened."""
+    """Return one record for a DICOM file, many for a zip, and none for anything else.
+
+    Raise if the file or zip cannot be opened.
+    """
     if not path.is_file():
         return []
     with reading(DicomFile(path)), path.open("rb") as stream:
@@ -266,13 +275,13 @@ def instances_in(path: Path) -> list[Instance]:
         if not _is_dicom(start):
             is_zip = path.suffix.lower() == ".zip" or (start.startswith(b"PK\x03\x04") and not path.suffix)
             if is_zip and not path.name.startswith("._"):
-                return _in_zip(stream, path.stat().st_size)
-            return _remains(path.name, start, "")
+                return _instances_in_zip(stream, path.stat().st_size)
+            return _unsigned_instances(path.name, start, "")
         try:
             with LooseFile(path) as loose:
-                found = _instance(loose, loose.size, loose.size, "")
+                found = _read_instance(loose, loose.size, loose.size, "")
         except MemoryError:
             raise
         except Exception as error:
-            found = _damaged(error, "")
+            found = _damaged_instance(error, "")
         return [found] if found else []

@@ -17,7 +17,7 @@ _GE_PARAMETERS = 0x0043
 
 
 def dataset_of(metadata: Mapping[str, Any]) -> Dataset:
-    """Returns the elements that can be read. A malformed one is absent, as it is when read from a file."""
+    """Return the elements that can be read. A malformed one is absent, as it is when read from a file."""
     dataset = Dataset()
     for tag, element in metadata.items():
         # pydicom has many errors for odd values.
@@ -30,7 +30,7 @@ def dataset_of(metadata: Mapping[str, Any]) -> Dataset:
 
 
 def may_have_usable_siblings(image: Dataset) -> bool:
-    """Returns whether an image would be usable with another echo or type, as a PD echo or a phase image would."""
+    """Return whether an image would be usable with another echo or type, as a PD echo or a phase image would."""
     sibling = copy.deepcopy(image)
     sibling.ImageType = ["ORIGINAL", "PRIMARY"]
     sibling.PhotometricInterpretation = "MONOCHROME2"

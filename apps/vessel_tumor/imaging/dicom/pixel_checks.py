@@ -19,8 +19,8 @@ MOST_MASK_LEVELS = 8
 _REMEMBERED_ANSWERS = 1 << 14
 
 
-def _stored(frames: Iterable[Frame]) -> Iterator[tuple[Frame, np.ndarray, FrameTags]]:
-    """Yields each frame with its stored values and its tags, reading each file once."""
+def _read_frames(frames: Iterable[Frame]) -> Iterator[tuple[Frame, np.ndarray, FrameTags]]:
+    """Yield each frame with its stored values and its tags, reading each file once."""
     wanted: dict[DicomFile, dict[int, Frame]] = defaultdict(dict)
     for frame in frames:
         wanted[frame.file][frame.index] = frame
@@ -33,16 +33,16 @@ def _stored(frames: Iterable[Frame]) -> Iterator[tuple[Frame, np.ndarray, FrameT
 
 
 def are_copies(groups: Sequence[Sequence[Frame]]) -> bool:
-    """Returns whether the frames of each group have the same values."""
+    """Return whether the frames of each group have the same values."""
     digests = {
-        frame: hashlib.sha256(pixels.rescaled(plane, frame_tags).astype(np.float64).tobytes()).digest()
-        for frame, plane, frame_tags in _stored(frame for group in groups for frame in group)
+        frame: hashlib.sha256(pixels.rescale(plane, frame_tags).astype(np.float64).tobytes()).digest()
+        for frame, plane, frame_tags in _read_frames(frame for group in groups for frame in group)
     }
     return all(len({digests.get(frame) for frame in group}) == 1 for group in groups)
 
 
-def _stamps(frames: Iterable[Frame]) -> tuple[int, ...]:
-    """Returns what changes when one of the frames' files does."""
+def _modification_times(frames: Iterable[Frame]) -> tuple[int, ...]:
+    """Return what changes when one of the frames' files does."""
     stamps = []
     for path in dict.fromkeys(frame.file.path for frame in frames):
         with reading(DicomFile(path)):
@@ -56,9 +56,9 @@ def _remembered_as_copies(frames: tuple[Frame, ...], _: tuple[int, ...]) -> bool
 
 
 def look_like_copies(frames: Sequence[Frame]) -> bool:
-    """Returns whether the frames have the same values; False if one cannot be read."""
+    """Return whether the frames have the same values; False if one cannot be read."""
     try:
-        return _remembered_as_copies(tuple(frames), _stamps(frames))
+        return _remembered_as_copies(tuple(frames), _modification_times(frames))
     except Refusal:
         return False
 
@@ -66,7 +66,7 @@ def look_like_copies(frames: Sequence[Frame]) -> bool:
 @lru_cache(_REMEMBERED_ANSWERS)
 def _has_few_levels(frames: tuple[Frame, ...], _: tuple[int, ...]) -> bool:
     levels: set[float] = set()
-    for _frame, plane, _tags in _stored(frames):
+    for _frame, plane, _tags in _read_frames(frames):
         levels.update(np.unique(plane)[: MOST_MASK_LEVELS + 1].tolist())
         if len(levels) > MOST_MASK_LEVELS:
             return False
@@ -74,10 +74,10 @@ def _has_few_levels(frames: tuple[Frame, ...], _: tuple[int, ...]) -> bool:
 
 
 def is_mask(frames: Sequence[Frame]) -> bool:
-    """Returns whether a volume holds only a few values; False if it cannot be read. Of a scan, one slice tells."""
+    """Return whether a volume holds only a few values; False if it cannot be read. Of a scan, one slice tells."""
     middle = len(frames) // 2
     samples = (tuple(frames[middle : middle + 1]), tuple(frames))
     try:
-        return all(_has_few_levels(sample, _stamps(sample)) for sample in samples)
+        return all(_has_few_levels(sample, _modification_times(sample)) for sample in samples)
     except Refusal:
         return False

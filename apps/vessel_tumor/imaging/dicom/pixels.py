@@ -16,7 +16,7 @@ _HIGH_THROUGHPUT_JPEG_2000 = tuple(f"1.2.840.10008.1.2.4.{variant}" for variant 
 _END_OF_IMAGE = b"\xff\xd9"
 
 
-def _jpeg(data: bytes, out: Any) -> np.ndarray:
+def _decode_jpeg(data: bytes, out: Any) -> np.ndarray:
     # libjpeg makes up the rest of a stream that ends early.
     if _END_OF_IMAGE not in data[-16:] and not data.rstrip(b"\x00\xff").endswith(_END_OF_IMAGE):
         raise Refusal("its compressed pixels are cut short")
@@ -24,13 +24,15 @@ def _jpeg(data: bytes, out: Any) -> np.ndarray:
 
 
 _DECODERS: dict[str, Callable[..., np.ndarray]] = {
-    **dict.fromkeys((uid.JPEGBaseline8Bit, uid.JPEGExtended12Bit, uid.JPEGLosslessP14, uid.JPEGLosslessSV1), _jpeg),
+    **dict.fromkeys(
+        (uid.JPEGBaseline8Bit, uid.JPEGExtended12Bit, uid.JPEGLosslessP14, uid.JPEGLosslessSV1), _decode_jpeg
+    ),
     **dict.fromkeys(uid.JPEGLSTransferSyntaxes, imagecodecs.jpegls_decode),
     **dict.fromkeys((uid.JPEG2000Lossless, uid.JPEG2000, *_HIGH_THROUGHPUT_JPEG_2000), imagecodecs.jpeg2k_decode),
 }
 
 
-def _decoded(dataset: Dataset) -> Iterator[np.ndarray]:
+def _decode_frames(dataset: Dataset) -> Iterator[np.ndarray]:
     syntax, shape = dataset.file_meta.TransferSyntaxUID, (dataset.Rows, dataset.Columns)
     if syntax in (*uid.UncompressedTransferSyntaxes, uid.RLELossless):
         yield from dataset.pixel_array.reshape(-1, *shape)
@@ -46,12 +48,12 @@ def _decoded(dataset: Dataset) -> Iterator[np.ndarray]:
 
 
 def stored_planes(dataset: Dataset) -> Iterator[np.ndarray]:
-    """Each frame as (row, column), without the unused high bits, which may hold an overlay or lack the sign."""
+    """Yield each frame as (row, column), without the unused high bits, which may hold an overlay or lack the sign."""
     if (tags.whole(dataset, "SamplesPerPixel") or 1) != 1:
         raise Refusal("its pixels are colours")
     if dataset.BitsAllocated not in (8, 16, 32, 64):
         raise Refusal("its pixels do not have 8, 16, 32 or 64 bits")
-    for plane in _decoded(dataset):
+    for plane in _decode_frames(dataset):
         if plane.dtype.kind == "f":
             yield np.nan_to_num(plane, posinf=0, neginf=0)
             continue
@@ -60,7 +62,8 @@ def stored_planes(dataset: Dataset) -> Iterator[np.ndarray]:
         yield plane.astype(kind) << unused >> unused
 
 
-def rescaled(plane: np.ndarray, frame: FrameTags) -> np.ndarray:
+def rescale(plane: np.ndarray, frame: FrameTags) -> np.ndarray:
+    """Apply a frame's rescale slope and intercept to its stored values."""
     scale = frame["PixelValueTransformationSequence"]
     slope, intercept = tags.number(scale, "RescaleSlope") or 1, tags.number(scale, "RescaleIntercept") or 0
     return plane if (slope, intercept) == (1, 0) else plane * np.float64(slope) + intercept

@@ -54,7 +54,7 @@ class Series:
 
     @property
     def short_name(self) -> str:
-        """Returns its number, or its slabs' as `5+6+7`. A UID stands in for a missing number."""
+        """Return its number, or its slabs' as `5+6+7`. A UID stands in for a missing number."""
         return "+".join(one.uid if one.number is None else str(one.number) for one in self.slabs or [self])
 
     def __str__(self) -> str:

@@ -23,8 +23,10 @@ def _made_at(dataset: Dataset) -> datetime | None:
         day, time = (re.sub(r"[^\d.]", "", tags.text(dataset, event + part)) for part in ("Date", "Time"))
         seconds, _, fraction = time.partition(".")
         stamp = f"{day.replace('.', '')}T{seconds:0<6}.{fraction:0<6}"
+        if re.fullmatch(r"[+-]?\d{4}", zone):
+            stamp += zone.rjust(5, "+")
         try:
-            made = datetime.fromisoformat(stamp + (zone.rjust(5, "+") if re.fullmatch(r"[+-]?\d{4}", zone) else ""))
+            made = datetime.fromisoformat(stamp)
         except ValueError:
             continue
         # Anonymisers write the first or the last day that there is, to which no time zone can be applied.
@@ -33,8 +35,8 @@ def _made_at(dataset: Dataset) -> datetime | None:
     return None
 
 
-def _sample(frames: Sequence[FrameTags]) -> list[FrameTags]:
-    """Returns frames from one end of the volume to the other."""
+def _sample_frames(frames: Sequence[FrameTags]) -> list[FrameTags]:
+    """Return frames from one end of the volume to the other."""
     ordered = sorted(frames, key=lambda frame: _height(_landmarks(frame)))
     picks = np.linspace(0, len(ordered) - 1, min(len(ordered), _SAMPLED_FRAMES))
     return [ordered[round(pick)] for pick in picks]
@@ -45,10 +47,8 @@ def _height(landmarks: np.ndarray) -> float:
 
 
 def _landmarks(frame: FrameTags) -> np.ndarray:
-    """Returns the four points that `Seg.landmarks` describes, or none if the frame does not say where it lies."""
-    position = tags.numbers(frame["PlanePositionSequence"], "ImagePositionPatient")
-    orientation = tags.numbers(frame["PlaneOrientationSequence"], "ImageOrientationPatient")
-    spacing = tags.numbers(frame["PixelMeasuresSequence"], "PixelSpacing")
+    """Return the four points that `Seg.landmarks` describes, or none if the frame does not say where it lies."""
+    position, orientation, spacing = frame.position, frame.orientation, frame.spacing
     if (len(position), len(orientation), len(spacing)) != (3, 6, 2):
         return np.empty((0, 3))
     steps = np.reshape(orientation, (2, 3)) * np.reshape(spacing[::-1], (2, 1))
@@ -58,7 +58,7 @@ def _landmarks(frame: FrameTags) -> np.ndarray:
 
 
 def _is_as_written(dataset: Dataset, digests: str) -> bool:
-    """Returns whether a draft is the very file that this app wrote. One without digests is taken at its word."""
+    """Return whether a draft is the very file that this app wrote. One without digests is taken at its word."""
     if tags.text(dataset, "ManufacturerModelName") != draft_marks.PRODUCT:
         return False
     if not digests:
@@ -67,7 +67,7 @@ def _is_as_written(dataset: Dataset, digests: str) -> bool:
     return tags.text(dataset, "SOPInstanceUID") == expected
 
 
-def _maker(dataset: Dataset) -> dict[str, object]:
+def _origin_fields(dataset: Dataset) -> dict[str, object]:
     segments = tags.items(dataset, "SegmentSequence")
     # A label map describes its background as a segment, which nobody drew.
     kinds = {tags.text(one, "SegmentAlgorithmType") for one in segments if not _is_background(dataset, one)}
@@ -88,13 +88,13 @@ def _is_background(dataset: Dataset, segment: Dataset) -> bool:
 
 
 def seg_fields(dataset: Dataset) -> dict[str, object]:
-    """Returns the fields of a `SegHeader`."""
+    """Return the fields of a `SegHeader`."""
     named = (tags.text(series, "SeriesInstanceUID") for series in tags.items(dataset, "ReferencedSeriesSequence"))
     source_uid, *further = dict.fromkeys(filter(None, named)) or [""]
-    frames = _sample(tags.frames_of(dataset))
+    frames = _sample_frames(tags.frames_of(dataset))
     images = [image for frame in frames for image in tags.source_images(frame)[:1]]
     images = images or tags.items(dataset, "SourceImageSequence")[:_SAMPLED_FRAMES]
-    return _maker(dataset) | {
+    return _origin_fields(dataset) | {
         "source_uid": source_uid,
         "further_source_uids": further,
         "source_images": sorted({tags.text(image, "ReferencedSOPInstanceUID") for image in images} - {""}),

@@ -52,7 +52,10 @@ class _Placement:
 
 
 def read_seg(file: DicomFile, series: Series) -> list[SegSegment]:
-    """Every segment that the file lists, in its order. Voxels are placed by world coordinates, never interpolated."""
+    """Read every segment that the file lists, in its order.
+
+    Voxels are located by world coordinates, never interpolated.
+    """
     if series.grid is None:
         raise Refusal(f"Cannot read a SEG of {series}: its frames make no volume.")
     (seg,) = datasets([file], pixels=True)
@@ -60,9 +63,9 @@ def read_seg(file: DicomFile, series: Series) -> list[SegSegment]:
     with reading(file):
         _require_sound_header(seg)
         frames = tags.frames_of(seg)
-        transactions = _placements(seg, frames, series, series.grid, source)
+        placements = _place_frames(seg, frames, series, series.grid, source)
         described = _described_segments(seg)
-        masks = _masks(seg, frames, transactions, series.grid, described)
+        masks = _masks(seg, frames, placements, series.grid, described)
         return [_segment(item, masks.get(number)) for number, item in described.items() if item is not None]
 
 
@@ -80,9 +83,7 @@ def _code(segment: Dataset) -> tuple[str, str] | None:
 
 
 def _affine(frame: FrameTags) -> np.ndarray:
-    position = tags.numbers(frame["PlanePositionSequence"], "ImagePositionPatient")
-    orientation = tags.numbers(frame["PlaneOrientationSequence"], "ImageOrientationPatient")
-    spacing = tags.numbers(frame["PixelMeasuresSequence"], "PixelSpacing")
+    position, orientation, spacing = frame.position, frame.orientation, frame.spacing
     if (len(position), len(orientation), len(spacing)) != (3, 6, 2):
         raise Refusal("it does not say where its frames lie")
     across, down = np.reshape(orientation, (2, 3))
@@ -91,7 +92,7 @@ def _affine(frame: FrameTags) -> np.ndarray:
 
 
 def _references(frame: FrameTags) -> Iterator[tuple[str, int | None]]:
-    """Each source instance, with the index of its frame. None stands for all of its frames."""
+    """Yield each source instance, with the index of its frame. None stands for all of its frames."""
     for image in tags.source_images(frame):
         for number in tags.numbers(image, "ReferencedFrameNumber") or [0]:
             yield tags.text(image, "ReferencedSOPInstanceUID"), int(number) - 1 if number else None
@@ -117,7 +118,7 @@ def _require_within(count: int, limit: int, things: str) -> None:
 
 
 def _described_segments(seg: Dataset) -> dict[int, Dataset | None]:
-    """By number. A label map's background is None."""
+    """Return the segments' descriptions by number. A label map's background is None."""
     described: dict[int, Dataset | None] = {int(item.SegmentNumber): item for item in seg.SegmentSequence}
     if len(described) != len(seg.SegmentSequence):
         raise Refusal("two of its segments have the same number")
@@ -129,32 +130,37 @@ def _described_segments(seg: Dataset) -> dict[int, Dataset | None]:
     return described | dict.fromkeys(backgrounds or [0])
 
 
-def _placements(
+def _place_frames(
     seg: Dataset, frames: Sequence[FrameTags], series: Series, grid: Grid, source: Dataset
 ) -> list[_Placement]:
+    """Return where each frame lies on the series' grid. Raise if the SEG does not fit the series."""
     affines = [_affine(frame) for frame in frames]
     both = f"it has {_extent(seg, affines)}, and {series} has {grid}"
     if not _was_drawn_on(seg, series):
         raise Refusal(f"it belongs to another scan: {both}")
     to_index = np.linalg.inv(grid.affine)
-    transactions = [placed for affine in affines if (placed := _placement(to_index @ affine, seg.Columns, seg.Rows))]
-    if len(transactions) < len(frames) or _skips_slices(seg, frames[0], transactions, grid, source):
+    candidates = (_place_frame(to_index @ affine, seg.Columns, seg.Rows) for affine in affines)
+    placements = [placement for placement in candidates if placement]
+    if len(placements) < len(frames) or _skips_slices(seg, frames[0], placements, grid, source):
         raise Refusal(f"it does not lie on its scan's voxels: {both}")
     if tags.saved_in_ohif(seg):
-        _require_viewer_order(frames, transactions, series)
-    _require_agreeing_references(frames, transactions, series)
-    return transactions
+        _require_viewer_order(frames, placements, series)
+    _require_agreeing_references(frames, placements, series)
+    return placements
 
 
 def _extent(seg: Dataset, affines: Sequence[np.ndarray]) -> Grid:
-    """The box that the frames span."""
+    """Return the box that the frames span."""
     first = Grid((seg.Columns, seg.Rows, 1), affines[0])
     heights = np.linalg.inv(first.affine)[2] @ np.array(affines)[:, :, 3].T
     return Grid((*first.shape[:2], round(np.ptp(heights)) + 1), affines[heights.argmin()])
 
 
 def _was_drawn_on(seg: Dataset, series: Series) -> bool:
-    """Geometry cannot tell: scans that were resampled to one template all share it."""
+    """Return whether the SEG's UIDs name the series.
+
+    Geometry cannot tell: scans that were resampled to one template all share it.
+    """
     named = {item.get("SeriesInstanceUID") for item in seg.get("ReferencedSeriesSequence") or ()} - {None, ""}
     if named:
         return any(one.uid in named for one in series.slabs or [series])
@@ -163,8 +169,8 @@ def _was_drawn_on(seg: Dataset, series: Series) -> bool:
     )
 
 
-def _placement(frame_to_index: np.ndarray, columns: int, rows: int) -> _Placement | None:
-    """None unless each pixel's centre is a voxel's centre."""
+def _place_frame(frame_to_index: np.ndarray, columns: int, rows: int) -> _Placement | None:
+    """Return where a frame lies, or None unless each pixel's centre is a voxel's centre."""
     exact = frame_to_index[:3, [0, 1, 3]]
     whole = np.rint(exact)
     steps = np.abs(whole[:, :2])
@@ -178,18 +184,19 @@ def _placement(frame_to_index: np.ndarray, columns: int, rows: int) -> _Placemen
 
 
 def _skips_slices(
-    seg: Dataset, frame: FrameTags, transactions: Sequence[_Placement], grid: Grid, source: Dataset
+    seg: Dataset, frame: FrameTags, placements: Sequence[_Placement], grid: Grid, source: Dataset
 ) -> bool:
-    """Whether it has thicker slices than the scan. Their centres may coincide, and would give a striped mask."""
-    step, slices = tags.step_mm(frame), {placed.start[2] for placed in transactions}
-    if step < 1.5 * grid.spacing[transactions[0].axes[2]] or any(index + 1 in slices for index in slices):
+    """Return whether it has thicker slices than the scan. Their centres may coincide, and would give a striped mask."""
+    step = tags.step_mm(frame)
+    slices = {placement.start[2] for placement in placements}
+    if step < 1.5 * grid.spacing[placements[0].axes[2]] or any(index + 1 in slices for index in slices):
         return False
     # Tools copy the step from a source whose slices overlap, and dcmjs may measure it across a missing slice.
     return not (np.isclose(step, tags.step_mm(tags.frames_of(source)[0])) or tags.saved_in_ohif(seg))
 
 
 def _places_in_viewer(series: Series) -> dict[int, int]:
-    """Each slice's place in OHIF's stack, from 1. Empty if the instance numbers leave that open."""
+    """Return each slice's place in OHIF's stack, from 1. Empty if the instance numbers leave that open."""
     images = {
         tags.text(header, "SOPInstanceUID"): (
             tags.whole(header, "InstanceNumber") or 0,
@@ -205,65 +212,65 @@ def _places_in_viewer(series: Series) -> dict[int, int]:
     return {at: places[frame.instance_uid, frame.index] for at, frame in enumerate(series.frames) if frame}
 
 
-def _require_viewer_order(frames: Sequence[FrameTags], transactions: Sequence[_Placement], series: Series) -> None:
-    """OHIF hands dcmjs its slices by instance number, and dcmjs takes them to descend along their normal.
+def _require_viewer_order(frames: Sequence[FrameTags], placements: Sequence[_Placement], series: Series) -> None:
+    """Raise if OHIF may have exported the slices out of order.
 
+    OHIF hands dcmjs its slices by instance number, and dcmjs takes them to descend along their normal.
     Where these orders differ, the build in MONAI Label 0.8.5 gives each frame another slice's position and
     reference. The file does not say whether a mended build wrote it, so it cannot be put right.
     """
     places = _places_in_viewer(series)
-    for frame, placed in zip(frames, transactions, strict=True):
-        if tags.numbers(frame["FrameContentSequence"], "DimensionIndexValues")[1:] != (places.get(placed.start[2]),):
+    for frame, placement in zip(frames, placements, strict=True):
+        stated = tags.numbers(frame["FrameContentSequence"], "DimensionIndexValues")[1:]
+        if stated != (places.get(placement.start[2]),):
             raise Refusal(
                 f"some versions of OHIF export the slices of {series} in the wrong order, and the file does not say "
                 "which version wrote it. Save the label from this app's labelling mode, or from 3D Slicer"
             )
 
 
-def _require_agreeing_references(
-    frames: Sequence[FrameTags], transactions: Sequence[_Placement], series: Series
-) -> None:
+def _require_agreeing_references(frames: Sequence[FrameTags], placements: Sequence[_Placement], series: Series) -> None:
     slices: dict[tuple[str, int | None], set[int]] = defaultdict(set)
     for index, source in enumerate(series.frames):
         if source:
             slices[source.instance_uid, source.index].add(index)
             slices[source.instance_uid, None].add(index)
-    for frame, placed in zip(frames, transactions, strict=True):
+    for frame, placement in zip(frames, placements, strict=True):
         referred = {index for reference in _references(frame) for index in slices[reference]}
-        if referred and placed.axes[2] == 2 and placed.start[2] not in referred:
+        if referred and placement.axes[2] == 2 and placement.start[2] not in referred:
             raise Refusal(
-                f"a frame lies on slice {placed.start[2] + 1} of {series} but refers to slice {min(referred) + 1}"
+                f"a frame lies on slice {placement.start[2] + 1} of {series} but refers to slice {min(referred) + 1}"
             )
 
 
 def _masks(
     seg: Dataset,
     frames: Sequence[FrameTags],
-    transactions: Sequence[_Placement],
+    placements: Sequence[_Placement],
     grid: Grid,
     described: Mapping[int, Dataset | None],
 ) -> dict[int, np.ndarray]:
     masks: dict[int, np.ndarray] = {}
     taken = set()
-    for index, number, plane in _parts(seg, frames, described):
-        placed = transactions[index]
-        if (number, placed) in taken:
+    for index, number, plane in _segment_planes(seg, frames, described):
+        placement = placements[index]
+        if (number, placement) in taken:
             raise Refusal(f"segment {number} has two frames in one place")
-        taken.add((number, placed))
+        taken.add((number, placement))
         if number not in masks:
             _require_within((len(masks) + 1) * int(np.prod(grid.shape)), MOST_VOXELS, "voxels in its segments' masks")
             masks[number] = np.zeros(grid.shape, bool, order="F")
-        if not _paint(masks[number], plane, placed):
+        if not _paint(masks[number], plane, placement):
             extent = _extent(seg, [_affine(frame) for frame in frames])
             raise Refusal(f"it marks voxels outside its scan: it has {extent}, and the scan has {grid}")
     return masks
 
 
-def _parts(
+def _segment_planes(
     seg: Dataset, frames: Sequence[FrameTags], described: Mapping[int, Dataset | None]
 ) -> Iterator[tuple[int, int, np.ndarray]]:
-    """The index of a frame, and a segment's number and pixels in it, for each segment that has some."""
-    least = _least_inside(seg)
+    """Yield a frame's index, a segment's number and its pixels there, for each segment that has some."""
+    least = _threshold(seg)
     for index, (frame, plane) in enumerate(zip(frames, _planes(seg), strict=True)):
         if seg.SegmentationType == "LABELMAP":
             numbers = np.flatnonzero(np.bincount(plane.ravel())).tolist()
@@ -278,7 +285,8 @@ def _parts(
                     yield index, number, pixels
 
 
-def _least_inside(seg: Dataset) -> int:
+def _threshold(seg: Dataset) -> int:
+    """Return the lowest stored value that counts as inside a segment."""
     if seg.SegmentationType != "FRACTIONAL":
         return 1
     half = (int(seg.MaximumFractionalValue) + 1) // 2
@@ -292,12 +300,12 @@ def _least_inside(seg: Dataset) -> int:
     return 1
 
 
-def _paint(mask: np.ndarray, plane: np.ndarray, placed: _Placement) -> bool:
-    """Whether all of the frame's marked pixels lie inside the mask."""
-    target, pixels = mask.transpose(placed.axes), plane.T[..., None]
-    signs, sizes = np.array(placed.signs), np.array(pixels.shape)
+def _paint(mask: np.ndarray, plane: np.ndarray, placement: _Placement) -> bool:
+    """Paint a frame into the mask, and return whether all of its marked pixels lie inside."""
+    target, pixels = mask.transpose(placement.axes), plane.T[..., None]
+    signs, sizes = np.array(placement.signs), np.array(pixels.shape)
     pixels = np.flip(pixels, tuple(np.flatnonzero(signs < 0)))
-    start = np.where(signs < 0, placed.start - sizes + 1, placed.start)
+    start = np.where(signs < 0, placement.start - sizes + 1, placement.start)
     low, high = np.clip(start, 0, target.shape), np.clip(start + sizes, 0, target.shape)
     if (high <= low).any():
         return False
@@ -307,30 +315,32 @@ def _paint(mask: np.ndarray, plane: np.ndarray, placed: _Placement) -> bool:
 
 
 def _planes(seg: Dataset) -> Iterator[np.ndarray]:
-    """Each frame as (row, column). One at a time, because a whole binary SEG unpacks to eight times its size."""
-    syntax, shape, count = seg.file_meta.TransferSyntaxUID, (seg.Rows, seg.Columns), int(seg.NumberOfFrames)
+    """Yield each frame as (row, column). One at a time, because a whole binary SEG unpacks to eight times its size."""
+    syntax = seg.file_meta.TransferSyntaxUID
+    shape = (seg.Rows, seg.Columns)
+    count = int(seg.NumberOfFrames)
     bits = seg.BitsAllocated
     kind = np.dtype("<u2" if bits == 16 else "u1")
     # With a bound on its output, a decoder cannot be made to fill the memory.
     room = (seg.Rows * seg.Columns + 1) * kind.itemsize
     if syntax in UNCOMPRESSED:
-        yield from _unpacked(seg.PixelData, count, shape, bits)
+        yield from _unpack_frames(seg.PixelData, count, shape, bits)
     elif syntax == DEFLATED_FRAMES:
         for encoded in generate_pixel_data_frame(seg.PixelData, count):
-            yield from _unpacked(zlib.decompressobj(-zlib.MAX_WBITS).decompress(encoded, room), 1, shape, bits)
+            yield from _unpack_frames(zlib.decompressobj(-zlib.MAX_WBITS).decompress(encoded, room), 1, shape, bits)
     elif syntax == uid.RLELossless:
         for encoded in generate_pixel_data_frame(seg.PixelData, count):
             decoded = imagecodecs.dicomrle_decode(encoded, kind, out=room)
             # Single bits are encoded either packed or as a byte each.
             is_packed = len(decoded) < seg.Rows * seg.Columns
-            yield from _unpacked(decoded, 1, shape, bits if is_packed else 8 * kind.itemsize)
+            yield from _unpack_frames(decoded, 1, shape, bits if is_packed else 8 * kind.itemsize)
     elif bits > 1:
         yield from stored_planes(seg)
     else:
         raise Refusal(f"its encoding ({syntax.name[:64]}) is not supported for single bits; export it uncompressed")
 
 
-def _unpacked(data: bytes | bytearray, count: int, shape: tuple[int, int], bits: int) -> Iterator[np.ndarray]:
+def _unpack_frames(data: bytes | bytearray, count: int, shape: tuple[int, int], bits: int) -> Iterator[np.ndarray]:
     size = shape[0] * shape[1]
     # Frames follow each other bit by bit, but some writers start each on a byte. The length may be padded to even.
     strides = (size * bits, -(-size * bits // 8) * 8)

@@ -9,7 +9,7 @@ from vessel_tumor.imaging.geometry import CROP_VOXELS, ROUNDING_VOXELS, Grid
 
 
 def _indices(seg: Seg, grid: Grid) -> np.ndarray:
-    """Returns the SEG's landmarks as the grid's indices, shaped (frame, landmark, axis)."""
+    """Return the SEG's landmarks as the grid's indices, shaped (frame, landmark, axis)."""
     to_index = np.linalg.inv(grid.affine)
     return np.reshape(seg.landmarks, (-1, 4, 3)) @ to_index[:3, :3].T + to_index[:3, 3]
 
@@ -22,7 +22,7 @@ def _lies_within(seg: Seg, series: Series) -> bool:
 
 
 def _fit(seg: Seg, series: Series) -> tuple[bool, ...] | None:
-    """Returns how well the SEG lies on a series' voxels, weightiest first; None if it does not."""
+    """Return how well the SEG lies on a series' voxels, weightiest first; None if it does not."""
     if not (series.grid and seg.landmarks) or series.reference_uid != seg.reference_uid:
         return None
     exact = _indices(seg, series.grid)
@@ -38,12 +38,12 @@ def _fit(seg: Seg, series: Series) -> tuple[bool, ...] | None:
 
 
 def _smallest(matches: list[Series]) -> list[Series]:
-    """Returns the matches without joined volumes of which one slab matches: such a SEG says nothing of the rest."""
+    """Return the matches without joined volumes of which one slab matches: such a SEG says nothing of the rest."""
     return [series for series in matches if not any(slab in matches for slab in series.slabs)]
 
 
 def _referred_to(seg: Seg, series: Sequence[Series]) -> list[str]:
-    """Returns the UIDs of the series that the SEG names, or whose images it names."""
+    """Return the UIDs of the series that the SEG names, or whose images it names."""
     if seg.source_uid:
         return [seg.source_uid, *seg.further_source_uids]
     stored = (one for one in series if not one.slabs)
@@ -51,7 +51,7 @@ def _referred_to(seg: Seg, series: Sequence[Series]) -> list[str]:
 
 
 def possible_sources(seg: Seg, series: Sequence[Series]) -> list[Series]:
-    """Returns those of its study's series that a SEG may have been drawn on, for all that it says."""
+    """Return those of its study's series that a SEG may have been drawn on, for all that it says."""
     uids = _referred_to(seg, series)
     named = [one for uid in uids for one in series if one.uid == uid]
     # Some writers name only the first series that they were given.

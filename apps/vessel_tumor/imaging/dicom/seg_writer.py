@@ -64,7 +64,7 @@ def write_seg(
     model_version: str | None,
     remark: str = "",
 ) -> str:
-    """Writes voxels on the series' grid as one segment per name, and returns the SOP Instance UID.
+    """Write voxels on the series' grid as one segment per name, and return the SOP Instance UID.
 
     Without a model version, the segments are marked as a person's.
     """
@@ -76,14 +76,16 @@ def write_seg(
     sources = dict(zip(files, datasets(files, pixels=False), strict=True))
     first = sources[files[0]]
     values = list(names.values())
-    framed = _frames_to_store(voxels, values, next(index for index, frame in enumerate(series.frames) if frame))
-    slices = np.flatnonzero(framed.any(axis=1)).tolist()
-    title = f"{'Label' if model_version is None else 'Model draft'}, {task.name}" + (f": {remark}" if remark else "")
+    first_present = next(index for index, frame in enumerate(series.frames) if frame)
+    has_frame = _frames_to_store(voxels, values, first_present)
+    slices = np.flatnonzero(has_frame.any(axis=1)).tolist()
+    kind = "Label" if model_version is None else "Model draft"
+    title = f"{kind}, {task.name}: {remark}" if remark else f"{kind}, {task.name}"
     title = re.sub(r"[\\\s]+", " ", title)[:LONG_STRING]
     seg = hd.seg.Segmentation(
         source_images=[_stand_in(series, series.grid, slices, tags.text(first, "FrameOfReferenceUID"))],
         # One pixel stands for each frame: highdicom would take 13 times the mask's size to pack the real ones.
-        pixel_array=framed[slices, None, None],
+        pixel_array=has_frame[slices, None, None],
         segmentation_type="BINARY",
         segment_descriptions=[
             _description(number, name, task, model_version, remark) for number, name in enumerate(names, 1)
@@ -100,13 +102,15 @@ def write_seg(
         content_description=title,
         series_description=title,
     )
-    placed = [slices[_source_of(group).ReferencedFrameNumber - 1] for group in seg.PerFrameFunctionalGroupsSequence]
-    _store_pixels(seg, voxels, values, placed)
+    frame_slices = [
+        slices[_source_of(group).ReferencedFrameNumber - 1] for group in seg.PerFrameFunctionalGroupsSequence
+    ]
+    _store_pixels(seg, voxels, values, frame_slices)
     if model_version is not None:
         _mark_as_draft(seg, task, draft_marks.digests_of(series.grid, (voxels == value for value in values)))
-    _refer_to_sources(seg, series, placed, sources)
+    _refer_to_sources(seg, series, frame_slices, sources)
     _copy_fields(seg, first)
-    _date(seg, tags.text(first, "TimezoneOffsetFromUTC"))
+    _set_date(seg, tags.text(first, "TimezoneOffsetFromUTC"))
     seg.save_as(path)
     return str(seg.SOPInstanceUID)
 
@@ -123,7 +127,7 @@ def _decimals(values: np.ndarray) -> list[str]:
 
 
 def _frames_to_store(voxels: np.ndarray, values: Sequence[int], spare_slice: int) -> np.ndarray:
-    """Whether each slice has a frame for each segment."""
+    """Return whether each slice has a frame for each segment."""
     counts = np.array([[np.count_nonzero(plane == value) for value in values] for plane in voxels.T])
     if counts.sum() != np.count_nonzero(voxels):
         raise ValueError(f"The mask holds values other than {list(values)}, which would be lost.")
@@ -133,7 +137,7 @@ def _frames_to_store(voxels: np.ndarray, values: Sequence[int], spare_slice: int
 
 
 def _stand_in(series: Series, grid: Grid, slices: Sequence[int], frame_of_reference: str) -> Dataset:
-    """These slices as one multi-frame image, with one pixel each and no patient.
+    """Return these slices as one multi-frame image, with one pixel each and no patient.
 
     Given the real sources, highdicom logs odd names, and fails on absent fields, on geometry that is stated per
     frame, and on several multi-frame files.
@@ -189,10 +193,10 @@ def _source_of(group: Dataset) -> Dataset:
     return group.DerivationImageSequence[0].SourceImageSequence[0]
 
 
-def _store_pixels(seg: Dataset, voxels: np.ndarray, values: Sequence[int], placed: Sequence[int]) -> None:
+def _store_pixels(seg: Dataset, voxels: np.ndarray, values: Sequence[int], frame_slices: Sequence[int]) -> None:
     frames = [
         (index, values[group.SegmentIdentificationSequence[0].ReferencedSegmentNumber - 1])
-        for index, group in zip(placed, seg.PerFrameFunctionalGroupsSequence, strict=True)
+        for index, group in zip(frame_slices, seg.PerFrameFunctionalGroupsSequence, strict=True)
     ]
     # Frames follow each other bit by bit, and any eight fill whole bytes.
     batches = (frames[start : start + 8] for start in range(0, len(frames), 8))
@@ -211,22 +215,22 @@ def _mark_as_draft(seg: Dataset, task: Task, digests: str) -> None:
 
 
 def _series_reference(series: Series, classes: Mapping[str, str]) -> Dataset:
-    """Returns the item that names a stored series, and those of its images that are in `classes`."""
+    """Return the item that names a stored series, and those of its images that are in `classes`."""
     used = dict.fromkeys(frame.instance_uid for frame in series.frames if frame and frame.instance_uid in classes)
     images = [_item(ReferencedSOPClassUID=classes[image], ReferencedSOPInstanceUID=image) for image in used]
     return _item(SeriesInstanceUID=series.uid, ReferencedInstanceSequence=images)
 
 
 def _refer_to_sources(
-    seg: Dataset, series: Series, placed: Sequence[int], sources: Mapping[DicomFile, Dataset]
+    seg: Dataset, series: Series, frame_slices: Sequence[int], sources: Mapping[DicomFile, Dataset]
 ) -> None:
-    """Replaces each reference to the stand-in."""
+    """Replace each reference to the stand-in."""
     classes = {
         frame.instance_uid: sources[frame.file].get("SOPClassUID") or MRImageStorage for frame in series.frames if frame
     }
     del seg.SourceImageSequence
     seg.ReferencedSeriesSequence = [_series_reference(stored, classes) for stored in series.slabs or [series]]
-    for index, group in zip(placed, seg.PerFrameFunctionalGroupsSequence, strict=True):
+    for index, group in zip(frame_slices, seg.PerFrameFunctionalGroupsSequence, strict=True):
         reference, frame = _source_of(group), series.frames[index]
         if frame is None:
             # Empty, not absent: OHIF would then guess the slice from the frame's number.
@@ -249,8 +253,11 @@ def _copy_fields(seg: Dataset, source: Dataset) -> None:
             seg.add(DataElement(keyword, dictionary_VR(keyword), text, validation_mode=config.IGNORE))
 
 
-def _date(seg: Dataset, source_offset: str) -> None:
-    """One offset covers every time in the object, the study's included, so the source's comes first."""
+def _set_date(seg: Dataset, source_offset: str) -> None:
+    """Date the SEG now.
+
+    One offset covers every time in the object, the study's included, so the source's comes first.
+    """
     now = datetime.now().astimezone()
     with suppress(ValueError):
         now = now.astimezone(datetime.strptime(source_offset, "%z").tzinfo)

@@ -59,7 +59,7 @@ _NO_AGENT = re.compile(
 
 
 class _Unused(Exception):
-    """Carries the sentence that says why."""
+    """The image is none of the tasks' sequences. The message says why."""
 
 
 def _not_ours(kind: str) -> _Unused:
@@ -68,7 +68,7 @@ def _not_ours(kind: str) -> _Unused:
 
 @dataclass(frozen=True)
 class _Timing:
-    """In milliseconds and degrees; 0 where the header does not say."""
+    """A pulse sequence's parameters, in milliseconds and degrees; 0 where the header does not say."""
 
     repetition: float
     echo: float
@@ -81,14 +81,11 @@ class _Timing:
 
 
 def _timing(frame: FrameTags) -> _Timing:
-    dataset, related, modifier = (
-        frame.dataset,
-        frame["MRTimingAndRelatedParametersSequence"],
-        frame["MRModifierSequence"],
-    )
-    terms = {
-        *re.findall(r"[A-Z]+", f"{tags.text(dataset, 'ScanningSequence')} {tags.text(dataset, 'SequenceVariant')}")
-    }
+    dataset = frame.dataset
+    related = frame["MRTimingAndRelatedParametersSequence"]
+    modifier = frame["MRModifierSequence"]
+    stated = f"{tags.text(dataset, 'ScanningSequence')} {tags.text(dataset, 'SequenceVariant')}"
+    terms = set(re.findall(r"[A-Z]+", stated))
     terms |= {
         term
         for term, holder, keyword, value in (
@@ -120,7 +117,7 @@ def image_type(frame: FrameTags) -> tuple[str, ...]:
 
 
 def marked_as(frame: FrameTags) -> str | None:
-    """What the image's own type says it is, if that is not a slice of an anatomical volume."""
+    """Return what the image's own type says it is, if that is not a slice of an anatomical volume."""
     holder = frame["MRImageFrameTypeSequence"]
     values = [*image_type(frame), tags.text(holder, "ComplexImageComponent"), tags.text(holder, "AcquisitionContrast")]
     for kind, pattern in _MARKED.items():
@@ -129,13 +126,16 @@ def marked_as(frame: FrameTags) -> str | None:
     if tags.text(frame.dataset, "PhotometricInterpretation")[:4] not in ("", "MONO"):
         return "a colour picture"
     captured = "Secondary Capture" in UID(tags.text(frame.dataset, "SOPClassUID")).name
-    if captured and not tags.numbers(frame["PlanePositionSequence"], "ImagePositionPatient"):
+    if captured and not frame.position:
         return vocabulary.CAPTURE
     return _GE_COMPONENTS.get(tags.private_whole(frame.dataset, 0x0043, "GEMS_PARM_01", 0x2F) or 0)
 
 
 def is_image(dataset: Dataset) -> bool:
-    """By its class, since an archive's metadata and a file cut short have no pixels to show."""
+    """Return whether a data set's class is an image's.
+
+    An archive's metadata and a file cut short have no pixels to show.
+    """
     sop_class = UID(tags.text(dataset, "SOPClassUID"))
     if sop_class.name != sop_class:
         return "Image Storage" in sop_class.name
@@ -195,8 +195,11 @@ def _weighting(frame: FrameTags, wording: Wording, timing: _Timing) -> str:
     raise _Unused(NOT_STATED)
 
 
-def _agent(frame: FrameTags) -> Literal["given", "withheld", "named", "unstated"]:
-    """An empty tag proves nothing: it is filled in by hand, and often is not."""
+def _contrast_agent(frame: FrameTags) -> Literal["given", "withheld", "named", "unstated"]:
+    """Return what the tags say of a contrast agent.
+
+    An empty tag proves nothing: it is filled in by hand, and often is not.
+    """
     dataset = frame.dataset
     if usage := {tags.text(use, "ContrastBolusAgentAdministered") for use in frame.items("ContrastBolusUsageSequence")}:
         return "given" if "YES" in usage else "withheld"
@@ -215,7 +218,7 @@ def _agent(frame: FrameTags) -> Literal["given", "withheld", "named", "unstated"
 
 
 def _t1_kind(frame: FrameTags, wording: Wording) -> str:
-    agent = _agent(frame)
+    agent = _contrast_agent(frame)
     if wording.with_contrast and wording.without_contrast:
         raise _Unused("It is a T1 whose description says both with and without contrast.")
     if wording.with_contrast and agent == "withheld":
@@ -228,7 +231,10 @@ def _t1_kind(frame: FrameTags, wording: Wording) -> str:
 
 
 def _require_head(frame: FrameTags, wording: Wording) -> None:
-    """The most specific statement counts: one study may cover both brain and spine."""
+    """Raise if the image shows another body part, or only a part of the head.
+
+    The most specific statement counts: one study may cover both brain and spine.
+    """
     if wording.part_of_head:
         raise _Unused("It covers only a part of the head, such as the orbits or the pituitary.")
     regions = tags.items(frame["FrameAnatomySequence"], "AnatomicRegionSequence")
@@ -246,7 +252,10 @@ def _require_head(frame: FrameTags, wording: Wording) -> None:
 
 
 def _wording(dataset: Dataset, timing: _Timing) -> Wording:
-    """A protocol's name may be that of the whole examination, as GE's always is, so it only fills gaps."""
+    """Read the series' description.
+
+    A protocol's name may be that of the whole examination, as GE's always is, so it only fills gaps.
+    """
     description, protocol = tags.text(dataset, "SeriesDescription"), tags.text(dataset, "ProtocolName")
     described, planned = wording_of(description), wording_of(protocol)
     if not description and planned.other_kind:
@@ -287,13 +296,16 @@ def _sequence(frame: FrameTags) -> str:
     if weighting == "tof":
         # Inflow needs time between pulses; an angiogram without that time relies on an agent.
         too_fast = 0 < timing.repetition < 10
-        unnamed = "tof" not in wording.weightings and (too_fast or (not timing.repetition and _agent(frame) == "given"))
+        unnamed = "tof" not in wording.weightings and (
+            too_fast or (not timing.repetition and _contrast_agent(frame) == "given")
+        )
         if wording.with_contrast or unnamed:
             raise _not_ours(vocabulary.CONTRAST_ANGIOGRAM)
     return _t1_kind(frame, wording) if weighting == "t1" else weighting
 
 
 def identify_frame(frame: FrameTags) -> tuple[str, str | None]:
+    """Return a frame's sequence; or UNKNOWN, and a sentence that says why."""
     try:
         return _sequence(frame), None
     except _Unused as unused:
@@ -301,7 +313,10 @@ def identify_frame(frame: FrameTags) -> tuple[str, str | None]:
 
 
 def identify(dataset: Dataset) -> tuple[str, str | None]:
-    """The sequence; or UNKNOWN, and a sentence that says why. Of a multi-frame file, its first usable frame's."""
+    """Return an image's sequence; or UNKNOWN, and a sentence that says why.
+
+    In a multi-frame file, the first usable frame decides.
+    """
     first, *others = tags.frames_of(dataset)
     verdict = identify_frame(first)
     if verdict[0] != UNKNOWN:

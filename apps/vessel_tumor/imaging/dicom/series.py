@@ -10,9 +10,9 @@ import numpy as np
 
 from vessel_tumor.errors import Refusal, TooLarge
 from vessel_tumor.imaging.dicom import pixels, tags
-from vessel_tumor.imaging.dicom.duplicates import stacked_once
+from vessel_tumor.imaging.dicom.duplicates import stack_without_copies
 from vessel_tumor.imaging.dicom.files import datasets, name_of, reading
-from vessel_tumor.imaging.dicom.instances import Instance, SegHeader, position_of
+from vessel_tumor.imaging.dicom.instances import Instance, SegHeader
 from vessel_tumor.imaging.dicom.pixel_checks import MOST_MASK_LEVELS, are_copies, is_mask
 from vessel_tumor.imaging.dicom.records import DicomFile, Frame, Seg, Series
 from vessel_tumor.imaging.dicom.stacking import LPS_TO_RAS, SLICE_TOLERANCE, Image, Stack
@@ -36,7 +36,7 @@ def _folder(file: DicomFile) -> tuple[Path, PurePosixPath | None]:
 
 
 def _images(entries: list[_Entry]) -> list[Image]:
-    """Each frame once, however many copies of its file there are."""
+    """Return each frame once, however many copies of its file there are."""
     copies: dict[object, _Entry] = {}
     for file, instance in entries:
         # Some anonymisers give every slice one UID.
@@ -48,7 +48,8 @@ def _images(entries: list[_Entry]) -> list[Image]:
     ]
 
 
-def _verdict(images: list[Image]) -> tuple[str, str | None]:
+def _common_sequence(images: list[Image]) -> tuple[str, str | None]:
+    """Return the sequence that the images agree on; or UNKNOWN, and a sentence that says why."""
     verdicts = Counter((image.plane.sequence, image.plane.unused) for image in images)
     sequences = sorted({sequence for sequence, _ in verdicts})
     if len(sequences) > 1:
@@ -62,7 +63,7 @@ def _why_no_volume(images: list[Image], cause: str) -> str:
     if len(named) == 1:
         return f"It seems to be {TITLES[named.pop()]}, but {cause}."
     sentence = f"{cause[0].upper()}{cause[1:]}."
-    return sentence if named else f"{_verdict(images)[1]} {sentence}"
+    return sentence if named else f"{_common_sequence(images)[1]} {sentence}"
 
 
 def _damage(damaged: list[_Entry]) -> str:
@@ -71,20 +72,24 @@ def _damage(damaged: list[_Entry]) -> str:
     return f"Cannot use {name_of(file)}: {instance.fault}.{more}"
 
 
-def _series(entries: list[_Entry], damaged: list[_Entry], nearby: list[DicomFile]) -> Series:
-    """`nearby` are files beside these that are too damaged to say which series they belong to."""
+def _build_series(entries: list[_Entry], damaged: list[_Entry], nearby: list[DicomFile]) -> Series:
+    """Build a series from its files' records.
+
+    `nearby` are files beside these that are too damaged to say which series they belong to.
+    """
     images = _images(entries)
     flaws = [_damage(damaged)] if damaged else []
     stack: Stack | None = None
-    sequence, unused = UNKNOWN, next(iter(flaws), None)
+    sequence = UNKNOWN
+    unused = next(iter(flaws), None)
     if images:
         try:
-            stack = stacked_once(images)
+            stack = stack_without_copies(images)
         except Refusal as refusal:
             unused = _why_no_volume(images, str(refusal))
     if stack:
         images = [image for image in stack.images if image]
-        sequence, unused = _verdict(images)
+        sequence, unused = _common_sequence(images)
         flaws = [*stack.flaws, *flaws]
         if nearby and not stack.counted:
             flaws.append(f"{name_of(nearby[0])}, beside its files, is damaged and may be one of its slices.")
@@ -107,7 +112,7 @@ def _series(entries: list[_Entry], damaged: list[_Entry], nearby: list[DicomFile
 
 
 def _with_masks_unused(series: list[Series]) -> list[Series]:
-    """Returns the series, with no sequence for a region of interest that has the header of the scan it was drawn on.
+    """Return the series, with no sequence for a region of interest that has the header of the scan it was drawn on.
 
     Only a derived series or one with a rival is looked into, so that listing reads few pixels.
     """
@@ -127,14 +132,17 @@ def _seg(file: DicomFile, instance: Instance, header: SegHeader) -> Seg:
 
 
 def assemble(found: Iterable[tuple[Path, Instance]]) -> Contents:
-    """The result does not depend on the order of the files. Of copies of a file, a loose one is used before a zip's."""
+    """Sort files' records into series and SEGs, whatever their order.
+
+    Of copies of a file, a loose one is used before a zip's.
+    """
     entries = [(DicomFile(path, instance.member), instance) for path, instance in found]
     entries.sort(key=lambda entry: (bool(entry[0].member), str(entry[0].path), entry[0].member))
     intact = Counter(instance.uid for _, instance in entries if instance.uid and not instance.fault)
     places = {(instance.uid, _folder(file)) for file, instance in entries if not instance.fault}
 
     def is_lost(file: DicomFile, instance: Instance) -> bool:
-        """Whether it is a damaged image with no intact copy elsewhere."""
+        """Return whether it is a damaged image with no intact copy elsewhere."""
         copied = instance.uid in intact and (instance.uid, _folder(file)) not in places
         return instance.kind == "image" and bool(instance.fault) and not copied
 
@@ -161,7 +169,9 @@ def assemble(found: Iterable[tuple[Path, Instance]]) -> Contents:
         damaged = [entry for entry in group if is_lost(*entry)]
         folders = dict.fromkeys(_folder(file) for file, _ in group) if orphans else {}
         if damaged or any(instance.planes for _, instance in group):
-            series.append(_series(group, damaged, [file for folder in folders for file in orphans.get(folder, ())]))
+            series.append(
+                _build_series(group, damaged, [file for folder in folders for file in orphans.get(folder, ())])
+            )
         else:
             skipped += [(file, "It is a damaged copy of another file.") for file, _ in group]
     series.sort(key=lambda one: (one.study_uid, one.number is None, one.number or 0, one.uid))
@@ -169,7 +179,7 @@ def assemble(found: Iterable[tuple[Path, Instance]]) -> Contents:
 
 
 def _read_slices(grid: Grid, frames: tuple[Frame | None, ...]) -> tuple[np.ndarray, dict[int, float]]:
-    """The frames' values as (slice, row, column), and where each frame truly lies, in slices."""
+    """Return the frames' values as (slice, row, column), and where each frame truly lies, in slices."""
     wanted: dict[DicomFile, dict[int, tuple[int, Frame]]] = defaultdict(dict)
     for slot, frame in enumerate(frames):
         if frame:
@@ -184,11 +194,11 @@ def _read_slices(grid: Grid, frames: tuple[Frame | None, ...]) -> tuple[np.ndarr
             for index, (plane, frame_tags) in enumerate(planes):
                 if index in slots:
                     slot, frame = slots.pop(index)
-                    heights[slot] = float(to_index[2] @ (*position_of(frame_tags), 1))
+                    heights[slot] = float(to_index[2] @ (*frame_tags.position, 1))
                     same = tags.text(dataset, "SOPInstanceUID") in (frame.instance_uid, "")
                     if not same or plane.shape != slices.shape[1:] or abs(heights[slot] - slot) > 0.51:
                         raise Refusal("it has changed since it was listed")
-                    slices[slot] = pixels.rescaled(plane, frame_tags)
+                    slices[slot] = pixels.rescale(plane, frame_tags)
             if slots:
                 raise Refusal("it has changed since it was listed")
             if len(inverted) > 1:
@@ -200,7 +210,7 @@ def _read_slices(grid: Grid, frames: tuple[Frame | None, ...]) -> tuple[np.ndarr
 
 
 def _interpolate(slices: np.ndarray, heights: dict[int, float]) -> None:
-    """Fills each slice that has no frame, or whose frame lies off it, from the two frames around it."""
+    """Fill each slice that has no frame, or whose frame lies off it, from the two frames around it."""
     slots = sorted(heights)
     known = [heights[slot] for slot in slots]
     filled = {}
@@ -214,6 +224,7 @@ def _interpolate(slices: np.ndarray, heights: dict[int, float]) -> None:
 
 
 def _compact(slices: np.ndarray) -> np.ndarray:
+    """Return the slices as 8- or 16-bit integers, if that loses nothing."""
     low, high = slices.min(), slices.max()
     for kind in (np.uint8, np.int16, np.uint16):
         if np.iinfo(kind).min <= low and high <= np.iinfo(kind).max:
@@ -234,7 +245,7 @@ def _require_credible(series: Series, grid: Grid) -> None:
 
 
 def read_series(series: Series) -> Volume:
-    """Reads an incomplete series too, so the caller decides whether `series.incomplete` is acceptable."""
+    """Read a series as a volume, even an incomplete one: the caller must check `series.incomplete`."""
     if series.grid is None:
         raise Refusal(f"Cannot use {series}. {series.unused}")
     _require_credible(series, series.grid)

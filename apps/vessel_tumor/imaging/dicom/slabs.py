@@ -27,13 +27,13 @@ class _Slab:
 
 
 def joined_uid(slabs: Iterable[Series]) -> str:
-    """Returns the UID of the volume that these series make."""
+    """Return the UID of the volume that these series make."""
     digest = hashlib.sha256(repr(sorted(slab.uid for slab in slabs)).encode()).digest()
     return f"2.25.{int.from_bytes(digest[:16])}"
 
 
 def _offset(series: Series, first: Series) -> float | None:
-    """Returns where a series begins among the other's slices; None unless it lies straight above or below them."""
+    """Return where a series begins among the other's slices; None unless it lies straight above or below them."""
     if not (series.grid and first.grid) or series.grid.shape[:2] != first.grid.shape[:2]:
         return None
     if series.reference_uid != first.reference_uid:
@@ -44,8 +44,8 @@ def _offset(series: Series, first: Series) -> float | None:
     return float(mapping[2, 3]) if max(*drift, *sideways) <= ROUNDING_VOXELS else None
 
 
-def _in_order(series: Sequence[Series]) -> list[_Slab]:
-    """Returns the slabs from the lowest up. Refuses any that do not continue each other."""
+def _order_slabs(series: Sequence[Series]) -> list[_Slab]:
+    """Return the slabs from the lowest up. Raise if any do not continue each other."""
     offsets = {}
     for one in series:
         if (offset := _offset(one, series[0])) is None:
@@ -66,7 +66,7 @@ def _in_order(series: Sequence[Series]) -> list[_Slab]:
 
 
 def _frames(slabs: Sequence[_Slab]) -> tuple[Frame | None, ...]:
-    """Returns each slice's frame. Overlaps are cut at their middle, since a slab's signal fades towards its ends."""
+    """Return each slice's frame. Overlaps are cut at their middle, since a slab's signal fades towards its ends."""
     cuts = [(lower.high + upper.low) // 2 + 1 for lower, upper in itertools.pairwise(slabs)]
     bounds = itertools.pairwise([slabs[0].low, *cuts, slabs[-1].high + 1])
     return tuple(
@@ -77,7 +77,7 @@ def _frames(slabs: Sequence[_Slab]) -> tuple[Frame | None, ...]:
 
 
 def _flaws(slabs: Sequence[Series]) -> str | None:
-    """Returns what the slabs lack. Numbers and counts that run on through the other slabs are no lack."""
+    """Return what the slabs lack. Numbers and counts that run on through the other slabs are no lack."""
     sizes = [len(slab.frames) for slab in slabs]
     totals = {*itertools.accumulate(sizes), *itertools.accumulate(reversed(sizes))}
     flawed = (slab for slab in slabs if slab.incomplete and slab.implied_slices not in totals)
@@ -85,8 +85,8 @@ def _flaws(slabs: Sequence[Series]) -> str | None:
 
 
 def join(series: Sequence[Series]) -> Series:
-    """Returns the series as one volume. Refuses, with a clause that says why, unless they overlap or abut."""
-    slabs = _in_order(sorted(series, key=lambda one: one.uid))
+    """Join the series into one volume. Raise, with a clause that says why, unless they overlap or abut."""
+    slabs = _order_slabs(sorted(series, key=lambda one: one.uid))
     members = tuple(slab.series for slab in slabs)
     lowest, frames = members[0], _frames(slabs)
     assert lowest.grid
@@ -111,7 +111,7 @@ def join(series: Sequence[Series]) -> Series:
 
 
 def shows_other_tissue(series: Series, other: Series) -> bool:
-    """Returns whether an angiogram's centre lies outside another's, as that of a slab which cannot be joined does."""
+    """Return whether an angiogram's centre lies outside another's, as that of a slab which cannot be joined does."""
     assert series.grid and other.grid
     if series.derived != other.derived:
         return False
@@ -121,7 +121,7 @@ def shows_other_tissue(series: Series, other: Series) -> bool:
 
 
 def _stacks(series: Iterable[Series]) -> list[list[Series]]:
-    """Returns the series in groups that lie straight above each other."""
+    """Return the series in groups that lie straight above each other."""
     stacks: list[list[Series]] = []
     for one in series:
         fitting = (stack for stack in stacks if _offset(one, stack[0]) is not None)
@@ -133,7 +133,7 @@ def _stacks(series: Iterable[Series]) -> list[list[Series]]:
 
 
 def joined_volumes(series: Sequence[Series], chosen: Collection[str]) -> list[Series]:
-    """Returns the volumes that a study's TOF slabs make, and those whose UIDs are `chosen`.
+    """Return the volumes that a study's TOF slabs make, and those whose UIDs are `chosen`.
 
     A chosen volume stays as it was when another slab or a repeat arrives, since a label may lie on it.
     """

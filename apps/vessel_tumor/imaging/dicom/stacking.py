@@ -43,7 +43,7 @@ class Stack:
     implied_slices: int
 
 
-def _located(plane: FramePlane) -> bool:
+def _has_geometry(plane: FramePlane) -> bool:
     if (len(plane.position), len(plane.orientation), len(plane.spacing)) != (3, 6, 2):
         return False
     if min(plane.spacing) < FINEST_MM or max(plane.spacing) > COARSEST_MM or math.hypot(*plane.position) > _FURTHEST_MM:
@@ -54,13 +54,13 @@ def _located(plane: FramePlane) -> bool:
 
 
 def _axes(plane: FramePlane) -> np.ndarray:
-    """Unit vectors along a row, down a column, and through the slices, as rows."""
+    """Return unit vectors along a row, down a column, and through the slices, as rows."""
     across, down = np.reshape(plane.orientation, (2, 3))
     axes = np.array([across, down, np.cross(across, down)])
     return axes / np.linalg.norm(axes, axis=1, keepdims=True)
 
 
-def _alike(first: Image, second: Image) -> bool:
+def _same_geometry(first: Image, second: Image) -> bool:
     return (
         (first.instance.shape, first.instance.reference_uid) == (second.instance.shape, second.instance.reference_uid)
         and math.dist(first.plane.orientation, second.plane.orientation) < 2e-3
@@ -72,31 +72,31 @@ def _heights(images: list[Image], normal: np.ndarray) -> np.ndarray:
     return np.array([image.plane.position for image in images]) @ normal
 
 
-def _places(heights: np.ndarray) -> int:
+def _count_positions(heights: np.ndarray) -> int:
     return 1 + int(np.count_nonzero(np.diff(np.sort(heights)) > _SAME_PLACE_MM))
 
 
 def _main_stack(images: list[Image]) -> tuple[list[Image], int]:
-    """The parallel images of one size, and how many of the others may be slices of theirs."""
+    """Return the parallel images of one size, and how many of the others may be slices of theirs."""
     stacks: list[list[Image]] = []
     for image in images:
-        if not _located(image.plane):
+        if not _has_geometry(image.plane):
             continue
-        if stack := next((stack for stack in stacks if _alike(stack[0], image)), None):
+        if stack := next((stack for stack in stacks if _same_geometry(stack[0], image)), None):
             stack.append(image)
         elif len(stacks) <= _MOST_REFERENCE_IMAGES + 1:
             stacks.append([image])
     if not stacks:
         raise Refusal("its images state no position, orientation or pixel size, or an impossible one")
     main = max(stacks, key=len)
-    strays = [image for image in images if not (_located(image.plane) and _alike(main[0], image))]
+    strays = [image for image in images if not (_has_geometry(image.plane) and _same_geometry(main[0], image))]
     if len(strays) > min(_MOST_REFERENCE_IMAGES, len(main) / 3):
         raise Refusal("its images differ in orientation, size or frame of reference, so they make no single volume")
     normal = _axes(main[0].plane)[2]
     # A reference image cuts across the stack, or is a picture of another size.
     lost = sum(
         abs(_axes(stray.plane)[2] @ normal) > 0.9
-        if _located(stray.plane)
+        if _has_geometry(stray.plane)
         else stray.instance.shape == main[0].instance.shape
         for stray in strays
     )
@@ -107,7 +107,7 @@ def _one_echo(images: list[Image], normal: np.ndarray) -> list[Image]:
     echoes = defaultdict(list)
     for image in images:
         echoes[image.plane.echo].append(image)
-    if len(echoes) == 1 or _places(_heights(images, normal)) == len(images):
+    if len(echoes) == 1 or _count_positions(_heights(images, normal)) == len(images):
         return images
     usable = [echo for echo in echoes.values() if echo[0].plane.sequence != UNKNOWN]
     if len(usable) != 1:
@@ -115,8 +115,8 @@ def _one_echo(images: list[Image], normal: np.ndarray) -> list[Image]:
     return usable[0]
 
 
-def _joined_slabs(images: list[Image], normal: np.ndarray) -> list[Image]:
-    """Cuts slabs that overlap at the middle of each overlap, since a slab's signal fades towards its ends."""
+def _join_slabs(images: list[Image], normal: np.ndarray) -> list[Image]:
+    """Cut slabs that overlap at the middle of each overlap, since a slab's signal fades towards its ends."""
     slabs: list[list[tuple[float, Image]]] = [[]]
     images = sorted(images, key=lambda image: (image.plane.batch, image.plane.number or 0))
     for height, image in zip(_heights(images, normal), images, strict=True):
@@ -136,8 +136,8 @@ def _joined_slabs(images: list[Image], normal: np.ndarray) -> list[Image]:
     return [image for slab, (low, high) in zip(slabs, bounds, strict=True) for at, image in slab if low < at <= high]
 
 
-def _skipped_evenly(images: list[Image], step: float) -> int:
-    """Every how many slices one is present, where both the numbering and the stated spacing show such a pattern."""
+def _slice_stride(images: list[Image], step: float) -> int:
+    """Return n if both the numbering and the stated spacing show that only every n-th slice is present, else 1."""
     numbers = [image.plane.number or 0 for image in images]
     stride = math.gcd(*(second - first for first, second in itertools.pairwise(numbers)))
     stated = abs(images[0].plane.step or 0)
@@ -145,14 +145,14 @@ def _skipped_evenly(images: list[Image], step: float) -> int:
 
 
 def _slots(images: list[Image], heights: np.ndarray) -> tuple[np.ndarray, bool]:
-    """Where each image lies on an even grid, in slices, and whether all lie on its slices."""
+    """Return where each image lies on an even grid, in slices, and whether all lie on its slices."""
     steps, span = np.diff(heights), heights[-1] - heights[0]
     usual = np.quantile(steps, 0.25, method="lower")
     usual = steps[(steps > 0.7 * usual) & (steps < 1.45 * usual)].mean()
     whole = np.concatenate([[0], np.maximum(np.rint(steps / usual), 1).cumsum()])
     exact = (heights - heights[0]) / span * whole[-1]
     if np.abs(exact - whole).max() <= SLICE_TOLERANCE:
-        return whole * _skipped_evenly(images, span / whole[-1]), True
+        return whole * _slice_stride(images, span / whole[-1]), True
     return (heights - heights[0]) / span * max(round(span / usual), 1), False
 
 
@@ -171,8 +171,10 @@ class _Ends:
     counted: bool = False
 
 
-def _ends(everything: list[Image], used: list[Image], slices: int, places: int) -> _Ends:
-    instance, gaps = used[0].instance, slices - len(used)
+def _check_ends(everything: list[Image], used: list[Image], slices: int, places: int) -> _Ends:
+    """Look in the counts and the numbering for slices that are missing beyond the grid."""
+    instance = used[0].instance
+    gaps = slices - len(used)
     if places > slices:
         return _Ends(f"Its other echoes or phase images cover {places} slices, but the volume has {slices}.")
     files = len({image.frame.file for image in everything})
@@ -189,30 +191,32 @@ def _ends(everything: list[Image], used: list[Image], slices: int, places: int) 
         return _Ends(counted=True)
     numbers = {image.plane.number or 0 for image in used}
     lowest = min(numbers)
-    before = {number for image in everything if 0 < (number := image.plane.number or 0) < lowest}
+    all_numbers = {image.plane.number or 0 for image in everything}
+    before = {number for number in all_numbers if 0 < number < lowest}
     # Some scanners number each series from a new thousand.
     if len(numbers) > 1 and lowest > 0 and len(before) < lowest % 1000 - 1:
         return _Ends(f"Its slices are numbered from {lowest}, so some seem to be missing at one end.", max(numbers))
     return _Ends()
 
 
-def stacked(everything: list[Image]) -> Stack:
-    """Refuses, with a clause that says why, if the images make no volume or more than one."""
+def stack_images(everything: list[Image]) -> Stack:
+    """Stack the images into one volume. Raise, with a clause that says why, if they make none or several."""
     images, lost = _main_stack([image for image in everything if not image.plane.aside] or everything)
     axes = _axes(images[0].plane)
-    companions = [image for image in everything if _located(image.plane) and _alike(images[0], image)]
+    companions = [image for image in everything if _has_geometry(image.plane) and _same_geometry(images[0], image)]
     chosen = _one_echo(images, axes[2])
-    images = _joined_slabs(chosen, axes[2])
+    images = _join_slabs(chosen, axes[2])
     images = [images[index] for index in np.argsort(_heights(images, axes[2]), kind="stable")]
     heights = _heights(images, axes[2])
-    if (places := _places(heights)) < 2:
+    if (places := _count_positions(heights)) < 2:
         raise Refusal("it has only one slice")
     if places < len(images):
         raise Refusal(
             f"it has {len(images)} images at {places} positions, such as several time points, "
             "and nothing says which are meant"
         )
-    first, span = images[0], heights[-1] - heights[0]
+    first = images[0]
+    span = heights[-1] - heights[0]
     sideways = (np.array([image.plane.position for image in images]) - first.plane.position) @ axes[:2].T
     if np.abs(sideways).max() > max(min(first.plane.spacing) / 2, span * 1e-3):
         raise Refusal("its slices are shifted sideways against each other, so they make no single volume")
@@ -228,22 +232,24 @@ def stacked(everything: list[Image]) -> Stack:
     affine = np.eye(4)
     affine[:3, :3] = axes.T * (*first.plane.spacing[::-1], span / slots[-1])
     affine[:3, 3] = first.plane.position
-    placed: list[Image | None] = [None] * shape[2]
+    slices: list[Image | None] = [None] * shape[2]
     # Where two images fall on one slice, the nearer is placed last.
     for index in np.argsort(-np.abs(slots - np.rint(slots))):
-        placed[round(slots[index])] = images[index]
+        slices[round(slots[index])] = images[index]
 
     flaws = []
     if not even:
         steps = np.diff(heights)
         flaws.append(f"Its slices are unevenly spaced, {steps.min():.3g} to {steps.max():.3g} mm apart.")
-    elif gaps := [index for index, image in enumerate(placed, 1) if image is None]:
+    elif gaps := [index for index, image in enumerate(slices, 1) if image is None]:
         flaws.append(f"It lacks {len(gaps)} of its {shape[2]} slices ({_ranges(gaps)}).")
     if lost:
         flaws.append(f"{lost} of its images cannot be placed among the others.")
     # Only a whole second set of images tells the extent; a projection may lie anywhere.
     paired = len(companions) > 1.5 * len(chosen)
-    ends = _ends(everything, images, shape[2], _places(_heights(companions, axes[2])) if paired else 0)
+    paired_positions = _count_positions(_heights(companions, axes[2])) if paired else 0
+    ends = _check_ends(everything, images, shape[2], paired_positions)
     implied_slices = 0 if flaws else ends.implied_slices
-    flaws += filter(None, [ends.flaw])
-    return Stack(Grid(shape, LPS_TO_RAS @ affine), placed, flaws, ends.counted, implied_slices)
+    if ends.flaw:
+        flaws.append(ends.flaw)
+    return Stack(Grid(shape, LPS_TO_RAS @ affine), slices, flaws, ends.counted, implied_slices)

@@ -41,12 +41,13 @@ SIGNATURES = {
 
 
 def split_name(name: str) -> tuple[str, str]:
-    """A file name as stem and lower-case volume extension. The extension is empty for any other file."""
+    """Split a file name into its stem and lower-case volume extension, which is empty for any other file."""
     extension = next((extension for extension in MODULES if name.lower().endswith(extension)), "")
     return name[: len(name) - len(extension)], extension
 
 
 def require_extension(name: str) -> str:
+    """Return a name's volume extension, or raise if it has none."""
     if extension := split_name(name)[1]:
         return extension
     raise Refusal(f"{name!r} is not named as a volume. Use {SUPPORTED}.")
@@ -57,7 +58,10 @@ def _module(path: Path) -> ModuleType:
 
 
 def _require_own_kind(path: Path) -> None:
-    """Viewers go by the name, so a wrongly named file would not open there."""
+    """Raise if a file is empty, or not of the format that its name says.
+
+    Viewers go by the name, so it would not open there.
+    """
     if path.exists() and not path.is_file():
         raise Refusal("it is not a regular file")
     with path.open("rb") as file:
@@ -71,6 +75,7 @@ def _require_own_kind(path: Path) -> None:
 
 @contextmanager
 def _reading(path: Path) -> Iterator[ModuleType]:
+    """Yield the module that reads a file, and turn any error into a refusal that names the file."""
     module = _module(path)
     try:
         with np.errstate(all="ignore"):
@@ -81,7 +86,8 @@ def _reading(path: Path) -> Iterator[ModuleType]:
         raise type(refusal)(f"Cannot use {path.name}: {refusal}.") from None
     # Each library has its own errors for a damaged file.
     except Exception as error:
-        cause = (str(error).replace(f"{path.parent}/", "").strip().splitlines() or [type(error).__name__])[-1]
+        lines = str(error).replace(f"{path.parent}/", "").strip().splitlines()
+        cause = lines[-1] if lines else type(error).__name__
         raise Refusal(f"Cannot read {path.name}: it is damaged or wrongly named ({cause.strip()[:200]}).") from None
 
 
@@ -98,7 +104,10 @@ def read_header(path: Path) -> Header:
 
 
 def read_scan(path: Path) -> tuple[Header, np.ndarray]:
-    """As `read_channels`, with a limit on how far it expands. A label packs far tighter: its scan's grid limits it."""
+    """Read a scan's header and voxels, and raise if it is blank or expands too far.
+
+    A label packs far tighter, so `read_channels` reads that: its scan's grid limits it.
+    """
     header = read_header(path)
     with _reading(path):
         require_credible(header.byte_count, path.stat().st_size)
@@ -113,7 +122,10 @@ def read_channels(path: Path) -> tuple[Header, np.ndarray]:
 
 
 def read_voxels(path: Path) -> np.ndarray:
-    """As (x, y, z, channel), once its header is accepted. NaN, which some tools write for background, reads as 0."""
+    """Read the voxels as (x, y, z, channel), once the header is accepted.
+
+    NaN, which some tools write for background, reads as 0.
+    """
     with _reading(path) as module:
         voxels: np.ndarray = module.read_voxels(path)
         if voxels.dtype.kind not in "biuf":
@@ -131,5 +143,8 @@ def read_voxels(path: Path) -> np.ndarray:
 
 
 def write_volume(path: Path, volume: Volume, notes: Notes | None = None, *, compress: bool = True) -> None:
-    """NIfTI is compressed by its extension, the others by `compress`."""
+    """Write a volume in the format that its name says.
+
+    NIfTI is compressed by its extension, the others by `compress`.
+    """
     _module(path).write(path, volume, notes or {}, compress=compress)

@@ -83,16 +83,18 @@ def notes_text(notes: Notes) -> str:
 
 
 def notes_in(text: str) -> Notes:
+    """Parse this app's notes from a header's text. Any other text gives none."""
     return _NOTES.validate_json(text)[NOTES_KEY] if text.startswith(f'{{"{NOTES_KEY}"') else {}
 
 
 def millimetres_in(unit: str) -> float | None:
-    """The length of a unit, however it is spelled. None for what is no unit of length, such as a pixel."""
+    """Return the length of a unit, however it is spelled. None for what is no unit of length, such as a pixel."""
     name = re.sub("|".join(map(re.escape, MICRO)), "u", unit.strip().lower()).removesuffix("s")
     return next((length for length, names in UNITS.items() if name in names), None)
 
 
 def require_volume(shape: tuple[int, ...]) -> None:
+    """Raise unless the shape has three axes of at least two voxels each."""
     if len(shape) < 3 or min(shape[:3]) < 2:
         raise Refusal(f"it is not a 3D volume (its shape is {'x'.join(map(str, shape))})")
 

@@ -22,7 +22,7 @@ from vessel_tumor.imaging.formats.header import (
     notes_text,
     require_volume,
 )
-from vessel_tumor.imaging.formats.unpacking import exactly, inflated
+from vessel_tumor.imaging.formats.unpacking import inflate, read_exactly
 from vessel_tumor.imaging.geometry import Grid, Volume
 
 Fields = dict[str, str]
@@ -34,8 +34,8 @@ MOST_DIMENSIONS = 5
 LINE_END = len(b"\r\n")
 
 
-def _fields(file: BinaryIO) -> Fields:
-    """Reads up to the voxels."""
+def _read_fields(file: BinaryIO) -> Fields:
+    """Read the header's fields, and leave the file at its voxels."""
     fields = {}
     for line in header_lines(file):
         key, *value = re.split("[=:]", line.decode(errors="replace"), maxsplit=1)
@@ -60,7 +60,7 @@ def _is_true(text: str) -> bool:
 
 
 def _layout(fields: Fields) -> tuple[int, tuple[int, ...], np.dtype]:
-    """The values in a voxel, the shape, and their type."""
+    """Return the number of values in a voxel, the shape, and the values' type."""
     shape = tuple(map(int, fields["DimSize"].split()))
     if not len(shape) == int(fields["NDims"]) <= MOST_DIMENSIONS:
         raise Refusal(f"its NDims does not fit its DimSize, or is over {MOST_DIMENSIONS}")
@@ -71,7 +71,7 @@ def _layout(fields: Fields) -> tuple[int, tuple[int, ...], np.dtype]:
 
 def read_header(path: Path) -> Header:
     with path.open("rb") as file:
-        fields = _fields(file)
+        fields = _read_fields(file)
     values, shape, kind = _layout(fields)
     require_volume(shape)
     spacing = _first(fields, "ElementSpacing", "ElementSize")
@@ -86,16 +86,16 @@ def read_header(path: Path) -> Header:
 
 def read_voxels(path: Path) -> np.ndarray:
     with path.open("rb") as file:
-        fields = _fields(file)
+        fields = _read_fields(file)
         values, shape, kind = _layout(fields)
         size = values * math.prod(shape) * kind.itemsize
         if _is_true(fields.get("CompressedData", "")):
-            voxels = np.frombuffer(inflated(file, size), kind)
+            voxels = np.frombuffer(inflate(file, size), kind)
         elif _is_true(fields.get("BinaryData", "True")):
             if start := int(fields.get("HeaderSize", 0)):
                 # -1 says that the voxels end the file.
                 file.seek(max(file.tell(), start if start > 0 else path.stat().st_size - size))
-            voxels = np.frombuffer(exactly(file, size, padding=LINE_END), kind)
+            voxels = np.frombuffer(read_exactly(file, size, padding=LINE_END), kind)
         else:
             voxels = np.fromfile(file, kind.newbyteorder("="), sep=" ")
     voxels = np.moveaxis(voxels.reshape((values, *shape), order="F"), 0, -1)

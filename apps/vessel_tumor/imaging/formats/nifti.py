@@ -16,7 +16,7 @@ from nibabel.volumeutils import apply_read_scaling
 
 from vessel_tumor.errors import Refusal
 from vessel_tumor.imaging.formats.header import LPS, Header, Notes, millimetres_in, notes_in, notes_text, require_volume
-from vessel_tumor.imaging.formats.unpacking import exactly, require_short_header
+from vessel_tumor.imaging.formats.unpacking import read_exactly, require_short_header
 from vessel_tumor.imaging.geometry import Grid, Volume
 
 SCANNER_SPACE = 1
@@ -31,16 +31,18 @@ def _open(path: Path) -> BufferedIOBase:
     return gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")
 
 
-def _kind(start: bytes) -> type[nib.Nifti1Image]:
+def _image_class(start: bytes) -> type[nib.Nifti1Image]:
     kinds = (kind for kind in (nib.Nifti1Image, nib.Nifti2Image) if kind.header_class.may_contain_header(start))
-    if not (kind := next(kinds, None)):
+    kind = next(kinds, None)
+    if not kind:
         raise Refusal("it is not a NIfTI volume, or it is cut short")
     return kind
 
 
-def _front(stream: BufferedIOBase) -> bytes:
-    """Reads up to the voxels."""
-    kind = _kind(start := stream.read(nib.Nifti2Header.sizeof_hdr))
+def _read_header_bytes(stream: BufferedIOBase) -> bytes:
+    """Read all that comes before the voxels."""
+    start = stream.read(nib.Nifti2Header.sizeof_hdr)
+    kind = _image_class(start)
     stated = kind.header_class(start[: kind.header_class.sizeof_hdr], check=False)
     if not stated["vox_offset"] and stated["magic"] == stated.pair_magic:
         raise Refusal("its voxels are in another file; save it as one .nii")
@@ -57,7 +59,10 @@ def _is_sheared(affine: np.ndarray) -> bool:
 
 
 def _grid(shape: tuple[int, ...], header: nib.Nifti1Header, pixdim: np.ndarray) -> Grid:
-    """`pixdim` is the voxel size as the file states it, which nibabel mends in the header."""
+    """Return the grid that a header states.
+
+    `pixdim` is the voxel size as the file states it, which nibabel mends in the header.
+    """
     to_mm = np.diag([millimetres_in(header.get_xyzt_units()[0]) or 1.0] * 3 + [1.0])
     transform = _transform(header, pixdim)
     # A mask repeats this header, and a negative size flips its axis.
@@ -74,7 +79,7 @@ def _grid(shape: tuple[int, ...], header: nib.Nifti1Header, pixdim: np.ndarray) 
 
 
 def _transform(header: nib.Nifti1Header, pixdim: np.ndarray) -> np.ndarray:
-    """The sform or the qform, whichever ITK chooses."""
+    """Return the sform or the qform, whichever ITK chooses."""
     sform, sform_code = header.get_sform(coded=True)
     qform, qform_code = header.get_qform(coded=True)
     preferred = sform_code == SCANNER_SPACE and not _is_sheared(sform)
@@ -87,16 +92,17 @@ def _transform(header: nib.Nifti1Header, pixdim: np.ndarray) -> np.ndarray:
 
 def read_header(path: Path) -> Header:
     with _open(path) as stream:
-        header = _header_in(_front(stream))
+        header = _header_in(_read_header_bytes(stream))
     return replace(header, notes=deepcopy(header.notes))
 
 
 # Parsing is most of the time that a large folder takes to open, and a case's sequences often have the same header.
 @lru_cache(maxsize=4)
 def _header_in(front: bytes) -> Header:
-    kind = _kind(front)
-    # nibabel mends the image's own.
-    image, stated = kind.from_bytes(front), kind.header_class(front[: kind.header_class.sizeof_hdr], check=False)
+    kind = _image_class(front)
+    image = kind.from_bytes(front)
+    # nibabel mends the image's own header.
+    stated = kind.header_class(front[: kind.header_class.sizeof_hdr], check=False)
     header = image.header
     require_volume(image.shape)
     comments = (part.content.decode(errors="replace") for part in header.extensions if part.get_code() == 6)
@@ -107,9 +113,9 @@ def _header_in(front: bytes) -> Header:
 
 def read_voxels(path: Path) -> np.ndarray:
     with _open(path) as stream:
-        front = _front(stream)
-        stored: Any = _kind(front).from_bytes(front).dataobj
-        content = exactly(stream, math.prod(stored.shape) * stored.dtype.itemsize, padding=MOST_PADDING)
+        front = _read_header_bytes(stream)
+        stored: Any = _image_class(front).from_bytes(front).dataobj
+        content = read_exactly(stream, math.prod(stored.shape) * stored.dtype.itemsize, padding=MOST_PADDING)
     voxels = np.frombuffer(content, stored.dtype).reshape(stored.shape, order="F")
     voxels = apply_read_scaling(voxels, stored.slope, stored.inter)
     return voxels.reshape((*voxels.shape[:3], -1), order="F")

@@ -25,7 +25,7 @@ from vessel_tumor.imaging.formats.header import (
     notes_text,
     require_volume,
 )
-from vessel_tumor.imaging.formats.unpacking import exactly, inflated
+from vessel_tumor.imaging.formats.unpacking import inflate, read_exactly
 from vessel_tumor.imaging.geometry import Grid, Volume
 
 TO_RAS = {
@@ -37,18 +37,21 @@ OWN_SPACE = ("left-posterior-superior", "lps")
 MICRO_SIGN = re.compile(rb"\xc2\xb5|\xce\xbc|\xb5")
 # pynrrd would unpack all that there is, however little the header states.
 UNPACKERS: dict[str, Any] = {
-    **dict.fromkeys(("gzip", "gz"), inflated),
-    **dict.fromkeys(("bzip2", "bz2"), lambda file, size: exactly(bz2.open(file), size)),  # noqa: SIM115
+    **dict.fromkeys(("gzip", "gz"), inflate),
+    **dict.fromkeys(("bzip2", "bz2"), lambda file, size: read_exactly(bz2.open(file), size)),  # noqa: SIM115
 }
 
 
-def _fields(file: BinaryIO) -> dict[str, Any]:
-    """Reads up to the voxels. pynrrd drops all but ASCII, which would turn micrometres into metres."""
+def _read_fields(file: BinaryIO) -> dict[str, Any]:
+    """Read the header's fields, and leave the file at its voxels.
+
+    pynrrd drops all but ASCII, which would turn micrometres into metres.
+    """
     return nrrd.read_header(MICRO_SIGN.sub(b"u", line) if b"units" in line else line for line in header_lines(file))
 
 
 def _units(fields: dict[str, Any], axes: list[int]) -> list[str]:
-    """Those of the world's three axes, or else those of the file's own."""
+    """Return the units of the world's three axes, or else those of the file's own."""
     if "space units" in fields:
         units = fields["space units"][:3]
     else:
@@ -81,7 +84,7 @@ def _segments(fields: dict[str, Any]) -> tuple[Segment, ...]:
 
 
 def _voxel_type(fields: dict[str, Any]) -> np.dtype:
-    """pynrrd tells it only by reading, so it is given no voxels to read."""
+    """Return the voxels' type. pynrrd tells it only by reading, so it is given no voxels to read."""
     wanted = {key: fields[key] for key in ("type", "endian", "encoding") if key in fields}
     if wanted["encoding"] in UNPACKERS:
         wanted["encoding"] = "raw"
@@ -94,7 +97,8 @@ def _grid(fields: dict[str, Any], axes: list[int], shape: tuple[int, ...]) -> Gr
     else:
         directions = np.diag(fields["spacings"][axes] if "spacings" in fields else np.ones(3))
     stated = affine_of(directions, fields.get("space origin", np.zeros(3))[:3])
-    space, units = fields.get("space", "").lower(), _units(fields, axes)
+    space = fields.get("space", "").lower()
+    units = _units(fields, axes)
     lengths = [millimetres_in(unit) for unit in units]
     to_ras = TO_RAS.get(space, LPS)
     return Grid(
@@ -109,10 +113,12 @@ def _grid(fields: dict[str, Any], axes: list[int], shape: tuple[int, ...]) -> Gr
 
 def read_header(path: Path) -> Header:
     with path.open("rb") as file:
-        fields = _fields(file)
+        fields = _read_fields(file)
     if "data file" in fields or "datafile" in fields:
         raise Refusal("its voxels are in another file; save it as one .nrrd")
-    skips = ("line skip", "lineskip", *(("byte skip", "byteskip") if fields["encoding"] in UNPACKERS else ()))
+    skips = ["line skip", "lineskip"]
+    if fields["encoding"] in UNPACKERS:
+        skips += ["byte skip", "byteskip"]
     if any(map(fields.get, skips)):
         raise Refusal("its header says to skip part of its data; save it again without that")
     axes = _spatial_axes(fields)
@@ -128,7 +134,7 @@ def read_header(path: Path) -> Header:
 
 def read_voxels(path: Path) -> np.ndarray:
     with path.open("rb") as file:
-        fields = _fields(file)
+        fields = _read_fields(file)
         if unpacker := UNPACKERS.get(fields["encoding"]):
             kind, shape = _voxel_type(fields), fields["sizes"].tolist()
             voxels = np.frombuffer(unpacker(file, math.prod(shape) * kind.itemsize), kind)

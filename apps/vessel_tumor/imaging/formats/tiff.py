@@ -35,7 +35,10 @@ def _open(path: Path) -> Iterator[tifffile.TiffFile]:
 
 
 def _require_every_page(file: tifffile.TiffFile) -> None:
-    """Each page leads to the next. Where that chain breaks, tifffile gives a shorter stack; a ring it follows on."""
+    """Raise if pages are missing, or too many.
+
+    Each page leads to the next. Where that chain breaks, tifffile gives a shorter stack; a ring it follows on.
+    """
     stream, layout = file.filehandle, file.tiff
     offset = file.pages.first.offset if file.pages else stream.size
     for _ in range(MOST_PAGES + 1):
@@ -53,7 +56,7 @@ def _require_every_page(file: tifffile.TiffFile) -> None:
 
 
 def _require_few_planes(ome: str) -> None:
-    """tifffile makes a list as long as the metadata says."""
+    """Raise if OME metadata states too many planes. tifffile makes a list as long as the metadata says."""
     counts = re.findall(r"""\b(Size[ZCT]|PlaneCount|NumPlanes)\s*=\s*["']\s*(\d+)""", ome)
     largest = dict(sorted((name, int(count)) for name, count in counts))
     stack = math.prod(largest.get(f"Size{axis}", 1) for axis in "ZCT")
@@ -61,8 +64,11 @@ def _require_few_planes(ome: str) -> None:
         raise TooLarge(f"its OME metadata states {planes:,} planes; the limit is {MOST_OME_PLANES:,}")
 
 
-def _stored(file: tifffile.TiffFile, series: tifffile.TiffPageSeries) -> np.ndarray:
-    """tifffile puts zeros in the place of a missing page, and makes room for a tile as large as a page says."""
+def _read_series(file: tifffile.TiffFile, series: tifffile.TiffPageSeries) -> np.ndarray:
+    """Read a series, or raise if a page is missing or a tile too large.
+
+    tifffile puts zeros in the place of a missing page, and makes room for a tile as large as a page says.
+    """
     tile_bytes = math.prod(series.keyframe.chunks) * series.dtype.itemsize
     if tile_bytes > max(series.nbytes, ALWAYS_ALLOWED_BYTES):
         raise Refusal("its header states tiles far larger than its slices")
@@ -77,7 +83,10 @@ def _stored(file: tifffile.TiffFile, series: tifffile.TiffPageSeries) -> np.ndar
 def _require_pictures_within(
     file: tifffile.TiffFile, codec: int, page: tifffile.TiffPage | tifffile.TiffFrame, size: int
 ) -> None:
-    """A JPEG, PNG or the like states a size of its own, which tifffile trusts. Given a buffer, its decoder does not."""
+    """Raise if a compressed tile decodes to over `size` bytes.
+
+    A JPEG, PNG or the like states a size of its own, which tifffile trusts. Given a buffer, its decoder does not.
+    """
     decode = tifffile.TIFF.DECOMPRESSORS[codec]
     tables = {"tables": page.jpegtables} if page.jpegtables else {}
     for picture, _ in file.filehandle.read_segments(page.dataoffsets, page.databytecounts):
@@ -105,7 +114,7 @@ def _spacing(file: tifffile.TiffFile) -> list[float] | None:
 
 
 def _layout(file: tifffile.TiffFile) -> tuple[tuple[int, ...], list[int]]:
-    """The stored shape, and its axes in the order x, y, depth, others."""
+    """Return the stored shape, and its axes in the order x, y, depth, others."""
     shape, axes = file.series[0].shape, file.series[0].axes
     if len(file.series) > 1:
         # A stack saved page by page reads as one series per slice.
@@ -135,7 +144,7 @@ def read_header(path: Path) -> Header:
 def read_voxels(path: Path) -> np.ndarray:
     with _open(path) as file:
         stored, order = _layout(file)
-        voxels = np.stack([_stored(file, series) for series in file.series]).reshape(stored).transpose(order)
+        voxels = np.stack([_read_series(file, series) for series in file.series]).reshape(stored).transpose(order)
     return voxels.reshape((*voxels.shape[:3], -1), order="F")
 
 

@@ -19,6 +19,7 @@ _CHUNK = 1 << 20
 
 
 def require_credible(unpacked: int, packed: int) -> None:
+    """Raise if `packed` bytes are too few to unpack to a real scan of `unpacked` bytes."""
     if unpacked > max(ALWAYS_ALLOWED_BYTES, MOST_EXPANSION * packed):
         raise TooLarge(
             f"its {packed:,} bytes would unpack to {unpacked:,}, so it is cut short or nearly all blank; "
@@ -32,7 +33,10 @@ def require_short_header(size: int) -> None:
 
 
 def require_short_directory(stream: IO[bytes], most: int = LONGEST_DIRECTORY) -> None:
-    """zipfile lists every member on opening, and has no public way to ask first how long that list is."""
+    """Raise if a zip's list of members is too long.
+
+    zipfile lists every member on opening, and has no public way to ask first how long that list is.
+    """
     internals: Any = zipfile
     if not (end := internals._EndRecData(stream)):
         raise Refusal("it is damaged or cut short, or no zip")
@@ -40,7 +44,8 @@ def require_short_directory(stream: IO[bytes], most: int = LONGEST_DIRECTORY) ->
         raise TooLarge(f"it holds too many files; the limit for their list is {most:,} bytes")
 
 
-def inflated(file: BinaryIO, size: int) -> bytearray:
+def inflate(file: BinaryIO, size: int) -> bytearray:
+    """Decompress zlib or gzip data that must come to `size` bytes."""
     inflater, content = zlib.decompressobj(ZLIB_OR_GZIP), bytearray()
     while not inflater.eof and len(content) <= size and (chunk := file.read(1 << 14)):
         content += inflater.decompress(chunk, size + 1 - len(content))
@@ -49,8 +54,11 @@ def inflated(file: BinaryIO, size: int) -> bytearray:
     return content
 
 
-def exactly(stream: BufferedIOBase, size: int, *, padding: int = 0) -> bytearray:
-    """The rest of a stream. It reads to the end, since only there does a decompressor compare its checksum."""
+def read_exactly(stream: BufferedIOBase, size: int, *, padding: int = 0) -> bytearray:
+    """Read the rest of a stream, which must be `size` bytes and at most `padding` more.
+
+    It reads to the end, since only there does a decompressor compare its checksum.
+    """
     content = bytearray()
     while len(content) < size and (chunk := stream.read(min(_CHUNK, size - len(content)))):
         content += chunk

@@ -6,7 +6,7 @@ import numpy as np
 from scipy import ndimage, spatial
 
 from vessel_tumor.imaging.geometry import Volume
-from vessel_tumor.imaging.masks import cropped
+from vessel_tumor.imaging.masks import crop_to_mask
 
 SAMPLES_PER_PIXEL = 4
 # A ball of about 4 mm. Less is a speck.
@@ -23,26 +23,34 @@ class Lesion:
 
 
 def largest_lesions(mask: Volume, most: int) -> tuple[int, list[Lesion]]:
-    """How many there are, and the largest by volume. Voxels that touch, if only by a corner, are one lesion.
+    """Count a mask's lesions, and measure the largest by volume.
 
+    Voxels that touch, if only by a corner, are one lesion.
     A speck counts only if there is nothing larger.
     """
     if not mask.voxels.any():
         return 0, []
-    part = cropped(mask.canonical())
+    part = crop_to_mask(mask.canonical())
     pieces = ndimage.label(part.voxels, np.ones((3, 3, 3)))[0]
-    sizes, boxes, axes = np.bincount(pieces.ravel())[1:], ndimage.find_objects(pieces), part.grid.affine[:3, :3]
-    count, lesions = max(1, int(np.count_nonzero(sizes * part.grid.voxel_ml >= SMALLEST_LESION_ML))), []
+    sizes = np.bincount(pieces.ravel())[1:]
+    boxes = ndimage.find_objects(pieces)
+    axes = part.grid.affine[:3, :3]
+    count = max(1, int(np.count_nonzero(sizes * part.grid.voxel_ml >= SMALLEST_LESION_ML)))
+    lesions = []
     for index in np.argsort(-sizes, kind="stable")[: min(most, count)]:
         lesion = pieces[boxes[index]] == index + 1
         longest = float(np.linalg.norm(_longest_span(lesion, axes)))
-        lesions.append(Lesion(float(sizes[index] * part.grid.voxel_ml), longest, *_axial(lesion, axes)))
+        lesions.append(Lesion(float(sizes[index] * part.grid.voxel_ml), longest, *_axial_diameters(lesion, axes)))
     return count, lesions
 
 
 def _longest_span(mask: np.ndarray, axes: np.ndarray) -> np.ndarray:
-    """In 2D or 3D, between the middles of two outer faces of voxels: corners would overstate every round shape."""
-    centres, half = np.argwhere(mask & ~ndimage.binary_erosion(mask)), np.eye(mask.ndim) / 2
+    """Return the longest diameter, as a vector in 2D or 3D.
+
+    It runs between the middles of two outer faces of voxels: corners would overstate every round shape.
+    """
+    centres = np.argwhere(mask & ~ndimage.binary_erosion(mask))
+    half = np.eye(mask.ndim) / 2
     faces = (centres[:, None] + [*half, *-half]).reshape(-1, mask.ndim)
     hull = faces[spatial.ConvexHull(faces).vertices] @ axes.T
     distances = spatial.distance.cdist(hull, hull)
@@ -50,7 +58,8 @@ def _longest_span(mask: np.ndarray, axes: np.ndarray) -> np.ndarray:
     return hull[second] - hull[first]
 
 
-def _axial(lesion: np.ndarray, axes: np.ndarray) -> tuple[float, float]:
+def _axial_diameters(lesion: np.ndarray, axes: np.ndarray) -> tuple[float, float]:
+    """Return the longest diameter in any axial slice, and the longest at a right angle to it."""
     # The same pixels, in a plane's own two coordinates.
     in_plane = np.linalg.qr(axes[:, :2])[1]
     best, best_piece = np.zeros(2), lesion[..., 0]
@@ -59,7 +68,8 @@ def _axial(lesion: np.ndarray, axes: np.ndarray) -> tuple[float, float]:
         pieces = ndimage.label(plane, np.ones((3, 3)))[0]
         for number, box in enumerate(ndimage.find_objects(pieces), 1):
             if np.linalg.norm(np.abs(in_plane) @ pieces[box].shape) > np.linalg.norm(best):
-                span = _longest_span(piece := pieces[box] == number, in_plane)
+                piece = pieces[box] == number
+                span = _longest_span(piece, in_plane)
                 if np.linalg.norm(span) > np.linalg.norm(best):
                     best, best_piece = span, piece
     longest = float(np.linalg.norm(best))
@@ -67,11 +77,14 @@ def _axial(lesion: np.ndarray, axes: np.ndarray) -> tuple[float, float]:
 
 
 def _widest_across(piece: np.ndarray, axes: np.ndarray, along: np.ndarray) -> float:
-    """The longest line at a right angle to `along` that begins and ends in the piece."""
+    """Measure the longest line at a right angle to `along` that begins and ends in the piece."""
     turned = np.array([along, [-along[1], along[0]]]) @ axes
-    sizes, centres = np.linalg.norm(axes, axis=0), np.argwhere(piece) @ turned.T
-    step, low, high = sizes.min() / SAMPLES_PER_PIXEL, centres.min(0) - sizes.max(), centres.max(0) + sizes.max()
-    back, shape = np.linalg.inv(turned), tuple(np.ceil((high - low) / step).astype(int))
+    sizes = np.linalg.norm(axes, axis=0)
+    step = sizes.min() / SAMPLES_PER_PIXEL
+    centres = np.argwhere(piece) @ turned.T
+    low, high = centres.min(0) - sizes.max(), centres.max(0) + sizes.max()
+    shape = tuple(np.ceil((high - low) / step).astype(int))
+    back = np.linalg.inv(turned)
     levels = ndimage.affine_transform(
         piece.astype(float), back * step, back @ low, shape, order=1, mode="grid-constant"
     )
