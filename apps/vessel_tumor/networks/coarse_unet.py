@@ -13,7 +13,10 @@ FIRST_MIRRORED_LEVEL = 2
 
 
 def _convolutions(*widths: int) -> nn.Sequential:
-    """No normalisation: a batch is one brain, whose statistics would make a healthy one's brightest spot a tumour."""
+    """Build convolutions with no normalisation.
+
+    A batch is one brain, whose statistics would make a healthy one's brightest spot a tumour.
+    """
     layers: list[nn.Module] = []
     for inputs, width in pairwise(widths):
         convolution = nn.Conv3d(inputs, width, 3, padding=1)

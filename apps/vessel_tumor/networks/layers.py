@@ -13,6 +13,7 @@ def normalisation(kind: str, width: int) -> nn.Module:
 
 
 def output_layer(width: int, regions: int) -> nn.Conv2d:
+    """Return the last convolution, which gives one logit per region and starts at background."""
     layer = nn.Conv2d(width, regions, 1)
     assert layer.bias is not None
     nn.init.constant_(layer.bias, BACKGROUND_LOGIT)

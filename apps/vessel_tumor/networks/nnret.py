@@ -32,6 +32,8 @@ def _up_sampling(inputs: int, width: int, settings: Network) -> nn.Module:
 
 
 class NNRET(nn.Module):
+    """A 2D U-Net that maps a batch of slices to one logit per region."""
+
     def __init__(self, inputs: int, regions: int, settings: Network) -> None:
         super().__init__()
         widths, norm = settings.widths, settings.norm

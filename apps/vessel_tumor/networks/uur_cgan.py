@@ -12,12 +12,12 @@ from vessel_tumor.recipes import Adversary, Network
 SLOPE = 0.2
 
 
-def _activated(layer: nn.Conv2d | nn.ConvTranspose2d, norm: str) -> nn.Sequential:
+def _with_activation(layer: nn.Conv2d | nn.ConvTranspose2d, norm: str) -> nn.Sequential:
     return nn.Sequential(layer, normalisation(norm, layer.out_channels), nn.LeakyReLU(SLOPE, inplace=True))
 
 
 def _convolution(inputs: int, width: int, norm: str, stride: int = 1) -> nn.Sequential:
-    return _activated(nn.Conv2d(inputs, width, 3, stride, padding=1, bias=False), norm)
+    return _with_activation(nn.Conv2d(inputs, width, 3, stride, padding=1, bias=False), norm)
 
 
 class Residual(nn.Module):
@@ -45,7 +45,9 @@ class Stage(nn.Module):
             refine = Residual(wide, norm) if residual else _convolution(wide, wide, norm)
             self.down.append(nn.Sequential(_convolution(narrow, wide, norm, stride=2), refine))
         for wide, narrow in pairwise(reversed(widths)):
-            self.up.append(_activated(nn.ConvTranspose2d(wide, narrow, 3, 2, 1, output_padding=1, bias=False), norm))
+            self.up.append(
+                _with_activation(nn.ConvTranspose2d(wide, narrow, 3, 2, 1, output_padding=1, bias=False), norm)
+            )
             merge = _convolution(2 * narrow, narrow, norm)
             self.merge.append(nn.Sequential(merge, Residual(narrow, norm)) if residual else merge)
         # The paper's noise source.
@@ -63,11 +65,13 @@ class Stage(nn.Module):
 
 
 def tanh_mask(logits: torch.Tensor) -> torch.Tensor:
-    """The paper's output in -1..1. It equals 2 * sigmoid(logits) - 1."""
+    """Return the paper's output, in -1..1. It equals 2 * sigmoid(logits) - 1."""
     return torch.tanh(logits / 2)
 
 
 class Generator(nn.Module):
+    """A U-Net and, with two stages, a residual U-Net that refines its mask."""
+
     def __init__(self, inputs: int, regions: int, settings: Network) -> None:
         super().__init__()
         self.first = Stage(inputs, regions, settings, residual=False)
@@ -90,11 +94,11 @@ class Discriminator(nn.Module):
         super().__init__()
         *strided, last = settings.widths
         layers: list[nn.Module] = [
-            _activated(nn.Conv2d(maps, width, 4, 2, 1), "instance" if depth else "none")
+            _with_activation(nn.Conv2d(maps, width, 4, 2, 1), "instance" if depth else "none")
             for depth, (maps, width) in enumerate(pairwise((inputs, *strided)))
         ]
         keep_size = nn.ZeroPad2d((1, 2, 1, 2))
-        layers += [keep_size, _activated(nn.Conv2d(strided[-1], last, 4), "instance")]
+        layers += [keep_size, _with_activation(nn.Conv2d(strided[-1], last, 4), "instance")]
         self.layers = nn.Sequential(*layers, nn.Dropout(settings.dropout), keep_size, nn.Conv2d(last, 1, 4))
 
     def forward(self, slices: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:

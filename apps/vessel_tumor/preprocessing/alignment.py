@@ -26,9 +26,9 @@ from vessel_tumor.imaging.geometry import Grid, Volume, resampled
 from vessel_tumor.imaging.intensities import standardised
 from vessel_tumor.imaging.masks import reaches_edge
 from vessel_tumor.imaging.names import UNKNOWN, titles
-from vessel_tumor.imaging.scan import Scan, subsample
+from vessel_tumor.imaging.scan import Scan, blank_channel, subsample
 from vessel_tumor.preprocessing.angiograms import looks_like_angiogram
-from vessel_tumor.preprocessing.noisy_air import with_quiet_air
+from vessel_tumor.preprocessing.noisy_air import blank_noisy_air
 from vessel_tumor.preprocessing.skull import Survey
 from vessel_tumor.store.files import remove_idle, replacing
 from vessel_tumor.tasks import Task
@@ -61,18 +61,18 @@ Arrays = dict[str, np.ndarray]
 
 @dataclass(frozen=True, eq=False)
 class Aligned:
-    """Sequences, with intensities in standard form, that need no more than one grid."""
+    """A study's sequences with standard intensities, ready to be resampled onto any one's grid."""
 
     task: Task
     volumes: Mapping[str, Volume]
     notes: list[str] = field(default_factory=list)
     # Why one of the study's sequences is not among `volumes`.
-    odd_one: str = ""
+    left_out_reason: str = ""
     # The sequences that miss much of the brain, with the share.
     large_gaps: Mapping[str, float] = field(default_factory=dict)
 
     def hides(self, name: str, mask: Volume, reference: str) -> bool:
-        """Whether much of a mask on the reference's voxels lies in a large gap of this sequence."""
+        """Return whether much of a mask on the reference's voxels lies in a large gap of this sequence."""
         return False
 
     def require_room(self, mask: Volume, reference: str) -> None:
@@ -86,40 +86,44 @@ class Aligned:
             )
 
     def scan(self, reference: str) -> Scan:
-        """On that sequence's canonical grid, with the channels in the task's order."""
+        """Return the model's input on that sequence's canonical grid, with the channels in the task's order."""
         self._require(reference)
-        grid, channels = self.volumes[reference].grid.canonical(), self._channels(reference)
+        grid = self.volumes[reference].grid.canonical()
+        channels = self._channels(reference)
         if len(self.task.sequences) == 1:
             return Scan(tuple(channels.values()), grid)
-        blank = np.broadcast_to(np.uint8(0), grid.shape)
+        blank = blank_channel(grid)
         missing = tuple(name for name in self.task.sequences if name not in channels)
         return Scan(tuple(channels.get(name, blank) for name in self.task.sequences), grid, missing, self.large_gaps)
 
     def carried(self, label: Volume, source: str, target: str) -> Volume:
-        """A label that lies on one sequence's voxels, on another's canonical grid."""
+        """Resample a label from one sequence's voxels onto another's canonical grid."""
         self._require(source, target)
         grid = self.volumes[target].grid.canonical()
-        return resampled(self._placed(label, source, target), grid, labels=True)
+        return resampled(self._move(label, source, target), grid, labels=True)
 
     def shown(self, name: str, reference: str) -> Volume:
-        """A sequence for a person to look at, skull and all, on another's canonical grid."""
+        """Resample a sequence for display, skull and all, onto another's canonical grid."""
         grid = self.volumes[reference].grid.canonical()
-        return resampled(self._placed(self.volumes[name], name, reference), grid, labels=False)
+        return resampled(self._move(self.volumes[name], name, reference), grid, labels=False)
 
     def _require(self, *names: str) -> None:
         if not self.volumes.keys() >= {*names}:
-            raise Refusal(self.odd_one)
+            raise Refusal(self.left_out_reason)
 
     def _channels(self, reference: str) -> Arrays:
         ordered = {reference: self.volumes[reference], **self.volumes}
         return dict(zip(ordered, Scan.of(ordered).channels, strict=True))
 
-    def _placed(self, volume: Volume, source: str, target: str) -> Volume:
+    def _move(self, volume: Volume, source: str, target: str) -> Volume:
+        """Move a volume from one sequence's position to another's."""
         return volume
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _Registered(Aligned):
+    """Sequences with the motions between them and the brain's mask."""
+
     surveys: Mapping[str, Survey]
     # From the anchor's world to each sequence's.
     motions: Arrays
@@ -129,32 +133,35 @@ class _Registered(Aligned):
     brain_only: bool
 
     def hides(self, name: str, mask: Volume, reference: str) -> bool:
-        from vessel_tumor.preprocessing.registration import averaged, moved
+        from vessel_tumor.preprocessing.registration import apply_motion, averaged
 
         if name not in self.large_gaps:
             return False
-        marked = averaged(
-            moved(Volume(mask.voxels > 0, mask.grid), np.linalg.inv(self.motions[reference])), self.brain.grid
-        )
+        in_anchor = apply_motion(Volume(mask.voxels > 0, mask.grid), np.linalg.inv(self.motions[reference]))
+        marked = averaged(in_anchor, self.brain.grid)
         return bool(marked[self.gaps[name]].sum() > HIDDEN_SHARE * marked.sum())
 
-    def _placed(self, volume: Volume, source: str, target: str) -> Volume:
-        from vessel_tumor.preprocessing.registration import moved
+    def _move(self, volume: Volume, source: str, target: str) -> Volume:
+        from vessel_tumor.preprocessing.registration import apply_motion
 
-        return volume if source == target else moved(volume, self.motions[target] @ np.linalg.inv(self.motions[source]))
+        if source == target:
+            return volume
+        return apply_motion(volume, self.motions[target] @ np.linalg.inv(self.motions[source]))
 
     def _channels(self, reference: str) -> Arrays:
-        from vessel_tumor.preprocessing.registration import averaged, corners, moved
+        from vessel_tumor.preprocessing.registration import apply_motion, averaged, corners
 
-        grid, brain = self.volumes[reference].grid.canonical(), moved(self.brain, self.motions[reference])
+        grid = self.volumes[reference].grid.canonical()
+        brain = apply_motion(self.brain, self.motions[reference])
         low, high = np.zeros(3, int), np.array(grid.shape)
         if self.brain_only:
             reach = apply_affine(np.linalg.inv(grid.affine), corners(brain.grid))
-            low, high = reach.min(axis=0).astype(int).clip(0), np.minimum(reach.max(axis=0).astype(int) + 2, high)
+            low = reach.min(axis=0).astype(int).clip(0)
+            high = np.minimum(reach.max(axis=0).astype(int) + 2, high)
         part = Grid(tuple((high - low).tolist()), grid.affine @ from_matvec(np.eye(3), low))
 
         def on_part(name: str) -> np.ndarray:
-            return averaged(self._placed(self.surveys[name].lifted(), name, reference), part, np.nan)
+            return averaged(self._move(self.surveys[name].with_air_at_zero(), name, reference), part, np.nan)
 
         with ThreadPoolExecutor() as workers:
             parts = dict(zip(self.volumes, workers.map(on_part, self.volumes), strict=True))
@@ -166,7 +173,8 @@ class _Registered(Aligned):
             np.copyto(voxels, 0, where=unseen | ~inside if self.brain_only else unseen)
             if self.gaps[name].any():
                 unseen |= (voxels == 0) & (averaged(Volume(self.gaps[name], brain.grid), part) > 0)
-            if (gap := tissue & unseen).any():
+            gap = tissue & unseen
+            if gap.any():
                 # The median is what `prepare` turns into zero, as it does a missing sequence.
                 voxels[gap] = np.median(subsample(voxels)[subsample(tissue & ~unseen)])
             channels[name] = np.zeros(grid.shape, np.float32, order="F")
@@ -193,13 +201,14 @@ def align(task: Task, volumes: Mapping[str, Volume], cache: Path | None, like: T
                 f"The {titles([name])} spans {span:,.0f} mm from corner to corner, and the limit for a head is "
                 f"{WIDEST_VIEW_MM} mm. Check the file's voxel size: it has {volume.grid}."
             )
-    volumes = with_quiet_air(volumes)
+    volumes = blank_noisy_air(volumes)
     surveys = {name: Survey(volume) for name, volume in volumes.items()}
     heads = [name for name, survey in surveys.items() if survey.has_skull(LARGEST_BRAIN_ML)]
     first, *others = surveys.values()
-    if not (heads and (task.strip or others)) and (not task.register or all(map(first.lies_on, others))):
+    is_raw = heads and (task.strip or others)
+    if not is_raw and (not task.register or all(map(first.lies_on, others))):
         return Aligned(task, volumes)
-    return _RawStudy(task, surveys, heads, cache).aligned()
+    return _RawStudy(task, surveys, heads, cache).register_and_strip()
 
 
 def _could_be_a_head(grid: Grid) -> bool:
@@ -208,19 +217,21 @@ def _could_be_a_head(grid: Grid) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class _RawStudy:
+    """A study that needs registration or brain extraction."""
+
     task: Task
     surveys: Mapping[str, Survey]
     # The sequences that show the skull.
     heads: list[str]
     cache: Path | None
 
-    def aligned(self) -> Aligned:
+    def register_and_strip(self) -> Aligned:
         extract = self.task.strip and bool(self.heads)
-        fits = self._cached("motions", self._fits) if self.task.register else self._as_they_lie()
+        fits = self._cached("motions", self._register_all) if self.task.register else self._identity_fits()
         if not fits["found"].all():
-            return self._without_the_odd_one(fits["found"])
+            return self._leave_out_mismatch(fits["found"])
         motions = dict(zip(self.surveys, fits["motions"], strict=True))
-        masks = self._cached("brain" if extract else "outline", lambda: self._masks(motions, extract))
+        masks = self._cached("brain" if extract else "outline", lambda: self._find_brain(motions, extract))
         brain = Volume(masks["brain"], Grid(masks["brain"].shape, masks["affine"]))
         notes = [
             self._motion_note(name, motions[name])
@@ -265,14 +276,14 @@ class _RawStudy:
         return min(whole, key=lambda name: round(self.surveys[name].volume.grid.spacing.max()))
 
     @cached_property
-    def _sketches(self) -> dict[str, "Sketch"]:
+    def _working_images(self) -> dict[str, "Sketch"]:
         from vessel_tumor.preprocessing.registration import Sketch
 
         with ThreadPoolExecutor() as workers:
-            sketches = workers.map(lambda name: Sketch.of(self.surveys[name], name in self.heads), self.surveys)
-            return dict(zip(self.surveys, sketches, strict=True))
+            images = workers.map(lambda name: Sketch.of(self.surveys[name], name in self.heads), self.surveys)
+            return dict(zip(self.surveys, images, strict=True))
 
-    def _as_they_lie(self) -> Arrays:
+    def _identity_fits(self) -> Arrays:
         count = len(self.surveys)
         return {
             "found": np.ones(count, bool),
@@ -280,45 +291,51 @@ class _RawStudy:
             "weak": np.zeros(count, bool),
         }
 
-    def _fits(self) -> Arrays:
-        from vessel_tumor.preprocessing.registration import WEAK_MATCH, Fit, extent_of, register
+    def _register_all(self) -> Arrays:
+        """Register each sequence to the anchor, directly or through another."""
+        from vessel_tumor.preprocessing.registration import WEAK_MATCH, Fit, motion_size, register
 
-        sketches, anchor = self._sketches, self._anchor
-        fits, go_betweens = {anchor: Fit(np.eye(4), 1.0)}, [anchor]
+        images, anchor = self._working_images, self._anchor
+        fits = {anchor: Fit(np.eye(4), 1.0)}
+        go_betweens = [anchor]
         stripped: dict[str, Sketch] = {}
 
-        def like(name: str, other: str) -> "Sketch":
-            """A head's outline would mislead the search for a stripped brain."""
+        def comparable(name: str, other: str) -> "Sketch":
+            """Return a sequence's image, stripped if the other's is: a head's outline would mislead the search."""
             if name not in self.heads or other in self.heads:
-                return sketches[name]
+                return images[name]
             from vessel_tumor.preprocessing.brain_extraction import brain_of
 
             if name not in stripped:
-                head = np.where(sketches[name].shown, sketches[name].volume.voxels, np.nan)
-                stripped[name] = sketches[name].stripped(brain_of({name: head}, LARGEST_BRAIN_ML))
+                head = np.where(images[name].unblanked, images[name].volume.voxels, np.nan)
+                stripped[name] = images[name].strip_to(brain_of({name: head}, LARGEST_BRAIN_ML))
             return stripped[name]
 
         # Two contrasts may share too little to be sure of, and yet each match a third.
         for via in go_betweens:
-            left = [name for name in sketches if name not in fits]
-            pairs = [(like(via, name), like(name, via)) for name in left]
+            left = [name for name in images if name not in fits]
+            pairs = [(comparable(via, name), comparable(name, via)) for name in left]
             with ThreadPoolExecutor() as workers:
                 found = workers.map(lambda pair: register(*pair), pairs)
             for name, fit in zip(left, found, strict=True):
                 if fit:
                     fits[name] = Fit(fit.motion @ fits[via].motion, fit.match)
                     go_betweens.append(name)
-        each, centre = [fits.get(name, fits[anchor]) for name in sketches], self.surveys[anchor].centre
+        each = [fits.get(name, fits[anchor]) for name in images]
+        centre = self.surveys[anchor].centre
         return {
-            "found": np.array([name in fits for name in sketches]),
+            "found": np.array([name in fits for name in images]),
             "motions": np.array(
-                [fit.motion if max(extent_of(fit.motion, centre)) >= STILL else np.eye(4) for fit in each]
+                [fit.motion if max(motion_size(fit.motion, centre)) >= STILL else np.eye(4) for fit in each]
             ),
             "weak": np.array([fit.match < WEAK_MATCH for fit in each]),
         }
 
-    def _without_the_odd_one(self, found: np.ndarray) -> Aligned:
-        """One ruined or misfiled sequence need not cost the study, if the others vouch for each other."""
+    def _leave_out_mismatch(self, found: np.ndarray) -> Aligned:
+        """Align the study without the one sequence that matches no other, or raise.
+
+        One ruined or misfiled sequence need not cost the study, if the others vouch for each other.
+        """
         failed, matched = list(compress(self.surveys, ~found)), list(compress(self.surveys, found))
         # The anchor may itself be the odd one.
         odd, others = sorted((failed, matched), key=len)
@@ -329,55 +346,57 @@ class _RawStudy:
         if len(odd) > 1 or len(others) < 2 or not self.task.can_use(others):
             raise Refusal(reason)
         heads = [name for name in self.heads if name in others]
-        rest = replace(self, surveys={name: self.surveys[name] for name in others}, heads=heads).aligned()
-        if rest.odd_one:
+        rest = replace(self, surveys={name: self.surveys[name] for name in others}, heads=heads).register_and_strip()
+        if rest.left_out_reason:
             raise Refusal(reason)
         note = f"The {titles(odd)} does not match the others, and was left out. Is it blurred, or another patient's?"
-        return replace(rest, notes=[note, *rest.notes], odd_one=reason)
+        return replace(rest, notes=[note, *rest.notes], left_out_reason=reason)
 
     def _motion_note(self, name: str, motion: np.ndarray) -> str:
-        from vessel_tumor.preprocessing.registration import extent_of
+        from vessel_tumor.preprocessing.registration import motion_size
 
-        millimetres, degrees = extent_of(motion, self.surveys[self._anchor].centre)
+        millimetres, degrees = motion_size(motion, self.surveys[self._anchor].centre)
         registered = f"The {titles([name])} was registered to the {titles([self._anchor])}"
         return f"{registered}: it had moved by {millimetres:.1f} mm and {degrees:.1f}°."
 
-    def _masks(self, motions: Arrays, extract: bool) -> Arrays:
-        from vessel_tumor.preprocessing.registration import averaged, corners, moved, upright_grid
+    def _find_brain(self, motions: Arrays, extract: bool) -> Arrays:
+        """Return the brain's mask in the anchor's world, and what each sequence misses of it."""
+        from vessel_tumor.preprocessing.registration import apply_motion, averaged, corners, upright_grid
 
-        sketches = self._sketches
+        images = self._working_images
 
-        def placed(name: str, voxels: np.ndarray) -> Volume:
-            return moved(sketches[name].placed(voxels), np.linalg.inv(motions[name]))
+        def in_anchor_world(name: str, voxels: np.ndarray) -> Volume:
+            return apply_motion(images[name].on_grid(voxels), np.linalg.inv(motions[name]))
 
-        frame = upright_grid(np.vstack([corners(placed(name, one.shown).grid) for name, one in sketches.items()]))
+        points = [corners(in_anchor_world(name, one.unblanked).grid) for name, one in images.items()]
+        common_grid = upright_grid(np.vstack(points))
 
-        def framed(name: str, voxels: np.ndarray) -> np.ndarray:
-            return averaged(placed(name, voxels), frame)
+        def on_common_grid(name: str, voxels: np.ndarray) -> np.ndarray:
+            return averaged(in_anchor_world(name, voxels), common_grid)
 
-        shown = {name: framed(name, one.shown) >= 0.5 for name, one in sketches.items()}
-        pieces = [framed(name, one.body) >= 0.5 for name, one in sketches.items() if not one.has_skull]
+        covered = {name: on_common_grid(name, one.unblanked) >= 0.5 for name, one in images.items()}
+        pieces = [on_common_grid(name, one.body) >= 0.5 for name, one in images.items() if not one.has_skull]
         if extract:
             from vessel_tumor.preprocessing.brain_extraction import brain_of
 
-            heads = {name: framed(name, sketches[name].volume.voxels) for name in self.heads}
-            heads = {name: np.where(shown[name], head, np.nan) for name, head in heads.items()}
+            heads = {name: on_common_grid(name, images[name].volume.voxels) for name in self.heads}
+            heads = {name: np.where(covered[name], head, np.nan) for name, head in heads.items()}
             pieces.append(brain_of(heads, LARGEST_BRAIN_ML))
         elif not pieces:
             # Near enough to the brain to judge coverage by.
-            pieces = [framed(name, one.core) >= 0.5 for name, one in sketches.items()]
+            pieces = [on_common_grid(name, one.core) >= 0.5 for name, one in images.items()]
         brain = reduce(np.logical_or, pieces)
         # Masks differ at the surface, which is no lack of coverage.
         deep = ndimage.binary_erosion(brain, iterations=2)
-        missed = [np.count_nonzero(deep & ~one) / max(1, np.count_nonzero(deep)) for one in shown.values()]
+        missed = [np.count_nonzero(deep & ~one) / max(1, np.count_nonzero(deep)) for one in covered.values()]
         if not self.heads:
             # Whoever stripped the scans chose their outline.
             brain = ndimage.binary_dilation(brain)
         (box,) = ndimage.find_objects(ndimage.binary_dilation(brain).view(np.uint8))
         return {
             "brain": brain[box],
-            "affine": frame.affine @ from_matvec(np.eye(3), [side.start for side in box]),
-            "gaps": np.stack([(brain & ~one)[box] for one in shown.values()]),
+            "affine": common_grid.affine @ from_matvec(np.eye(3), [side.start for side in box]),
+            "gaps": np.stack([(brain & ~one)[box] for one in covered.values()]),
             "missed": np.array(missed),
         }
 

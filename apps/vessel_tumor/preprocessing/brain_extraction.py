@@ -18,7 +18,7 @@ from torch.nn import functional
 from vessel_tumor.errors import Refusal
 from vessel_tumor.imaging.names import titles
 from vessel_tumor.preprocessing.registration import BODY_LEVEL, WORKING_MM, cranium_of
-from vessel_tumor.preprocessing.skull import solid
+from vessel_tumor.preprocessing.skull import fill_holes
 
 # In working voxels: a usual T1's field of view. A thin stack is padded to it, not stretched.
 WINDOW = (96, 120, 120)
@@ -52,16 +52,17 @@ def _largest_piece(mask: np.ndarray) -> np.ndarray:
 
 
 def _window(cranium: np.ndarray) -> tuple[tuple[slice, ...], tuple[slice, ...]]:
-    """Where the window and the grid meet, in the voxels of each."""
+    """Return where the window and the grid meet, in the voxels of each."""
     (box,) = ndimage.find_objects(cranium.view(np.uint8))
     start = np.array([side.start + side.stop for side in box]) // 2 - np.array(WINDOW) // 2
-    start[2] = min(start[2], box[2].stop + ABOVE_CROWN - WINDOW[2]) if box[2].start else start[2]
+    if box[2].start:
+        start[2] = min(start[2], box[2].stop + ABOVE_CROWN - WINDOW[2])
     low, high = start.clip(0), np.minimum(start + WINDOW, cranium.shape)
     return tuple(map(slice, low - start, high - start)), tuple(map(slice, low, high))
 
 
-def _with_dark_fluid(t2: np.ndarray, cranium: np.ndarray) -> np.ndarray:
-    """More like T1: the further a voxel's brightness exceeds the brain's, the darker it becomes."""
+def _darken_fluid(t2: np.ndarray, cranium: np.ndarray) -> np.ndarray:
+    """Make a T2 more like T1: the further a voxel's brightness exceeds the brain's, the darker it becomes."""
     tissue = cranium & (t2 > BODY_LEVEL)
     deep = tissue & ndimage.minimum_filter(cranium, (15, 15, 1))
     ceiling = BRIGHTEST_BRAIN * np.median(t2[deep if deep.any() else tissue])
@@ -69,28 +70,30 @@ def _with_dark_fluid(t2: np.ndarray, cranium: np.ndarray) -> np.ndarray:
 
 
 def brain_of(heads: Mapping[str, np.ndarray], largest_ml: float) -> np.ndarray:
-    """The brain's mask, from registered sequences on one working grid, each NaN where it shows nothing."""
-    shown = {name: np.isfinite(head) for name, head in heads.items()}
+    """Return the brain's mask from registered sequences on one working grid, each NaN where it shows nothing."""
+    covered = {name: np.isfinite(head) for name, head in heads.items()}
     heads = {name: np.nan_to_num(head) for name, head in heads.items()}
-    cranium = cranium_of(_largest_piece(solid(np.maximum.reduce(list(heads.values())) > BODY_LEVEL)))
+    cranium = cranium_of(_largest_piece(fill_holes(np.maximum.reduce(list(heads.values())) > BODY_LEVEL)))
     in_window, in_grid = _window(cranium)
 
-    def found(head: np.ndarray, mirror: int = 1) -> np.ndarray:
-        window, probability = np.zeros(WINDOW, np.float32), np.zeros(head.shape, np.float32)
+    def predict(head: np.ndarray, mirror: int = 1) -> np.ndarray:
+        window = np.zeros(WINDOW, np.float32)
         window[in_window] = head[in_grid]
+        probability = np.zeros(head.shape, np.float32)
         probability[in_grid] = _probability(window[::mirror])[::mirror][in_window]
         return probability
 
     # In plain T2 the network takes in bone, but it misses no cyst.
-    loose = found(heads["t2"]) if "t2" in heads else None
+    loose = predict(heads["t2"]) if "t2" in heads else None
     views = []
     # A lone sequence gets a second opinion from its mirror image.
-    for (name, head), mirror in itertools.product(heads.items(), (1, -1) if len(heads) == 1 else (1,)):
+    mirrors = (1, -1) if len(heads) == 1 else (1,)
+    for (name, head), mirror in itertools.product(heads.items(), mirrors):
         if name == "t2" and loose is not None:
-            view = np.minimum(found(_with_dark_fluid(head, cranium), mirror), loose)
+            view = np.minimum(predict(_darken_fluid(head, cranium), mirror), loose)
         else:
-            view = found(head, mirror)
-        views.append((name, np.where(shown[name], view, np.nan)))
+            view = predict(head, mirror)
+        views.append((name, np.where(covered[name], view, np.nan)))
     trusted = [(name, one) for name, one in views if any(one is not other and _agree(one, other) for _, other in views)]
     brain = np.zeros(cranium.shape, bool)
     if trusted:
@@ -101,7 +104,7 @@ def brain_of(heads: Mapping[str, np.ndarray], largest_ml: float) -> np.ndarray:
             brain |= ndimage.binary_erosion(view > 0.5, iterations=2)
         if loose is not None:
             brain |= ndimage.binary_erosion(loose > 0.5, iterations=3)
-    brain = solid(_largest_piece(brain))
+    brain = fill_holes(_largest_piece(brain))
     if not LEAST_BRAIN_SHARE * cranium.sum() <= brain.sum() <= largest_ml * 1000 / WORKING_MM**3:
         raise Refusal(
             f"The brain could not be found in {titles(list(heads))}. Check that it shows a head and that its header "

@@ -12,7 +12,7 @@ from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
 from vessel_tumor.imaging.geometry import Grid, Volume
-from vessel_tumor.preprocessing.skull import Survey, solid
+from vessel_tumor.preprocessing.skull import Survey, fill_holes
 
 WORKING_MM = 2.0
 # Under this depth from the crown, the jaw and the neck move on their own.
@@ -38,6 +38,8 @@ SURE_MATCH = 0.45
 
 @dataclass(frozen=True, eq=False)
 class Fit:
+    """The result of a rigid registration."""
+
     # Takes a point in the fixed sequence to the same anatomy in the moving one.
     motion: np.ndarray
     match: float
@@ -45,6 +47,8 @@ class Fit:
 
 @dataclass(frozen=True)
 class Level:
+    """The settings of one resolution of the search."""
+
     voxel_mm: float
     first_step_mm: float
     last_step_mm: float
@@ -55,53 +59,55 @@ COARSE = Level(6, 4, 0.3, 3000)
 FINE = (Level(4, 1, 0.1, 6000), Level(2, 0.4, 0.03, 15000))
 
 
-def moved(volume: Volume, motion: np.ndarray) -> Volume:
+def apply_motion(volume: Volume, motion: np.ndarray) -> Volume:
+    """Move a volume in the world, without resampling it."""
     return Volume(volume.voxels, Grid(volume.grid.shape, motion @ volume.grid.affine))
 
 
 def corners(grid: Grid) -> np.ndarray:
+    """Return the world coordinates of the eight corners of a grid's field of view."""
     return apply_affine(grid.affine, list(itertools.product(*((-0.5, size - 0.5) for size in grid.shape))))
 
 
 def upright_grid(points: np.ndarray) -> Grid:
-    """Working voxels along the world's axes, round these points."""
+    """Return a grid of working voxels along the world's axes, round these points."""
     low, high = points.min(axis=0), points.max(axis=0)
     shape = np.ceil((high - low) / WORKING_MM - 1e-3).astype(int).clip(1)
     origin = (low + high - (shape - 1) * WORKING_MM) / 2
     return Grid(tuple(shape.tolist()), from_matvec(np.eye(3) * WORKING_MM, origin))
 
 
-def _placement(grid: Grid) -> tuple[list[float], list[float], list[float]]:
+def _itk_geometry(grid: Grid) -> tuple[list[float], list[float], list[float]]:
     return grid.affine[:3, 3].tolist(), grid.spacing.tolist(), (grid.affine[:3, :3] / grid.spacing).ravel().tolist()
 
 
-def _image(volume: Volume) -> sitk.Image:
+def _itk_image(volume: Volume) -> sitk.Image:
     image = sitk.GetImageFromArray(np.ascontiguousarray(volume.voxels.T, np.float32))
-    origin, spacing, direction = _placement(volume.grid)
+    origin, spacing, direction = _itk_geometry(volume.grid)
     image.SetOrigin(origin)
     image.SetSpacing(spacing)
     image.SetDirection(direction)
     return image
 
 
-def _binned(image: sitk.Image, factors: np.ndarray) -> sitk.Image:
+def _bin(image: sitk.Image, factors: np.ndarray) -> sitk.Image:
     return sitk.BinShrink(image, factors.tolist()) if factors.max() > 1 else image
 
 
 def averaged(volume: Volume, target: Grid, outside: float = 0.0) -> np.ndarray:
-    """Each target voxel as the mean of what lies in it, so that a thick slice is not one thin slice of its middle."""
+    """Resample by averaging over each target voxel, so that a thick slice is not one thin slice of its middle."""
     bins = np.clip(target.spacing.min() / volume.grid.spacing + 0.01, 1, volume.grid.shape).astype(int)
     crossed = np.linalg.inv(volume.grid.affine[:3, :3] * bins) @ target.affine[:3, :3]
     parts = np.rint(np.linalg.norm(crossed, axis=0)).clip(1).astype(int)
     size = (target.shape * parts).tolist()
     fine = Grid(tuple(size), target.affine @ from_matvec(np.diag(1 / parts), (1 / parts - 1) / 2))
-    image = _binned(_image(volume), bins)
-    image = sitk.Resample(image, size, sitk.Transform(), sitk.sitkLinear, *_placement(fine), outside)
-    return sitk.GetArrayFromImage(_binned(image, parts)).T
+    image = _bin(_itk_image(volume), bins)
+    image = sitk.Resample(image, size, sitk.Transform(), sitk.sitkLinear, *_itk_geometry(fine), outside)
+    return sitk.GetArrayFromImage(_bin(image, parts)).T
 
 
 def cranium_of(body: np.ndarray) -> np.ndarray:
-    """The top of a head on a working grid, as deep as a brain reaches."""
+    """Return the top of a head on a working grid, as deep as a brain reaches."""
     areas = body.sum(axis=(0, 1))
     crown = np.flatnonzero(areas >= 0.1 * areas.max())[-1]
     return body & (np.arange(len(areas)) > crown - CRANIUM_MM / WORKING_MM)
@@ -109,13 +115,13 @@ def cranium_of(body: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True, eq=False)
 class Sketch:
-    """A sequence in small form: upright working voxels, air at 0 and bright tissue near 1."""
+    """A sequence as registration sees it: upright working voxels, air at 0 and bright tissue near 1."""
 
     volume: Volume
     has_skull: bool
     # The field of view, and what of it was not blanked.
-    seen: np.ndarray
-    shown: np.ndarray
+    in_view: np.ndarray
+    unblanked: np.ndarray
     body: np.ndarray
     cranium: np.ndarray
     # Brain, clear of every surface.
@@ -123,27 +129,29 @@ class Sketch:
 
     @classmethod
     def of(cls, survey: Survey, has_skull: bool) -> "Sketch":
-        source = survey.lifted()
+        source = survey.with_air_at_zero()
         grid = upright_grid(corners(source.grid))
         voxels = averaged(source, grid, np.nan) / np.float32(survey.levels.bright)
-        return cls._drawn(np.nan_to_num(voxels).clip(0, 2), np.isfinite(voxels), grid, has_skull)
+        return cls._with_masks(np.nan_to_num(voxels).clip(0, 2), np.isfinite(voxels), grid, has_skull)
 
     @classmethod
-    def _drawn(cls, voxels: np.ndarray, seen: np.ndarray, grid: Grid, has_skull: bool) -> "Sketch":
-        body = solid(voxels > BODY_LEVEL) & seen
+    def _with_masks(cls, voxels: np.ndarray, in_view: np.ndarray, grid: Grid, has_skull: bool) -> "Sketch":
+        body = fill_holes(voxels > BODY_LEVEL) & in_view
         cranium = cranium_of(body)
-        deep = ndimage.minimum_filter(body | ~seen, 2 * round(CORE_DEPTH_MM[has_skull] / WORKING_MM) + 1)
-        core = cranium & deep & ndimage.minimum_filter(seen, 3, mode="constant")
-        return cls(Volume(voxels, grid), has_skull, seen, solid(voxels > 0) & seen, body, cranium, core)
+        deep = ndimage.minimum_filter(body | ~in_view, 2 * round(CORE_DEPTH_MM[has_skull] / WORKING_MM) + 1)
+        core = cranium & deep & ndimage.minimum_filter(in_view, 3, mode="constant")
+        return cls(Volume(voxels, grid), has_skull, in_view, fill_holes(voxels > 0) & in_view, body, cranium, core)
 
-    def stripped(self, brain: np.ndarray) -> "Sketch":
-        return self._drawn(self.volume.voxels * brain, self.seen, self.volume.grid, has_skull=False)
+    def strip_to(self, brain: np.ndarray) -> "Sketch":
+        """Return a copy with all but the brain blanked."""
+        return self._with_masks(self.volume.voxels * brain, self.in_view, self.volume.grid, has_skull=False)
 
-    def placed(self, voxels: np.ndarray) -> Volume:
+    def on_grid(self, voxels: np.ndarray) -> Volume:
+        """Return these voxels as a volume on the working grid."""
         return Volume(voxels, self.volume.grid)
 
     def centre(self, up: np.ndarray = UP) -> np.ndarray:
-        """Of the cranium, if the crown lies this way."""
+        """Return the centre of the cranium, if the crown lies towards `up`."""
         points = apply_affine(self.volume.grid.affine, np.argwhere(self.body)[::7])
         heights = points @ up
         return points[heights > np.percentile(heights, 99.5) - CRANIUM_MM].mean(axis=0)
@@ -151,19 +159,24 @@ class Sketch:
 
 class _Pair:
     def __init__(self, fixed: Sketch, moving: Sketch) -> None:
-        self.fixed, self.moving, self.centre = fixed, moving, fixed.centre()
+        self.fixed, self.moving = fixed, moving
+        self.centre = fixed.centre()
         # The air just round the outline guides the search. Round a stripped brain, it was blanked on purpose.
-        region, seen = ndimage.maximum_filter(fixed.cranium, 5) & fixed.seen, moving.seen
+        region = ndimage.maximum_filter(fixed.cranium, 5) & fixed.in_view
+        moving_region = moving.in_view
         if fixed.has_skull:
-            region, seen = region & fixed.shown, moving.shown
+            region &= fixed.unblanked
+            moving_region = moving.unblanked
         self._region_voxels = np.count_nonzero(region)
-        volumes = fixed.volume, moving.volume, fixed.placed(region), moving.placed(seen)
-        images = [_image(moved(volume, _TO_RADII)) for volume in volumes]
-        self._images, self._masks = images[:2], [mask > 0 for mask in images[2:]]
+        volumes = fixed.volume, moving.volume, fixed.on_grid(region), moving.on_grid(moving_region)
+        images = [_itk_image(apply_motion(volume, _TO_RADII)) for volume in volumes]
+        self._images = images[:2]
+        self._masks = [mask > 0 for mask in images[2:]]
 
-    def refined(self, start: np.ndarray, level: Level) -> tuple[float, np.ndarray]:
-        """The nearest best motion, after its cost: the mutual information, negated."""
-        centre, transform = self.centre / RADIUS_MM, sitk.Euler3DTransform()
+    def refine(self, start: np.ndarray, level: Level) -> tuple[float, np.ndarray]:
+        """Optimise a motion at one level. Return its cost, the negated mutual information, and the motion."""
+        centre = self.centre / RADIUS_MM
+        transform = sitk.Euler3DTransform()
         transform.SetCenter(centre.tolist())
         transform.SetMatrix(start[:3, :3].ravel().tolist(), 1e-6)
         transform.SetTranslation((apply_affine(start, self.centre) / RADIUS_MM - centre).tolist())
@@ -182,38 +195,41 @@ class _Pair:
         steps = level.first_step_mm / RADIUS_MM, level.last_step_mm / RADIUS_MM
         method.SetOptimizerAsRegularStepGradientDescent(*steps, MOST_STEPS, relaxationFactor=0.6)
         method.SetInitialTransform(transform)
-        method.Execute(*(_binned(image, np.minimum(factor, image.GetSize())) for image in self._images))
+        method.Execute(*(_bin(image, np.minimum(factor, image.GetSize())) for image in self._images))
         shift = np.multiply(transform.TransformPoint((0.0, 0.0, 0.0)), RADIUS_MM)
         return method.GetMetricValue(), from_matvec(np.reshape(transform.GetMatrix(), (3, 3)), shift)
 
     def best_from(self, starts: list[np.ndarray]) -> Fit:
-        """Only the start that comes out best at the coarse level is followed further."""
+        """Try each start at the coarse level, and refine only the best."""
         coarse = []
         for start in starts:
             # ITK's word for scans that do not overlap.
             with suppress(RuntimeError):
-                coarse.append(self.refined(start, COARSE))
+                coarse.append(self.refine(start, COARSE))
         if coarse:
             _, motion = min(coarse, key=itemgetter(0))
             with suppress(RuntimeError):
                 for level in FINE:
-                    _, motion = self.refined(motion, level)
+                    _, motion = self.refine(motion, level)
                 return Fit(motion, match(self.fixed, self.moving, motion))
         return Fit(np.eye(4), 0.0)
 
 
 def match(fixed: Sketch, moving: Sketch, motion: np.ndarray) -> float:
-    """The share of the brain's blocks whose edges, shifted about, run most parallel within a voxel of this motion.
+    """Score how well a motion lays one brain on the other.
 
+    The score is the share of the brain's blocks whose edges, shifted about, run most parallel within a voxel of it.
     Outlines and intensities also fit between two people, but the folds of their brains do not.
     """
-    grid, back = fixed.volume.grid, np.linalg.inv(motion)
-    core = fixed.core & (averaged(moved(moving.placed(moving.core), back), grid) > 0.5)
+    grid = fixed.volume.grid
+    back = np.linalg.inv(motion)
+    core = fixed.core & (averaged(apply_motion(moving.on_grid(moving.core), back), grid) > 0.5)
     core = np.pad(core, REACH)
     places = np.flatnonzero(core)[::2]
     blocks = np.ravel_multi_index(tuple(np.array(np.unravel_index(places, core.shape)) // BLOCK), core.shape)
     blocks = np.unique(blocks, return_inverse=True)[1]
-    if not (voters := np.bincount(blocks) > BLOCK**3 / 6).any():
+    voters = np.bincount(blocks) > BLOCK**3 / 6
+    if not voters.any():
         return 0.0
 
     def edges(voxels: np.ndarray) -> np.ndarray:
@@ -221,7 +237,8 @@ def match(fixed: Sketch, moving: Sketch, motion: np.ndarray) -> float:
         squares = np.einsum("ij,ij->i", slopes, slopes)
         return slopes / np.sqrt(squares + 0.1 * np.median(squares[places]) + 1e-12)[:, None]
 
-    own, other = edges(fixed.volume.voxels)[places], edges(averaged(moved(moving.volume, back), grid))
+    own = edges(fixed.volume.voxels)[places]
+    other = edges(averaged(apply_motion(moving.volume, back), grid))
     shifts = np.array(list(itertools.product(range(-REACH, REACH + 1), repeat=3)))
     parallel = [
         np.bincount(blocks, np.einsum("ij,ij->i", own, other.take(places + offset, axis=0)) ** 2)[voters]
@@ -233,10 +250,11 @@ def match(fixed: Sketch, moving: Sketch, motion: np.ndarray) -> float:
 
 
 def register(fixed: Sketch, moving: Sketch) -> Fit | None:
-    """Two heads, or two stripped brains. None if no rigid motion makes them one."""
+    """Register two heads, or two stripped brains. Return None if no rigid motion makes them one."""
     if not (fixed.core.any() and moving.core.any()):
         return None
-    pair, centre = _Pair(fixed, moving), moving.centre()
+    pair = _Pair(fixed, moving)
+    centre = moving.centre()
     fit = pair.best_from([np.eye(4)])
     if fit.match < WEAK_MATCH:
         fit = max(fit, pair.best_from([from_matvec(np.eye(3), centre - pair.centre)]), key=attrgetter("match"))
@@ -252,12 +270,13 @@ def register(fixed: Sketch, moving: Sketch) -> Fit | None:
     if fit.match < SURE_MATCH:
         # A header with left and right swapped would put the tumour on both sides.
         mirror = fit.motion @ from_matvec(np.diag([-1, 1, 1]), [2 * pair.centre[0], 0, 0]) @ np.linalg.inv(fit.motion)
-        if _Pair(fixed, replace(moving, volume=moved(moving.volume, mirror))).best_from([fit.motion]).match > fit.match:
+        mirrored = replace(moving, volume=apply_motion(moving.volume, mirror))
+        if _Pair(fixed, mirrored).best_from([fit.motion]).match > fit.match:
             return None
     return fit
 
 
-def extent_of(motion: np.ndarray, centre: np.ndarray) -> tuple[float, float]:
-    """How far a motion takes this point, in mm, and how far it turns, in degrees."""
+def motion_size(motion: np.ndarray, centre: np.ndarray) -> tuple[float, float]:
+    """Return how far a motion takes this point, in mm, and how far it turns, in degrees."""
     turn = Rotation.from_matrix(motion[:3, :3]).magnitude()
     return float(np.linalg.norm(apply_affine(motion, centre) - centre)), float(np.degrees(turn))

@@ -49,43 +49,45 @@ class Levels:
         darkest = float(np.percentile(rest, 0.1)) if np.mean(rest < air) > 0.2 and blank else air
         return cls(air, blank, darkest, float(np.percentile(rest, 95)) - darkest or 1.0)
 
-    def lifted(self, voxels: np.ndarray) -> np.ndarray:
-        """The voxels with air at 0."""
-        lifted = voxels.astype(np.float32) - np.float32(self.darkest)
+    def subtract_air(self, voxels: np.ndarray) -> np.ndarray:
+        """Return the voxels as floats, with air at 0."""
+        shifted = voxels.astype(np.float32) - np.float32(self.darkest)
         if self.darkest != self.air:
-            lifted[voxels == self.air] = 0
-        return lifted.clip(0, out=lifted)
+            shifted[voxels == self.air] = 0
+        return shifted.clip(0, out=shifted)
 
 
 def spread_directions(count: int) -> np.ndarray:
-    """Unit vectors, evenly spread by the golden angle."""
-    height, turn = np.linspace(-1, 1, count + 2)[1:-1], np.arange(count) * np.pi * (3 - np.sqrt(5))
+    """Return unit vectors, evenly spread by the golden angle."""
+    height = np.linspace(-1, 1, count + 2)[1:-1]
+    turn = np.arange(count) * np.pi * (3 - np.sqrt(5))
     across = np.sqrt(1 - height**2)
     return np.stack([across * np.cos(turn), across * np.sin(turn), height], axis=1)
 
 
 class Survey:
-    """A first look at one sequence."""
+    """One sequence's brightness levels, tissue volume and centre, and the outline that rays from there meet."""
 
     def __init__(self, volume: Volume) -> None:
-        self.volume, self.levels = volume, Levels.of(volume.voxels)
+        self.volume = volume
+        self.levels = Levels.of(volume.voxels)
         sample = subsample(volume.voxels)
-        tissue = self.levels.lifted(sample) > TISSUE_LEVEL * self.levels.bright
+        tissue = self.levels.subtract_air(sample) > TISSUE_LEVEL * self.levels.bright
         self.tissue_ml = float(tissue.mean()) * volume.voxels.size * volume.grid.voxel_ml
         middle = np.argwhere(tissue if tissue.any() else ~tissue).mean(axis=0)
         self.centre = (volume.grid.affine @ [*(middle * volume.voxels.shape / sample.shape), 1])[:3]
 
-    def lifted(self) -> Volume:
-        return Volume(self.levels.lifted(self.volume.voxels), self.volume.grid)
+    def with_air_at_zero(self) -> Volume:
+        return Volume(self.levels.subtract_air(self.volume.voxels), self.volume.grid)
 
     def _rays(self, centre: np.ndarray) -> np.ndarray:
-        """Brightness outwards from a point, as (ray, step). NaN outside the field of view."""
+        """Sample the brightness outwards from a point, as (ray, step). It is NaN outside the field of view."""
         inverse = np.linalg.inv(self.volume.grid.affine)
         steps = (inverse[:3, :3] @ spread_directions(RAYS).T)[..., None] * np.arange(0, REACH_MM, STEP_MM)
         places = np.rint(steps + (inverse @ [*centre, 1])[:3, None, None]).astype(int)
         seen = ((places >= 0) & (places < np.reshape(self.volume.grid.shape, (3, 1, 1)))).all(axis=0)
         rays = np.full(seen.shape, np.nan, np.float32)
-        rays[seen] = self.levels.lifted(self.volume.voxels[tuple(places[:, seen])]) / self.levels.bright
+        rays[seen] = self.levels.subtract_air(self.volume.voxels[tuple(places[:, seen])]) / self.levels.bright
         return rays
 
     @cached_property
@@ -95,13 +97,15 @@ class Survey:
     @cached_property
     def bony_share(self) -> float:
         """Of the rays that end in air, the share that cross a dark layer under a bright one on the way."""
-        rays, directions = self._own_rays, spread_directions(RAYS)
+        rays = self._own_rays
+        directions = spread_directions(RAYS)
         smooth = ndimage.uniform_filter1d(np.nan_to_num(rays), 3, axis=1)
         scalp, bone, brain = (round(depth / STEP_MM) for depth in (THINNEST_SCALP_MM, DEEPEST_BONE_MM, BRAIN_DEPTH_MM))
-        surface = _last(smooth > 1.5 * TISSUE_LEVEL)
-        usable = (surface > brain) & (surface + 2 < _last(np.isfinite(rays)))
+        surface = _last_true(smooth > 1.5 * TISSUE_LEVEL)
+        usable = (surface > brain) & (surface + 2 < _last_true(np.isfinite(rays)))
         # A face and a neck have no such layer.
-        if np.count_nonzero(upper := usable & (directions[:, 2] > -0.2)) >= FEWEST_RAYS:
+        upper = usable & (directions[:, 2] > -0.2)
+        if np.count_nonzero(upper) >= FEWEST_RAYS:
             usable = upper
         if np.count_nonzero(usable) < FEWEST_RAYS:
             return 0.0
@@ -111,7 +115,8 @@ class Survey:
         nearness = np.einsum("ik,jk->ij", directions[usable], directions[usable])
         neighbours = np.argsort(-nearness, axis=1)[:, :NEIGHBOURS]
         layers = np.median(inwards[neighbours], axis=1)
-        over, under = np.maximum.accumulate(layers, axis=1), np.maximum.accumulate(layers[:, ::-1], axis=1)[:, ::-1]
+        over = np.maximum.accumulate(layers, axis=1)
+        under = np.maximum.accumulate(layers[:, ::-1], axis=1)[:, ::-1]
         dark = (layers < BONE_TO_SCALP * over) & (layers < BONE_TO_BRAIN * under)
         return float(dark[:, scalp:bone].any(axis=1).mean())
 
@@ -119,11 +124,11 @@ class Survey:
         return self.tissue_ml > largest_brain_ml or self.bony_share > LEAST_BONY_SHARE
 
     def _outline(self, rays: np.ndarray) -> np.ndarray:
-        """How many steps the tissue reaches along each ray."""
-        return _last(rays > (0 if self.levels.blank else TISSUE_LEVEL))
+        """Return how many steps the tissue reaches along each ray."""
+        return _last_true(rays > (0 if self.levels.blank else TISSUE_LEVEL))
 
     def lies_on(self, other: "Survey") -> bool:
-        """Whether both have the same voxels and the same outline, as sequences that were prepared together do."""
+        """Return whether both have the same voxels and outline, as sequences that were prepared together do."""
         if not same_voxels(self.volume.grid, other.volume.grid):
             return False
         outlines = np.array([self._outline(self._own_rays), other._outline(other._rays(self.centre))], float)
@@ -132,8 +137,8 @@ class Survey:
         return bool(coinciding >= LEAST_SHARED_OUTLINE and either - shared <= LARGEST_UNSHARED_VOLUME * either)
 
 
-def solid(mask: np.ndarray) -> np.ndarray:
-    """With every hole filled that some plane encloses, since bone and sinuses open to the air elsewhere."""
+def fill_holes(mask: np.ndarray) -> np.ndarray:
+    """Fill every hole that some plane encloses, since bone and sinuses open to the air elsewhere."""
     filled = mask.copy()
     for axis in range(3):
         within_plane = ndimage.generate_binary_structure(3, 1)
@@ -145,5 +150,5 @@ def solid(mask: np.ndarray) -> np.ndarray:
     return filled
 
 
-def _last(rays: np.ndarray) -> np.ndarray:
+def _last_true(rays: np.ndarray) -> np.ndarray:
     return np.where(rays, np.arange(rays.shape[1]), 0).max(axis=1)
