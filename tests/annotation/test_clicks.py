@@ -6,7 +6,7 @@ import torch
 from scipy import ndimage
 
 from clicker import next_click
-from vessel_tumor.annotation.clicks.correction import corrected
+from vessel_tumor.annotation.clicks.correction import correct_labels
 from vessel_tumor.imaging.geometry import Grid
 from vessel_tumor.imaging.scan import Scan
 from vessel_tumor.learning.evidence import Evidence
@@ -78,7 +78,7 @@ def missed_branch():
 
 def test_a_click_adds_a_lobe_that_the_model_was_sure_of_missing(missed_lobe):
     draft = BODY.copy()
-    result = corrected(TUMOR, missed_lobe, draft, seeds((EDEMA, (53, 36, 30))))
+    result = correct_labels(TUMOR, missed_lobe, draft, seeds((EDEMA, (53, 36, 30))))
     changed = result != BODY
     assert np.mean(result[EXTRA] == EDEMA) > 0.75
     assert not changed[~ball(LOBE, 15) | (BODY > 0)].any()
@@ -87,27 +87,27 @@ def test_a_click_adds_a_lobe_that_the_model_was_sure_of_missing(missed_lobe):
 
 
 def test_a_click_removes_a_false_bulge_and_keeps_the_tumour():
-    result = corrected(TUMOR, glioma(BODY, LOBED), LOBED, seeds((0, (53, 36, 30))))
+    result = correct_labels(TUMOR, glioma(BODY, LOBED), LOBED, seeds((0, (53, 36, 30))))
     assert np.mean(result[EXTRA] == 0) > 0.75
     assert np.array_equal(result[ball(MIDDLE, 12)], BODY[ball(MIDDLE, 12)])
 
 
 def test_a_click_on_the_edge_of_a_false_piece_removes_just_that(missed_lobe):
     edited = BODY + np.uint8(EDEMA) * ball(ASIDE, 6)
-    assert np.array_equal(corrected(TUMOR, missed_lobe, edited, seeds((0, (68, 18, 21)))), BODY)
-    vouched = corrected(TUMOR, missed_lobe, edited, seeds((0, (68, 18, 21)), (EDEMA, (68, 18, 13))))
+    assert np.array_equal(correct_labels(TUMOR, missed_lobe, edited, seeds((0, (68, 18, 21)))), BODY)
+    vouched = correct_labels(TUMOR, missed_lobe, edited, seeds((0, (68, 18, 21)), (EDEMA, (68, 18, 13))))
     assert vouched[ball((68, 18, 13), 2)].all()
 
 
 def test_a_click_clears_a_healthy_scan():
     draft = np.uint8(EDEMA) * ball(MIDDLE, 12)
-    assert not corrected(TUMOR, glioma(0 * draft, draft), draft, seeds((0, (34, 35, 31)))).any()
+    assert not correct_labels(TUMOR, glioma(0 * draft, draft), draft, seeds((0, (34, 35, 31)))).any()
 
 
 def test_a_second_click_takes_back_part_of_the_first(missed_lobe):
     first, second = (EDEMA, (51, 33, 30)), (0, (53, 41, 30))
-    assert corrected(TUMOR, missed_lobe, BODY, seeds(first))[ball(second[1], 2)].all()
-    result = corrected(TUMOR, missed_lobe, BODY, seeds(first, second))
+    assert correct_labels(TUMOR, missed_lobe, BODY, seeds(first))[ball(second[1], 2)].all()
+    result = correct_labels(TUMOR, missed_lobe, BODY, seeds(first, second))
     assert not result[ball(second[1], 2)].any()
     assert result[ball(first[1], 2)].all()
 
@@ -115,19 +115,19 @@ def test_a_second_click_takes_back_part_of_the_first(missed_lobe):
 def test_seeds_that_are_right_already_change_nothing(missed_lobe):
     right = seeds((0, (53, 36, 30)), (NECROSIS, MIDDLE)) | {EDEMA: np.zeros((0, 3), int)}
     for given in (right, {}):
-        assert np.array_equal(corrected(TUMOR, missed_lobe, BODY, given), BODY)
+        assert np.array_equal(correct_labels(TUMOR, missed_lobe, BODY, given), BODY)
 
 
 def test_neither_order_nor_earlier_requests_matter(missed_lobe):
     clicks = [(EDEMA, (53, 36, 30)), (EDEMA, (50, 30, 33)), (ENHANCING, (44, 36, 30))]
-    fresh = corrected(TUMOR, glioma(LOBED, BODY), BODY, seeds(*clicks))
-    corrected(TUMOR, missed_lobe, np.roll(BODY, 2, axis=1), seeds(*clicks))
+    fresh = correct_labels(TUMOR, glioma(LOBED, BODY), BODY, seeds(*clicks))
+    correct_labels(TUMOR, missed_lobe, np.roll(BODY, 2, axis=1), seeds(*clicks))
     for order in (clicks, clicks[::-1]):
-        assert np.array_equal(corrected(TUMOR, missed_lobe, BODY, seeds(*order, order[0])), fresh)
+        assert np.array_equal(correct_labels(TUMOR, missed_lobe, BODY, seeds(*order, order[0])), fresh)
 
 
 def test_a_stroke_is_extended_to_the_whole_error(missed_lobe):
-    result = corrected(TUMOR, missed_lobe, BODY, {EDEMA: np.argwhere(tube((51, 36, 30), (57, 36, 30), 1))})
+    result = correct_labels(TUMOR, missed_lobe, BODY, {EDEMA: np.argwhere(tube((51, 36, 30), (57, 36, 30), 1))})
     assert np.mean(result[EXTRA] == EDEMA) > 0.75
     assert not (result != BODY)[~ball(LOBE, 15)].any()
 
@@ -148,7 +148,7 @@ def test_a_lobe_is_added_in_other_kinds_of_scan(step, options, outline):
     if "lacking" in options:
         evidence = Evidence(evidence.prepared, evidence.beliefs[:1], evidence.grid)
     draft, value = (np.uint8(OUTLINE) * (BODY > 0), OUTLINE) if outline else (BODY, EDEMA)
-    result = corrected(TUMOR, evidence, draft[..., ::step], seeds((value, (53, 36, 30 // step))))
+    result = correct_labels(TUMOR, evidence, draft[..., ::step], seeds((value, (53, 36, 30 // step))))
     assert np.mean(result[EXTRA[..., ::step]] == value) > 0.65
     assert not (result != draft[..., ::step])[~ball(LOBE, 16)[..., ::step]].any()
 
@@ -158,11 +158,11 @@ def test_every_seed_has_its_class_even_outside_the_head(task, missed_lobe, misse
     evidence, draft = (missed_branch, TRUNK.astype(np.uint8)) if task.clicks == "tube" else (missed_lobe, BODY)
     corners = np.array([(0, 0, 0), np.array(SHAPE) - 1])
     assert evidence.prepared.box[0].start > 0
-    result = corrected(task, evidence, draft, {1: corners})
+    result = correct_labels(task, evidence, draft, {1: corners})
     assert result[tuple(corners.T)].all()
     assert np.count_nonzero(result != draft) < 200
     sheet, block = np.argwhere(PLACES[..., 2] == 29), np.argwhere(ball((60, 36, 45), 12))
-    result = corrected(task, evidence, draft, {0: sheet, 1: block})
+    result = correct_labels(task, evidence, draft, {0: sheet, 1: block})
     assert not result[tuple(sheet.T)].any()
     assert (result[tuple(block.T)] == 1).all()
 
@@ -173,34 +173,34 @@ def test_every_seed_has_its_class_even_outside_the_head(task, missed_lobe, misse
 def test_a_missed_branch_is_followed_along_its_length(options):
     other = tube((40, 14, 14), (70, 14, 20), 1.6)
     evidence = angiogram(TRUNK | BRANCH | other, TRUNK, **options)
-    added = (corrected(VESSEL, evidence, TRUNK.astype(np.uint8), seeds((1, ON_BRANCH))) > 0) & ~TRUNK
+    added = (correct_labels(VESSEL, evidence, TRUNK.astype(np.uint8), seeds((1, ON_BRANCH))) > 0) & ~TRUNK
     assert added[CENTRE_LINE].mean() > 0.9
     assert added[BRANCH].mean() > 0.65
     assert not added[~tube((20, 36, 30), (70, 46, 34), 4)].any()
 
 
 def test_a_background_click_stops_a_followed_branch(missed_branch):
-    result = corrected(VESSEL, missed_branch, TRUNK.astype(np.uint8), seeds((1, (35, 39, 31)), (0, (55, 43, 33))))
+    result = correct_labels(VESSEL, missed_branch, TRUNK.astype(np.uint8), seeds((1, (35, 39, 31)), (0, (55, 43, 33))))
     assert result[CENTRE_LINE & (PLACES[..., 0] < 42)].all()
     assert not result[50:].any()
 
 
 def test_a_click_where_no_vessel_is_does_not_flood(missed_branch):
-    result = corrected(VESSEL, missed_branch, TRUNK.astype(np.uint8), seeds((1, (55, 20, 40))))
+    result = correct_labels(VESSEL, missed_branch, TRUNK.astype(np.uint8), seeds((1, (55, 20, 40))))
     assert 0 < np.count_nonzero(result != TRUNK) < 30
 
 
 def test_a_false_branch_goes_up_to_its_fork_with_what_hangs_on_it():
     false = BRANCH | tube((55, 43, 33), (60, 25, 40), 1.6)
     draft = (TRUNK | false).astype(np.uint8)
-    result = corrected(VESSEL, angiogram(draft, draft), draft, seeds((0, (35, 39, 31))))
+    result = correct_labels(VESSEL, angiogram(draft, draft), draft, seeds((0, (35, 39, 31))))
     assert result[TRUNK].mean() > 0.99
     assert not result[26:].any()
 
 
 def test_a_click_on_a_vessel_drawn_too_wide_trims_it(missed_branch):
     draft = (TRUNK | tube((20, 9, 30), (20, 63, 30), 5.1)).astype(np.uint8)
-    result = corrected(VESSEL, missed_branch, draft, seeds((0, (15, 20, 30))))
+    result = correct_labels(VESSEL, missed_branch, draft, seeds((0, (15, 20, 30))))
     assert result[tube((20, 9, 30), (20, 63, 30), 2.5)].all()
     assert np.count_nonzero(result != draft) > 20
     assert np.array_equal(result[:, 30:], draft[:, 30:])

@@ -13,7 +13,7 @@ from nibabel.affines import apply_affine
 from pydantic import Field, FiniteFloat, TypeAdapter, ValidationError
 from scipy import ndimage
 
-from vessel_tumor.annotation.clicks.correction import corrected
+from vessel_tumor.annotation.clicks.correction import correct_labels
 from vessel_tumor.annotation.provenance import label_to_build_on, transfer_label
 from vessel_tumor.annotation.suggested_slices import doubt_per_slice, suggest
 from vessel_tumor.annotation.viewer_state import Click, ViewerState
@@ -61,37 +61,42 @@ class EditingSession:
         return self.draft.label.task
 
     def showing(self, voxels: np.ndarray) -> Segmentation:
+        """Return the draft with these voxels as its mask."""
         unknown = frozenset(name for name in self.draft.label.unknown if not (voxels == self.task.labels[name]).any())
         label = replace(self.draft.label, volume=Volume(voxels, self.grid), unknown=unknown)
         names = label.names if voxels.any() else label.notes["labels"]
         return replace(self.draft, label=replace(label, notes=label.notes | {"labels": names}))
 
-    def placed(self, label: Label) -> Label:
+    def on_viewer_grid(self, label: Label) -> Label:
+        """Resample a label from any of the case's sequences onto the viewer's grid."""
         label = transfer_label(self.workspace, self.viewer.case, label, self.draft.label.sequence)
         checked = label.checked
         if checked is not None:
             checked = resampled(Volume(checked, label.volume.grid), self.grid, labels=True).voxels
         return replace(label, volume=resampled(label.volume, self.grid, labels=True), checked=checked)
 
-    def corrected(self, mask: np.ndarray, seeds: Mapping[int, np.ndarray]) -> np.ndarray:
+    def correct(self, mask: np.ndarray, seeds: Mapping[int, np.ndarray]) -> np.ndarray:
+        """Return the mask as corrected by the seeds, which are voxel indices by class value."""
         evidence = evidence_of(self.draft)
         turn = np.linalg.inv(evidence.grid.affine) @ self.grid.affine
         turned = {
             value: np.rint(apply_affine(turn, points)).astype(int) for value, points in seeds.items() if len(points)
         }
         before = resampled(Volume(mask, self.grid), evidence.grid, labels=True).voxels
-        after = corrected(self.task, evidence, before, turned)
+        after = correct_labels(self.task, evidence, before, turned)
         return resampled(Volume(after, evidence.grid), self.grid, labels=True).voxels
 
 
 def suggest_slices(session: EditingSession, count: int) -> tuple[np.ndarray, list[int], list[int]]:
-    """The draft under what people have checked so far; the slices to check next; and those checked before."""
-    mask, checked, labels_so_far = session.placed(session.draft.label).volume.voxels, [], 0
+    """Return the draft under what people have checked so far; the slices to check next; and those checked before."""
+    mask = session.on_viewer_grid(session.draft.label).volume.voxels
+    checked: list[int] = []
+    labels_so_far = 0
     if session.stored:
         workspace, task = session.workspace, session.task
         labels_so_far = len(labels_of(workspace, task))
         if earlier := label_to_build_on(workspace, session.viewer.case):
-            earlier = session.placed(earlier)
+            earlier = session.on_viewer_grid(earlier)
             alike = is_outline(task, earlier.volume.voxels) == is_outline(task, mask) or not earlier.volume.voxels.any()
             if earlier.checked is None or not alike:
                 mask = earlier.volume.voxels
@@ -108,49 +113,52 @@ def suggest_slices(session: EditingSession, count: int) -> tuple[np.ndarray, lis
 def apply_clicks(
     session: EditingSession, params: Mapping[str, Any], current: Path | None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The mask, and the frames that it was shown with.
+    """Return the mask as corrected by a request's clicks, and the frames that it was shown with.
 
     `params` holds voxel indices under each label's name. Without the `current` mask, the last one shown is used.
     """
-    task, clicks = session.task, _clicks(params, session)
+    task = session.task
+    clicks = _parse_clicks(params, session)
     if current:
         legend = slicer_legend(params.get("label_info"))
         mask = read_label(current, [task], {"": session.grid}, stated=legend).volume.voxels
     else:
         own = session.draft.label
         shown = session.viewer.shown() or CachedMask(own.volume, own.sequence, {})
-        mask = session.placed(Label(task, shown.volume, shown.sequence)).volume.voxels
+        mask = session.on_viewer_grid(Label(task, shown.volume, shown.sequence)).volume.voxels
         clicks = [click for click in clicks if click not in shown.facts.get("spent", ())]
         session.viewer.note_clicks(shown, clicks)
     frames = mask == marked_names(task)[TO_CHECK]
-    mask, seeds = mask * ~frames, defaultdict(list)
+    mask = mask * ~frames
+    seeds = defaultdict(list)
     values = {name: _value_to_paint(session, mask, str(name)) for name in {name for name, *_ in clicks}}
     for name, *voxel in clicks:
         # Among classes, a click on the whole tumour only says that the voxel is not background.
         if name not in task.outline or not mask[tuple(map(int, voxel))]:
             seeds[values[name]].append(voxel)
-    return session.corrected(mask, {value: np.array(voxels) for value, voxels in seeds.items()}), frames
+    return session.correct(mask, {value: np.array(voxels) for value, voxels in seeds.items()}), frames
 
 
-def _clicks(params: Mapping[str, Any], session: EditingSession) -> list[Click]:
-    task, grid, tasks = session.task, session.grid, session.workspace.tasks.all()
-    sent = {
-        name: params.get(name) for name in (BACKGROUND, *MARKS, *(name for one in tasks.values() for name in one.names))
-    }
+def _parse_clicks(params: Mapping[str, Any], session: EditingSession) -> list[Click]:
+    task, grid = session.task, session.grid
+    classes = [name for one in session.workspace.tasks.all().values() for name in one.names]
+    sent = {name: params.get(name) for name in (BACKGROUND, *MARKS, *classes)}
     if params.get("foreground"):
         # As viewers send them for a deepgrow model.
-        sent[str(params.get("label") or (next(iter(task.names)) if len(task.names) == 1 else "foreground"))] = params[
-            "foreground"
-        ]
+        default = next(iter(task.names)) if len(task.names) == 1 else "foreground"
+        sent[str(params.get("label") or default)] = params["foreground"]
     clicks: list[Click] = []
-    for name, listed in ((name, listed) for name, listed in sent.items() if listed):
+    for name, listed in sent.items():
+        if not listed:
+            continue
         if name not in (BACKGROUND, *task.names):
             raise Refusal(f"A click on {name!r} means nothing here. Click on: {', '.join(task.names)}, {BACKGROUND}.")
         try:
             points = np.rint(_POINTS.validate_python(listed))
         except ValidationError:
             raise Refusal(f"The clicks on {name!r} must be a list of voxels, such as [[120, 98, 70]].") from None
-        if len(outside := points[((points < 0) | (points >= grid.shape)).any(1)]):
+        outside = points[((points < 0) | (points >= grid.shape)).any(1)]
+        if len(outside):
             place = ", ".join(f"{index:g}" for index in outside[0])
             raise Refusal(f"The click on {name} at voxel ({place}) lies outside the scan. Delete that point.")
         clicks += [[name, *voxel] for voxel in points.astype(int).tolist()]
@@ -162,7 +170,8 @@ def _clicks(params: Mapping[str, Any], session: EditingSession) -> list[Click]:
 def _value_to_paint(session: EditingSession, mask: np.ndarray, name: str) -> int:
     if name == BACKGROUND:
         return 0
-    task, outline = session.task, session.showing(mask).label.notes["labels"] == session.task.outline
+    task = session.task
+    outline = session.showing(mask).label.notes["labels"] == task.outline
     if name in task.outline:
         return task.outline[name] if outline else task.shell_value(name)
     if outline:
@@ -171,9 +180,14 @@ def _value_to_paint(session: EditingSession, mask: np.ndarray, name: str) -> int
 
 
 def apply_scribbles(session: EditingSession, params: Mapping[str, Any], file: Path | None) -> np.ndarray:
-    """The chosen segment, as 0 and 1. `file` holds all of Slicer's segments, the scribbles too."""
-    task, chosen = session.task, str(params.get("selected_label_name"))
-    if not (name := meaning_of(task, chosen)) or name not in task.names:
+    """Return the chosen segment as corrected by scribbles, as 0 and 1.
+
+    `file` holds all of Slicer's segments, the scribbles too.
+    """
+    task = session.task
+    chosen = str(params.get("selected_label_name"))
+    name = meaning_of(task, chosen)
+    if not name or name not in task.names:
         raise Refusal(f"Scribbles on {chosen!r} mean nothing here. Choose one of: {', '.join(task.names)}.")
     if not file:
         raise Refusal("Send the segments and the scribbles as the file `label`.")
@@ -186,9 +200,10 @@ def apply_scribbles(session: EditingSession, params: Mapping[str, Any], file: Pa
     value = _value_to_paint(session, mask, name)
     if value != task.names[name]:
         raise Refusal(f"This mask has classes, so scribble on one of: {', '.join(task.labels)}.")
-    box = _box(params.get("roi"))
+    box = _parse_roi(params.get("roi"))
     found = mask == value
-    found[box] = (session.corrected(mask, {value: np.argwhere(adding), 0: np.argwhere(erasing)}) == value)[box]
+    result = session.correct(mask, {value: np.argwhere(adding), 0: np.argwhere(erasing)})
+    found[box] = result[box] == value
     mask[mask == value] = 0
     mask[found] = value
     mask[frames & (mask == 0)] = marked_names(task)[TO_CHECK]
@@ -197,7 +212,7 @@ def apply_scribbles(session: EditingSession, params: Mapping[str, Any], file: Pa
 
 
 def _read_scribbles(session: EditingSession, file: Path, label_info: Any) -> Sequence[np.ndarray]:
-    """The classes, the two kinds of scribble, and the frames."""
+    """Return the classes, the two kinds of scribble, and the frames."""
     header = read_header(file)
     if header.channels > 1 or not same_voxels(header.grid, session.grid):
         raise Refusal(
@@ -207,22 +222,25 @@ def _read_scribbles(session: EditingSession, file: Path, label_info: Any) -> Seq
         legend = [(str(entry["name"]), [int(entry["id"])]) for entry in label_info]
     except (TypeError, KeyError, ValueError, OverflowError):
         raise Refusal('label_info must give each value a name, such as [{"name": "edema", "id": 1}].') from None
-    placed = resampled(Volume(read_voxels(file)[..., 0], header.grid), session.grid, labels=True).voxels
-    masks = named_masks(placed, legend)
+    voxels = resampled(Volume(read_voxels(file)[..., 0], header.grid), session.grid, labels=True).voxels
+    masks = named_masks(voxels, legend)
     own = [(name, mask) for name, mask in masks if meaning_of(session.task, name)]
     strokes = ([value for name, (value,) in legend if name == kind] for kind in (ADDING, ERASING, TO_CHECK))
-    return [classes_of(session.task, own, placed.shape), *(np.isin(placed, values) for values in strokes)]
+    return [classes_of(session.task, own, voxels.shape), *(np.isin(voxels, values) for values in strokes)]
 
 
 def _fill_beneath(mask: np.ndarray, strokes: np.ndarray) -> None:
-    """Slicer sends one value a voxel, so a stroke hides what it lies on. That is taken to be what lies beside it."""
+    """Fill the mask under the strokes, in place, with what lies beside them.
+
+    Slicer sends one value a voxel, so a stroke hides what it lies on.
+    """
     for box in ndimage.find_objects(ndimage.label(strokes)[0]):
         near = tuple(slice(max(0, side.start - 1), side.stop + 1) for side in box)
         nearest = ndimage.distance_transform_edt(strokes[near], return_distances=False, return_indices=True)
         mask[near] = mask[near][tuple(nearest)]
 
 
-def _box(roi: Any) -> tuple[slice, ...]:
+def _parse_roi(roi: Any) -> tuple[slice, ...]:
     if not roi:
         return (slice(None),) * 3
     try:

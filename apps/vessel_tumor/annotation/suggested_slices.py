@@ -18,7 +18,7 @@ LABELS_TO_SHARPEN = 20
 
 
 def doubt_per_slice(evidence: Evidence, axis: int) -> np.ndarray:
-    """(class, slice) along an axis of the scan's canonical grid: the entropy that falls to each class."""
+    """Return the entropy that falls to each class, as (class, slice) along an axis of the canonical grid."""
     beliefs = np.moveaxis(evidence.beliefs, 3 - axis, 1)
     working = np.zeros(beliefs.shape[:2])
     for index in range(beliefs.shape[1]):
@@ -27,7 +27,8 @@ def doubt_per_slice(evidence: Evidence, axis: int) -> np.ndarray:
         classes = -np.diff(nested, axis=0, append=0)
         entropy = special.entr(classes).sum(0) + special.entr(1 - nested[0])
         working[:, index] = (classes * entropy).sum(1)
-    side, doubt = evidence.prepared.box[2 - axis], np.zeros((len(beliefs), evidence.grid.shape[axis]))
+    side = evidence.prepared.box[2 - axis]
+    doubt = np.zeros((len(beliefs), evidence.grid.shape[axis]))
     covered = side.stop - side.start
     positions = (np.arange(covered) + 0.5) * working.shape[1] / covered - 0.5
     doubt[:, side] = [np.interp(positions, np.arange(len(row)), row) for row in working]
@@ -37,7 +38,7 @@ def doubt_per_slice(evidence: Evidence, axis: int) -> np.ndarray:
 def suggest(
     doubt: np.ndarray, count: int, checked: Collection[int], labels_so_far: int, random: np.random.Generator
 ) -> list[int]:
-    """Up to `count` slices. The classes take turns, so that a small one gets its share."""
+    """Choose up to `count` slices. The classes take turns, so that a small one gets its share."""
     places = np.arange(doubt.shape[1])
     rows = [row for row in doubt if row.any()]
     # A model that finds nothing gives no lead, so the slices spread out from the middle.
@@ -46,7 +47,8 @@ def suggest(
     # Neighbouring slices are near copies.
     reach = max(1.0, np.count_nonzero(total > 0.05 * total.max()) / (2 * count))
     sharpness = SHARPEST ** min(1, labels_so_far / LABELS_TO_SHARPEN)
-    taken, first = list(checked), random.integers(len(rows))
+    taken = list(checked)
+    first = random.integers(len(rows))
     for turn in range(min(count, len(places) - len(taken))):
         row = rows[(first + turn) % len(rows)]
         distance = np.abs(places[:, None] - np.array(taken, int)).min(1, initial=len(places))

@@ -1,6 +1,6 @@
 """Correcting a mask by clicks and scribbles. Each is judged against the same mask, so their order does not matter."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
@@ -15,7 +15,7 @@ from vessel_tumor.annotation.clicks.gestures import (
     corner,
     gestures_of,
     joined_to,
-    marked,
+    rasterise,
 )
 from vessel_tumor.annotation.clicks.lesions import LesionProposer, shipped_network
 from vessel_tumor.annotation.clicks.one_class import OneClassProposer, Proposer
@@ -36,34 +36,41 @@ MOST_CLICKS = 200
 STROKE_EFFORT = 6_000_000
 
 
-def corrected(task: Task, evidence: Evidence, labels: np.ndarray, seeds: Seeds) -> np.ndarray:
-    """A copy of the labels in which each seed, and the error round it, has the seed's class."""
+def correct_labels(task: Task, evidence: Evidence, labels: np.ndarray, seeds: Seeds) -> np.ndarray:
+    """Return a copy of the labels in which each seed, and the error round it, has the seed's class."""
     return applied(task, _proposer(task, evidence, labels.T), evidence.grid, labels, seeds)
 
 
 def _proposer(task: Task, evidence: Evidence, labels: np.ndarray) -> Proposer:
-    """The rules were fitted to the built-in tasks. Another task's gestures are put to them one class at a time."""
+    """Choose what turns the task's gestures into patches.
+
+    The rules were fitted to the built-in tasks. Another task's gestures are put to them one class at a time.
+    """
 
     def tubes(evidence: Evidence, labels: np.ndarray) -> Proposer:
         return partial(vessel_patch, evidence, labels)
 
-    standard, proposer_for = (
-        (VESSEL, tubes)
-        if task.clicks == "tube"
-        else (TUMOR, partial(LesionProposer, TUMOR, shipped_network(TUMOR.name)))
-    )
+    proposer_for: Callable[[Evidence, np.ndarray], Proposer]
+    if task.clicks == "tube":
+        standard, proposer_for = VESSEL, tubes
+    else:
+        standard, proposer_for = TUMOR, partial(LesionProposer, TUMOR, shipped_network(TUMOR.name))
     if (task.sequences, task.regions, task.labels) == (standard.sequences, standard.regions, standard.labels):
         return proposer_for(evidence, labels)
     return OneClassProposer(task, evidence, labels, standard, proposer_for)
 
 
 def applied(task: Task, propose: Proposer, grid: Grid, labels: np.ndarray, seeds: Seeds) -> np.ndarray:
-    """Settle what the gestures propose. Labels and seeds run (x, y, z) here, and (z, y, x) from here on."""
-    base, size = labels.T, grid.spacing[::-1]
-    given = {value: _in_order(voxels[:, ::-1], base.shape) for value, voxels in sorted(seeds.items()) if len(voxels)}
+    """Return the labels with each gesture's patch painted in.
+
+    Labels and seeds run (x, y, z) here, and (z, y, x) from here on.
+    """
+    base = labels.T
+    size = grid.spacing[::-1]
+    given = {value: _sort_unique(voxels[:, ::-1], base.shape) for value, voxels in sorted(seeds.items()) if len(voxels)}
     result = base.copy(order="K")
-    for gesture, patch in _settled(list(_proposals(propose, base, given)), given, size, base.shape):
-        result[patch.box][joined_to(patch.mask, marked(gesture.voxels, patch.box))] = gesture.wanted
+    for gesture, patch in _resolve_conflicts(list(_proposals(propose, base, given)), given, size, base.shape):
+        result[patch.box][joined_to(patch.mask, rasterise(gesture.voxels, patch.box))] = gesture.wanted
     if 0 in given and base[tuple(given[0].T)].any():
         false = _false_pieces(task, grid, base, given)
         result[false.box][false.mask] = 0
@@ -72,7 +79,7 @@ def applied(task: Task, propose: Proposer, grid: Grid, labels: np.ndarray, seeds
     return result.T
 
 
-def _in_order(voxels: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+def _sort_unique(voxels: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     return np.transpose(np.unravel_index(np.unique(np.ravel_multi_index(tuple(voxels.T), shape)), shape))
 
 
@@ -88,10 +95,10 @@ def _proposals(propose: Proposer, base: np.ndarray, seeds: Seeds) -> Iterator[tu
             yield gesture, patch
 
 
-def _settled(
+def _resolve_conflicts(
     proposals: list[tuple[Gesture, Patch]], seeds: Seeds, size: np.ndarray, shape: tuple[int, ...]
 ) -> Iterator[tuple[Gesture, Patch]]:
-    """The patches less what opposing seeds protect. A voxel that two classes claim goes to the nearer."""
+    """Yield the patches less what opposing seeds protect. A voxel that two classes claim goes to the nearer."""
     if len(seeds) == 1 or not proposals:
         yield from proposals
         return
@@ -101,7 +108,7 @@ def _settled(
     }
     claims = []
     for gesture, patch in proposals:
-        voxels = np.argwhere(patch.mask & ~marked(gesture.voxels, patch.box)) + corner(patch.box)
+        voxels = np.argwhere(patch.mask & ~rasterise(gesture.voxels, patch.box)) + corner(patch.box)
         own = _tree(gesture.voxels, size).query(voxels * size)[0]
         other = opposing[gesture.wanted].query(voxels * size, distance_upper_bound=own.max(initial=0))[0]
         free = other > GUARD * own
@@ -113,7 +120,7 @@ def _settled(
     winners = values[order[nearest]]
     for (gesture, patch), (own_places, _, _) in zip(proposals, claims, strict=True):
         won = own_places[winners[np.searchsorted(claimed, own_places)] == gesture.wanted]
-        yield gesture, Patch(patch.box, marked(np.transpose(np.unravel_index(won, shape)), patch.box))
+        yield gesture, Patch(patch.box, rasterise(np.transpose(np.unravel_index(won, shape)), patch.box))
 
 
 def _tree(voxels: np.ndarray, size: np.ndarray) -> KDTree:
@@ -121,7 +128,7 @@ def _tree(voxels: np.ndarray, size: np.ndarray) -> KDTree:
 
 
 def _false_pieces(task: Task, grid: Grid, base: np.ndarray, seeds: Seeds) -> Patch:
-    """The separate pieces that background seeds mean as a whole. Any other seed in a piece vouches for it."""
+    """Return the separate pieces that background seeds mean as a whole. Any other seed in a piece vouches for it."""
     box = bounding_box(base, 0)
     values = base[box]
     pieces, count = ndimage.label(values, TOUCHING)
@@ -129,13 +136,15 @@ def _false_pieces(task: Task, grid: Grid, base: np.ndarray, seeds: Seeds) -> Pat
     doubted, vouched = np.zeros((2, count + 1), bool)
     for value, voxels in seeds.items():
         inside = voxels[base[tuple(voxels.T)] > 0] - corner(box)
-        (vouched if value else doubted)[pieces[tuple(inside.T)]] = True
+        flags = vouched if value else doubted
+        flags[pieces[tuple(inside.T)]] = True
     doubted &= ~vouched
-    false = doubted & (sizes <= (MINOR_TUBULAR_SHARE if task.clicks == "tube" else MINOR_SHARE) * sizes.sum())
+    minor_share = MINOR_TUBULAR_SHARE if task.clicks == "tube" else MINOR_SHARE
+    false = doubted & (sizes <= minor_share * sizes.sum())
     if task.clicks == "lesion":
         for piece in np.flatnonzero(doubted & ~false & (sizes * grid.voxel_ml <= SMALL_LESION_ML)):
             voxels = np.argwhere(pieces == piece)
-            clicked = voxels[marked(seeds[0], box)[tuple(voxels.T)]]
+            clicked = voxels[rasterise(seeds[0], box)[tuple(voxels.T)]]
             middle, spacing = voxels.mean(axis=0), grid.spacing[::-1]
             radius = np.linalg.norm(voxels.std(axis=0) * spacing)
             central = np.linalg.norm((clicked - middle) * spacing, axis=1).min() <= CENTRAL * radius

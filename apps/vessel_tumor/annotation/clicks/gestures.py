@@ -44,7 +44,7 @@ class Patch:
 
 
 def gestures_of(labels: np.ndarray, seeds: Seeds) -> Iterator[Gesture]:
-    """The seeds that the labels contradict. Each class's seeds must be sorted and distinct."""
+    """Group the seeds that the labels contradict into gestures. Each class's seeds must be sorted and distinct."""
     for wanted, voxels in seeds.items():
         present = labels[tuple(voxels.T)]
         for found in np.unique(present[present != wanted]):
@@ -53,10 +53,14 @@ def gestures_of(labels: np.ndarray, seeds: Seeds) -> Iterator[Gesture]:
 
 
 def _touching_groups(voxels: np.ndarray) -> list[np.ndarray]:
-    """By a graph of neighbours, since a mask round a few distant seeds would be as large as the scan."""
+    """Split voxels into connected groups.
+
+    It uses a graph of neighbours, since a mask round a few distant seeds would be as large as the scan.
+    """
     _, height, width = voxels.max(axis=0) + 2
     strides = np.array([height * width, width, 1])
-    places, links = voxels @ strides, []
+    places = voxels @ strides
+    links = []
     for offset in itertools.product((-1, 0, 1), repeat=3):
         if offset > (0, 0, 0):
             neighbours = places + strides @ offset
@@ -70,16 +74,18 @@ def _touching_groups(voxels: np.ndarray) -> list[np.ndarray]:
 
 
 def corner(box: Box) -> np.ndarray:
+    """Return the indices of a box's first voxel."""
     return np.array([side.start for side in box])
 
 
 def box_round(voxels: np.ndarray, margin: np.ndarray | int, shape: tuple[int, ...]) -> Box:
+    """Return the box round these voxels, widened by a margin and cut to the shape."""
     low, high = np.maximum(voxels.min(axis=0) - margin, 0), np.minimum(voxels.max(axis=0) + margin + 1, shape)
     return tuple(slice(int(start), int(stop)) for start, stop in zip(low, high, strict=True))
 
 
-def marked(voxels: np.ndarray, box: Box) -> np.ndarray:
-    """A mask of the box that shows those of the voxels that lie in it."""
+def rasterise(voxels: np.ndarray, box: Box) -> np.ndarray:
+    """Return a mask of the box, set at those of the voxels that lie in it."""
     mask = np.zeros([side.stop - side.start for side in box], bool)
     local = voxels - corner(box)
     mask[tuple(local[((local >= 0) & (local < mask.shape)).all(axis=1)].T)] = True
@@ -87,7 +93,7 @@ def marked(voxels: np.ndarray, box: Box) -> np.ndarray:
 
 
 def joined_to(mask: np.ndarray, starts: np.ndarray) -> np.ndarray:
-    """The starts, with the pieces of the mask that touch them."""
+    """Return the starts, with the pieces of the mask that touch them."""
     pieces, count = ndimage.label(mask | starts, TOUCHING)
     kept = np.zeros(count + 1, bool)
     kept[pieces[starts]] = True
@@ -95,41 +101,49 @@ def joined_to(mask: np.ndarray, starts: np.ndarray) -> np.ndarray:
 
 
 def voxel_size(grid: Grid, usual_mm: float, finest_mm: float) -> np.ndarray:
-    """In millimetres. Finer or unmeasured voxels count as of the usual size, so that reaches scale with them."""
+    """Return the voxel size as (z, y, x), in millimetres.
+
+    Finer or unmeasured voxels count as of the usual size, so that reaches scale with them.
+    """
     size = grid.spacing[::-1]
     return size if grid.measured and size.min() >= finest_mm else size * usual_mm / size.min()
 
 
-def sampled(evidence: Evidence, working: np.ndarray, positions: Sequence[np.ndarray]) -> np.ndarray:
-    """Channels on the working grid, at each axis's fractional indices of the scan. Zero outside the prepared box."""
+def sample_channels(evidence: Evidence, working: np.ndarray, positions: Sequence[np.ndarray]) -> np.ndarray:
+    """Sample channels of the working grid at each axis's fractional indices of the scan.
+
+    They are zero outside the prepared box.
+    """
     part, weights = [], []
     for along, side, size in zip(positions, evidence.prepared.box, working.shape[1:], strict=True):
         places = (along - side.start + 0.5) * size / (side.stop - side.start) - 0.5
-        matrix = interpolation(places, size) * ((places >= -0.5) & (places <= size - 0.5))[:, None]
+        matrix = interpolation_matrix(places, size) * ((places >= -0.5) & (places <= size - 0.5))[:, None]
         used = np.flatnonzero(matrix.any(axis=0))
         part.append(slice(used[0], used[-1] + 1) if used.size else slice(0, 1))
         weights.append(matrix[:, part[-1]])
     # Torch converts half floats faster than numpy.
     voxels = torch.from_numpy(working[:, part[0], part[1], part[2]]).float().numpy()
-    return voxels if all(np.array_equal(one, np.eye(len(one))) for one in weights) else filtered(voxels, weights)
+    is_identity = all(np.array_equal(one, np.eye(len(one))) for one in weights)
+    return voxels if is_identity else apply_per_axis(voxels, weights)
 
 
-def interpolation(places: np.ndarray, size: int) -> np.ndarray:
-    """The matrix that interpolates an axis linearly at fractional indices."""
+def interpolation_matrix(places: np.ndarray, size: int) -> np.ndarray:
+    """Return the matrix that interpolates an axis linearly at fractional indices."""
     return np.maximum(0, 1 - np.abs(places.clip(0, size - 1)[:, None] - np.arange(size))).astype(np.float32)
 
 
-def blurred(voxels: np.ndarray, sigma: float | np.ndarray) -> np.ndarray:
+def blur(voxels: np.ndarray, sigma: float | np.ndarray) -> np.ndarray:
+    """Apply a Gaussian blur along the last three axes."""
     weights = []
     for size, width in zip(voxels.shape[-3:], np.broadcast_to(sigma, 3), strict=True):
         offsets = (np.arange(size)[:, None] - np.arange(size)) / width
         # The far tails would be denormal numbers, which are slow.
         bell = np.exp(-0.5 * offsets**2) * (np.abs(offsets) < 4)
         weights.append((bell / bell.sum(axis=1, keepdims=True)).astype(np.float32))
-    return filtered(voxels, weights)
+    return apply_per_axis(voxels, weights)
 
 
-def filtered(voxels: np.ndarray, weights: Sequence[np.ndarray]) -> np.ndarray:
+def apply_per_axis(voxels: np.ndarray, weights: Sequence[np.ndarray]) -> np.ndarray:
     """Apply a matrix to each of the last three axes. On small boxes this is several times faster than a filter."""
     deep, tall, wide = weights
     *channels, depth, height, width = voxels.shape
@@ -137,11 +151,12 @@ def filtered(voxels: np.ndarray, weights: Sequence[np.ndarray]) -> np.ndarray:
     return tall @ voxels.reshape(*channels, len(deep), height, len(wide))
 
 
-def widened(voxels: np.ndarray, steps: int | np.ndarray) -> np.ndarray:
-    """The maximum within so many steps along each axis. For few steps, shifting beats a filter."""
+def dilate(voxels: np.ndarray, steps: int | np.ndarray) -> np.ndarray:
+    """Dilate: take the maximum within so many steps along each axis. For few steps, shifting beats a filter."""
     for axis, count in enumerate(np.broadcast_to(steps, 3)):
         for _ in range(count):
-            before, voxels = np.moveaxis(voxels, axis, 0), voxels.copy()
+            before = np.moveaxis(voxels, axis, 0)
+            voxels = voxels.copy()
             after = np.moveaxis(voxels, axis, 0)
             np.maximum(after[1:], before[:-1], out=after[1:])
             np.maximum(after[:-1], before[1:], out=after[:-1])

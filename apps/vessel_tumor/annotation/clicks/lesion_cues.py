@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import ndimage
 
-from vessel_tumor.annotation.clicks.gestures import Gesture, Seeds, blurred, marked, sampled, voxel_size
+from vessel_tumor.annotation.clicks.gestures import Gesture, Seeds, blur, rasterise, sample_channels, voxel_size
 from vessel_tumor.learning.evidence import CERTAIN, Evidence
 from vessel_tumor.tasks import Task
 
@@ -18,12 +18,12 @@ SURE = 1.6
 
 
 def ranks(task: Task) -> np.ndarray:
-    """For each voxel value, how many of the nested regions it lies in."""
+    """Return, for each voxel value, how many of the nested regions it lies in."""
     return np.bincount([value for region in task.regions for value in task.values_of(region)])
 
 
 def movable(task: Task, gesture: Gesture) -> np.ndarray:
-    """For each voxel value, whether it lies on the wrong side of a boundary that the gesture disputes."""
+    """Return, for each voxel value, whether it lies on the wrong side of a boundary that the gesture disputes."""
     rank = ranks(task)
     wanted = rank[gesture.wanted]
     return rank < wanted if rank[gesture.found] < wanted else rank > wanted
@@ -40,8 +40,11 @@ class Lattice:
 
     @classmethod
     def round(cls, gesture: Gesture, evidence: Evidence) -> "Lattice":
-        step, anchor = STEP_MM / voxel_size(evidence.grid, usual_mm=1.0, finest_mm=0.1), gesture.voxels[0]
-        steps, reach = np.rint((gesture.voxels - anchor) / step), REACH_MM // STEP_MM
+        """Return the lattice that reaches `REACH_MM` beyond a gesture, or to the scan's edge."""
+        step = STEP_MM / voxel_size(evidence.grid, usual_mm=1.0, finest_mm=0.1)
+        anchor = gesture.voxels[0]
+        steps = np.rint((gesture.voxels - anchor) / step)
+        reach = REACH_MM // STEP_MM
         low = np.maximum(steps.min(axis=0) - reach, np.floor(-anchor / step))
         high = np.minimum(steps.max(axis=0) + reach, np.ceil((evidence.grid.shape[::-1] - anchor - 1) / step))
         return cls(anchor + low * step, step, tuple(int(size) for size in high - low + 1))
@@ -51,37 +54,42 @@ class Lattice:
         return [self.origin[axis] + np.arange(size) * self.step[axis] for axis, size in enumerate(self.shape)]
 
     def nearest(self, voxels: np.ndarray) -> np.ndarray:
+        """Return a volume's value at the voxel nearest to each point."""
         # `take` would first copy the whole of a flipped scan.
         places = zip(self.positions, voxels.shape, strict=True)
         return voxels[np.ix_(*(np.rint(along).astype(int).clip(0, size - 1) for along, size in places))]
 
-    def marked(self, voxels: np.ndarray) -> np.ndarray:
+    def rasterise(self, voxels: np.ndarray) -> np.ndarray:
+        """Return a mask of the points that are nearest to these voxel indices."""
         points = np.rint((voxels - self.origin) / self.step).astype(int)
-        return marked(points, tuple(slice(0, size) for size in self.shape))
+        return rasterise(points, tuple(slice(0, size) for size in self.shape))
 
 
 class Surroundings:
     """The cues at the lattice's `judged` points. Most are the same whatever other seeds there are."""
 
     def __init__(self, task: Task, evidence: Evidence, labels: np.ndarray, gesture: Gesture) -> None:
-        self._movable, self.gesture = movable(task, gesture), gesture
+        self.gesture = gesture
+        self._movable = movable(task, gesture)
         self.lattice = lattice = Lattice.round(gesture, evidence)
-        self.seeds = seeds = lattice.marked(gesture.voxels)
-        present, distance = lattice.nearest(labels), _distance_mm(seeds)
+        self.seeds = seeds = lattice.rasterise(gesture.voxels)
+        present = lattice.nearest(labels)
+        distance = _distance_mm(seeds)
         regions = (ranks(task) > np.arange(len(task.regions))[:, None]).astype(np.float32)
-        inside, outline_only = regions.take(present, axis=1), max(gesture.wanted, gesture.found) > len(task.labels)
+        inside = regions.take(present, axis=1)
+        outline_only = max(gesture.wanted, gesture.found) > len(task.labels)
         odds = _log_odds(evidence, lattice, inside, outline_only=outline_only)
         dispute = regions[:, gesture.wanted] - regions[:, gesture.found]
         support = np.tensordot(dispute / max(1.0, float(np.abs(dispute).sum())), odds, 1)
 
         self.model_was_sure = bool(support[seeds].mean() < -SURE)
 
-        image = sampled(evidence, evidence.prepared.image.numpy(), lattice.positions)
-        self._looks = (image + blurred(image, 0.8)) / 2
+        image = sample_channels(evidence, evidence.prepared.image.numpy(), lattice.positions)
+        self._looks = (image + blur(image, 0.8)) / 2
         offset = self._looks - self._looks[:, seeds].mean(axis=1).reshape(-1, 1, 1, 1)
         unlike = _length(offset)
         masks = np.array([present == gesture.wanted, present == gesture.found, _length(image) < 0.01], np.float32)
-        context = np.concatenate([blurred(masks, 1.0), blurred(masks[:2], 3.0), [blurred(support, 2.0), support]])
+        context = np.concatenate([blur(masks, 1.0), blur(masks[:2], 3.0), [blur(support, 2.0), support]])
         doubt = np.maximum(support[seeds].mean() - support, 0)
         paths = _path_costs(np.array([unlike**2 / 2, 1.5 * doubt + 1 - masks[1]]) + 0.02, seeds)
 
@@ -95,7 +103,7 @@ class Surroundings:
         offset = self._at_points(offset)
         leanings = directions / ((directions**2).sum(axis=1, keepdims=True) + 0.5) @ offset
         gap, depth = (distance[mask].min(initial=REACH_MM) for mask in (masks[0] > 0, masks[1] == 0))
-        sizes = [self._at_points(unlike), self._at_points(blurred(unlike, 1.5)), self.distance / 2]
+        sizes = [self._at_points(unlike), self._at_points(blur(unlike, 1.5)), self.distance / 2]
         self._own = np.concatenate(
             [
                 self._at_points(image) / 2,
@@ -121,16 +129,21 @@ class Surroundings:
         )
 
     def cues(self, labels: np.ndarray, seeds: Seeds) -> np.ndarray:
-        """(cue, point). Further seeds of its class show that the error is wide, and opposing ones where it ends."""
+        """Return the network's input as (cue, point).
+
+        Further seeds of the gesture's class show that the error is wide, and opposing ones where it ends.
+        """
         allies, objectors = np.zeros((2, *self.lattice.shape), bool)
         for value, voxels in seeds.items():
             if value == self.gesture.wanted:
-                allies |= self.lattice.marked(voxels[labels[tuple(voxels.T)] != value])
+                allies |= self.lattice.rasterise(voxels[labels[tuple(voxels.T)] != value])
             elif self._movable[value]:
-                objectors |= self.lattice.marked(voxels)
-        return np.concatenate([self._own, self._company(allies & ~self.seeds), self._company(objectors)])
+                objectors |= self.lattice.rasterise(voxels)
+        return np.concatenate(
+            [self._own, self._cues_from_seeds(allies & ~self.seeds), self._cues_from_seeds(objectors)]
+        )
 
-    def _company(self, others: np.ndarray) -> np.ndarray:
+    def _cues_from_seeds(self, others: np.ndarray) -> np.ndarray:
         if not others.any():
             return np.zeros((5, len(self._points)), np.float32)
         distance = self._at_points(_distance_mm(others))
@@ -145,9 +158,12 @@ class Surroundings:
 
 
 def _log_odds(evidence: Evidence, lattice: Lattice, inside: np.ndarray, *, outline_only: bool) -> np.ndarray:
-    """Each region's, scaled to about -2..2. The mask counts where it has overruled the model, or none was assessed."""
+    """Return each region's log odds, scaled to about -2..2.
+
+    The mask counts where it has overruled the model, or none was assessed.
+    """
     beliefs = 0.1 + 0.8 * inside
-    assessed = sampled(evidence, evidence.beliefs[: 1 if outline_only else None], lattice.positions) / CERTAIN
+    assessed = sample_channels(evidence, evidence.beliefs[: 1 if outline_only else None], lattice.positions) / CERTAIN
     np.copyto(beliefs[: len(assessed)], assessed, where=np.abs(assessed - inside[: len(assessed)]) < 0.9)
     return np.log((beliefs + 0.003) / (1.003 - beliefs)) / 3
 
@@ -157,7 +173,7 @@ def _length(vectors: np.ndarray) -> np.ndarray:
 
 
 def _bordering(mask: np.ndarray) -> np.ndarray:
-    return blurred(mask.astype(np.float32), 0.5) > 0.005
+    return blur(mask.astype(np.float32), 0.5) > 0.005
 
 
 def _distance_mm(seeds: np.ndarray) -> np.ndarray:
@@ -171,7 +187,7 @@ def _distance_mm(seeds: np.ndarray) -> np.ndarray:
 
 
 def _path_costs(tolls: np.ndarray, seeds: np.ndarray) -> np.ndarray:
-    """For each channel, the least sum of tolls on a way from a seed, by two rounds of sweeps along the axes."""
+    """Return each channel's least sum of tolls on a way from a seed, by two rounds of sweeps along the axes."""
     costs = np.where(seeds, np.float32(0), np.full_like(tolls, FAR))
     for axis in (1, 2, 3) * 2:
         costs, prices = (np.ascontiguousarray(np.moveaxis(field, axis, 0)) for field in (costs, tolls))

@@ -14,11 +14,11 @@ from vessel_tumor.annotation.clicks.gestures import (
     Gesture,
     Patch,
     Seeds,
-    filtered,
-    interpolation,
+    apply_per_axis,
+    dilate,
+    interpolation_matrix,
     joined_to,
-    marked,
-    widened,
+    rasterise,
 )
 from vessel_tumor.annotation.clicks.lesion_cues import STEP_MM, Lattice, Surroundings, movable
 from vessel_tumor.learning.evidence import Evidence
@@ -38,16 +38,19 @@ POINT_EFFORT = 6
 
 @dataclass(frozen=True, eq=False)
 class ReachNetwork:
+    """A three-layer perceptron over the cues of `Surroundings`."""
+
     weights: Mapping[str, np.ndarray]
 
     def chance(self, cues: np.ndarray, shared: np.ndarray) -> np.ndarray:
-        """For each point, that the gesture's class would be an improvement there."""
+        """Return, for each point, the probability that the gesture's class would be an improvement there."""
         first, second, last = (self.weights[f"{layer}.weight"] for layer in (0, 2, 4))
         hidden = first[:, : len(cues)] @ cues
         hidden += (first[:, len(cues) :] @ shared + self.weights["0.bias"])[:, None]
         hidden = second @ np.maximum(hidden, 0, out=hidden)
         hidden += self.weights["2.bias"][:, None]
-        return 0.5 + 0.5 * np.tanh((last[0] @ np.maximum(hidden, 0, out=hidden) + self.weights["4.bias"][0]) / 2)
+        logits = last[0] @ np.maximum(hidden, 0, out=hidden) + self.weights["4.bias"][0]
+        return 0.5 + 0.5 * np.tanh(logits / 2)
 
 
 @cache
@@ -56,7 +59,10 @@ def shipped_network(task_name: str) -> ReachNetwork:
 
 
 class LesionProposer:
-    """Viewers resend every click, so the surroundings of the last request's clicks are kept for the next."""
+    """Turns a gesture on a lesion's mask into a patch.
+
+    Viewers resend every click, so the surroundings of the last request's clicks are kept for the next.
+    """
 
     _last: ClassVar[WeakKeyDictionary[Evidence, dict[Hashable, Surroundings]]] = WeakKeyDictionary()
 
@@ -75,10 +81,11 @@ class LesionProposer:
         change = likely & movable(self._task, gesture).take(self._labels[box])
         if around.model_was_sure:
             # Such an error says nothing about where the rest of the edge lies.
-            change = _without_skin(change, marked(gesture.voxels, box), STEP_MM / around.lattice.step)
+            change = _remove_skin(change, rasterise(gesture.voxels, box), STEP_MM / around.lattice.step)
         return Patch(box, change, POINT_EFFORT * chance.size)
 
     def surroundings(self, gesture: Gesture) -> Surroundings:
+        """Return the cues round a gesture, from the cache if it is a click on an unchanged mask."""
         if not gesture.is_click:
             return Surroundings(self._task, self._evidence, self._labels, gesture)
         seen = Lattice.round(gesture, self._evidence).nearest(self._labels)
@@ -91,7 +98,7 @@ class LesionProposer:
 
 
 def _on_scan(chance: np.ndarray, around: Surroundings, shape: tuple[int, ...]) -> tuple[Box, np.ndarray]:
-    """The likely points that are joined to the seeds, interpolated to the scan's voxels."""
+    """Return the likely points that are joined to the seeds, interpolated to the scan's voxels."""
     near = bounding_box(joined_to(chance > LIKELY, around.seeds), 1)
     box, weights = [], []
     for along, side, seeded, size in zip(
@@ -101,14 +108,16 @@ def _on_scan(chance: np.ndarray, around: Surroundings, shape: tuple[int, ...]) -
         voxels = np.arange(min(low, seeded.start), max(high, seeded.stop))
         box.append(slice(int(voxels[0]), int(voxels[-1]) + 1))
         count = side.stop - side.start
-        weights.append(interpolation(np.interp(voxels, along[side], np.arange(count)), count))
-    return tuple(box), filtered(chance[near], weights) > LIKELY
+        weights.append(interpolation_matrix(np.interp(voxels, along[side], np.arange(count)), count))
+    return tuple(box), apply_per_axis(chance[near], weights) > LIKELY
 
 
-def _without_skin(change: np.ndarray, seeds: np.ndarray, size: np.ndarray) -> np.ndarray:
-    thick, steps = change.copy(), np.rint(THINNEST_MM / size).astype(int)
+def _remove_skin(change: np.ndarray, seeds: np.ndarray, size: np.ndarray) -> np.ndarray:
+    """Drop the thin parts of a change that lie far from its seeds."""
+    thick = change.copy()
+    steps = np.rint(THINNEST_MM / size).astype(int)
     for axis, count in enumerate(steps):
         planes = np.moveaxis(thick, axis, 0)
         for _ in range(count):
             planes[:-1] &= planes[1:]
-    return change & (widened(thick, steps) | widened(seeds, (SKIN_REACH_MM / size).astype(int)))
+    return change & (dilate(thick, steps) | dilate(seeds, (SKIN_REACH_MM / size).astype(int)))

@@ -28,19 +28,28 @@ class OneClassProposer:
         self._proposers: dict[int, Proposer] = {}
 
     def __call__(self, gesture: Gesture, seeds: Seeds) -> Patch:
-        """A gesture on a class takes from that class, and one on the background adds to the class that it asks for."""
-        value, marked = gesture.found or gesture.wanted, max(self._standard.names.values())
+        """Return a gesture's patch.
+
+        One on a class takes from that class, and one on the background adds to the class that it asks for.
+        """
+        value = gesture.found or gesture.wanted
+        foreground = max(self._standard.names.values())
         if value not in self._proposers:
-            labels = (self._labels == value) * np.uint8(marked)
+            labels = (self._labels == value) * np.uint8(foreground)
             self._proposers[value] = self._proposer_for(self._evidence_for(value), labels)
         others = [voxels for wanted, voxels in seeds.items() if wanted != value]
-        own_seeds = ({marked: seeds[value]} if value in seeds else {}) | ({0: np.concatenate(others)} if others else {})
-        wanted, found = (0, marked) if gesture.found else (marked, 0)
+        own_seeds = {foreground: seeds[value]} if value in seeds else {}
+        if others:
+            own_seeds[0] = np.concatenate(others)
+        wanted, found = (0, foreground) if gesture.found else (foreground, 0)
         patch = self._proposers[value](Gesture(wanted, found, gesture.voxels), own_seeds)
         return replace(patch, mask=patch.mask & (self._labels[patch.box] == gesture.found))
 
     def _evidence_for(self, value: int) -> Evidence:
-        """The belief in the smallest region that holds the class, and the sequences in the standard task's order."""
+        """Return the evidence as the standard task would have it.
+
+        That is the belief in the smallest region that holds the class, and the sequences in that task's order.
+        """
         task, evidence = self._task, self._evidence
         assessed = list(task.regions)[: len(evidence.beliefs)]
         holding = [index for index, region in enumerate(assessed) if value in task.values_of(region)]
@@ -50,6 +59,7 @@ class OneClassProposer:
         # Sequences that the standard task does not know take the places that are left.
         spare = (index for index, name in enumerate(task.sequences) if name not in self._standard.sequences)
         for place, name in enumerate(self._standard.sequences):
-            if (index := task.sequences.index(name) if name in task.sequences else next(spare, None)) is not None:
+            index = task.sequences.index(name) if name in task.sequences else next(spare, None)
+            if index is not None:
                 channels[place] = image[index]
         return replace(evidence, prepared=replace(evidence.prepared, image=channels), beliefs=belief[None])

@@ -13,12 +13,12 @@ from vessel_tumor.annotation.clicks.gestures import (
     Gesture,
     Patch,
     Seeds,
-    blurred,
+    blur,
+    dilate,
     joined_to,
-    marked,
-    sampled,
+    rasterise,
+    sample_channels,
     voxel_size,
-    widened,
 )
 from vessel_tumor.learning.evidence import CERTAIN, Evidence
 from vessel_tumor.learning.prepare import Box, bounding_box
@@ -46,7 +46,9 @@ LARGEST_LOAD = 4
 
 
 @dataclass(frozen=True, eq=False)
-class _Scene:
+class _Neighbourhood:
+    """The mask, the seeds, the local contrast and the model's belief in a box round a gesture."""
+
     mask: np.ndarray
     seeds: np.ndarray
     size: np.ndarray
@@ -55,34 +57,39 @@ class _Scene:
     believed: np.ndarray
 
     @classmethod
-    def of(cls, evidence: Evidence, labels: np.ndarray, gesture: Gesture, box: Box, size: np.ndarray) -> "_Scene":
+    def of(
+        cls, evidence: Evidence, labels: np.ndarray, gesture: Gesture, box: Box, size: np.ndarray
+    ) -> "_Neighbourhood":
         positions = [np.arange(side.start, side.stop) for side in box]
-        (image,) = sampled(evidence, evidence.prepared.image.numpy()[:1], positions)
-        rough = blurred(image, BACKGROUND_MM / size)
+        (image,) = sample_channels(evidence, evidence.prepared.image.numpy()[:1], positions)
+        rough = blur(image, BACKGROUND_MM / size)
         texture = float(np.percentile(np.abs(image - rough)[::2, ::2, ::2], 68))
         # Bright vessels are capped, or they would hide the faint ones beside them.
-        contrast = image - blurred(np.minimum(image, rough + 2 * texture), BACKGROUND_MM / size)
-        believed = sampled(evidence, evidence.beliefs, positions)[0] > CERTAIN / 2
-        return cls(labels[box] > 0, marked(gesture.voxels, box), size, contrast, texture, believed)
+        contrast = image - blur(np.minimum(image, rough + 2 * texture), BACKGROUND_MM / size)
+        believed = sample_channels(evidence, evidence.beliefs, positions)[0] > CERTAIN / 2
+        return cls(labels[box] > 0, rasterise(gesture.voxels, box), size, contrast, texture, believed)
 
     def near(self, mask: np.ndarray) -> np.ndarray:
-        return widened(mask, np.maximum(1, np.rint(WALL_MM / self.size)).astype(int))
+        """Dilate a mask by as far as a gesture may move a wall."""
+        return dilate(mask, np.maximum(1, np.rint(WALL_MM / self.size)).astype(int))
 
 
 def vessel_patch(evidence: Evidence, labels: np.ndarray, gesture: Gesture, seeds: Seeds) -> Patch:
+    """Return the branch that a gesture adds to a vessel mask, or removes from it."""
     size = voxel_size(evidence.grid, usual_mm=0.6, finest_mm=0.45)
     box = gesture.box(0, labels.shape)
-    patch = Patch(box, marked(gesture.voxels, box))
+    patch = Patch(box, rasterise(gesture.voxels, box))
     for reach in REACHES_MM:
         box = gesture.box(np.ceil(reach / size).astype(int), labels.shape)
         if math.prod(side.stop - side.start for side in box) > LARGEST_BOX:
             break
-        scene, faces = _Scene.of(evidence, labels, gesture, box, size), _cut_faces(box, labels.shape)
+        local = _Neighbourhood.of(evidence, labels, gesture, box, size)
+        faces = _cut_faces(box, labels.shape)
         if gesture.wanted:
-            branch, may_go_on = _missed_branch(scene), False
+            branch, may_go_on = _missed_branch(local), False
         else:
-            vouched = marked(seeds.get(gesture.found, gesture.voxels[:0]), box)
-            branch, may_go_on = _with_its_load(_false_branch(scene, vouched), scene.mask, faces)
+            vouched = rasterise(seeds.get(gesture.found, gesture.voxels[:0]), box)
+            branch, may_go_on = _add_hanging_pieces(_false_branch(local, vouched), local.mask, faces)
         patch = Patch(box, branch, patch.effort + branch.size)
         if not (may_go_on or (branch & faces).any()):
             break
@@ -90,7 +97,7 @@ def vessel_patch(evidence: Evidence, labels: np.ndarray, gesture: Gesture, seeds
 
 
 def _cut_faces(box: Box, shape: tuple[int, ...]) -> np.ndarray:
-    """The box's outermost voxels, where the scan goes on beyond them."""
+    """Return the box's outermost voxels, where the scan goes on beyond them."""
     faces = np.zeros([side.stop - side.start for side in box], bool)
     for axis, (side, size) in enumerate(zip(box, shape, strict=True)):
         planes = np.moveaxis(faces, axis, 0)
@@ -99,22 +106,23 @@ def _cut_faces(box: Box, shape: tuple[int, ...]) -> np.ndarray:
     return faces
 
 
-def _missed_branch(scene: _Scene) -> np.ndarray:
-    contrast, free = scene.contrast, ~scene.mask
+def _missed_branch(local: _Neighbourhood) -> np.ndarray:
+    contrast, free = local.contrast, ~local.mask
     # The rim of what is marked already is no way to go: it would lead along the whole tree.
-    clear = ~widened(scene.mask, 1)
-    crest = widened(contrast, 1)
+    clear = ~dilate(local.mask, 1)
+    crest = dilate(contrast, 1)
     lumen = free & (contrast > WALL * crest)
-    peak = float(np.percentile(widened(contrast * free, 1)[scene.seeds], 75))
-    floor, starts = LEAST_CONTRAST * scene.texture, widened(scene.seeds, 1)
-    believed = scene.believed & free
+    peak = float(np.percentile(dilate(contrast * free, 1)[local.seeds], 75))
+    floor = LEAST_CONTRAST * local.texture
+    starts = dilate(local.seeds, 1)
+    believed = local.believed & free
     for share in (*FOLLOWED, np.inf):
         bright = believed | (lumen & (contrast > max(share * max(peak, 1e-6), floor)))
         branch = joined_to(bright & clear, starts & bright & clear)
-        if not _has_leaked(branch & ~believed, scene.size):
+        if not _has_leaked(branch & ~believed, local.size):
             break
-    wall = free & (contrast > max(WALL * peak, floor)) & scene.near(scene.seeds)
-    return branch | (bright & widened(branch, 1)) | (wall & lumen)
+    wall = free & (contrast > max(WALL * peak, floor)) & local.near(local.seeds)
+    return branch | (bright & dilate(branch, 1)) | (wall & lumen)
 
 
 def _has_leaked(branch: np.ndarray, size: np.ndarray) -> bool:
@@ -125,31 +133,34 @@ def _has_leaked(branch: np.ndarray, size: np.ndarray) -> bool:
     return bool(fill.max() > LARGEST_FILL)
 
 
-def _false_branch(scene: _Scene, vouched: np.ndarray) -> np.ndarray:
-    """A seed inside a vessel takes its stretch between forks. One on the dim wall only trims that wall."""
-    piece = joined_to(scene.mask, scene.seeds)
+def _false_branch(local: _Neighbourhood, vouched: np.ndarray) -> np.ndarray:
+    """Return what background seeds remove.
+
+    A seed inside a vessel takes its stretch between forks. One on the dim wall only trims that wall.
+    """
+    piece = joined_to(local.mask, local.seeds)
     line = skeletonize(piece)
     if not line.any():
-        return piece & scene.near(scene.seeds)
+        return piece & local.near(local.seeds)
     points, voxels = np.argwhere(line), np.argwhere(piece)
-    distance, owner = KDTree(points * scene.size).query(voxels * scene.size)
-    contrast = scene.contrast[piece]
-    on_wall = (contrast < WALL * scene.contrast[line][owner]) & (distance > 0)
-    seeded = scene.seeds[piece]
+    distance, owner = KDTree(points * local.size).query(voxels * local.size)
+    contrast = local.contrast[piece]
+    on_wall = (contrast < WALL * local.contrast[line][owner]) & (distance > 0)
+    seeded = local.seeds[piece]
     # Seeds of both classes side by side draw the wall of a true vessel.
-    chosen = owner[seeded & ~on_wall & ~widened(vouched, 2)[piece]]
+    chosen = owner[seeded & ~on_wall & ~dilate(vouched, 2)[piece]]
     stretch = _stretches(line, points[chosen])[line]
     false = np.isin(stretch, stretch[chosen]) & (stretch > 0)
     removed = false[owner]
     if removed.any() and not false.all():
         # The vessel that it leaves keeps its full width.
-        outside = KDTree(np.argwhere(widened(piece, 1) & ~piece) * scene.size)
-        kept = points[~false] * scene.size
-        gap, nearest = KDTree(kept).query(voxels[removed] * scene.size)
+        outside = KDTree(np.argwhere(dilate(piece, 1) & ~piece) * local.size)
+        kept = points[~false] * local.size
+        gap, nearest = KDTree(kept).query(voxels[removed] * local.size)
         removed[removed] = gap >= outside.query(kept[nearest])[0]
     branch = np.zeros_like(piece)
     branch[piece] = seeded & on_wall
-    branch[piece] = removed | (on_wall & scene.near(branch)[piece])
+    branch[piece] = removed | (on_wall & local.near(branch)[piece])
     return branch
 
 
@@ -162,7 +173,8 @@ def _stretches(line: np.ndarray, chosen: np.ndarray) -> np.ndarray:
     bump[0] = bump[pieces[tuple(chosen.T)]] = False
     pruned = skeletonize(line & ~bump[pieces])
     pieces = _cut_at_forks(pruned)[0]
-    if (lost := line & ~pruned).any() and pruned.any():
+    lost = line & ~pruned
+    if lost.any() and pruned.any():
         pieces[lost] = pieces[pruned][KDTree(np.argwhere(pruned)).query(np.argwhere(lost))[1]]
     return pieces
 
@@ -175,13 +187,13 @@ def _cut_at_forks(line: np.ndarray) -> tuple[np.ndarray, int, np.ndarray]:
     return pieces, count, neighbours
 
 
-def _with_its_load(branch: np.ndarray, mask: np.ndarray, faces: np.ndarray) -> tuple[np.ndarray, bool]:
-    """The branch with what only it joined to the tree, and whether a wider box might show more of that."""
+def _add_hanging_pieces(branch: np.ndarray, mask: np.ndarray, faces: np.ndarray) -> tuple[np.ndarray, bool]:
+    """Return the branch with what only it joined to the tree, and whether a wider box might show more of that."""
     rest, count = ndimage.label(mask & ~branch, TOUCHING)
     sizes = np.bincount(rest[mask], minlength=count + 1)
     sizes[0] = 0
     hanging = np.zeros(count + 1, bool)
-    hanging[rest[widened(branch, 1)]] = True
+    hanging[rest[dilate(branch, 1)]] = True
     hanging[[0, (sizes * hanging).argmax()]] = False
     hanging &= sizes <= LARGEST_LOAD * np.count_nonzero(branch)
     unsure = hanging[rest[faces]].any()
