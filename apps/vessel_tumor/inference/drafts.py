@@ -25,7 +25,10 @@ def _key(view: View, version: Version) -> tuple[object, ...]:
 
 
 class Drafter:
-    """Every draft lies on its sequence's own grid."""
+    """Makes and caches drafts, and lets requests go before background work.
+
+    Every draft lies on its sequence's own grid.
+    """
 
     def __init__(self, workspace: Workspace, evidence_bytes: int = EVIDENCE_BYTES) -> None:
         self._workspace, self._evidence_bytes = workspace, evidence_bytes
@@ -37,7 +40,7 @@ class Drafter:
 
     @contextmanager
     def interactive(self) -> Iterator[None]:
-        """Background work pauses while any request is within this."""
+        """Mark a request as running. Background work pauses while any is."""
         with self._changed:
             self._requests += 1
         try:
@@ -58,29 +61,33 @@ class Drafter:
     def draft(
         self, task: Task, view: View, version: Version, device: str, *, stored: bool = True, evidence: bool = False
     ) -> Segmentation:
-        """Only a `stored` case's draft is kept on disk. With `evidence`, the result is sure to have that."""
+        """Return a case's draft, from the cache if it is there.
+
+        Only a `stored` case's draft is kept on disk. With `evidence`, the result is sure to have that.
+        """
         view.case.require_fit(task)
         device_named(device)
         key = _key(view, version)
-        if not (result := self._known(view, version, stored=stored, evidence=evidence)):
-            with self._changed:
-                self._awaited[key] += 1
-                self._changed.notify_all()
-                self._changed.wait_for(lambda: self._in_background != key)
-                self._awaited -= Counter([key])
-            result = self._known(view, version, stored=stored, evidence=evidence) or self._keep(
-                view, version, segment(task, view, version, device, self._workspace.alignments), stored=stored
-            )
-        return result
+        if cached := self._cached(view, version, stored=stored, evidence=evidence):
+            return cached
+        with self._changed:
+            self._awaited[key] += 1
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: self._in_background != key)
+            self._awaited -= Counter([key])
+        if cached := self._cached(view, version, stored=stored, evidence=evidence):
+            return cached
+        result = segment(task, view, version, device, self._workspace.alignments)
+        return self._keep(view, version, result, stored=stored)
 
     def ahead(self, view: View, version: Version, *, evidence: bool = False) -> Segmentation:
-        """The same in the background, one case at a time. It stops for each request within a batch of slices."""
+        """Make a draft in the background, one case at a time. It stops for each request within a batch of slices."""
         key = _key(view, version)
         with self._changed:
             self._changed.wait_for(lambda: not self._requests and self._in_background is None)
             self._in_background = key
         try:
-            if known := self._known(view, version, stored=True, evidence=evidence):
+            if known := self._cached(view, version, stored=True, evidence=evidence):
                 return known
             pause = partial(self.give_way, key)
             result = segment(view.case.task, view, version, "auto", self._workspace.alignments, pause)
@@ -90,15 +97,16 @@ class Drafter:
                 self._in_background = None
                 self._changed.notify_all()
 
-    def _known(self, view: View, version: Version, *, stored: bool, evidence: bool) -> Segmentation | None:
+    def _cached(self, view: View, version: Version, *, stored: bool, evidence: bool) -> Segmentation | None:
+        key = _key(view, version)
         with self._changed:
-            if (key := _key(view, version)) in self._recent and (stored or evidence):
+            if key in self._recent and (stored or evidence):
                 self._recent.move_to_end(key)
                 return self._recent[key]
-        waiting = (
-            self._workspace.mask_cache.get(view.case, "waiting", view.sequence) if stored and not evidence else None
-        )
-        if waiting and waiting.facts["made_by"] == _maker(view, version):
+        if evidence or not stored:
+            return None
+        waiting = self._workspace.mask_cache.get(view.case, "waiting", view.sequence)
+        if waiting and waiting.facts["made_by"] == _made_by(view, version):
             return Segmentation.from_cache(view.case.task, waiting)
         return None
 
@@ -107,7 +115,9 @@ class Drafter:
     ) -> Segmentation:
         case, workspace = view.case, self._workspace
         if stored and version.id == workspace.versions.served_id(case.task):
-            workspace.mask_cache.put(case, ("waiting",), view.sequence, result.to_cache(made_by=_maker(view, version)))
+            workspace.mask_cache.put(
+                case, ("waiting",), view.sequence, result.to_cache(made_by=_made_by(view, version))
+            )
             if view.sequence == case.reference:
                 workspace.assessments.update(case, version=version.id, uncertainty=result.uncertainty)
         with self._changed:
@@ -127,7 +137,7 @@ def _size(result: Segmentation) -> int:
     return result.label.volume.voxels.nbytes + evidence_of(result).nbytes
 
 
-def _maker(view: View, version: Version) -> list[str]:
+def _made_by(view: View, version: Version) -> list[str]:
     return [version.id, version.card.created, __version__, *view.case.task.names]
 
 
@@ -139,7 +149,7 @@ def evidence_of(result: Segmentation) -> Evidence:
 def draft_cases(
     workspace: Workspace, task: Task, case_ids: Iterable[str], version: Version, device: str, tag: str
 ) -> Iterator[tuple[str, str | None]]:
-    """Store each case's draft as a label. Gives each case, with the reason if it was refused."""
+    """Store each case's draft as a label. Yield each case, with the reason if it was refused."""
     drafter = Drafter(workspace, evidence_bytes=0)
     for case_id in case_ids:
         try:

@@ -25,6 +25,7 @@ MOST_REASONS = 20
 
 
 def stated_order(sequences: str | Sequence[str] | None, spellings: Spellings = ()) -> tuple[str, ...]:
+    """Parse a request's `sequences` into the order of the channels. It is empty if none is stated."""
     names = sequences.split(",") if isinstance(sequences, str) else sequences or []
     if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
         raise Refusal('`sequences` must list the channels in order, such as "flair,t1,t1c,t2".')
@@ -32,7 +33,7 @@ def stated_order(sequences: str | Sequence[str] | None, spellings: Spellings = (
 
 
 def assignment_for(task: Task) -> TaskAssignment:
-    """Gives the task every case that has some of its sequences."""
+    """Return an assignment that gives the task every case that has some of its sequences."""
     return TaskAssignment({**BUILT_IN, task.name: task}, wanted=task)
 
 
@@ -43,7 +44,7 @@ def catalog_of(
     workspace: Workspace | None = None,
     assignment: TaskAssignment | None = None,
 ) -> Catalog:
-    """The cases in a folder or a zip. `series` chooses as in `Studies.choose_series`, but for this once."""
+    """List the cases in a folder or a zip. `series` chooses as in `Studies.choose_series`, but for this once."""
     folder = source if source.is_dir() else source.parent
     listing = list_files(source) if source.is_dir() else {source: stamp_of(source)}
     index = workspace.dicom_index if workspace else DicomIndex()
@@ -57,16 +58,20 @@ def catalog_of(
     return Catalog([discovery], {})
 
 
-def likeliest(cases: list[Case]) -> list[Case]:
-    """Files that lie with the DICOM of one study were made from it, and are what the user means."""
+def prefer_converted(cases: list[Case]) -> list[Case]:
+    """Of a DICOM study and a case of files beside it, keep the files; else keep all.
+
+    Such files were made from the study, and are what the user means.
+    """
     converted = [case for case in cases if not case.study]
     return converted if len(converted) == 1 and len(cases) == 2 else cases
 
 
 def only_case(catalog: Catalog, task: Task) -> Case:
+    """Return a catalog's one case, or raise if it has none or several."""
     cases = list(catalog.cases.values())
     if len(cases) > 1:
-        cases = likeliest([case for case in cases if case.task is task]) or cases
+        cases = prefer_converted([case for case in cases if case.task is task]) or cases
     if len(cases) > 1:
         ids = ", ".join(case.id for case in cases)
         raise Refusal(
@@ -79,7 +84,7 @@ def only_case(catalog: Catalog, task: Task) -> Case:
 
 
 def view_of_file(path: Path, order: tuple[str, ...] = (), assignment: TaskAssignment | None = None) -> View:
-    """The case that a file belongs to, with the sequences beside it, on that file's grid."""
+    """Return the case that a file belongs to, with the sequences beside it, on that file's grid."""
     folder = path.parent
     files = [file for file in folder.glob("[!.]*") if split_name(file.name)[1] or file.suffix == ".json"]
     if folder.name.lower() in IMAGE_FOLDERS:
@@ -94,7 +99,7 @@ def view_of_file(path: Path, order: tuple[str, ...] = (), assignment: TaskAssign
 
 
 def view_of_dicom_file(path: Path, catalog: Catalog) -> View:
-    """The case that a file belongs to, on its series' grid."""
+    """Return the case that a file belongs to, on its series' grid."""
     for study in catalog.dicom_studies:
         for series in study.series:
             if any(file.path == path for file in series.files):
@@ -104,7 +109,10 @@ def view_of_dicom_file(path: Path, catalog: Catalog) -> View:
 
 
 def view_of_upload(studies: Studies, task: Task, case: Case, name: str) -> tuple[View, Grid | None]:
-    """Slicer sends one nameless volume, and its title as `name`. A stored case with these voxels has the rest."""
+    """Return the view to segment for an upload and, if that is a stored case's, the upload's grid.
+
+    Slicer sends one nameless volume, and its title as `name`. A stored case with these voxels has the rest.
+    """
     if len(case.sequences) > 1 or case.study or not name:
         return View(case), None
     volume = View(case).read()

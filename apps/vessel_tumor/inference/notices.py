@@ -102,7 +102,7 @@ def possible_lesions(lesions: list[PossibleLesion], grid: Grid) -> Iterator[Noti
     """List what the model found and left out of the mask. `grid` is the file's own."""
     if not lesions:
         return
-    listed = [_described(lesion, grid) for lesion in lesions[:MOST_PLACES_IN_TEXT]]
+    listed = [_describe(lesion, grid) for lesion in lesions[:MOST_PLACES_IN_TEXT]]
     if more := len(lesions) - len(listed):
         listed.append(f"and {more} smaller")
     yield Notice(
@@ -112,7 +112,7 @@ def possible_lesions(lesions: list[PossibleLesion], grid: Grid) -> Iterator[Noti
     )
 
 
-def _described(lesion: PossibleLesion, grid: Grid) -> str:
+def _describe(lesion: PossibleLesion, grid: Grid) -> str:
     size = f"{lesion.ml:.2g} ml" if grid.measured else "a piece"
     if not states_directions(grid):
         voxel = np.linalg.solve(grid.affine, [*lesion.position, 1])[:3]
@@ -137,7 +137,7 @@ def cut_off(task: Task, scan: Scan, mask: np.ndarray) -> Iterator[Notice]:
 
 
 def _ends_inside_brain(scan: Scan) -> bool:
-    """Whether the brain ends in a large flat face: at the scan's edge, or where missing slices were left blank."""
+    """Return whether the brain ends in a large flat face: at the scan's edge, or at slices that were left blank."""
     areas = scan.grid.spacing.prod() / scan.grid.spacing
     if any(np.count_nonzero(face) * areas[axis] > CUT_BRAIN_MM2 for axis, face in faces(scan.tissue)):
         return True

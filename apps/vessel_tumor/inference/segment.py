@@ -45,6 +45,8 @@ _running = threading.Lock()
 
 @dataclass(frozen=True)
 class Segmentation:
+    """A model's mask of one case, with what it was made from and what to know about it."""
+
     # Its notes name the classes that were assessed.
     label: Label
     model_version: str
@@ -53,11 +55,11 @@ class Segmentation:
     inputs: Mapping[str, dict[str, Any] | None]
     notes: list[str]
     notices: list[Notice]
-    # None once it has been on the shelf.
+    # None if it came from the mask cache.
     evidence: Evidence | None = None
 
     def on(self, grid: Grid) -> "Segmentation":
-        """For a client that holds the same voxels in another order."""
+        """Return the result on another grid, for a client that holds the same voxels in another order."""
         return replace(self, label=replace(self.label, volume=resampled(self.label.volume, grid, labels=True)))
 
     def to_cache(self, **facts: Any) -> CachedMask:
@@ -71,14 +73,17 @@ class Segmentation:
         return cls(Label(task, mask.volume, mask.sequence, notes, unknown=unknown), *rest)
 
     def summary(self) -> dict[str, Any]:
+        """Return what a client is told: the classes, their volumes, the inputs, the notes and the notices."""
         task, volume, names = self.label.task, self.label.volume, self.label.notes["labels"]
         voxels = volume.voxels.ravel("K")
         counts = np.bincount(voxels[voxels > 0], minlength=len(task.names) + 1)
+
+        def millilitres(name: str) -> float:
+            return float(f"{counts[task.values_of(name)].sum() * volume.grid.voxel_ml:.6g}")
+
         # A file that states no voxel size has no volume in ml.
         volumes = {
-            name: float(f"{counts[task.values_of(name)].sum() * volume.grid.voxel_ml:.6g}")
-            if volume.grid.measured
-            else None
+            name: millilitres(name) if volume.grid.measured else None
             for name in (names if names == task.outline else (*task.labels, *task.regions))
             if name in names or names.keys() & task.regions.get(name, ())
         }
@@ -99,7 +104,7 @@ class Segmentation:
 
 
 @lru_cache(maxsize=4)
-def _loaded(
+def _load_model(
     task: Task,
     serving: Task,
     recipe: Recipe,
@@ -126,15 +131,18 @@ def _loaded(
 
 
 def model_of(version: Version, device: torch.device, task: Task | None = None) -> Model:
-    """The version's networks, ready to predict for the `task` as it now stands, or else as they were trained."""
+    """Load the version's networks, ready to predict for the `task` as it now stands, or else as they were trained."""
     # A workspace that was replaced or restored may hold other weights under the same name.
-    card, stamp = version.card, stamp_of(version.weights)
-    learned, task = Learned(card.sequences, card.outline_only), task or card.own_task
+    stamp = stamp_of(version.weights)
+    card = version.card
+    learned = Learned(card.sequences, card.outline_only)
+    task = task or card.own_task
     card.require_classes(task)
-    return _loaded(card.own_task, task, card.recipe, learned, version.weights, version.int8, device, stamp)
+    return _load_model(card.own_task, task, card.recipe, learned, version.weights, version.int8, device, stamp)
 
 
 def require_known_input(task: Task, version: Version, scan: Scan) -> None:
+    """Raise if the version cannot use this scan's voxel size, coverage or sequences."""
     version.card.require_voxel_size(scan.grid)
     version.card.require_coverage(scan.large_gaps)
     version.card.require_sequences([name for name in task.sequences if name not in scan.missing])
@@ -142,7 +150,7 @@ def require_known_input(task: Task, version: Version, scan: Scan) -> None:
 
 @contextmanager
 def turn() -> Iterator[None]:
-    """One scan at a time: each uses every core, and a gigabyte of memory."""
+    """Wait until no other scan is being segmented: each uses every core, and a gigabyte of memory."""
     if not _waiting.acquire(blocking=False):
         raise Busy(f"{MOST_WAITING} segmentations are already waiting. Try again in a minute.")
     try:
@@ -160,7 +168,7 @@ def segment(
     alignments: Path | None = None,
     pause: Callable[[], None] | None = None,
 ) -> Segmentation:
-    """The mask on the grid of the view's sequence. Registration and brain extraction are cached in `alignments`.
+    """Segment a case, on the grid of the view's sequence. Registration and brain extraction are cached in `alignments`.
 
     Background work gives a `pause`, which it calls often, in place of taking a turn.
     """
@@ -179,11 +187,11 @@ def segment(
         aligned = align(task, volumes, alignments, like=card.own_task)
         scan = aligned.scan(view.sequence)
         require_known_input(task, version, scan)
-        prediction = _predicted(task, version, target, scan, pause)
+        prediction = _predict(task, version, target, scan, pause)
         aligned.require_room(prediction.labels, view.sequence)
         if task.parts_need and aligned.hides(task.parts_need, prediction.labels, view.sequence):
             scan = scan.without(task.sequences.index(task.parts_need), task.parts_need)
-            prediction = _predicted(task, version, target, scan, pause)
+            prediction = _predict(task, version, target, scan, pause)
         volume = resampled(prediction.labels, view.source.header.grid, labels=True)
         origin = (view.sequence, volumes[view.sequence].digest())
         warnings = [
@@ -204,18 +212,16 @@ def segment(
     }
     caveats = [*_caveats(task, aligned, scan.missing, version, outline_only=prediction.outline_only)]
     if prediction.unknown:
-        caveats = [
-            *caveats,
-            f"Version {version.id} has not learned {', '.join(sorted(prediction.unknown))}, so that was not assessed.",
-        ]
+        unlearned = ", ".join(sorted(prediction.unknown))
+        caveats.append(f"Version {version.id} has not learned {unlearned}, so that was not assessed.")
     notes = [*caveats, *case.notes, *aligned.notes, *_header_notes(case)]
     return Segmentation(label, version.id, prediction.uncertainty, inputs, notes, warnings, prediction.evidence)
 
 
-def _predicted(
+def _predict(
     task: Task, version: Version, device: torch.device, scan: Scan, pause: Callable[[], None] | None
 ) -> Prediction:
-    """A trainer may have filled the GPU. The annotator then gets the mask from the CPU."""
+    """Predict on the device, or on the CPU if the GPU fails, as when a trainer has filled it."""
     if device.type == "cuda":
         try:
             return model_of(version, device, task).segment(scan, pause=pause)
@@ -235,11 +241,8 @@ def _caveats(
         cause = f"Version {version.id} has learned only outlines"
         if task.parts_need and task.parts_need in missing:
             title = titles([task.parts_need])
-            cause = (
-                f"The {title} misses part of the lesion"
-                if task.parts_need in aligned.volumes
-                else f"There is no {title}"
-            )
+            is_present = task.parts_need in aligned.volumes
+            cause = f"The {title} misses part of the lesion" if is_present else f"There is no {title}"
         parts = "enhancement was" if task.parts_need == "t1c" else "the classes were"
         yield f"{cause}, so {parts} not assessed: the mask is {next(iter(task.outline))} only."
     if missing:

@@ -28,6 +28,7 @@ class Output:
 
 
 def outputs_of(task: Task) -> list[Output]:
+    """List the files that a result of this task can be written as."""
     return [
         Output("report", "Report (PDF)", ".pdf", _write_report),
         Output("nifti", "NIfTI", ".nii.gz", write_mask),
@@ -45,11 +46,12 @@ def is_seg(path: Path) -> bool:
 
 
 def is_mask(path: Path) -> bool:
+    """Return whether a path is named like a volume or a DICOM SEG."""
     return is_seg(path) or bool(split_name(path.name)[1])
 
 
 def write_mask(path: Path, findings: Findings) -> None:
-    """In the format that its name says, and marked as a model's."""
+    """Write the mask in the format that its name says, and marked as a model's."""
     label = findings.result.label
     if is_seg(path):
         write_label_as_seg(path, findings.view, label)
@@ -58,6 +60,7 @@ def write_mask(path: Path, findings: Findings) -> None:
 
 
 def is_unedited_prediction(path: Path) -> bool:
+    """Return whether a file is a mask as `write_mask` left it, or is empty, and so may be replaced."""
     try:
         if is_seg(path):
             return is_own_draft(path)

@@ -25,14 +25,17 @@ FACTS, MASK = "facts.json", "mask.npy"
 
 
 def write_page_result(folder: Path, findings: Findings, *, uploaded: bool) -> None:
-    grid, downloads = findings.mask.grid, []
+    """Write all that the page shows of a result into a folder: voxels, downloads and facts."""
+    grid = findings.mask.grid
+    downloads = []
     np.save(folder / MASK, np.asfortranarray(findings.mask.voxels))
     for sequence in findings.aligned.volumes:
         np.save(folder / f"{sequence}.npy", findings.levels(sequence))
     for output in outputs_of(findings.task):
         file = folder / f"result{output.ending}"
         # Under the case's own name, a mask could replace its scan.
-        saved_as = findings.view.case.id + "_mask" * is_mask(file) + output.ending
+        suffix = "_mask" if is_mask(file) else ""
+        saved_as = f"{findings.view.case.id}{suffix}{output.ending}"
         download = {"title": output.title, "file": file.name, "saved_as": saved_as, "why_not": ""}
         try:
             output.write(file, findings)
@@ -66,26 +69,33 @@ def write_page_result(folder: Path, findings: Findings, *, uploaded: bool) -> No
 
 
 class PageResult:
+    """Reads the folder that `write_page_result` wrote."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self.facts: dict[str, Any] = json.loads((folder / FACTS).read_bytes())
 
     def png(self, sequence: str, plane: str, index: int | None, *, overlay: bool) -> bytes:
-        """Without an index, a projection."""
+        """Draw a slice as a PNG or, without an index, a projection."""
         if sequence not in self.facts["shown"] or plane not in PLANES:
             raise NotFound(f"Choose a sequence from {', '.join(self.facts['shown'])}, and {' or '.join(PLANES)}.")
         if index is not None and not 0 <= index < self.facts["planes"][plane]["slices"]:
             raise NotFound(f"There is no {plane} slice {index}.")
         levels = np.load(self._folder / f"{sequence}.npy", mmap_mode="r")
         mask = np.load(self._folder / MASK, mmap_mode="r") if overlay else None
-        cut = levels, mask, np.array(self.facts["colours"], np.uint8), PLANES[plane]
-        picture, file = projection_picture(*cut) if index is None else slice_picture(*cut, index), io.BytesIO()
+        colours = np.array(self.facts["colours"], np.uint8)
+        if index is None:
+            picture = projection_picture(levels, mask, colours, PLANES[plane])
+        else:
+            picture = slice_picture(levels, mask, colours, PLANES[plane], index)
+        file = io.BytesIO()
         Image.fromarray(picture).save(file, "png", compress_level=1)
         return file.getvalue()
 
     def download(self, name: str) -> tuple[Path, str]:
-        """The file, and the name to save it under."""
-        if not (found := next((one for one in self.facts["downloads"] if one["file"] == name), None)):
+        """Return the file, and the name to save it under."""
+        found = next((one for one in self.facts["downloads"] if one["file"] == name), None)
+        if not found:
             raise NotFound(f"The result has no file {name!r}.")
         if found["why_not"]:
             raise NotFound(found["why_not"])

@@ -34,7 +34,8 @@ Line = tuple[str, str, str, str]
 
 
 def write_report(path: Path, findings: Findings) -> None:
-    page, case_id = _Page(), findings.view.case.id
+    page = _Page()
+    case_id = findings.view.case.id
     for line in textwrap.wrap(_legible(case_id), 44, max_lines=6):
         page.write((line, "", "bold", "black"), 12)
     made = f"{findings.task.description} · version {findings.result.model_version} · {now()[:16].replace('T', ' ')} UTC"
@@ -42,10 +43,11 @@ def write_report(path: Path, findings: Findings) -> None:
     for sequence in _sequences(findings):
         page.pictures(findings, sequence)
     page.legend(findings.legend())
-    size, room = 9.5, page.top - MARGIN - 2 * GAP
-    while len(lines := list(_lines(findings, size))) * size * LEADING > room:
+    size = 9.5
+    room = page.top - MARGIN - 2 * GAP
+    while len(list(_lines(findings, size))) * size * LEADING > room:
         size *= 0.95
-    for one in lines:
+    for one in _lines(findings, size):
         page.write(one, size)
     page.top = MARGIN + GAP
     page.write((RESEARCH_ONLY, f"vessel-tumor {__version__}", "normal", "black"), 8)
@@ -53,13 +55,13 @@ def write_report(path: Path, findings: Findings) -> None:
 
 
 def _sequences(findings: Findings) -> list[str]:
-    """The mask's own sequence, and the one that shows the outermost region best."""
+    """Return the mask's own sequence, and the one that shows the outermost region best."""
     outlining = [name for name in findings.task.needs_one_of if name in findings.aligned.volumes]
     return list(dict.fromkeys([findings.view.sequence, *outlining[:1]]))
 
 
 def _legible(text: str) -> str:
-    """A letter that the font lacks is given by its number, so that no two cases look alike."""
+    """Replace each letter that the font lacks by its number, so that no two cases look alike."""
     font = get_font(findfont(f"{FONT}:bold"))
     return "".join(
         one if one.isprintable() and font.get_char_index(ord(one)) else f"[U+{ord(one):04X}]" for one in text
@@ -83,10 +85,11 @@ def _lines(findings: Findings, size: float) -> Iterator[Line]:
 
 
 class _Page:
-    """Filled from the top down."""
+    """An A4 page that is filled from the top down."""
 
     def __init__(self) -> None:
-        self.figure, self.top = Figure(figsize=(WIDTH / 72, HEIGHT / 72)), float(HEIGHT - MARGIN)
+        self.figure = Figure(figsize=(WIDTH / 72, HEIGHT / 72))
+        self.top = float(HEIGHT - MARGIN)
 
     def _text(self, left: float, text: str, size: float, **style: str) -> None:
         self.figure.text(
@@ -100,13 +103,16 @@ class _Page:
         self._text(WIDTH - MARGIN, value, size, horizontalalignment="right")
 
     def legend(self, colours: dict[str, str]) -> None:
+        """Draw a row of the classes' colours and names."""
         self.top -= 14
         for index, (name, colour) in enumerate(colours.items()):
-            self._text(left := MARGIN + index * 110, "■", 10, color=colour)
+            left = MARGIN + index * 110
+            self._text(left, "■", 10, color=colour)
             self._text(left + 13, name, 8)
         self.top -= GAP
 
     def pictures(self, findings: Findings, sequence: str) -> None:
+        """Draw a row of the three planes of one sequence."""
         mask, grid, levels = findings.mask.voxels, findings.mask.grid, findings.levels(sequence)
         slices = first_slices(mask)
         self.top -= PICTURE + GAP
@@ -124,7 +130,6 @@ class _Page:
             axes.set(xlim=(-reach, reach), ylim=(-reach, reach), xticks=[], yticks=[], facecolor="black")
             style = {"color": "white", "size": 7, "family": FONT, "va": "center", "transform": axes.transAxes}
             axes.text(0.02, 0.04, caption, style)
-            for mark, place in (
-                zip(plane.marks, MARK_PLACES, strict=True) if states_directions(findings.view.grid) else ()
-            ):
-                axes.text(*place, mark, style, ha="center")
+            if states_directions(findings.view.grid):
+                for mark, place in zip(plane.marks, MARK_PLACES, strict=True):
+                    axes.text(*place, mark, style, ha="center")

@@ -12,7 +12,7 @@ from vessel_tumor.inference.segment import segment
 from vessel_tumor.learning.distributed import ProcessGroup
 from vessel_tumor.reporting.findings import Findings
 from vessel_tumor.reporting.outputs import Output, is_mask, is_seg, is_unedited_prediction, outputs_of, write_mask
-from vessel_tumor.reporting.written_files import is_as_written, recorded
+from vessel_tumor.reporting.written_files import is_as_written, replacing_with_digest
 from vessel_tumor.store.cases.case import View
 from vessel_tumor.store.cases.catalog import chosen_sequence
 from vessel_tumor.store.cases.groups import Skipped
@@ -51,20 +51,26 @@ def plan_masks(
     series: str,
     also: str | None = None,
 ) -> MaskPlan:
-    """`output` is one mask if it is named like a volume or a DICOM file, and otherwise a folder of them."""
+    """Find the cases in `source`, and choose the file that each one's mask goes to.
+
+    `output` is one mask if it is named like a volume or a DICOM file, and otherwise a folder of them.
+    """
     assignment = inputs.assignment_for(task)
-    order, is_file = inputs.stated_order(sequences, assignment.spellings), is_mask(output)
+    order = inputs.stated_order(sequences, assignment.spellings)
+    is_file = is_mask(output)
     if not is_file and not output.is_dir() and output.suffix[1:].isalpha():
         raise Refusal(f"The output must be a folder, a DICOM SEG ({SEG_EXTENSION}), {SUPPORTED}.")
     # A tag's folder holds one file for each case.
     masks_only = is_file or output.absolute().parent.name == "labels"
-    extras, skipped = _extras(task, also or ("none" if masks_only else "all")), []
+    extras = _extras(task, also or ("none" if masks_only else "all"))
+    skipped = []
     if source.is_dir() or source.suffix.lower() == ".zip":
         catalog = inputs.catalog_of(source.resolve(), order, series, workspace, assignment)
         cases = [case for case in catalog.cases.values() if case.task is task]
         if is_file:
             as_dicom = [case for case in cases if case.study and (series or is_seg(output))]
-            if len(cases := as_dicom or inputs.likeliest(cases)) > 1:
+            cases = as_dicom or inputs.prefer_converted(cases)
+            if len(cases) > 1:
                 raise Refusal(f"{source} holds {len(cases)} {task.name} cases, so the output must be a folder.")
         views = [View(case) for case in cases or [inputs.only_case(catalog, task)]]
         skipped = [] if is_file else catalog.skipped
@@ -74,11 +80,8 @@ def plan_masks(
         views = [inputs.view_of_file(source.absolute(), order, assignment)]
     else:
         folder = source.parent.resolve()
-        views = [
-            inputs.view_of_dicom_file(
-                folder / source.name, inputs.catalog_of(folder, order, series, workspace, assignment)
-            )
-        ]
+        catalog = inputs.catalog_of(folder, order, series, workspace, assignment)
+        views = [inputs.view_of_dicom_file(folder / source.name, catalog)]
     if chosen := chosen_sequence(sequence):
         views = [View(view.case, chosen) for view in views]
     targets = [(view, output if is_file else output / f"{view.case.id}.nii.gz") for view in views]
@@ -88,7 +91,8 @@ def plan_masks(
 
 
 def _extras(task: Task, also: str) -> list[Output]:
-    outputs, asked = outputs_of(task), {name.strip().lower() for name in also.split(",")}
+    outputs = outputs_of(task)
+    asked = {name.strip().lower() for name in also.split(",")}
     known = [*dict.fromkeys(one.format for one in outputs), "all", "none"]
     if not asked <= {*known}:
         raise Refusal(f"There is no output {min(asked - {*known})!r}. Choose from: {', '.join(known)}.")
@@ -105,21 +109,25 @@ def write_masks(
     version: Version,
     device: str,
     workspace: Workspace,
-    team: ProcessGroup,
+    group: ProcessGroup,
     track: Callable[[list[Target]], Iterable[Target]],
 ) -> Outcomes:
-    """Each process of the team writes its share, and all get the outcome of the whole."""
-    team.require_alike([view.id for view, _ in plan.targets], "the cases they find")
-    team.require_alike(team.size > 1 and sha256(version.weights), "the model's weights")
-    share, own_device = plan.targets[team.rank :: team.size], str(team.device(device))
+    """Segment the plan's cases and write their files.
+
+    Each process of the group writes its share, and all get the outcome of the whole.
+    """
+    group.require_alike([view.id for view, _ in plan.targets], "the cases they find")
+    group.require_alike(group.size > 1 and sha256(version.weights), "the model's weights")
+    share = plan.targets[group.rank :: group.size]
+    own_device = str(group.device(device))
     outcomes: dict[str, dict[str, Any] | str] = {}
-    for view, path in track(share) if team.leads else share:
+    for view, path in track(share) if group.leads else share:
         try:
             summary = _write_case(task, view, version, path, plan.extras, own_device, workspace)
             outcomes[view.id] = {"case": view.case.id, "output": str(path)} | summary
         except Refusal as refusal:
             outcomes[view.id] = str(refusal)
-    for others in team.collect(outcomes):
+    for others in group.collect(outcomes):
         outcomes |= others
     ordered = {view.case.id: outcomes[view.id] for view, _ in plan.targets}
     failures = {case_id: one for case_id, one in ordered.items() if isinstance(one, str)}
@@ -142,7 +150,8 @@ def _write_case(
             earlier.unlink()
     with replacing(path) as partial:
         write_mask(partial, findings)
-    files, not_written = [str(path)], {}
+    files = [str(path)]
+    not_written = {}
     for output in extras:
         if (target := _beside(path, output)) != path:
             try:
@@ -157,5 +166,5 @@ def _write_extra(path: Path, output: Output, findings: Findings) -> None:
     if path.exists() and not (is_mask(path) and is_unedited_prediction(path)):
         raise Conflict(STAYS)
     path.unlink(missing_ok=True)
-    with recorded(path) as partial:
+    with replacing_with_digest(path) as partial:
         output.write(partial, findings)

@@ -8,7 +8,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from vessel_tumor.reporting.written_files import LEDGER, is_as_written, recorded
+from vessel_tumor.reporting.written_files import LEDGER, is_as_written, replacing_with_digest
 from vessel_tumor.tasks import Task
 
 # Excel takes a file without a byte order mark for the system's code page.
@@ -18,19 +18,26 @@ DONE, FAILED = "segmented", "failed"
 
 
 def write_table(folder: Path, task: Task, reports: Collection[dict[str, Any]], failures: Mapping[str, str]) -> Path:
-    """Cases that earlier runs put in the folder keep their rows. A table that someone has edited stays as it is."""
+    """Write the measures as a CSV file, and return its path.
+
+    Cases that earlier runs put in the folder keep their rows. A table that someone has edited stays as it is.
+    """
     rows = [*map(_row, reports), *({"case": name, "status": FAILED, "reason": why} for name, why in failures.items())]
-    rows = [{column: _as_text(value) for column, value in row.items()} for row in rows]
+    rows = [{column: _escape_formula(value) for column, value in row.items()} for row in rows]
     (folder / LEDGER).mkdir(parents=True, exist_ok=True)
     with FileLock(folder / LEDGER / "table.lock"):
-        paths = (folder / f"{task.name}-measures{f'-{count}' * (count > 1)}.csv" for count in itertools.count(1))
+        suffixes = itertools.chain([""], (f"-{count}" for count in itertools.count(2)))
+        paths = (folder / f"{task.name}-measures{suffix}.csv" for suffix in suffixes)
         path = next(path for path in paths if not path.exists() or is_as_written(path))
         if path.exists():
             with path.open(encoding=ENCODING, newline="") as file:
                 new = {row["case"] for row in rows}
                 earlier = [row for row in csv.DictReader(file) if row["status"] == DONE and row["case"] not in new]
             rows = [*earlier, *rows]
-        with recorded(path) as partial, partial.open("w", encoding=ENCODING, errors="replace", newline="") as file:
+        with (
+            replacing_with_digest(path) as partial,
+            partial.open("w", encoding=ENCODING, errors="replace", newline="") as file,
+        ):
             # Quoted, a semicolon starts no cell where that is the separator.
             table = csv.DictWriter(file, _columns(task), extrasaction="ignore", quoting=csv.QUOTE_ALL)
             table.writeheader()
@@ -42,7 +49,8 @@ def _columns(task: Task) -> list[str]:
     volumes = [f"{name}_ml" for name in dict.fromkeys((*task.regions, *task.labels))]
     sizes = [f"{region}_{name}" for region in task.regions for name in ("lesions", *DIAMETERS)]
     about = ["model_version", "uncertainty", "sequences", "notices", "notes", "file"]
-    return ["case", "status", "reason", *volumes, *(["length_mm"] if task.measures == "centrelines" else sizes), *about]
+    measures = ["length_mm"] if task.measures == "centrelines" else sizes
+    return ["case", "status", "reason", *volumes, *measures, *about]
 
 
 def _row(report: dict[str, Any]) -> dict[str, Any]:
@@ -60,6 +68,6 @@ def _row(report: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _as_text(value: Any) -> Any:
-    """A spreadsheet would run a cell that starts like a formula."""
+def _escape_formula(value: Any) -> Any:
+    """Put a quote before text that a spreadsheet would run as a formula."""
     return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value

@@ -15,12 +15,16 @@ def _entry(path: Path) -> Path:
 
 
 def is_as_written(path: Path) -> bool:
+    """Return whether `replacing_with_digest` wrote this file, and nobody has changed it since."""
     return path.is_file() and _entry(path).exists() and sha256(path) in _entry(path).read_text().split()
 
 
 @contextmanager
-def recorded(path: Path) -> Iterator[Path]:
-    """As `replacing`. The digest goes first, so a crash leaves a file that is known."""
+def replacing_with_digest(path: Path) -> Iterator[Path]:
+    """Replace a file as `replacing` does, and record its digest.
+
+    The digest goes first, so a crash leaves a file that is known.
+    """
     with replacing(path) as partial:
         yield partial
         _entry(path).parent.mkdir(exist_ok=True)
