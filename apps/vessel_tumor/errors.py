@@ -58,7 +58,10 @@ class DamagedDatabase(SystemFault):
 
 
 def disk_is_full(error: BaseException | None) -> bool:
-    """Libraries often raise an error of their own on top of the system's."""
+    """Return whether an error or one of its causes is a full disk.
+
+    Libraries often raise an error of their own on top of the system's.
+    """
     return error is not None and (
         getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
         or getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL

@@ -12,13 +12,14 @@ OUT_OF_MEMORY = ("out of memory", "can't allocate memory")
 
 
 def failure_reason(error: BaseException) -> str:
-    """The cause, in words that any client may see."""
+    """Return the cause, in words that any client may see."""
     if isinstance(error, Refusal | SystemFault):
         return str(error)
     if disk_is_full(error):
         return FULL_DISK
     kind = type(error).__name__
-    if isinstance(error, MemoryError) or kind == "OutOfMemoryError" or any(t in str(error) for t in OUT_OF_MEMORY):
+    is_memory_error = isinstance(error, MemoryError) or kind == "OutOfMemoryError"
+    if is_memory_error or any(phrase in str(error) for phrase in OUT_OF_MEMORY):
         return "It ran out of memory."
     if isinstance(error, OSError) and error.errno:
         return f"The system reports: {os.strerror(error.errno)}."
@@ -28,7 +29,7 @@ def failure_reason(error: BaseException) -> str:
 
 
 def admin_message(error: BaseException) -> str:
-    """An expected fault's message with its notes, which name places on this machine."""
+    """Return an expected fault's message with its notes, which name places on this machine."""
     return " ".join([str(error), *getattr(error, "__notes__", ())])
 
 
@@ -41,7 +42,7 @@ def log_failure(activity: str, error: BaseException) -> None:
 
 
 def _origin(error: BaseException) -> str:
-    """The traceback with the exceptions' types, and without their texts."""
+    """Return the traceback with the exceptions' types, and without their texts."""
     frames = "".join(traceback.format_tb(error.__traceback__))
     cause = error.__cause__ or error.__context__
     earlier = f"{_origin(cause)}\nwhich led to\n" if cause else ""

@@ -28,7 +28,7 @@ def _grid(shape: tuple[int, ...], millimetres: float) -> Grid:
 
 
 def _radius(shape: tuple[int, ...], centre: np.ndarray, reach: np.ndarray) -> np.ndarray:
-    """Distance from a centre, 1 on an ellipsoid. Centre and reach are shares of the shape."""
+    """Return each voxel's distance from a centre, 1 on an ellipsoid. Centre and reach are shares of the shape."""
     positions = np.moveaxis(np.indices(shape), 0, -1) / shape
     return np.linalg.norm((positions - centre) / reach, axis=-1)
 
@@ -42,26 +42,30 @@ def _head(shape: tuple[int, ...]) -> np.ndarray:
     return _radius(shape, np.full(3, 0.5), np.full(3, 0.46)) < 1
 
 
-def _scanned(random: np.random.Generator, signal: np.ndarray, grid: Grid) -> Volume:
+def _simulate_scan(random: np.random.Generator, signal: np.ndarray, grid: Grid) -> Volume:
     voxels = signal + 5 * _smooth_noise(random, grid.shape, 2) + random.normal(0, 4, grid.shape)
     return Volume((voxels.clip(1) * _head(grid.shape)).astype(np.int16), grid)
 
 
 def tumor_phantom(seed: int, shape: tuple[int, ...] = (64, 72, 56)) -> tuple[dict[str, Volume], Volume]:
-    random, grid = np.random.default_rng(seed), _grid(shape, 1.5)
+    """Generate the four sequences of a glioma, and its label."""
+    random = np.random.default_rng(seed)
+    grid = _grid(shape, 1.5)
     depth = _radius(shape, random.uniform(0.38, 0.62, 3), random.uniform(0.17, 0.25, 3))
     depth += 0.08 * _smooth_noise(random, shape, 4)
     layers = [TUMOR.labels[name] for name in ("necrotic_core", "enhancing_tumor", "edema")]
     label = (np.select([depth < 0.4, depth < 0.66, depth < 1], layers) * _head(shape)).astype(np.uint8)
     sequences = {
-        name: _scanned(random, ndimage.gaussian_filter(np.array(levels, float)[label], 0.6), grid)
+        name: _simulate_scan(random, ndimage.gaussian_filter(np.array(levels, float)[label], 0.6), grid)
         for name, levels in CONTRASTS.items()
     }
     return sequences, Volume(label, grid)
 
 
 def vessel_phantom(seed: int, shape: tuple[int, ...] = (96, 96, 64)) -> tuple[Volume, Volume]:
-    random, grid = np.random.default_rng(seed), _grid(shape, 0.6)
+    """Generate an angiogram, and its label."""
+    random = np.random.default_rng(seed)
+    grid = _grid(shape, 0.6)
     label, inflow = np.zeros(shape, bool), np.zeros(shape)
     for _ in range(8):
         headings = ndimage.gaussian_filter1d(random.normal(size=(200, 3)), 12, axis=0) + random.normal(0, 0.1, 3)
@@ -72,12 +76,15 @@ def vessel_phantom(seed: int, shape: tuple[int, ...] = (96, 96, 64)) -> tuple[Vo
         tube = ndimage.distance_transform_edt(away) < random.uniform(1.2, 2.6)
         label |= tube
         inflow = np.maximum(inflow, tube * random.uniform(90, 260))
-    scan = _scanned(random, 100 + ndimage.gaussian_filter(inflow, 0.5), grid)
+    scan = _simulate_scan(random, 100 + ndimage.gaussian_filter(inflow, 0.5), grid)
     return scan, Volume((label & _head(shape)).astype(np.uint8), grid)
 
 
 def write_demo(folder: Path) -> None:
-    """Files that exist are kept. The first cases of each task come labelled, so training can start at once."""
+    """Write the demo's studies, and keep files that exist.
+
+    The first cases of each task come labelled, so training can start at once.
+    """
     for number in range(1, CASES_PER_TASK + 1):
         sequences, tumor = tumor_phantom(number)
         scan, vessels = vessel_phantom(number)
@@ -86,6 +93,7 @@ def write_demo(folder: Path) -> None:
         if number <= LABELLED:
             files |= {f"glioma{number}/glioma{number}_seg": tumor, f"angio{number}_tof_seg": vessels}
         for name, volume in files.items():
-            if not (path := folder / f"{name}.nii.gz").exists():
+            path = folder / f"{name}.nii.gz"
+            if not path.exists():
                 with replacing(path) as partial:
                     write_volume(partial, volume)

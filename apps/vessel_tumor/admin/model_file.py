@@ -48,13 +48,16 @@ def export_model(version: Version, path: Path) -> None:
 
 
 def import_model(workspace: Workspace, file: Path | IO[bytes], name: str | None = None) -> Imported:
-    """Store it under the next free id, unserved. Without the `name` of its task, the card says whose it is."""
+    """Store a file's model under the next free id, unserved.
+
+    Without the `name` of its task, the card says whose it is.
+    """
     with workspace.temporary_folder() as folder:
         try:
             _unpack(file, folder)
         except Refusal as refusal:
             raise type(refusal)(f"The model file cannot be used. {refusal} {NEVER_OPENED}") from None
-        card = _card_in(folder)
+        card = _read_card(folder)
         if name and name != card.task:
             raise Refusal(f"The file holds a {card.task} model, not a {name} model.")
         own = _task_of(card)
@@ -66,13 +69,13 @@ def import_model(workspace: Workspace, file: Path | IO[bytes], name: str | None 
                 f"Add each with `vessel-tumor task add-label STUDIES {task.name} CLASS`, and import it again."
             )
         with FileLock(workspace.folder / "import.lock"):
-            if twin := _twin_of(workspace, task, card, folder / WEIGHTS):
+            if twin := _find_identical(workspace, task, card, folder / WEIGHTS):
                 return Imported(twin, False, [])
-            graph, notes = _trusted_graph(_built(own, card.recipe, folder / WEIGHTS), card, folder)
-            rival = card.comparison and card.comparison.model_copy(update={"rival": _foreign(card.comparison.rival)})
+            graph, notes = _trusted_graph(_load_checked(own, card.recipe, folder / WEIGHTS), card, folder)
+            rival = card.comparison and card.comparison.model_copy(update={"rival": _foreign_id(card.comparison.rival)})
             changes = {
                 "imported_as": card.imported_as or card.id,
-                "started_from": _foreign(card.started_from),
+                "started_from": _foreign_id(card.started_from),
                 "comparison": rival,
                 "int8_dice_lost": card.int8_dice_lost if graph else None,
                 "notes": [*card.notes, *notes],
@@ -90,7 +93,7 @@ def _task_of(card: Card) -> Task:
     return card.own_task
 
 
-def _foreign(version: str) -> str:
+def _foreign_id(version: str) -> str:
     return version if version.startswith(("scratch", "starter", ELSEWHERE)) else ELSEWHERE + version
 
 
@@ -104,7 +107,7 @@ def _unpack(file: Path | IO[bytes], folder: Path) -> None:
             bundle.unpack(name, folder / name)
 
 
-def _card_in(folder: Path) -> Card:
+def _read_card(folder: Path) -> Card:
     try:
         card = Card.model_validate_json((folder / CARD).read_bytes())
         json.dumps(card.model_dump(), allow_nan=False)
@@ -118,7 +121,10 @@ def _card_in(folder: Path) -> Card:
 
 
 def _require_sound(task: Task, card: Card) -> None:
-    """Before anything is built: these settings decide how much memory a request takes."""
+    """Raise if a card's settings are out of bounds.
+
+    Call it before anything is built: they decide how much memory a request takes.
+    """
     recipe, network, preparation = card.recipe, card.recipe.network, card.recipe.preparation
     rules = {
         "labels": card.labels == dict(task.labels),
@@ -144,7 +150,10 @@ def _require_sound(task: Task, card: Card) -> None:
 
 
 def _is_sound(stage: CoarseStage, task: Task, preparation: Preparation) -> bool:
-    """The stage holds a whole scan at once, so its limits are far tighter than a slice network's."""
+    """Return whether a coarse stage is within bounds.
+
+    It holds a whole scan at once, so they are far tighter than a slice network's.
+    """
     has_one_grid = preparation.spacing and not (preparation.spacing_range or preparation.slice_size)
     is_coarse = stage.voxel_mm >= max(FINEST_COARSE_MM, *(preparation.spacing or [math.inf]))
     is_narrow = all(0 < width <= WIDEST_COARSE * 2**level for level, width in enumerate(stage.widths))
@@ -152,7 +161,7 @@ def _is_sound(stage: CoarseStage, task: Task, preparation: Preparation) -> bool:
     return bool(has_one_grid and is_coarse and 0 < len(stage.widths) <= MOST_COARSE_LEVELS and is_narrow and votes_fit)
 
 
-def _twin_of(workspace: Workspace, task: Task, card: Card, weights: Path) -> Version | None:
+def _find_identical(workspace: Workspace, task: Task, card: Card, weights: Path) -> Version | None:
     digest = sha256(weights)
     for version in workspace.versions.all(task):
         with suppress(OSError):
@@ -161,7 +170,8 @@ def _twin_of(workspace: Workspace, task: Task, card: Card, weights: Path) -> Ver
     return None
 
 
-def _built(task: Task, recipe: Recipe, weights: Path) -> Model:
+def _load_checked(task: Task, recipe: Recipe, weights: Path) -> Model:
+    """Build the model, and raise if its weights do not fit it or are not finite."""
     # On this device a network has shapes, and takes no memory.
     with torch.device("meta"):
         expected = Model(task, recipe, torch.device("meta"), None).state_dict()
@@ -173,7 +183,8 @@ def _built(task: Task, recipe: Recipe, weights: Path) -> Model:
     layouts = [{name: (one.shape, one.dtype) for name, one in tensors.items()} for tensors in (expected, found)]
     if layouts[0] != layouts[1]:
         raise Refusal("The model's weights do not fit the network that its card describes.")
-    model, side = Model(task, recipe, torch.device("cpu"), weights), 2 ** len(recipe.network.widths)
+    model = Model(task, recipe, torch.device("cpu"), weights)
+    side = 2 ** len(recipe.network.widths)
     with torch.no_grad():
         output = model.network(torch.ones(1, model.input_channels, side, side))
     if not all(tensor.isfinite().all() for tensor in (output, *found.values())):
@@ -182,11 +193,15 @@ def _built(task: Task, recipe: Recipe, weights: Path) -> Model:
 
 
 def _trusted_graph(model: Model, card: Card, folder: Path) -> tuple[bytes | None, list[str]]:
-    """The weights alone serve as well, only more slowly."""
+    """Return the 8-bit graph if it passes its checks, and notes that say why not.
+
+    The weights alone serve as well, only more slowly.
+    """
     if card.int8_dice_lost is None or not (folder / INT8).exists():
         return None, []
-    graph, task = (folder / INT8).read_bytes(), model.task
+    graph = (folder / INT8).read_bytes()
     phantoms = tumor_phantom(0)[0] | {"tof": vessel_phantom(0)[0]}
-    if reason := objection_to(graph, model, [phantoms.get(name, phantoms["flair"]) for name in task.sequences], folder):
+    volumes = [phantoms.get(name, phantoms["flair"]) for name in model.task.sequences]
+    if reason := objection_to(graph, model, volumes, folder):
         return None, [f"Its 8-bit copy was left out, so a mask may differ in a few voxels from one at home: {reason}."]
     return graph, []

@@ -14,6 +14,7 @@ DIGITS = {"specificity": ".5f", "hd95_mm": ".3g"}
 
 
 def evaluation_record(task: Task, results: list[CaseScore], groups: Mapping[str, str]) -> dict[str, Any]:
+    """Return an evaluation as plain data, for JSON."""
     whole = summarise(task, results)
     return {
         "mean": mean_on_new_cases(results),
@@ -24,7 +25,8 @@ def evaluation_record(task: Task, results: list[CaseScore], groups: Mapping[str,
 
 
 def print_evaluation(task: Task, title: str, results: list[CaseScore], groups: Mapping[str, str]) -> None:
-    names, mean = list(dict.fromkeys((*task.regions, *task.labels))), mean_on_new_cases(results)
+    names = list(dict.fromkeys((*task.regions, *task.labels)))
+    mean = mean_on_new_cases(results)
     rows = [[one.case, *map(one.dice.get, names), _remark(task, one)] for one in results]
     print(f"Dice of {task.name} {title}")
     print_table([["case", *names, ""], *rows, ["mean", *map(mean.get, names), "of cases not trained on"]])
@@ -44,11 +46,14 @@ def print_evaluation(task: Task, title: str, results: list[CaseScore], groups: M
 
 
 def _remark(task: Task, score: CaseScore) -> str:
-    outline_only = score.measures.keys() == task.outline.keys()
-    return score.skipped or ", ".join(["trained on"] * score.trained_on + ["outline only"] * outline_only)
+    remarks = ["trained on"] if score.trained_on else []
+    if score.measures.keys() == task.outline.keys():
+        remarks.append("outline only")
+    return score.skipped or ", ".join(remarks)
 
 
 def figure_text(kind: str, value: float | None) -> str:
+    """Format a metric with the digits that its kind needs, or a dash if it is undefined."""
     return "-" if value is None else format(value, DIGITS.get(kind, ".3f"))
 
 

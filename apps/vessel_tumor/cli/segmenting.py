@@ -49,8 +49,12 @@ def segment(args: argparse.Namespace) -> int:
         print(json.dumps(report))
         remarks = [f"{report['case']}: {notice['text']}" for notice in report["notices"]]
         # Unless it was asked for by name, a file that this result cannot have needs no remark.
-        absent = [entry for entry in report["not_written"].items() if args.also or entry[1] == segment_files.STAYS]
-        for remark in (*remarks, *(f"Not written: {name}: {reason}" for name, reason in absent)):
+        remarks += [
+            f"Not written: {name}: {reason}"
+            for name, reason in report["not_written"].items()
+            if args.also or reason == segment_files.STAYS
+        ]
+        for remark in remarks:
             print(printable(remark), file=sys.stderr)
     root = args.input.resolve() if args.input.is_dir() else args.input.resolve().parent
     failures = {entry.name_under(root): entry.reason for entry in plan.skipped} | outcomes.failures

@@ -30,31 +30,34 @@ processes.add_argument("--processes", type=int, default=1, help="share the work 
 
 
 def operator() -> str:
-    """Who runs the command, for the audit trail. No account's name holds a colon."""
+    """Return who runs the command, for the audit trail. No account's name holds a colon."""
     return f"shell:{os.environ.get('SUDO_USER') or os.environ.get('USER') or os.getuid()}"
 
 
 def open_workspace(args: argparse.Namespace) -> Workspace:
-    """The workspace that a command names, which is made if there is none."""
+    """Open the workspace that a command names, and create it if there is none."""
     require_safe_place(args.studies, args.workspace)
     return Workspace(args.studies, args.workspace, starters_named(args.starters))
 
 
 def visit_workspace(args: argparse.Namespace) -> AbstractContextManager[Workspace]:
-    """The workspace that a command names or, if there is none, a passing one."""
+    """Open the workspace that a command names or, if there is none, a temporary one."""
     require_safe_place(args.studies, args.workspace, creating=False)
     return visiting(args.studies, args.workspace, starters_named(args.starters))
 
 
 def chosen_version(args: argparse.Namespace, near: Location) -> tuple[Task, Version]:
-    """The task and the version that a command names, from the workspace of the studies that it names or is near."""
+    """Return the task and the version that a command names.
+
+    They come from the workspace of the studies that it names or is near.
+    """
     with workspace_near(args.models_from or near, args.workspace, starters_named(args.starters)) as workspace:
         task = workspace.tasks.named(args.model)
         return task, workspace.versions.get(task, args.version)
 
 
 def relaunched(args: argparse.Namespace) -> int | None:
-    """Run the command again as several processes, if it asks for them, and give the exit status."""
+    """Run the command again as several processes, and return their exit status; None if it runs as it is."""
     from vessel_tumor.learning.distributed import under_torchrun
     from vessel_tumor.training.launch import require_room_for, torchrun
 

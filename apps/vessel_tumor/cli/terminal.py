@@ -10,7 +10,7 @@ BAR_WIDTH = 24
 
 
 def printable(text: object) -> str:
-    """File names must not steer the terminal."""
+    """Replace control characters with "?", so that file names cannot steer the terminal."""
     return "".join(letter if letter.isprintable() else "?" for letter in str(text))
 
 
@@ -37,6 +37,7 @@ class ProgressBar:
 
 
 def tracked(items: Iterable[Item], total: int, activity: str) -> Iterator[Item]:
+    """Yield the items, and show a progress bar meanwhile."""
     with ProgressBar() as bar:
         bar.show(0, f"{activity}: 0 of {total}")
         for count, item in enumerate(items, 1):
@@ -45,7 +46,7 @@ def tracked(items: Iterable[Item], total: int, activity: str) -> Iterator[Item]:
 
 
 def print_table(rows: Sequence[Sequence[object]]) -> None:
-    """The first row is the heading."""
+    """Print rows in aligned columns. The first row is the heading."""
     cells = [[_cell(value) for value in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
@@ -53,4 +54,6 @@ def print_table(rows: Sequence[Sequence[object]]) -> None:
 
 
 def _cell(value: object) -> str:
-    return "-" if value is None else f"{value:.3f}" if isinstance(value, float) else printable(value)
+    if value is None:
+        return "-"
+    return f"{value:.3f}" if isinstance(value, float) else printable(value)

@@ -28,7 +28,7 @@ class Estimate:
 def measure(
     task: Task, predicted: np.ndarray, truth: Volume, *, outline_only: bool = False, unknown: Collection[str] = ()
 ) -> dict[str, Measures]:
-    """Per region and per label."""
+    """Compare a mask with the truth: overlap and surface distance, for each region and each label."""
     box = bounding_box((predicted > 0) | (truth.voxels > 0), 1)
     spacing = truth.grid.spacing if truth.grid.measured else None
     figures = {}
@@ -58,7 +58,7 @@ def _overlaps(found: np.ndarray, true: np.ndarray, scan_voxels: int) -> Measures
 
 
 def _hausdorff_95(found: np.ndarray, true: np.ndarray, spacing: np.ndarray | None) -> float | None:
-    """The larger of the two surfaces' 95th-percentile distances to the other."""
+    """Return the larger of the two surfaces' 95th-percentile distances to the other."""
     if spacing is None or not (found.any() and true.any()):
         return None
     one, other = (np.argwhere(mask & ~ndimage.binary_erosion(mask)) * spacing for mask in (found, true))
@@ -68,7 +68,7 @@ def _hausdorff_95(found: np.ndarray, true: np.ndarray, spacing: np.ndarray | Non
 
 
 def centre_line_dice(found: np.ndarray, true: np.ndarray) -> float | None:
-    """clDice (Shit et al. 2021): a thin vessel counts by its length, as much as a thick one."""
+    """Return clDice (Shit et al. 2021), in which a thin vessel counts by its length, as much as a thick one."""
     if not (found.any() and true.any()):
         return float(found.any() == true.any())
     precision, sensitivity = (
@@ -81,7 +81,7 @@ def centre_line_dice(found: np.ndarray, true: np.ndarray) -> float | None:
 
 
 def estimate(values: Sequence[float | None]) -> Estimate | None:
-    """Over the cases where the figure is defined."""
+    """Return a figure's mean and bootstrap interval, over the cases where it is defined."""
     known = np.array([value for value in values if value is not None])
     if known.size < 2:
         return Estimate(float(known[0]), None, 1) if known.size else None
