@@ -8,6 +8,7 @@ import pytest
 import tifffile
 
 from harness import voxels_of
+from label_writer import annotate
 from support import AFFINE, ORIENTATIONS, SHAPE, classes, noise, save, save_patient, save_segmentation
 from vessel_tumor.annotation.submit import add_scan, export_label, remove_scan, submit_label, withdraw_label
 from vessel_tumor.errors import Conflict, Refusal
@@ -177,15 +178,6 @@ def test_a_label_does_not_pass_to_a_replaced_scan(submit, workspace, studies):
     save_patient(studies, seed=5)
     with pytest.raises(Conflict, match="another scan"):
         workspace.labels.read(workspace.studies.view("p1").case)
-
-
-def annotate(studies, writer):
-    workspace = Workspace(studies)
-    case = workspace.studies.view("p1").case
-    for turn in range(10):
-        file = save(studies.parent / str(writer) / "label.nii.gz", classes(10 * writer + turn))
-        submit_label(workspace, View(case), file, "final", {"seed": 10 * writer + turn})
-        workspace.studies.update_info(case, {f"{writer}-{turn}": True})
 
 
 def test_writers_in_several_processes_lose_nothing(workspace, studies, case):

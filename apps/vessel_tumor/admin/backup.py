@@ -10,7 +10,7 @@ from vessel_tumor.admin.bundles import Manifest, packing
 from vessel_tumor.errors import Refusal
 from vessel_tumor.store.cases import datasets
 from vessel_tumor.store.cases.listing import list_files
-from vessel_tumor.store.database import ACCOUNTS, AUDIT, INDEX, LOCK_WAIT_SECONDS
+from vessel_tumor.store.database import INDEX, LOCK_WAIT_SECONDS
 from vessel_tumor.store.labels.stock_index import STOCK_INDEX
 from vessel_tumor.store.locations import Location
 from vessel_tumor.store.repair import check_databases
@@ -18,8 +18,6 @@ from vessel_tumor.store.workspace import Workspace
 
 # The folders of a backup, and the name of studies that are one zip.
 WORKSPACE, STUDIES, ZIP = "workspace", "studies", "studies.zip"
-# The rest of the workspace is either caches, or taken apart from these.
-KEPT = ("tasks/*.toml", "history/*", "models/*/*/*", "refused/*", "trash/*/*", "drafts/*/sent-*", "drafts/*/shown-*")
 
 
 def kind_of(studies: Location) -> str:
@@ -29,7 +27,7 @@ def kind_of(studies: Location) -> str:
 
 
 def back_up(workspace: Workspace, path: Path, *, scans: bool) -> Manifest:
-    """With `scans`, it also holds every other file of the studies."""
+    """Write a backup. With `scans`, it also holds every other file of the studies."""
     kind = kind_of(workspace.location)
     if scans and kind == "archive":
         raise Refusal("An archive has backups of its own. Its labelled studies are always included: leave out --scans.")
@@ -52,19 +50,20 @@ def back_up(workspace: Workspace, path: Path, *, scans: bool) -> Manifest:
 
 
 def _snapshot(workspace: Workspace, staging: Path) -> None:
-    """Labels are copied while saves go on. Saves wait only for those that changed meanwhile, and the index."""
+    """Copy the labels and databases. Saves wait only for the labels that changed meanwhile, and the index."""
     labels, copies = workspace.writable_root / "labels", staging / STUDIES / "labels"
     copied = _mirror(labels, copies, {})
     with workspace.labels.transactions.changing():
         _mirror(labels, copies, copied)
         _copy_database(workspace.folder / INDEX, staging / WORKSPACE / INDEX)
-    for name in (ACCOUNTS, AUDIT):
-        if (workspace.folder / name).exists():
-            _copy_database(workspace.folder / name, staging / WORKSPACE / name)
+    for files in workspace.stored_files():
+        if files.backup == "database" and files.pattern != INDEX:
+            for file in files.under(workspace.folder):
+                _copy_database(file, staging / WORKSPACE / file.name)
 
 
 def _mirror(source: Path, target: Path, copied: dict[Path, object]) -> dict[Path, object]:
-    """Gives the state that each file had before it was copied."""
+    """Copy the files that changed since they were `copied`. Returns the state that each had before its copy."""
     states: dict[Path, object] = {}
     for file in list_files(source):
         with suppress(FileNotFoundError):
@@ -110,10 +109,14 @@ def _lasting_files(workspace: Workspace, scans: bool) -> Iterator[tuple[str, Pat
         yield from ((f"{STUDIES}/labels/{file.parent.name}/{file.name}", file) for file in shown)
     if scans and isinstance(workspace.location, Path) and workspace.location != root:
         yield ZIP, workspace.location
-    # The archive may have purged a labelled study since.
-    labelled = {stem.partition("_")[0] for tag in workspace.labels.tags() for stem in workspace.labels.files(tag)}
-    copies = [file for file in folder.glob("archive/*/*.zip") if file.parent.name in labelled]
-    for file in (*(file for pattern in KEPT for file in sorted(folder.glob(pattern))), *copies):
-        name = file.relative_to(folder).as_posix()
-        if file.is_file() and "/." not in name:
-            yield f"{WORKSPACE}/{name}", file
+    yield from _workspace_files(workspace)
+
+
+def _workspace_files(workspace: Workspace) -> Iterator[tuple[str, Path]]:
+    for files in workspace.stored_files():
+        if files.backup and files.backup != "database":
+            found = files.under(workspace.folder)
+            for file in files.backup(found) if callable(files.backup) else found:
+                name = file.relative_to(workspace.folder).as_posix()
+                if file.is_file() and "/." not in name:
+                    yield f"{WORKSPACE}/{name}", file

@@ -68,7 +68,7 @@ def _entry(name: str) -> zipfile.ZipInfo:
 
 @contextmanager
 def packing(path: Path, kind: Kind, about: dict[str, str]) -> Iterator[Packer]:
-    """The file appears whole or not at all, and only its owner may read it."""
+    """Yields a packer for a new bundle. The file appears whole or not at all, and only its owner may read it."""
     if os.path.lexists(path):
         raise Conflict(f"{path} exists, and stays. Give another name.")
     with replacing(path) as partial:
@@ -87,7 +87,7 @@ def _as_sentence() -> Iterator[None]:
 
 
 class Bundle:
-    """Its names are all plain relative paths of plain files."""
+    """An opened bundle, whose names are all plain relative paths of plain files."""
 
     def __init__(self, archive: zipfile.ZipFile, kind: Kind, most_bytes: int) -> None:
         self._archive = archive

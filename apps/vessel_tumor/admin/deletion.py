@@ -12,15 +12,14 @@ from pathlib import Path
 
 from filelock import Timeout
 
-from vessel_tumor.admin.patients import Patient, names_them
+from vessel_tumor.admin.patients import Patient
 from vessel_tumor.errors import Refusal
-from vessel_tumor.imaging.formats import read_header, split_name
+from vessel_tumor.imaging.formats import split_name
 from vessel_tumor.store.cases.deleted import DeletionMarks, Kind
 from vessel_tumor.store.cases.listing import list_files, stamp_of
 from vessel_tumor.store.cleanup import remove
 from vessel_tumor.store.files import UNFINISHED, replacing, sha256
 from vessel_tumor.store.labels import stock_index
-from vessel_tumor.store.labels.mask_cache import folder_name
 from vessel_tumor.store.workspace import Workspace
 
 # Any table's column of one of these names says whose the row is.
@@ -30,10 +29,6 @@ OTHER_COLUMNS: dict[str, tuple[str, Kind]] = {
     "uploads": ("path", "file"),
     "segs": ("uid", "uid"),
 }
-# Nothing in these says whose it is. They are made again on use.
-NAMELESS = ("views/*", "alignments/*/*", "checks/*")
-UPLOADED = ("sessions/*", "page/uploads/*", f"page/results/{folder_name('')}-*")
-TRAINING = ("checkpoints/*", "scratch/training")
 # By then, every request that began before a deletion has ended.
 SETTLING_SECONDS = 600
 
@@ -58,11 +53,10 @@ def traces_of(workspace: Workspace, marks: DeletionMarks) -> Traces:
     uploads = {file for file in named if file.exists() and sent[file] == sha256(file)}
     labels = {*_label_files(workspace, marks)}
     read_only = {file for file in labels if not file.is_relative_to(workspace.writable_root)}
-    files = {*(labels - read_only), *_kept_files(workspace, marks), *uploads}
-    files |= {file for file in folder.glob("trash/*/*") if names_them(file, marks)}
-    files |= {copy for copy in folder.glob("archive/*") if marks.has("uid", copy.name)}
-    caches = (*folder.glob("drafts/*"), *folder.glob("page/results/*"))
-    files |= {cache for cache in caches if marks.has("cache", cache.name.partition("-")[0])}
+    files = {*(labels - read_only), *uploads}
+    for stored in workspace.stored_files():
+        if stored.of_patients:
+            files.update(stored.of_patients(stored.under(folder), marks))
     if isinstance(zipped := workspace.location, Path) and zipped != root:
         listing[zipped] = stamp_of(zipped)
     dicom = workspace.dicom_index.holding(marks, listing)
@@ -82,22 +76,10 @@ def _label_files(workspace: Workspace, marks: DeletionMarks) -> Iterator[Path]:
             yield file
 
 
-def _kept_files(workspace: Workspace, marks: DeletionMarks) -> Iterator[Path]:
-    """They are named by content, so two cases may share one."""
-    for name, table in (("history", "label_history"), ("refused", "refused")):
-        rows = workspace.database.read(f"SELECT file, case_id FROM {table}")
-        theirs = {file for file, case_id in rows if marks.has("case", case_id)}
-        needed = {file for file, case_id in rows if not marks.has("case", case_id)}
-        for file in (file for file in (workspace.folder / name).glob("[!.]*") if file.name not in needed):
-            if file.name in theirs or _lies_on_their_scan(file, marks):
-                yield file
-
-
-def _lies_on_their_scan(label: Path, marks: DeletionMarks) -> bool:
-    with suppress(Refusal):
-        notes = read_header(label).notes
-        return "scan" in notes and marks.has("voxels", notes["scan"][1])
-    return False
+def _purge(workspace: Workspace, *kinds: str) -> None:
+    for files in workspace.stored_files():
+        for path in files.under(workspace.folder) if files.purge in kinds else ():
+            remove(path)
 
 
 def _rows(workspace: Workspace, marks: DeletionMarks) -> Iterator[tuple[str, list[int]]]:
@@ -134,7 +116,7 @@ def trained_on(workspace: Workspace, marks: DeletionMarks) -> list[tuple[str, st
 
 
 def delete(workspace: Workspace, patient: Patient, by: str, *, own_files: bool) -> None:
-    """A trainer holds copies of its cases, and would learn from them, so none may run."""
+    """Delete a patient. It is refused while a trainer runs, which holds copies of its cases."""
     if own_files and not os.access(workspace.root, os.W_OK):
         raise Refusal("The studies are read-only, so their files cannot be deleted from here. Leave out --scans.")
     workspace.runs.displace_automatic()
@@ -146,15 +128,12 @@ def delete(workspace: Workspace, patient: Patient, by: str, *, own_files: bool) 
             _drop_reports(connection, patient.ids)
         if own_files:
             _delete_own_files(workspace, patient.marks)
-        for cache in (
-            cache for pattern in (*NAMELESS, *UPLOADED, *TRAINING) for cache in workspace.folder.glob(pattern)
-        ):
-            remove(cache)
+        _purge(workspace, "once", "again")
         _sweep(workspace, patient.marks)
 
 
 def _drop_reports(connection: sqlite3.Connection, ids: list[str]) -> None:
-    """The last run's notes name the cases that it skipped."""
+    """Delete the records of runs whose notes name these cases."""
     named = re.compile(rf"(?<![\w-])({'|'.join(map(re.escape, ids))})(?![\w-])")
     for task, state in connection.execute("SELECT task, state FROM runs").fetchall():
         if named.search(json.dumps(json.loads(state), ensure_ascii=False)):
@@ -166,10 +145,8 @@ def _delete_own_files(workspace: Workspace, marks: DeletionMarks) -> None:
     scans = [*traces.own_files, *(file for file in traces.files if file.parent == workspace.root)]
     for index in {file.with_name(stock_index.STOCK_INDEX) for file in scans}:
         if stock_index.entries_in(index.parent):
-            content, stems = (
-                json.loads(index.read_bytes()),
-                {split_name(f.name)[0] for f in scans if f.parent == index.parent},
-            )
+            content = json.loads(index.read_bytes())
+            stems = {split_name(scan.name)[0] for scan in scans if scan.parent == index.parent}
             content["objects"] = {name: entry for name, entry in content["objects"].items() if name not in stems}
             with replacing(index) as partial:
                 partial.write_text(json.dumps(content, indent=2), encoding="utf-8")
@@ -201,8 +178,7 @@ def follow_up(workspace: Workspace) -> None:
     before = time.time() - SETTLING_SECONDS
     if (marks := workspace.deletions.unsettled(before)).digests:
         with suppress(Timeout), workspace.no_deletion().acquire(timeout=0):
-            for cache in (cache for pattern in NAMELESS for cache in workspace.folder.glob(pattern)):
-                remove(cache)
+            _purge(workspace, "again")
             for left in workspace.scratch.iterdir():
                 # A later run's folder may be as old, and holds nothing of theirs.
                 if left.name != "training" and (stamp := stamp_of(left)) and stamp[1] < before * 1e9:

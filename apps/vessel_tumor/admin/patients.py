@@ -19,6 +19,7 @@ from vessel_tumor.store.cases.catalog import Catalog
 from vessel_tumor.store.cases.deleted import DeletionMarks, Kind, mark
 from vessel_tumor.store.cases.dicom_cases import case_ids, uid_as_name
 from vessel_tumor.store.cases.groups import FileGroup
+from vessel_tumor.store.cases.uploads import TRASH
 from vessel_tumor.store.labels.mask_cache import folder_name
 from vessel_tumor.store.labels.stock_index import STOCK_INDEX
 from vessel_tumor.store.workspace import Workspace
@@ -40,7 +41,7 @@ def patient_of(workspace: Workspace, names: Sequence[str], *, lookalikes: bool =
     catalog = workspace.studies.refresh()
     ids = {found for name in names for found in _certainly_with(catalog, _id_of(workspace, catalog, name))}
     former = _former_cases(workspace, catalog, ids)
-    ids |= former & {split_name(file.name)[0] for file in workspace.folder.glob("trash/*/*")}
+    ids |= former & {split_name(file.name)[0] for file in TRASH.under(workspace.folder)}
     alike = dict.fromkeys(sorted(former), "it is named alike, and its scans are gone")
     alike |= {name: why for one in sorted(ids) for name, why in _lookalikes(workspace, catalog, one)}
     alike = {name: why for name, why in alike.items() if name not in ids}
@@ -211,11 +212,3 @@ def _strays(workspace: Workspace, catalog: Catalog, own: FileGroup) -> Iterator[
         named = name[: len(_person(own))] == _person(own) and all(name[: len(other)] != other for other in longer)
         if file not in others and ((alone and not own.patient) or named):
             yield file
-
-
-def names_them(file: Path, marks: DeletionMarks) -> bool:
-    """Returns whether a scan that is no longer among the studies is named after a deleted patient."""
-    stem = split_name(file.name)[0]
-    with suppress(Refusal):
-        return marks.has("stem", stem) or marks.has("case", parse_name(stem).patient)
-    return False

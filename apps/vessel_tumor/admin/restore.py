@@ -116,7 +116,7 @@ def _place(file: Path, target: Path) -> bool:
 
 
 def _drop_those_present(staged: Path, studies: Path) -> None:
-    """Read-only studies need no second copy of what they still hold, but a label that differs there must be hidden."""
+    """Delete the staged files that read-only studies still hold, but for labels that differ there."""
     for file in [file for file in staged.rglob("*") if file.is_file()]:
         name = file.relative_to(staged)
         if (studies / name).is_file() and (name.parts[0] != "labels" or filecmp.cmp(file, studies / name, False)):

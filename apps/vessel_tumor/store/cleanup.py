@@ -33,10 +33,10 @@ class OpenLock:
             fcntl.flock(self._descriptor, fcntl.LOCK_SH)
 
 
-def leftover_files(workspace: Path, scratch: Path, studies: Path) -> set[Path]:
+def unfinished_files(workspace: Path, studies: Path) -> set[Path]:
     unfinished = f"{UNFINISHED}*"
     among_scans = (*studies.glob(unfinished), *studies.glob(f"labels/*/{unfinished}"))
-    return {*scratch.iterdir(), *workspace.rglob(unfinished), *among_scans}
+    return {*workspace.rglob(unfinished), *among_scans}
 
 
 def remove(path: Path) -> None:

@@ -21,7 +21,7 @@ UNFINISHED = ".unfinished-"
 
 @contextmanager
 def unless_disk_is_full() -> Iterator[None]:
-    """For what can be written later."""
+    """Ignore a full disk, for what can be written later."""
     try:
         yield
     except (OSError, sqlite3.Error) as error:
@@ -30,7 +30,7 @@ def unless_disk_is_full() -> Iterator[None]:
 
 
 def unfinished(path: Path) -> Path:
-    """A hidden name beside it."""
+    """Returns a hidden name beside the path."""
     path.parent.mkdir(parents=True, exist_ok=True)
     return path.with_name(f"{UNFINISHED}{secrets.token_hex(4)}-{path.name}")
 

@@ -13,14 +13,14 @@ Answer = TypeVar("Answer")
 
 
 class Memo:
-    """A question must hold all that its answer depends on. Only its digest is stored, so it may name a case."""
+    """Answers by question. A question must hold all that its answer depends on. Only its digest is stored."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._known: dict[str, Any] = {}
 
     def answer(self, question: object, work_out: Callable[[], Answer]) -> Answer:
-        """The answer must survive being written as JSON."""
+        """Returns the kept answer, or works it out. It must survive being written as JSON."""
         name = hashlib.sha256(repr(question).encode()).hexdigest()[:32]
         if name not in self._known:
             # A file that was cut short is no JSON.

@@ -45,7 +45,7 @@ def repair(folder: Path) -> list[Repaired]:
 
 
 def repair_databases(folder: Path) -> list[Repaired]:
-    """The same, in a folder that is the caller's alone."""
+    """Replace each damaged database in a folder that is the caller's alone."""
     repaired = []
     for name, formats in FORMATS.items():
         try:

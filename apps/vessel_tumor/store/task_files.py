@@ -6,6 +6,7 @@ from pathlib import Path
 from vessel_tumor.errors import NotFound, Refusal
 from vessel_tumor.store.cases.listing import stamp_of
 from vessel_tumor.store.files import replacing
+from vessel_tumor.store.stored_files import StoredFiles
 from vessel_tumor.tasks import BUILT_IN, Task, parse_task, stands_alone
 
 Tasks = Mapping[str, Task]
@@ -13,6 +14,8 @@ MOST_TASKS = 32
 
 
 class TaskFiles:
+    FILES = (StoredFiles("tasks/*.toml", backup=True),)
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._last: tuple[object, Tasks] = [], BUILT_IN

@@ -13,16 +13,17 @@ from filelock import FileLock
 
 from vessel_tumor.errors import NotFound, Refusal
 from vessel_tumor.store.accounts.audit import AuditTrail
+from vessel_tumor.store.archive.copies import stored_copies
 from vessel_tumor.store.cases.assessments import AssessmentStore
 from vessel_tumor.store.cases.deleted import Deletions
 from vessel_tumor.store.cases.dicom_index import DicomIndex
 from vessel_tumor.store.cases.studies import Studies
 from vessel_tumor.store.cases.upload_titles import UploadTitles
-from vessel_tumor.store.cases.uploads import Uploads
-from vessel_tumor.store.cleanup import OpenLock, leftover_files, remove
+from vessel_tumor.store.cases.uploads import TRASH, Uploads
+from vessel_tumor.store.cleanup import OpenLock, remove, unfinished_files
 from vessel_tumor.store.database import ACCOUNTS, AUDIT, INDEX, Database
 from vessel_tumor.store.files import unless_disk_is_full
-from vessel_tumor.store.labels.mask_cache import MaskCache
+from vessel_tumor.store.labels.mask_cache import MaskCache, folder_name
 from vessel_tumor.store.labels.reservations import ReservationStore
 from vessel_tumor.store.labels.reviews import Reviews
 from vessel_tumor.store.labels.stock_import import adopt_stock_metadata
@@ -33,11 +34,28 @@ from vessel_tumor.store.models.holdouts import HoldoutStore
 from vessel_tumor.store.models.runs import RunStore
 from vessel_tumor.store.models.versions import SHIPPED_STARTERS, VersionStore
 from vessel_tumor.store.page_files import OwnedFolders
+from vessel_tumor.store.stored_files import StoredFiles, named_by
 from vessel_tumor.store.task_files import TaskFiles
 
 if TYPE_CHECKING:
     from vessel_tumor.store.accounts.store import Accounts
     from vessel_tumor.store.archive.mirror import Archive
+
+
+# What lies in the workspace besides the files that its stores declare.
+FILES = (
+    *(StoredFiles(name, backup="database") for name in (INDEX, ACCOUNTS, AUDIT)),
+    *map(StoredFiles, ("*.lock", "*.sqlite-journal", "*.sqlite.damaged-*")),
+    # Labels and uploads of studies that cannot be written. Backup and deletion treat them as part of those.
+    StoredFiles("studies"),
+    StoredFiles("models/*/*/*", backup=True),
+    StoredFiles("scratch/*", temporary=True),
+    StoredFiles("page/results/*", of_patients=named_by("cache", "-")),
+    *(StoredFiles(pattern, purge="again") for pattern in ("views/*", "alignments/*/*")),
+    *(StoredFiles(pattern, purge="once") for pattern in ("sessions/*", "page/uploads/*", "checkpoints/*")),
+    StoredFiles(f"page/results/{folder_name('')}-*", purge="once"),
+    StoredFiles("scratch/training", purge="once"),
+)
 
 
 class Workspace:
@@ -132,6 +150,11 @@ class Workspace:
     def uploads(self) -> Uploads:
         return Uploads(self.studies, self.labels, self.database)
 
+    def stored_files(self) -> list[StoredFiles]:
+        """Returns the declarations of all that the workspace may hold."""
+        declared = [*self.labels.stored_files(), *self.reviews.stored_files(), *stored_copies(self.labels)]
+        return [*FILES, *TaskFiles.FILES, *MaskCache.FILES, *UploadTitles.FILES, *DicomIndex.FILES, TRASH, *declared]
+
     def catch_up(self, patience: float | None = None) -> None:
         """Take in the studies and corrections that an archive has gained."""
         if self.archive:
@@ -141,13 +164,13 @@ class Workspace:
         """Delete what killed processes left half-written, unless it may be a live one's."""
         with self._open_lock.alone() as alone:
             if alone:
-                for path in (
-                    leftover_files(self.folder, self.scratch, self.writable_root) - self.labels.transactions.staged()
-                ):
+                leftovers = unfinished_files(self.folder, self.writable_root)
+                leftovers.update(*(files.under(self.folder) for files in self.stored_files() if files.temporary))
+                for path in leftovers - self.labels.transactions.staged():
                     remove(path)
 
     def no_deletion(self) -> FileLock:
-        """Held during a deletion, and during a backup, which must not hold half a patient."""
+        """Returns the lock of a deletion. A backup takes it too, so as not to hold half a patient."""
         return FileLock(self.folder / "deletion.lock")
 
     def require_outside(self, output: Path) -> None:
@@ -156,13 +179,13 @@ class Workspace:
 
     @contextmanager
     def temporary_folder(self) -> Iterator[Path]:
-        """Patients' scans stay with the studies, not in the system's temporary folder."""
+        """Yields a temporary folder in the workspace: patients' scans stay out of the system's."""
         with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
             yield Path(folder)
 
     @contextmanager
     def trial(self, *, starters: bool) -> Iterator["Workspace"]:
-        """The same cases and labels, with model versions of its own that are then thrown away."""
+        """Yields a workspace with the same cases and labels, whose model versions are then thrown away."""
         with self.temporary_folder() as folder:
             trial = Workspace(self.root, folder, self.starters if starters else None)
             trial.studies, trial.labels, trial.alignments = self.studies, self.labels, self.alignments
@@ -174,7 +197,7 @@ class Workspace:
 def visiting(
     studies: Location, folder: Path | None = None, starters: Path | None = SHIPPED_STARTERS
 ) -> Iterator[Workspace]:
-    """The studies' workspace or, if they have none, a passing one: looking leaves nothing behind."""
+    """Yields the studies' workspace or, if they have none, a temporary one: looking leaves nothing behind."""
     if (folder or default_workspace(studies)).exists():
         yield Workspace(studies, folder, starters)
     else:
@@ -184,7 +207,7 @@ def visiting(
 
 @contextmanager
 def workspace_near(place: Location, folder: Path | None, starters: Path | None) -> Iterator[Workspace]:
-    """For its models, choices and caches: `folder`, else that of the studies that `place` is or lies in, else none."""
+    """Yields a workspace for models, choices and caches: `folder`, else that around `place`, else an empty one."""
     if isinstance(place, Path) and not place.exists():
         raise NotFound(f"{place} does not exist.")
     if folder and not (folder / INDEX).exists():

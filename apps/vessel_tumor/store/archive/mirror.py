@@ -192,7 +192,7 @@ class Archive:
 
     def _labelled(self) -> set[str]:
         """The folder names of the studies that have a label."""
-        return {stem.partition("_")[0] for tag in (FINAL, PARTIAL) for stem in self._labels.files(tag)}
+        return self._labels.studies_with_labels((FINAL, PARTIAL))
 
     def _copy(self, entry: ListedSeries) -> Path:
         return self._folder / uid_as_name(entry.study) / f"{uid_as_name(entry.uid)}-{entry.instances}.zip"

@@ -25,7 +25,7 @@ class AssessmentStore:
         self._database = database
 
     def of_all(self, cases: Mapping[str, Case]) -> dict[str, Assessment]:
-        """Leaves out what was found for other files under the same id."""
+        """Returns the assessments by case id, but for those of files that have changed since."""
         return {
             case_id: Assessment(*found)
             for case_id, stamp, *found in self._database.read("SELECT * FROM assessments")

@@ -47,7 +47,7 @@ def is_deleted(connection: sqlite3.Connection, case_id: str) -> bool:
 
 
 def require_not_deleted(connection: sqlite3.Connection, case_id: str) -> None:
-    """Within the transaction that stores something, for a request may have begun before the deletion."""
+    """Refuse a deleted case. Call it in the storing transaction: a request may be older than the deletion."""
     if is_deleted(connection, case_id):
         raise Conflict(f"The patient of {case_id} was deleted. {HOW_TO_READMIT}")
 
@@ -68,7 +68,7 @@ class Deletions:
         return bool(self._database.read("SELECT 1 FROM deleted WHERE digest = ?", mark(kind, text)))
 
     def of_case(self, case_id: str) -> DeletionMarks:
-        """All that was deleted along with it."""
+        """Returns the marks of all that was deleted along with a case."""
         return self._marks("WHERE at IN (SELECT at FROM deleted WHERE digest = ?)", mark("case", case_id))
 
     def unsettled(self, before: float) -> DeletionMarks:

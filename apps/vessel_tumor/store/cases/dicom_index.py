@@ -15,6 +15,7 @@ from vessel_tumor.store.cases.deleted import DELETED, NOBODY, DeletionMarks
 from vessel_tumor.store.cases.listing import Listing, Stamp
 from vessel_tumor.store.database import LOCK_WAIT_SECONDS
 from vessel_tumor.store.files import unless_disk_is_full
+from vessel_tumor.store.stored_files import StoredFiles
 
 if TYPE_CHECKING:
     from vessel_tumor.imaging.dicom.instances import Instance
@@ -40,6 +41,9 @@ def can_read_dicom() -> bool:
 
 
 class DicomIndex:
+    # A deletion takes its rows by `forget`.
+    FILES = (StoredFiles("dicom-headers.sqlite*"),)
+
     def __init__(self, file: Path | None = None) -> None:
         """With a `file`, which is safe to delete, the headers outlive the process."""
         self._file, self._is_checked = file, False

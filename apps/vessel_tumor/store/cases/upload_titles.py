@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from vessel_tumor.store.files import replacing
+from vessel_tumor.store.stored_files import StoredFiles
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ def digest(text: str) -> str:
 
 class UploadTitles:
     """Keeps only digests, since a title may be a patient's name."""
+
+    FILES = (StoredFiles("upload-titles/*"),)
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

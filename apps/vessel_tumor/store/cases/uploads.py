@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -13,11 +14,12 @@ from vessel_tumor.imaging.names import folded, parse_name
 from vessel_tumor.imaging.same_head import show_one_head
 from vessel_tumor.store.cases.case import Case, View
 from vessel_tumor.store.cases.catalog import Catalog
-from vessel_tumor.store.cases.deleted import DELETED, Deletions
+from vessel_tumor.store.cases.deleted import DELETED, DeletionMarks, Deletions
 from vessel_tumor.store.cases.studies import Studies
 from vessel_tumor.store.database import Database
 from vessel_tumor.store.files import copy_durably, safe_name, sha256
 from vessel_tumor.store.labels.store import LabelStore
+from vessel_tumor.store.stored_files import StoredFiles
 from vessel_tumor.tasks import stands_alone
 
 # Slicer names a DICOM volume by its series' number and description, which many patients share.
@@ -36,6 +38,17 @@ def holds(view: View, volume: Volume) -> bool:
     names = [view.chosen] if view.chosen else view.case.sequences
     alike = [name for name in names if same_voxels(view.case.grids[name], volume.grid)]
     return bool(alike) and any(own.digest() == volume.digest() for own in view.case.read(alike).values())
+
+
+def _of_deleted(scans: list[Path], marks: DeletionMarks) -> Iterator[Path]:
+    for scan in scans:
+        stem = split_name(scan.name)[0]
+        with suppress(Refusal):
+            if marks.has("stem", stem) or marks.has("case", parse_name(stem).patient):
+                yield scan
+
+
+TRASH = StoredFiles("trash/*/*", backup=True, of_patients=_of_deleted)
 
 
 class Uploads:

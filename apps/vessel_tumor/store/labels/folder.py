@@ -19,7 +19,7 @@ class LabelFolder:
         self._last: tuple[object, set[str], Files] = None, set(), {}
 
     def files(self) -> Files:
-        """By folded stem."""
+        """Returns the label files by folded stem."""
         stamp, (trusted, known, files) = stamp_of(self._path), self._last
         if stamp == trusted:
             return files
@@ -32,7 +32,9 @@ class LabelFolder:
             stem, extension = split_name(name)
             if extension and not name.startswith("."):
                 paths = [path for path in files.pop(folded(stem), ()) if path.name != name]
-                if paths := paths + [self._path / name] * (name in names):
+                if name in names:
+                    paths.append(self._path / name)
+                if paths:
                     files[folded(stem)] = paths
         self._last = stamp if settled else None, names, files
         return files

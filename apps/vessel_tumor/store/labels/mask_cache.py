@@ -19,6 +19,7 @@ from vessel_tumor.imaging.geometry import Volume
 from vessel_tumor.store.cases.case import Case
 from vessel_tumor.store.cases.deleted import Deletions
 from vessel_tumor.store.files import replacing
+from vessel_tumor.store.stored_files import StoredFiles, named_by
 from vessel_tumor.tasks import default_task
 
 # By sequence, a draft that is `waiting`. By annotator, the draft that was `sent`, and what has been `shown` since.
@@ -52,6 +53,13 @@ def _renumbering(case: Case, stored: Mapping[str, np.ndarray]) -> np.ndarray:
 
 
 class MaskCache:
+    FILES = (
+        StoredFiles("drafts/*", of_patients=named_by("cache")),
+        # Without these, labels in progress could not name their draft.
+        StoredFiles("drafts/*/sent-*", backup=True),
+        StoredFiles("drafts/*/shown-*", backup=True),
+    )
+
     def __init__(self, folder: Path, deletions: Deletions | None = None) -> None:
         self._folder, self._deletions = folder, deletions
 

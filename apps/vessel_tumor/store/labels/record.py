@@ -20,13 +20,13 @@ class Draft(TypedDict):
 class Change(TypedDict):
     voxels: int
     share: float
-    dice: dict[str, float]
+    dice: dict[str, float | None]
     slices: int | None
 
 
 class Agreement(TypedDict):
     annotator: str
-    dice: dict[str, float]
+    dice: dict[str, float | None]
 
 
 @dataclass(frozen=True)
@@ -50,15 +50,17 @@ class LabelRecord:
     agreement: list[Agreement] | None = None
     # What clients may set, the verdict among it, and `label_info`, the names of the values.
     extra: Info = field(default_factory=dict)
+    # The fields that the JSON gives as null when they are None. It leaves the others out.
+    nullable: frozenset[str] = frozenset()
 
     @classmethod
     def from_json(cls, info: Info) -> "LabelRecord":
-        return cls(**{key: info[key] for key in SERVERS_OWN & info.keys()}, extra=from_client(info))
+        own = {key: value for key, value in info.items() if key in SERVERS_OWN}
+        return cls(**own, extra=from_client(info), nullable=frozenset(key for key in own if own[key] is None))
 
     def to_json(self) -> Info:
-        always = ("model_version", "draft") if self.saved_at is not None else ()
         own = {key: value for key, value in vars(self).items() if key in SERVERS_OWN}
-        return self.extra | {key: value for key, value in own.items() if value is not None or key in always}
+        return self.extra | {key: value for key, value in own.items() if value is not None or key in self.nullable}
 
     @property
     def author(self) -> str:
@@ -79,7 +81,7 @@ class LabelRecord:
 
 
 # A client can neither send nor edit these.
-SERVERS_OWN = {one.name for one in fields(LabelRecord)} - {"extra"}
+SERVERS_OWN = {one.name for one in fields(LabelRecord)} - {"extra", "nullable"}
 
 
 def annotator_of(request: Info) -> str:

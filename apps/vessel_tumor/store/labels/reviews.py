@@ -1,17 +1,19 @@
 """Reviewers' verdicts, and which of a case's labels counts."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from vessel_tumor.imaging.formats import split_name
 from vessel_tumor.store.cases.case import Case
+from vessel_tumor.store.cases.deleted import DeletionMarks
 from vessel_tumor.store.cases.listing import stamp_of
 from vessel_tumor.store.database import Database, now
 from vessel_tumor.store.files import copy_durably, sha256
 from vessel_tumor.store.labels.record import APPROVED, FLAGGED
-from vessel_tumor.store.labels.store import LabelStore
+from vessel_tumor.store.labels.store import LabelStore, labels_of_deleted
 from vessel_tumor.store.labels.tags import FINAL, PARTIAL
+from vessel_tumor.store.stored_files import StoredFiles
 
 
 class EffectiveLabel(NamedTuple):
@@ -30,6 +32,12 @@ class EffectiveLabel(NamedTuple):
 class Reviews:
     def __init__(self, database: Database, labels: LabelStore, refused: Path) -> None:
         self._database, self._labels, self._refused = database, labels, refused
+
+    def stored_files(self) -> tuple[StoredFiles, ...]:
+        def of_patients(files: list[Path], marks: DeletionMarks) -> Iterator[Path]:
+            return labels_of_deleted(files, marks, self._database.read("SELECT file, case_id FROM refused"))
+
+        return (StoredFiles("refused/[!.]*", backup=True, of_patients=of_patients),)
 
     def verdicts(self) -> dict[tuple[str, str], str]:
         return self._labels.records.verdicts()

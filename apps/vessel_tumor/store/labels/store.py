@@ -19,7 +19,7 @@ from vessel_tumor.imaging.labels import Label, Legend, by_position, read_label, 
 from vessel_tumor.imaging.names import UNKNOWN, folded, labelled_name
 from vessel_tumor.imaging.tumor_anatomy import has_glioma_classes
 from vessel_tumor.store.cases.case import Case
-from vessel_tumor.store.cases.deleted import require_not_deleted
+from vessel_tumor.store.cases.deleted import DeletionMarks, require_not_deleted
 from vessel_tumor.store.cases.listing import stamp_of
 from vessel_tumor.store.cases.series_choices import record_choice
 from vessel_tumor.store.database import Database, now
@@ -33,6 +33,7 @@ from vessel_tumor.store.labels.records import LabelRecords
 from vessel_tumor.store.labels.seg_labels import UNCHANGED_DRAFT, label_of_seg, repeats_a_draft, require_by_a_person
 from vessel_tumor.store.labels.tags import CORRECTION, DRAFT, FINAL, PARTIAL, SET_ASIDE, is_tag, tag_order
 from vessel_tumor.store.memo import Memo
+from vessel_tumor.store.stored_files import StoredFiles
 from vessel_tumor.tasks import TUMOR, Task
 
 Cases = Mapping[str, Case]
@@ -57,6 +58,17 @@ def checked_count(notes: Notes) -> int | None:
     return sum(map(len, notes["checked"])) if "checked" in notes else None
 
 
+def labels_of_deleted(files: list[Path], marks: DeletionMarks, owners: list[tuple[str, str]]) -> Iterator[Path]:
+    """Yields the deleted patients' files among those named by content, by which two cases may share one."""
+    theirs = {name for name, case_id in owners if marks.has("case", case_id)}
+    needed = {name for name, case_id in owners if not marks.has("case", case_id)}
+    for file in files:
+        if file.name in needed:
+            continue
+        if file.name in theirs or ((scan := _notes(file).get("scan")) and marks.has("voxels", scan[1])):
+            yield file
+
+
 class LabelStore:
     def __init__(
         self, studies: Path, writable_root: Path, workspace: Path, database: Database, cases: Callable[[], Cases]
@@ -72,6 +84,17 @@ class LabelStore:
         self._numberings: dict[str, tuple[Cases, object, Numbering]] = {}
         self.records = LabelRecords(database)
         self.transactions = FileTransactions(database, self._folder, self._history)
+
+    def stored_files(self) -> tuple[StoredFiles, ...]:
+        def of_patients(files: list[Path], marks: DeletionMarks) -> Iterator[Path]:
+            return labels_of_deleted(files, marks, self.records.history_files())
+
+        history = StoredFiles("history/[!.]*", backup=True, of_patients=of_patients)
+        return history, StoredFiles("checks/*", purge="again")
+
+    def studies_with_labels(self, tags: Iterable[str]) -> set[str]:
+        """Returns the DICOM studies, by their ids, that have a file under one of these tags."""
+        return {stem.partition("_")[0] for tag in tags for stem in self.files(tag)}
 
     def tags(self) -> list[str]:
         paths = (path for folder in self.folders for path in folder.glob("[!.]*"))
@@ -316,6 +339,7 @@ class LabelStore:
             SeriesInstanceUID=series.uid if series else None,
             checked_slices=checked_count(notes),
             extra=record.extra | {"label_info": names},
+            nullable=record.nullable | {"model_version"},
         )
         self._history.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(dir=self._history, prefix=UNFINISHED) as folder:

@@ -38,6 +38,7 @@ class Submissions:
         with self.lock(case):
             record = replace(record, agreement=list(self._agreements(case, label, annotator)))
             if not is_review:
+                record = replace(record, nullable=frozenset({"draft"}))
                 with suppress(Refusal):
                     record = self._compare_with_draft(case, label, record)
             self._labels.save(case, tag, merged or label, record)

@@ -19,7 +19,7 @@ def is_tag(name: str) -> bool:
 
 
 def tag_order(tag: str) -> tuple[object, ...]:
-    """The Reviewer gives its verdict to the last tag listed, and numbers a new version after it."""
+    """Returns a sort key. The Reviewer gives its verdict to the last tag, and numbers a new version after it."""
     return tag.startswith(CORRECTION), tag == FINAL, tag.rstrip("0123456789"), len(tag), tag
 
 
