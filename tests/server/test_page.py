@@ -28,7 +28,7 @@ from vessel_tumor.server.routes import page as page_routes
 from vessel_tumor.server.service import Service
 from vessel_tumor.store.accounts.roles import Role
 from vessel_tumor.store.models.runs import Run
-from vessel_tumor.store.workspace import Workspace
+from vessel_tumor.store.workspace import FILES, Workspace
 from vessel_tumor.tasks import TUMOR, VESSEL
 
 HOSTILE = "<img src=x onerror=alert(1)>&#\"'1"
@@ -103,7 +103,8 @@ def test_uploads_stay_in_their_folder_within_limits_and_expire(workspace, sign_i
     assert "4 channels" in own.post("/results", params={"upload": upload}).json()["detail"]
     result = own.post("/results", params={"upload": upload, "sequences": ",".join(sequences)}).json()
     assert result["volumes_ml"]["whole_tumor"] > 0
-    assert len([path for pattern in deletion.UPLOADED for path in workspace.folder.glob(pattern)]) == 2
+    purged = [files.pattern for files in FILES if files.purge == "once"]
+    assert len([path for pattern in purged for path in workspace.folder.glob(pattern)]) == 2
     for store, name in ((workspace.dropped, upload), (workspace.results, result["id"])):
         store.expire()
         os.utime(store.open("clinician1", name), (0, 0))

@@ -23,7 +23,7 @@ SMALL = (32, 32, 32)
 def app(studies, tmp_path, monkeypatch):
     monkeypatch.setattr(AsyncTask, "run", lambda *_, **__: pytest.fail("It ran a stock job."))
     monkeypatch.setattr(requests, "post", lambda *_, **__: pytest.fail("It called itself over HTTP."))
-    save_vessels(studies, "a1", 1, shape=SMALL)
+    save_vessels(studies, "a1", 1)
     save_vessels(studies, "a2", 2, labelled=False, shape=SMALL)
     save_tumor(studies, "p1", 3, labelled=False, shape=SMALL)
     threads = set(threading.enumerate())
