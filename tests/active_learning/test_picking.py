@@ -221,10 +221,10 @@ def test_a_full_gpu_leaves_the_request_to_the_cpu(served, monkeypatch, error):
     view, version, on_cpu = served.studies.view("p1"), served.versions.get(TUMOR), segment.model_of
     expected = segment.segment(TUMOR, view, version, "cpu").summary()
 
-    def model_of(version, device):
+    def model_of(version, device, task):
         if device.type == "cuda":
             raise error
-        return on_cpu(version, device)
+        return on_cpu(version, device, task)
 
     monkeypatch.setattr(segment, "device_named", torch.device)
     monkeypatch.setattr(segment, "model_of", model_of)

@@ -36,7 +36,7 @@ class Picker:
         self._workspace, self._reserve_seconds = workspace, 60 * (options or ServerOptions()).reserve_minutes
         # By case stamp, so that a mended file is tried again.
         self._unreadable: set[str] = set()
-        self._lineups: dict[str, CaseRanking] = {}
+        self._rankings: dict[str, CaseRanking] = {}
         self._last_used: dict[str, float] = {}
 
     def line_up(self) -> None:
@@ -44,19 +44,19 @@ class Picker:
         cases = self._workspace.studies.at_hand.cases
         candidates, used = self._needs_label(cases), {DEFAULT_STRATEGY}
         used |= {strategy for strategy, at in list(self._last_used.items()) if time.monotonic() - at < IN_USE_SECONDS}
-        self._lineups = {strategy: CaseRanking(self._workspace, strategy, cases, candidates) for strategy in used}
+        self._rankings = {strategy: CaseRanking(self._workspace, strategy, cases, candidates) for strategy in used}
 
     def line(self) -> list[Case]:
-        """As last lined up, the cases in the order in which they are handed out by default."""
-        ranking = self._lineups[DEFAULT_STRATEGY]
+        """Returns the cases in the default order of handing out, as last ranked."""
+        ranking = self._rankings[DEFAULT_STRATEGY]
         return sorted(ranking.cases, key=lambda case: case.id in ranking.reserved)
 
     def _ranking_for(self, strategy: str) -> CaseRanking:
-        cases, ready = self._workspace.studies.last_catalog.cases, self._lineups.get(strategy)
+        cases, ready = self._workspace.studies.last_catalog.cases, self._rankings.get(strategy)
         self._last_used[strategy] = time.monotonic()
         if ready and ready.everything is cases and len(ready.cases) > MANY_CASES:
             return ready
-        self._lineups[strategy] = ranking = CaseRanking(self._workspace, strategy, cases, self._needs_label(cases))
+        self._rankings[strategy] = ranking = CaseRanking(self._workspace, strategy, cases, self._needs_label(cases))
         return ranking
 
     def is_nearly_ready(self, strategy: str, model: str) -> bool:
@@ -89,10 +89,8 @@ class Picker:
         own = [case_id for case_id, one in reservations.current().items() if annotator and one.annotator == annotator]
         while options.skip and own:
             reservations.skip(own.pop(), annotator)
-        task, passed = (
-            None if options.model == "any" else self._workspace.tasks.named(options.model),
-            reservations.skipped(annotator),
-        )
+        task = None if options.model == "any" else self._workspace.tasks.named(options.model)
+        passed = reservations.skipped(annotator)
         ranking, failures = self._ranking_for(strategy), 0
         # A case that has come back since the ranking was made may be partly labelled by now.
         order = sorted(ranking.cases, key=lambda case: (passed.get(case.id, 0), case.id in ranking.reserved))
@@ -102,7 +100,7 @@ class Picker:
             case = left.pop(case_id)
             ranking.reserved.add(case_id)
             try:
-                opened = self._opened(case, ranking.assessment(case_id))
+                opened = self._open(case, ranking.assessment(case_id))
             except ArchiveFault:
                 # Another study may be whole, or here already.
                 if (failures := failures + 1) >= MOST_ARCHIVE_FAULTS or not left:
@@ -124,13 +122,13 @@ class Picker:
             begun = self._workspace.labels.records.get(opened.id, PARTIAL).sequence
             sequence = chosen_sequence(options.sequence) or (begun if begun != opened.reference else None)
             view = View(opened, sequence if sequence in opened.sequences else None)
-            return self._handed_out(view, options, annotator, reason, skipped)
+            return self._hand_out(view, options, annotator, reason, skipped)
         if self._workspace.archive and self._workspace.archive.fault:
             raise ArchiveFault(str(self._workspace.archive.fault))
         return Pick(None, f"All {len(left)} unlabelled cases are reserved." if left else "No case is left.", skipped)
 
-    def _opened(self, case: Case, found: Assessment) -> Case | None:
-        """None if it has been labelled meanwhile, or fetching it has shown that it lacks what its metadata promised."""
+    def _open(self, case: Case, found: Assessment) -> Case | None:
+        """Returns the case, fetched and readable, or None if it is labelled by now or lacks the sequences needed."""
         opened = self._workspace.studies.view(case.id).case
         if not found.features or opened.stamp != case.stamp:
             opened.read()
@@ -146,11 +144,9 @@ class Picker:
             reason += f" It is reserved for {held.annotator or 'an unnamed annotator'} until {until:%H:%M} UTC."
         elif self._needs_label({view.case.id: view.case}):
             reservations.take([view.case.id], annotator, self._reserve_seconds)
-        return self._handed_out(view, options, annotator, reason, {})
+        return self._hand_out(view, options, annotator, reason, {})
 
-    def _handed_out(
-        self, view: View, options: PickOptions, annotator: str, reason: str, skipped: dict[str, str]
-    ) -> Pick:
+    def _hand_out(self, view: View, options: PickOptions, annotator: str, reason: str, skipped: dict[str, str]) -> Pick:
         # The viewer opens the case afresh, so clicks must not go on from what it once showed.
         ViewerState(self._workspace.mask_cache, view.case, annotator).clear()
         reservation = self._workspace.reservations.current().get(view.case.id)

@@ -51,14 +51,14 @@ class CaseScorer:
             workspace.assessments.forget_refusals()
 
     def look_for_cases(self) -> None:
-        """So that a request finds a large folder's cases listed and ranked."""
+        """List and rank the cases, so that a request need not wait for a large folder."""
         self._drafter.give_way()
         self._workspace.studies.poll()
         self._drafter.give_way()
         self._picker.line_up()
 
     def due(self, *, whole_archive: bool = False) -> Iterator[Step]:
-        """What is left to do, the most useful first."""
+        """Yields the steps that are left, the most useful first."""
         workspace = self._workspace
         cases = workspace.studies.at_hand.cases
         found = workspace.assessments.of_all(cases)
@@ -93,7 +93,7 @@ class CaseScorer:
                 yield partial(self._attempt, partial(self._compare, label=counted[case.id]), case)
 
     def all_due(self) -> list[Step]:
-        """For someone who asks: every case that is there by now, in an archive too."""
+        """Returns the steps for every case that is there by now, in an archive too, and for those that failed."""
         self._resting.clear()
         self._workspace.assessments.forget_refusals()
         self._workspace.studies.refresh()
@@ -144,10 +144,8 @@ class CaseScorer:
             draft = self._drafter.ahead(View(case), version).label.volume
             example = read_example(self._workspace, task, case, version.card.own_task)
             overlap = overlap_of(task, draft.canonical().voxels, example.label.voxels, example.checked)
-            disagreement, trained_on = (
-                1 - mean_over_regions(task, overlap.dice()),
-                version.card.has_seen(example.digests),
-            )
+            disagreement = 1 - mean_over_regions(task, overlap.dice())
+            trained_on = version.card.has_seen(example.digests)
         self._workspace.assessments.update(
             case, compared=label.beside(version.id), disagreement=disagreement, trained_on=trained_on
         )

@@ -31,10 +31,10 @@ class CaseRanking:
         self, workspace: Workspace, strategy: str, everything: Mapping[str, Case], candidates: list[Case]
     ) -> None:
         self._workspace, self._strategy, self.everything = workspace, strategy, everything
-        # Those reserved by now, or handed out of this lineup since.
+        # Those reserved by now, or handed out of this ranking since.
         self.reserved = {*workspace.reservations.current()}
         self._found, checked = workspace.assessments.of_all(everything), workspace.labels.records.checked_counts()
-        # By case id, its coverage gain's standing among its task's candidates.
+        # By case id, its coverage gain's rank among its task's candidates.
         self._typical: dict[str, float] = {}
         self.cases, worth, refused = list(candidates), {}, set()
         if strategy == "random":
@@ -63,13 +63,13 @@ class CaseRanking:
         return worth
 
     def _errors(self, case_ids: list[str]) -> np.ndarray:
-        """An earlier version's score stands in until the served one's is known."""
+        """Returns the expected errors. An earlier version's stands in until the served one's is known."""
         errors = np.array([self.assessment(case_id).uncertainty for case_id in case_ids], float)
         known = errors[~np.isnan(errors)]
         return np.nan_to_num(errors, nan=max(UNKNOWN_ERROR, float(np.median(known)) if known.size else 0))
 
     def _gains(self, case_ids: list[str], covered: list[str]) -> np.ndarray:
-        """NaN for a case whose features are not known."""
+        """Returns the coverage gains, with NaN for a case whose features are not known."""
         own, others = ([self.assessment(one).features or b"" for one in ids] for ids in (case_ids, covered))
         described, gains = np.array([bool(features) for features in own]), np.full(len(own), np.nan)
         if described.any():

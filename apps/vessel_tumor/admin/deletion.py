@@ -121,8 +121,9 @@ def delete(workspace: Workspace, patient: Patient, by: str, *, own_files: bool) 
         raise Refusal("The studies are read-only, so their files cannot be deleted from here. Leave out --scans.")
     workspace.runs.displace_automatic()
     with workspace.no_deletion(), workspace.runs.exclusive(), ExitStack() as entries:
+        detail = "with scans" if own_files else ""
         for case_id in patient.ids:
-            entries.enter_context(workspace.audit.change(by, "deleted patient", case_id, "with scans" * own_files))
+            entries.enter_context(workspace.audit.change(by, "deleted patient", case_id, detail))
         with workspace.database.writing() as connection:
             workspace.deletions.record(connection, patient.marks.digests)
             _drop_reports(connection, patient.ids)

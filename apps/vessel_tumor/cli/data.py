@@ -142,10 +142,11 @@ def _report_locked(workspace: Workspace) -> None:
         )
 
 
-def _listed(heading: str, files: list[Path]) -> None:
+def _print_files(heading: str, files: list[Path]) -> None:
     if files:
-        more = [f"  and {len(files) - MOST_LISTED} more"] * (len(files) > MOST_LISTED)
-        _say(heading, *(f"  {file}" for file in files[:MOST_LISTED]), *more)
+        _say(heading, *(f"  {file}" for file in files[:MOST_LISTED]))
+    if len(files) > MOST_LISTED:
+        _say(f"  and {len(files) - MOST_LISTED} more")
 
 
 def _preview(workspace: Workspace, patient: "Patient", scans: bool) -> None:
@@ -155,14 +156,14 @@ def _preview(workspace: Workspace, patient: "Patient", scans: bool) -> None:
     traces = traces_of(workspace, patient.marks)
     _say(f"Cases: {', '.join(patient.ids)}")
     inside = [file for file in traces.files if not file.is_relative_to(workspace.folder)]
-    _listed("To be deleted from the studies:", [*inside, *(traces.own_files if scans else ())])
+    _print_files("To be deleted from the studies:", [*inside, *(traces.own_files if scans else ())])
     counts = Counter(file.relative_to(workspace.folder).parts[0] for file in traces.files if file not in inside)
     counts["rows of the index"] = sum(map(len, traces.rows.values()))
     print(f"To be deleted from the workspace: {', '.join(f'{name}: {count}' for name, count in counts.items())}")
     print("To be emptied, for all patients: caches, sessions and training checkpoints")
     if not scans:
-        _listed("Your own files STAY, and are no longer read. --scans deletes them too:", traces.own_files)
-    _listed("These STAY, and may be the patient's too:", traces.strays)
+        _print_files("Your own files STAY, and are no longer read. --scans deletes them too:", traces.own_files)
+    _print_files("These STAY, and may be the patient's too:", traces.strays)
     if not scans and (workspace.root / STOCK_INDEX).exists():
         print(f"The stock server's {STOCK_INDEX} keeps its entries. --scans removes them.")
     if workspace.archive:
@@ -170,9 +171,8 @@ def _preview(workspace: Workspace, patient: "Patient", scans: bool) -> None:
     print("The audit trail and the models' cards keep case ids. Backups and exports are not changed.")
     if versions := trained_on(workspace, patient.marks):
         print("These model versions have learned from the patient, and stay:")
-        rows = [
-            [*row, "yes" * (workspace.versions.served_id(workspace.tasks.named(row[0])) == row[1])] for row in versions
-        ]
+        served = {(name, workspace.versions.served_id(task)) for name, task in workspace.tasks.all().items()}
+        rows = [[*row, "yes" if row[:2] in served else ""] for row in versions]
         print_table([["model", "version", "how", "served"], *rows])
     else:
         print("No model version has learned from the patient.")

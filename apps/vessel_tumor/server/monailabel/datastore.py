@@ -154,7 +154,8 @@ class StudiesDatastore(Datastore):
         if _is_viewable(view):
             return str(view.source.path)
         views = self.workspace.folder / "views"
-        path = views / view.case.stamp / f"{view.sequence}{RIGHT_HANDED * view.right_handed}.nii.gz"
+        name = view.sequence + RIGHT_HANDED if view.right_handed else view.sequence
+        path = views / view.case.stamp / f"{name}.nii.gz"
         if not path.exists():
             remove_idle(views, VIEW_IDLE_SECONDS)
             with replacing(path) as partial:

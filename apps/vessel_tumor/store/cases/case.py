@@ -189,7 +189,7 @@ class View:
     @property
     def id(self) -> str:
         name = self.series_uid or (f"{self.case.id}{SEQUENCE_MARK}{self.chosen}" if self.chosen else self.case.id)
-        return name + RIGHT_HANDED * self.right_handed
+        return name + RIGHT_HANDED if self.right_handed else name
 
     @property
     def grid(self) -> Grid:
