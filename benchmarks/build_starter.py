@@ -2,6 +2,7 @@
 
 import argparse
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import pools
@@ -15,6 +16,7 @@ from vessel_tumor.store.models.cards import Card
 from vessel_tumor.store.models.versions import CARD, INT8, SHIPPED_STARTERS, STARTER, WEIGHTS
 from vessel_tumor.store.workspace import Workspace
 from vessel_tumor.tasks import BUILT_IN, VESSEL
+from vessel_tumor.training.plan import plan_training
 from vessel_tumor.training.run import retrain
 
 
@@ -59,7 +61,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch, ProgressBar() as bar:
         studies = args.studies or public_studies(task.name, Path(scratch), validate=args.validate)
         workspace = Workspace(studies, Path(scratch, "workspace"), starters=args.further)
-        run = retrain(workspace, task, options, lambda run: bar.show(run.progress, run.line()), hold_out=False)
+        # With no served version to keep close to, the weights are stored as they were trained.
+        plan = replace(plan_training(workspace, task, options), rival=None)
+        run = retrain(
+            workspace, task, options, lambda run: bar.show(run.progress, run.line()), hold_out=False, plan=plan
+        )
         version = workspace.versions.get(task, "latest")
         card = version.card.model_copy(update={"notes": run.notes})
         if task is VESSEL and not args.studies:

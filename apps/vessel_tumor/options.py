@@ -48,6 +48,8 @@ class TrainOptions(Options):
     device: str = "auto"
     seed: int = Field(default=0, ge=0, lt=2**32)
     processes: int = Field(default=1, ge=1)
+    # Train on labels that look like slips too, as if a reviewer had approved them.
+    trust_labels: bool = False
 
 
 class PickOptions(Options):

@@ -10,7 +10,7 @@ import pytest
 from harness import SCANS, Server, dice, glioma_split, voxels_of
 from loop import Patient, angiogram, glioma, run_loop, score
 from support import wait_for
-from vessel_tumor.admin.demo import tumor_phantom, vessel_phantom
+from vessel_tumor.admin.demo import LABELLED, tumor_phantom, vessel_phantom
 from vessel_tumor.cli import main
 from vessel_tumor.tasks import BUILT_IN
 
@@ -70,7 +70,8 @@ def test_draft_submit_train_and_serve_on_the_demo(server, model):
         )
 
     starter, before = on_a_new_case()
-    submit(server, model, 1)
+    for number in LABELLED:
+        submit(server, model, number)
     config = server.client.info()["trainers"][model]["config"]
     options = {key: value[0] if isinstance(value, list) else value for key, value in config.items()}
     assert server.client.train_start(model, options | {"minutes": 0.6})["status"] == "RUNNING"
@@ -85,11 +86,11 @@ def test_draft_submit_train_and_serve_on_the_demo(server, model):
     )
     assert 0 < stats["epoch"] < stats["total_epochs"]
     assert "total_time" not in stats
-    submit(server, model, 2)
+    submit(server, model, 3)
 
     status = server.finished_training()
     assert status["status"] == "DONE", status["details"]
-    assert status["result"]["served"], status["details"]
+    assert status["result"]["served"], status["result"]["message"]
     stats = server.client.info()["train_stats"][leader]
     assert stats["total_time"]
     assert set(stats["scores"]) >= set(BUILT_IN[model].labels)

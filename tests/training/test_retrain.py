@@ -48,11 +48,15 @@ def test_only_a_better_version_is_served_and_an_admin_can_go_back(workspace, stu
     assert (0.5 < low == high < 1, scans) == (True, 1)
     stored = versions.served(TUMOR).weights.read_bytes()
 
+    for number in (2, 3, 4):
+        save_tumor(studies, f"p{number}", number)
     worse = train(8, start_from="scratch")
     assert not worse.served
-    assert "for v2" in worse.message
-    assert versions.get(TUMOR, "latest").card.comparison.scores == card.scores
-    assert (versions.get(TUMOR).id, versions.get(TUMOR, "latest").id) == ("v2", "v3")
+    assert "on 2 unseen patients" in worse.message
+    latest = versions.get(TUMOR, "latest").card
+    assert latest.comparison.rival == "v2"
+    assert {*latest.comparison.patients} == {"p2", "p3", "p4"} - {use.case for use in latest.trained_on}
+    assert (versions.get(TUMOR).id, latest.id) == ("v2", "v3")
 
     versions.serve(TUMOR, "v1")
     assert train(100, start_from="scratch").served
@@ -73,11 +77,11 @@ def test_a_run_does_not_undo_an_admins_choice(workspace, studies, train):
 
 
 def test_nothing_scored_on_is_ever_trained_on_as_labels_arrive(workspace, studies, train):
-    for number in range(1, 12):
+    for number in range(1, 16):
         save_tumor(studies, f"p{number}", number)
         # A second name must not bring a held-out scan into training.
         save_tumor(studies, f"copy{number}", number)
-        if number in (1, 3, 6, 11):
+        if number in (1, 3, 6, 15):
             train(1, seed=number)
     cards = [version.card for version in workspace.versions.all(TUMOR)]
     for scored in (use for card in cards for use in card.scored_on):
@@ -86,7 +90,7 @@ def test_nothing_scored_on_is_ever_trained_on_as_labels_arrive(workspace, studie
             assert trained.slab == scored.slab
     assert [bool(use.slab) for use in cards[0].scored_on] == [True]
     assert [use.slab for use in cards[-1].scored_on] == [None, None]
-    assert len(cards[-1].trained_on) == 9
+    assert len(cards[-1].trained_on) == 13
 
 
 @pytest.mark.parametrize("start_from", ["served", "scratch"])
@@ -96,8 +100,8 @@ def test_a_served_version_that_saw_everything_is_not_displaced(workspace, studie
     workspace.versions.serve(TUMOR, "v1")
     run = train(2, start_from=start_from)
     assert not run.served
-    assert "has seen all" in run.message
-    assert bool(run.scores) == (start_from == "scratch")
+    assert "Label 2 more patients" in run.message
+    assert not run.scores
 
 
 def test_a_bad_case_is_named_and_the_rest_train(workspace, studies, train):
@@ -115,19 +119,21 @@ def test_a_bad_case_is_named_and_the_rest_train(workspace, studies, train):
 def test_a_version_refuses_voxel_sizes_it_was_not_trained_for(workspace, studies, train):
     for number in (1, 2):
         label = save_vessels(studies, f"angio{number}", number)
-    for name in ("stack", "stack_seg"):
-        save(studies / f"{name}.nii.gz", label.voxels, np.diag([0.001, 0.001, 0.005, 1]))
+    for name, voxels in (("stack", 100 + 100 * label.voxels), ("stack_seg", label.voxels)):
+        save(studies / f"{name}.nii.gz", voxels, np.diag([0.001, 0.001, 0.005, 1]))
     assert "Skipped stack" in " ".join(train(1, VESSEL).notes)
     with pytest.raises(Refusal, match=r"0\.001x0\.001x0\.005 mm"):
         segment(VESSEL, workspace.studies.view("stack"), workspace.versions.get(VESSEL, "latest"))
 
 
-def test_one_microscopy_label_does_not_displace_the_angiogram_model(workspace, studies, train):
+def test_microscopy_labels_do_not_displace_the_angiogram_model(workspace, studies, train):
     label = save_vessels(studies, "angio1", 1)
     train(1, VESSEL)
     workspace.versions.serve(VESSEL, "v1")
-    for name, voxels in (("stack", 100 + 100 * label.voxels), ("stack_seg", label.voxels)):
-        save(studies / f"{name}.nii.gz", voxels, np.diag([0.001, 0.001, 0.005, 1]))
+    for number in range(4):
+        moved = np.roll(label.voxels, number, axis=0)
+        for name, voxels in ((f"stack{number}", 100 + 100 * moved), (f"stack{number}_seg", moved)):
+            save(studies / f"{name}.nii.gz", voxels, np.diag([0.001, 0.001, 0.005, 1]))
     (studies / "angio1_seg.nii.gz").unlink()
     assert "would refuse the voxel size of angio1" in train(80, VESSEL).message
     assert workspace.versions.served_id(VESSEL) == "v1"
@@ -186,17 +192,18 @@ print(json.dumps([int(peak.split()[1]) / 1024, len(workspace.versions.get(TUMOR,
 def test_memory_does_not_grow_with_the_number_of_cases(tmp_path):
     blob, affine = np.zeros((110, 110, 110), np.uint8), np.diag([1.5, 1.5, 1.5, 1])
     blob[30:70, 30:70, 30:70] = 1
+    head = (100 * (np.linalg.norm(np.indices(blob.shape) - 55, axis=0) < 46)).astype(np.uint8)
 
     def peak_megabytes(count):
         studies = tmp_path / str(count)
         for number in range(count):
-            save(studies / f"p{number}_flair.nii", 100 + blob * np.uint8(number + 1), affine)
+            save(studies / f"p{number}_flair.nii", head + blob * np.uint8(number + 1), affine)
             save(studies / f"p{number}_seg.nii", 2 * blob, affine)
         output = subprocess.run([sys.executable, "-c", PEAK_MEMORY, studies], check=True, capture_output=True).stdout
         return json.loads(output)
 
     (few, _), (many, trained_on) = peak_megabytes(5), peak_megabytes(50)
-    assert trained_on == 40
+    assert trained_on == 41
     # Holding the prepared cases would take some 700 MB more.
     assert many - few < 150
 

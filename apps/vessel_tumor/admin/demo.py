@@ -10,8 +10,8 @@ from vessel_tumor.imaging.geometry import Grid, Volume
 from vessel_tumor.store.files import replacing
 from vessel_tumor.tasks import TUMOR
 
-CASES_PER_TASK = 6
-LABELLED = 2
+CASES_PER_TASK = 8
+LABELLED = (1, 2, 7, 8)
 # Brightness of brain, necrotic core, edema and enhancing tumour.
 CONTRASTS = {
     "t1": (100, 60, 85, 90),
@@ -80,17 +80,24 @@ def vessel_phantom(seed: int, shape: tuple[int, ...] = (96, 96, 64)) -> tuple[Vo
     return scan, Volume((label & _head(shape)).astype(np.uint8), grid)
 
 
+def _with_haematoma(scan: Volume, seed: int) -> Volume:
+    """Add a bright ball. The starter takes it for a vessel and the labels do not, so training has work to do."""
+    centre = np.random.default_rng(seed).uniform(0.35, 0.65, 3)
+    ball = ndimage.gaussian_filter(150.0 * (_radius(scan.grid.shape, centre, np.array([0.08, 0.08, 0.12])) < 1), 0.5)
+    return Volume(np.maximum(scan.voxels, (ball > 1) * (100 + ball)).astype(np.int16), scan.grid)
+
+
 def write_demo(folder: Path) -> None:
     """Write the demo's studies, and keep files that exist.
 
-    The first cases of each task come labelled, so training can start at once.
+    Half of the cases come labelled, so training can start at once.
     """
     for number in range(1, CASES_PER_TASK + 1):
         sequences, tumor = tumor_phantom(number)
         scan, vessels = vessel_phantom(number)
         files = {f"glioma{number}/glioma{number}_{name}": volume for name, volume in sequences.items()}
-        files[f"angio{number}_tof"] = scan
-        if number <= LABELLED:
+        files[f"angio{number}_tof"] = _with_haematoma(scan, number)
+        if number in LABELLED:
             files |= {f"glioma{number}/glioma{number}_seg": tumor, f"angio{number}_tof_seg": vessels}
         for name, volume in files.items():
             path = folder / f"{name}.nii.gz"

@@ -7,7 +7,7 @@ from vessel_tumor.cli.shared import Commands, open_workspace, operator, studies,
 from vessel_tumor.cli.terminal import print_table, printable
 from vessel_tumor.errors import Conflict
 from vessel_tumor.imaging.names import UNKNOWN, sequence_named
-from vessel_tumor.tasks.editing import new_task, with_class
+from vessel_tumor.tasks.editing import new_task, with_class, with_setting
 
 
 def _listed(text: str) -> list[str]:
@@ -47,6 +47,24 @@ def add_label(args: argparse.Namespace) -> int:
     return 0
 
 
+def set_promotion(args: argparse.Namespace) -> int:
+    workspace = open_workspace(args)
+    task = before = workspace.tasks.named(args.name)
+    if args.validation is not None:
+        task = with_setting(task, "validation", args.validation)
+    if args.approval:
+        task = with_setting(task, "approval", args.approval == "on")
+    if task is not before:
+        workspace.tasks.write(task)
+        workspace.audit.record(
+            operator(), "changed promotion", task.name, f"approval {'on' if task.approval else 'off'}"
+        )
+    chosen = [case_id for case_id in workspace.studies.catalog.cases if task.validates_on(case_id)]
+    print(f"The validation set has {len(chosen)} cases." if task.validation else "There is no fixed validation set.")
+    print("Every promotion waits for an admin." if task.approval else "A better version is served by itself.")
+    return 0
+
+
 def list_tasks(args: argparse.Namespace) -> int:
     with visit_workspace(args) as workspace:
         counts = Counter(case.task.name for case in workspace.studies.catalog.cases.values())
@@ -80,6 +98,12 @@ def register(commands: Commands) -> None:
     command.add_argument("name", metavar="TASK")
     command.add_argument("label", metavar="CLASS")
     command.set_defaults(run=add_label)
+
+    command = actions.add_parser("promotion", parents=[studies], help="show or set how a task's versions are promoted")
+    command.add_argument("name", metavar="TASK")
+    command.add_argument("--validation", nargs="*", metavar="GLOB", help="the ids of a fixed validation set, or none")
+    command.add_argument("--approval", choices=["on", "off"], help="whether every promotion waits for an admin")
+    command.set_defaults(run=set_promotion)
 
     command = actions.add_parser("list", parents=[studies], help="list the tasks")
     command.set_defaults(run=list_tasks)

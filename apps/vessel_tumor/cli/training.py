@@ -134,6 +134,7 @@ def register(commands: Commands) -> None:
         "train", parents=[studies, running, training, processes], help="train a version, and serve it if better"
     )
     command.add_argument("--start-from", "--start_from", choices=["served", "starter", "scratch"])
+    command.add_argument("--trust-labels", action="store_true", help="hold back no label that looks like a slip")
     command.set_defaults(run=train)
 
     command = commands.add_parser("assist", help="under torchrun, join another machine's training run")

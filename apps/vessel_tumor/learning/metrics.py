@@ -59,6 +59,11 @@ class Overlap:
         return int(self._confusion.sum())
 
     @property
+    def volumes(self) -> tuple[int, int]:
+        """How many voxels the prediction marks, and how many the truth does."""
+        return int(self._confusion[1:].sum()), int(self._confusion[:, 1:].sum())
+
+    @property
     def differing(self) -> int:
         return self.marked - int(self._confusion.trace())
 

@@ -1,8 +1,9 @@
 """Prepared cases on disk, and random patches of them. Memory does not grow with the number of cases."""
 
 from bisect import bisect
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -92,7 +93,19 @@ class PatchBank:
 
     @property
     def has_foreground(self) -> bool:
-        return any(case.centres.size for case in self._cases)
+        return self.has_foreground_without(())
+
+    def has_foreground_without(self, left_out: Collection[int]) -> bool:
+        """Whether a label that is not at one of these places marks anything."""
+        return any(
+            case.centres.size and case.labelled.any() for place, case in enumerate(self._cases) if place not in left_out
+        )
+
+    def leave_out(self, places: Collection[int]) -> None:
+        """Draw from all cases but those at these places, from now on."""
+        # A label with all the regions teaches more than an outline, and one that marks nothing speaks for them all.
+        odds = [max(1, case.labelled.sum()) if case.centres.size else case.labelled.size for case in self._cases]
+        self._odds = [0, *accumulate(0 if place in places else int(one) for place, one in enumerate(odds))]
 
     @property
     def slice_count(self) -> int:
@@ -110,9 +123,7 @@ class PatchBank:
             shape = tuple(index["shape"].tolist())
             parts = (index[name] for name in ("open_slices", "centres", "bright", "labelled", "checked", "plane_odds"))
             self._cases.append(_StoredCase(*paths, self._path("coarse.npy"), shape, *parts))
-        case = self._cases[-1]
-        # A label with all the regions teaches more than an outline, and one that marks nothing speaks for them all.
-        self._odds.append(self._odds[-1] + (case.labelled.sum() if case.centres.size else case.labelled.size))
+        self.leave_out(())
         if sum(path.stat().st_size for path in (*self._resident, *paths)) <= RESIDENT_BYTES:
             self._resident |= {path: np.load(path) for path in paths}
 
@@ -122,8 +133,10 @@ class PatchBank:
         regions: Sequence[np.ndarray | None],
         hidden: tuple[int, int] | None = None,
         checked: np.ndarray | None = None,
+        *,
+        is_draft: bool = False,
     ) -> None:
-        """Store a case, with None for a region not labelled.
+        """Store a case, with None for a region not labelled. A model's draft only says where to cut patches.
 
         Labels in the `hidden` axial slices are dropped, as are those outside the mask `checked`, if there is one.
         """
@@ -154,7 +167,7 @@ class PatchBank:
             open_slices=open_slices,
             centres=centres,
             bright=self._bright_background(prepared, target),
-            labelled=[mask is not None for mask in regions],
+            labelled=[mask is not None and not is_draft for mask in regions],
             checked=spots,
             plane_odds=odds / odds.sum(),
         )

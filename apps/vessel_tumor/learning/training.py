@@ -13,6 +13,7 @@ from torch.nn import functional
 from vessel_tumor.learning.augmentation.slices import Augmenter
 from vessel_tumor.learning.augmentation.whole_brain import CoarseAugmenter
 from vessel_tumor.learning.devices import mixed_precision
+from vessel_tumor.learning.distillation import Teacher
 from vessel_tumor.learning.distributed import ALONE, ProcessGroup
 from vessel_tumor.learning.losses import dice_and_cross_entropy, dice_terms, mask_loss
 from vessel_tumor.learning.model import Model
@@ -72,8 +73,11 @@ class _Opponent:
 class _CoarseLearner:
     """Trains the coarse stage. It learns apart from the slice network, so that the two make errors of their own."""
 
-    def __init__(self, model: Model, bank: PatchBank, group: ProcessGroup, seed: int) -> None:
+    def __init__(
+        self, model: Model, bank: PatchBank, group: ProcessGroup, seed: int, teacher: Teacher | None = None
+    ) -> None:
         assert model.coarse and model.recipe.coarse
+        self._teacher = teacher
         self._bank, self._device, self._stage = bank, model.device, model.recipe.coarse
         self._shared = group.in_step(model.coarse)
         self._augment = CoarseAugmenter(model.task, model.recipe, seed)
@@ -85,6 +89,8 @@ class _CoarseLearner:
         with mixed_precision(self._device):
             logits = self._shared(batch.image).float().contiguous()
         loss = dice_and_cross_entropy(logits, batch, self._stage.entropy_weight)
+        if self._teacher:
+            loss = loss + self._stage.entropy_weight * self._teacher.disagreement(logits, batch)
         self.optimiser.descend(loss, self._stage.learning_rate * schedule)
         return loss.detach()
 
@@ -97,11 +103,12 @@ class Trainer:
         seed: int,
         *,
         fine_tuning: bool = False,
+        teacher: Teacher | None = None,
         group: ProcessGroup = ALONE,
         state: dict[str, Any] | None = None,
     ) -> None:
         """With the `state` of an earlier trainer, it goes on where that one was."""
-        self.model, self._bank, self._group = model, bank, group
+        self.model, self._bank, self._group, self._teacher = model, bank, group, teacher
         self._settings = settings = model.recipe.optimisation
         self._gentleness = FINE_TUNING_RATE if fine_tuning and settings.schedule == "one_cycle" else 1
         self._optimiser = Optimiser(model.network, settings)
@@ -113,7 +120,7 @@ class Trainer:
         seed = int(np.random.SeedSequence([seed, group.rank, self._count]).generate_state(1)[0])
         bank.reseed(seed)
         self._augment = Augmenter(model.task, model.recipe, model.device, seed)
-        self.coarse = _CoarseLearner(model, bank, group, seed) if model.coarse else None
+        self.coarse = _CoarseLearner(model, bank, group, seed, teacher) if model.coarse else None
         if state:
             for name, part in self._parts().items():
                 part.load_state_dict(state[name])
@@ -158,6 +165,8 @@ class Trainer:
         model.network.eval()
         loss = mask_loss(logits, batch, settings)
         total = settings.loss_weight * loss
+        if self._teacher:
+            total = total + settings.entropy_weight * self._teacher.disagreement(logits, batch)
         if self.opponent:
             total = total + self.opponent.learn_then_judge(batch, logits, schedule)
         self._optimiser.descend(total, settings.learning_rate * self._gentleness * schedule)

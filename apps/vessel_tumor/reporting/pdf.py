@@ -103,10 +103,13 @@ class _Page:
         self._text(WIDTH - MARGIN, value, size, horizontalalignment="right")
 
     def legend(self, colours: dict[str, str]) -> None:
-        """Draw a row of the classes' colours and names."""
-        self.top -= 14
+        """Draw the classes' colours and names, in as many rows as they need."""
+        width = 30 + 8 * CHARACTER * max(map(len, colours))
+        columns = max(1, int((WIDTH - 2 * MARGIN) // width))
         for index, (name, colour) in enumerate(colours.items()):
-            left = MARGIN + index * 110
+            if not index % columns:
+                self.top -= 14
+            left = MARGIN + index % columns * width
             self._text(left, "■", 10, color=colour)
             self._text(left + 13, name, 8)
         self.top -= GAP

@@ -1,6 +1,7 @@
 """Writing a new task's file, and adding a class to one. Both keep to what a person would type."""
 
 import json
+import re
 from collections.abc import Sequence
 
 from vessel_tumor.errors import Conflict, Refusal
@@ -58,6 +59,12 @@ def new_task(
     # A single class often comes as a mask of 0 and 255.
     more = ["other_values = [255]"] if len(labels) == 1 else []
     return parse_task(name, text + "".join(_class_table(label, value, *more) for value, label in enumerate(labels, 1)))
+
+
+def with_setting(task: Task, key: str, value: object) -> Task:
+    """The task with one top-level key set, in the first line of its file."""
+    rest = re.sub(rf"(?m)^{key} *= *(\[[^\]]*\]|.*).*\n", "", task.text)
+    return parse_task(task.name, f"{key} = {_toml(value)}\n{rest}")
 
 
 def with_class(task: Task, name: str) -> Task:

@@ -67,6 +67,8 @@ class TaskFile(_Table):
     can_be_empty: bool = True
     category: Code = ("85756007", "SCT", "Tissue")
     outline_names: tuple[Text, ...] = ()
+    validation: tuple[Text, ...] = ()
+    approval: bool = False
     labels: dict[str, LabelTable] = Field(min_length=1, max_length=MOST_CLASSES)
     regions: dict[str, RegionTable] = Field(default={}, max_length=MOST_CLASSES)
 

@@ -15,6 +15,8 @@ from vessel_tumor.tasks.schema import Appearance, Code, Method, TaskFile, read_t
 PALETTE = (
     *("#eb3c32", "#28c896", "#f0e132", "#c864ff", "#ff9628", "#32dcf0", "#ff82be", "#96dc32"),
     *("#8c5aff", "#c89664", "#00a0a0", "#ffc8a0", "#a0a0ff", "#b4283c", "#64a050", "#dcdcdc"),
+    *("#1e50c8", "#ff00c8", "#00ff50", "#826400", "#78ffd2", "#780078", "#ff6464", "#006446"),
+    *("#ffff96", "#5a8caa", "#d2b4ff", "#aa5000", "#b4b400", "#ff0064", "#787878", "#aad7ff"),
 )
 OUTLINE_COLOUR = "#4682ff"
 # DICOM keeps the schemes that start with 99 for local codes.
@@ -45,6 +47,10 @@ class Task:
     clicks: Literal["lesion", "tube"]
     measures: Literal["lesions", "centrelines"]
     can_be_empty: bool
+    # Patterns for the ids of the cases that candidates are judged on, and never trained on.
+    validation: tuple[str, ...]
+    # Whether every promotion waits for an admin.
+    approval: bool
     # The classes with their voxel values, in that order. A voxel has one class.
     labels: Mapping[str, int]
     # The classes that older labels say nothing of.
@@ -70,7 +76,10 @@ class Task:
         return f"Task({self.name!r})"
 
     def claims(self, case_id: str) -> bool:
-        return any(fnmatchcase(case_id.casefold(), pattern.casefold()) for pattern in self.cases)
+        return _matches(case_id, self.cases)
+
+    def validates_on(self, case_id: str) -> bool:
+        return _matches(case_id, self.validation)
 
     def can_use(self, sequences: Collection[str]) -> bool:
         """Whether a case with these sequences shows the target."""
@@ -142,6 +151,8 @@ def parse_task(name: str, text: str) -> Task:
         clicks=file.clicks,
         measures=file.measures,
         can_be_empty=file.can_be_empty,
+        validation=file.validation,
+        approval=file.approval,
         labels=labels,
         added=frozenset(label for label, table in file.labels.items() if table.added),
         regions=_predicted_regions(file, labels),
@@ -153,6 +164,10 @@ def parse_task(name: str, text: str) -> Task:
         category=file.category,
         codes={own: table.code or _local_code(own) for own, table in tables.items()},
     )
+
+
+def _matches(case_id: str, patterns: Collection[str]) -> bool:
+    return any(fnmatchcase(case_id.casefold(), pattern.casefold()) for pattern in patterns)
 
 
 def _local_code(name: str) -> Code:

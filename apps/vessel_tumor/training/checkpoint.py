@@ -10,6 +10,7 @@ import torch
 
 from vessel_tumor.learning.training import Trainer
 from vessel_tumor.store.files import replacing, unless_disk_is_full
+from vessel_tumor.training.folds import Weights
 
 
 def load_state(path: Path) -> dict[str, Any]:
@@ -27,6 +28,8 @@ class Checkpoint:
         self._labels = state.get("labels") if state.get("settings") == self._settings else None
         # If time cut the interrupted run's reading short, after how many cases.
         self.cases_read: int | None = state["cases_read"] if self._labels else None
+        # The weights and the number of steps of each fold that it finished.
+        self.finished: list[tuple[Weights, int]] = state.get("finished", [])
 
     @property
     def has_same_settings(self) -> bool:
@@ -35,9 +38,14 @@ class Checkpoint:
     def fits(self, labels: list[str]) -> bool:
         return self._labels == labels
 
-    def save(self, trainer: Trainer, labels: list[str], cases_read: int | None) -> None:
+    def save(
+        self, trainer: Trainer, labels: list[str], cases_read: int | None, finished: list[tuple[Weights, int]]
+    ) -> None:
         # torch's own writer does not say that the disk is full, and a run can do without its checkpoint.
-        state, packed = {"settings": self._settings, "labels": labels, "cases_read": cases_read}, io.BytesIO()
+        state, packed = (
+            {"settings": self._settings, "labels": labels, "cases_read": cases_read, "finished": finished},
+            io.BytesIO(),
+        )
         torch.save(trainer.state() | state, packed)
         with unless_disk_is_full(), replacing(self.path) as partial:
             partial.write_bytes(packed.getbuffer())

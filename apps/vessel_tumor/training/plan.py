@@ -36,6 +36,13 @@ class Plan:
     parent: Version | None
     rival: Version | None
     notes: list[str]
+    # The patients of the task's fixed validation set.
+    validation_patients: frozenset[str] = frozenset()
+
+    @property
+    def distils(self) -> bool:
+        """Whether the run goes on from a version of the same task, whose knowledge it should keep."""
+        return bool(self.rival and self.parent and self.parent.card.task == self.rival.card.task)
 
 
 def plan_training(workspace: Workspace, task: Task, options: TrainOptions, without: Collection[str] = ()) -> Plan:
@@ -77,7 +84,8 @@ def plan_training(workspace: Workspace, task: Task, options: TrainOptions, witho
         recipe = task.recipes.get("few_labels", recipe)
     if options.recipe == "default" and device_named(options.device).type == "cuda":
         recipe = grown_for_gpu(recipe, options.minutes * options.processes, from_scratch=not parent)
-    return Plan(cases, recipe, parent, rival, notes)
+    validation = frozenset(case.patient_digest() for case in cases if task.validates_on(case.id))
+    return Plan(cases, recipe, parent, rival, notes, validation)
 
 
 def _going_on_from(parent: Version, task: Task, recipe: Recipe) -> Recipe:

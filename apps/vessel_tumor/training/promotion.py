@@ -1,132 +1,123 @@
-"""Scoring a candidate and the served version on labels that neither was trained on."""
+"""The rule for serving a candidate: it must beat the served version on whole patients that neither has learned."""
 
-import time
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from vessel_tumor.errors import Refusal
-from vessel_tumor.imaging.geometry import Grid
-from vessel_tumor.imaging.scan import Scan
-from vessel_tumor.inference.segment import require_known_input
-from vessel_tumor.learning.metrics import Overlap, mean_over_regions
-from vessel_tumor.learning.model import Model
-from vessel_tumor.store.models.cards import CaseUse, Comparison, Scores
-from vessel_tumor.store.models.versions import Version
+from vessel_tumor.imaging.names import title_of
+from vessel_tumor.learning.metrics import Overlap, as_number, mean_over_regions
 from vessel_tumor.tasks import Task
-from vessel_tumor.training.examples import Example
 
-# With this many held-out patients, slabs of training patients no longer count.
-ENOUGH_PATIENTS = 2
+FEWEST_PATIENTS = 2
+# The mean gain must reach the first over the square of the number of patients, and the second in any case.
+MARGIN_OF_FEW, LEAST_MARGIN = 0.2, 0.005
+# The mean Dice that a region may lose. A class that is only what is left of a region is smaller, and varies more.
+MOST_LOST_BY_REGION, MOST_LOST_BY_CLASS = 0.01, 0.03
 # A model below this mean Dice has not learned, whatever it is compared with.
 LEAST_DICE = 0.3
+# On unlabelled cases: the factor by which the marked volume may change, and how much less the two versions may agree
+# there than on the labelled ones.
+LARGEST_VOLUME_FACTOR, MOST_UNEXPLAINED = 1.35, 0.2
 
 
-@dataclass(frozen=True)
-class _Part:
-    use: CaseUse
-    file: Path
-    grid: Grid
-    missing: tuple[str, ...]
-    digests: tuple[str, ...]
-    has_parts: bool
-    unknown: frozenset[str]
-    pixels: int
-
-
-@dataclass(frozen=True)
-class Verdict:
-    scored_on: list[CaseUse]
-    scores: Scores
-    comparison: Comparison | None
+class Verdict(NamedTuple):
     serve: bool
     reason: str
 
 
-class Validator:
-    """Keeps held-out parts on disk, so that labels edited during the run cannot tilt the comparison."""
+@dataclass(frozen=True)
+class PairedScores:
+    """By patient, the overlap of the served version's masks with their labels, and that of the candidate's."""
 
-    def __init__(self, task: Task, folder: Path, rival: Version | None) -> None:
-        self._task, self._folder, self._rival = task, folder, rival
-        self._held: list[_Part] = []
-        self._by_rival: dict[str, Overlap] = {}
+    task: Task
+    served: Mapping[str, Overlap]
+    candidate: Mapping[str, Overlap]
 
-    def hold(self, use: CaseUse, example: Example, pixels: int) -> None:
-        file = self._folder / f"held-{len(self._held)}.npz"
-        checked = np.empty(0) if example.checked is None else example.checked
-        np.savez(file, example.label.voxels, checked, *example.scan.channels)
-        scan, has_parts = example.scan, example.has_parts(self._task)
-        self._held.append(
-            _Part(use, file, scan.grid, scan.missing, example.digests, has_parts, example.unknown, pixels)
-        )
+    def means(self, overlaps: Mapping[str, Overlap]) -> np.ndarray:
+        """Return each patient's mean Dice over the regions."""
+        return np.array([mean_over_regions(self.task, overlaps[patient].dice()) for patient in self.candidate])
 
     @property
-    def pixels(self) -> int:
-        """How many pixels scoring the candidate will put through its network."""
-        return sum(part.pixels for part in self._held)
+    def gains(self) -> np.ndarray:
+        return self.means(self.candidate) - self.means(self.served)
 
-    def score_rival(self, rival_model: Model | None, deadline: float) -> None:
-        """Settle which parts count: those fair to both come first, and as many as there is time for."""
-        fair = [part for part in self._held if not self._rival_has_seen(part)]
-        parts = fair or self._held
-        patients = [part for part in parts if not part.use.slab]
-        self._held = patients if len(patients) >= ENOUGH_PATIENTS else parts
-        if not (fair and self._rival and rival_model):
-            return
-        for count, part in enumerate(self._held):
-            if count and time.monotonic() > deadline:
-                self._held = self._held[:count]
-                break
-            self._by_rival[part.use.scan] = self._overlap(rival_model, part, self._rival)
+    def losses(self) -> dict[str, float]:
+        """Return the mean Dice that each region and class loses, over the patients whose labels give it."""
+        lost: dict[str, list[float]] = {}
+        for patient, overlap in self.candidate.items():
+            before = self.served[patient].dice()
+            for name, dice in overlap.dice().items():
+                lost.setdefault(name, []).append(as_number(before[name]) - as_number(dice))
+        return {name: float(np.mean(values)) for name, values in lost.items()}
 
-    def verdict(self, candidate: Model, int8: bytes | None) -> Verdict:
-        task, uses = self._task, [part.use for part in self._held]
-        if not uses:
-            reason = "No labelled data is left that it, or the model it started from, was not trained on."
-            if self._rival:
-                reason = f"The served version {self._rival.id} or the candidate has seen all the labelled data."
-            return Verdict([], {}, None, False, f"{reason} Label more cases.")
-        candidate.finish(int8)
-        scores = sum((self._overlap(candidate, part) for part in self._held), Overlap(task)).dice()
-        own = mean_over_regions(task, scores)
-        if self._rival and not self._by_rival:
-            reason = f"The served version {self._rival.id} has seen all the held-out data, so no comparison is fair."
-            return Verdict(uses, scores, None, False, f"{reason} Label more cases.")
-        comparison, to_beat, reason = None, 0.0, f"Mean Dice {own:.3f} on held-out data"
-        if self._rival:
-            rival_scores = sum(self._by_rival.values(), Overlap(task)).dice()
-            comparison = Comparison(rival=self._rival.id, scores=rival_scores)
-            to_beat = mean_over_regions(task, rival_scores)
-            reason += f", against {to_beat:.3f} for {self._rival.id}"
-        # Regions that are rightly empty score 1, so the floor looks at the outermost region too.
-        outermost = scores[next(iter(task.regions))]
-        if min(own, outermost or 0) < LEAST_DICE:
-            return Verdict(uses, scores, comparison, False, f"{reason}: too little learned. Train for longer.")
-        return Verdict(uses, scores, comparison, own > to_beat, f"{reason}.")
 
-    def _rival_has_seen(self, part: _Part) -> bool:
-        return bool(self._rival and self._rival.card.has_seen(part.digests, part.use.slab))
+def judge_first(task: Task, overlap: Overlap | None) -> Verdict:
+    """Decide on a task's first model, which need only have learned something."""
+    if overlap is None:
+        return Verdict(False, "No labelled data is left that it was not trained on. Label another case.")
+    scores = overlap.dice()
+    mean = mean_over_regions(task, scores)
+    # Regions that are rightly empty score 1, so the floor also looks at what is marked.
+    marked = max(scores.get(list(task.regions)[index]) or 0 for index in task.roots)
+    if min(mean, marked) < LEAST_DICE:
+        return Verdict(False, f"Mean Dice {mean:.3f} on held-out data: too little learned. Train for longer.")
+    return Verdict(True, f"Mean Dice {mean:.3f} on held-out data.")
 
-    def _overlap(self, model: Model, part: _Part, version: Version | None = None) -> Overlap:
-        with np.load(part.file) as stored:
-            truth, checked, *channels = stored.values()
-        scan = Scan(tuple(channels), part.grid, part.missing)
-        try:
-            if version:
-                require_known_input(self._task, version, scan)
-        except Refusal:
-            # A scan that the served version refuses gets no mask from it.
-            predicted = np.zeros_like(truth)
-        else:
-            predicted = model.segment(scan, part.use.slab).labels.voxels
-        if checked.size:
-            predicted = predicted * checked
-        scored = slice(*part.use.slab) if part.use.slab else slice(None)
-        return Overlap.of(
-            self._task,
-            predicted[..., scored],
-            truth[..., scored],
-            outline_only=not part.has_parts,
-            unknown=part.unknown,
+
+def _patients(more: int) -> str:
+    return f"{more} more patient{'s' if more > 1 else ''}"
+
+
+def too_few_patients(served_id: str, count: int) -> Verdict:
+    return Verdict(
+        False,
+        f"A comparison takes at least {FEWEST_PATIENTS} patients that neither it nor the served version {served_id} "
+        f"has learned from, and there {'is 1' if count == 1 else f'are {count}'}. "
+        f"Label {_patients(FEWEST_PATIENTS - count)}, and train again.",
+    )
+
+
+def judge(scores: PairedScores, served_id: str) -> Verdict:
+    """Decide on a candidate from its paired scores, and say what would settle a doubt."""
+    count = len(scores.candidate)
+    if count < FEWEST_PATIENTS:
+        return too_few_patients(served_id, count)
+    gains, own = scores.gains, float(scores.means(scores.candidate).mean())
+    gain, spread = float(gains.mean()), float(gains.std(ddof=1))
+    found = f"Mean Dice {own:.3f} on {count} unseen patients, against {own - gain:.3f} for {served_id}"
+    if own < LEAST_DICE:
+        return Verdict(False, f"{found}: too little learned. Train for longer.")
+    if gain < LEAST_MARGIN:
+        return Verdict(False, f"{found}: no better. More labels or more minutes may help.")
+    for name, lost in scores.losses().items():
+        if lost > (MOST_LOST_BY_REGION if name in scores.task.regions else MOST_LOST_BY_CLASS):
+            return Verdict(False, f"{found}, but it loses {lost:.3f} on the {title_of(name).lower()}.")
+    # The gain must clear the margin, and its own standard error.
+    needed = math.ceil(max(math.sqrt(MARGIN_OF_FEW / gain), (spread / gain) ** 2))
+    if needed > count:
+        return Verdict(False, f"{found}: that may be chance. About {_patients(needed - count)} would settle it.")
+    return Verdict(True, f"{found}.")
+
+
+def large_shift(task: Task, unlabelled: Overlap, labelled: Overlap) -> str | None:
+    """Say how far the candidate departs from the served version on unlabelled cases, if a person should look first.
+
+    Each overlap is of the candidate's masks with the served version's.
+    """
+    new, old = unlabelled.volumes
+    if max(new, old) > LARGEST_VOLUME_FACTOR * min(new, old):
+        return (
+            f"on unlabelled cases it marks {new / old:.0%} of the served version's volume"
+            if old
+            else "it marks unlabelled cases that the served version leaves empty"
         )
+    explained = labelled.dice()
+    for name, dice in unlabelled.dice().items():
+        if name in task.regions and as_number(dice) < as_number(explained.get(name)) - MOST_UNEXPLAINED:
+            return (
+                f"on unlabelled cases its {title_of(name).lower()} has a Dice of {dice:.2f} with the served version's"
+            )
+    return None

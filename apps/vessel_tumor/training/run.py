@@ -1,46 +1,44 @@
 """One training run: gather the labels, train within the budget, judge, store, and serve if better."""
 
 import errno
-import random
+import math
 import shutil
 import time
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from vessel_tumor.errors import Conflict, Refusal, SystemFault
+from vessel_tumor.errors import SystemFault
 from vessel_tumor.failures import failure_reason, log_failure
-from vessel_tumor.imaging.geometry import Grid
 from vessel_tumor.inference.segment import model_of
-from vessel_tumor.learning.appearance import Traits, appearance_of, traits_of
+from vessel_tumor.learning.appearance import appearance_of
 from vessel_tumor.learning.devices import ANY_DEVICE, fallback_reason
 from vessel_tumor.learning.distributed import ALONE, ProcessGroup
-from vessel_tumor.learning.model import SLAB_CONTEXT, Learned, Model
+from vessel_tumor.learning.model import Learned, Model
 from vessel_tumor.learning.patches import PatchBank
-from vessel_tumor.learning.prepare import prepare
 from vessel_tumor.learning.quantise import Quantised, cost_in_pixels, quantised
 from vessel_tumor.learning.training import Step, Trainer
 from vessel_tumor.options import TrainOptions
 from vessel_tumor.store.accounts.audit import BEGUN, DONE, REFUSED
-from vessel_tumor.store.cases.case import Case
 from vessel_tumor.store.database import now
 from vessel_tumor.store.files import unless_disk_is_full
-from vessel_tumor.store.models.cards import Card, CaseUse, Slab
-from vessel_tumor.store.models.holdouts import Holdout
+from vessel_tumor.store.models.cards import Card, Slab
 from vessel_tumor.store.models.runs import Run
 from vessel_tumor.store.models.versions import Version
 from vessel_tumor.store.workspace import Workspace
 from vessel_tumor.tasks import Task
 from vessel_tumor.training.assist import Assignment
+from vessel_tumor.training.candidate import Validation, choose_share, final_verdict, validate
 from vessel_tumor.training.checkpoint import Checkpoint
-from vessel_tumor.training.examples import Example, label_state, read_example
+from vessel_tumor.training.data import TrainingCase, TrainingData
+from vessel_tumor.training.examples import label_state
+from vessel_tumor.training.folds import Fold, Weights, blend, cases_learned, folds_of
 from vessel_tumor.training.plan import Plan, plan_training, voxel_range
-from vessel_tumor.training.promotion import Validator, Verdict
+from vessel_tumor.training.promotion import Verdict
+from vessel_tumor.training.validation import pixels_of
 
-# Reading cases, and then scoring the served version, end by these shares of the budget.
+# Reading the cases, with the served version's masks of them, ends by this share of the budget.
 READING_SHARE = 0.4
-RIVAL_SHARE = 0.5
 NEXT_TO_NO_BYTES = 1 << 20
 SECONDS_BETWEEN_REPORTS = 1.0
 SECONDS_BETWEEN_CHECKPOINTS = 15.0
@@ -58,9 +56,10 @@ def retrain(
     group: ProcessGroup = ALONE,
     automatic: bool = False,
 ) -> Run:
-    """The budget counts from the monotonic time `started`. Without `hold_out`, nothing is scored or served.
+    """Train a version, store it, and serve it if it is better.
 
-    Of a `team`, only the leader calls this; the others `assist`. An `automatic` run has a checkpoint of its own.
+    The budget counts from the monotonic time `started`. Without `hold_out`, nothing is scored or served. Of a `group`,
+    only the leader calls this; the others `assist`. An `automatic` run has a checkpoint of its own.
     """
     if group.size > 1:
         options = options.model_copy(update={"processes": group.size})
@@ -104,14 +103,7 @@ class _Training:
         self._checkpoint_file = checkpoint
         self._run = Run()
         self._notes: list[str] = []
-        self._trained_on: list[CaseUse] = []
-        self._grids: list[Grid] = []
-        self._traits: list[Traits] = []
-        self._seen: dict[str, Slab | None] = {}
-        self._sequences: set[str] = set()
-        self._saw_parts = False
         self._resumed_at = 0.0
-        self._cases_read: int | None = None
 
     def update(self, **changes: Any) -> Run:
         seconds = time.monotonic() - self._started
@@ -126,40 +118,85 @@ class _Training:
         return self._run
 
     def carry_out(self, plan: Plan, folder: Path, hold_out: bool, group: ProcessGroup) -> Run:
-        task, options, versions = self._task, self._options, self._workspace.versions
+        task, options = self._task, self._options
         self._plan = plan
         self._notes += plan.notes
         if group.size == 1 and options.device in ANY_DEVICE and (why := fallback_reason()):
             self._notes.append(why)
-        self._bank, self._validator = PatchBank(folder, plan.recipe, options.seed), Validator(task, folder, plan.rival)
         checkpoint = self._checkpoint()
-        self._gather(hold_out, checkpoint)
-
-        self.update(message="Scoring the served version")
-        rival_model = model_of(plan.rival, group.device(options.device), task) if plan.rival else None
-        self._validator.score_rival(rival_model, self._started + RIVAL_SHARE * self._budget)
+        data = self._read(folder, hold_out, group, checkpoint)
+        folds = folds_of(data, plan)
+        cases = cases_learned(data, folds)
+        assignment = self._assignment(folder)
         try:
-            trainer, step = self._train(folder, checkpoint, group)
+            trainer, step, trained = self._train(data, folds, assignment, checkpoint, group)
         except FloatingPointError:
             checkpoint.discard()
             raise SystemFault("The loss is no longer finite. Try another seed, or other starting weights.") from None
 
         self.update(message="Scoring the new version", steps=step.count, training_dice=step.dice)
-        model, int8 = trainer.model, self._quantised(trainer, folder)
-        known = self._sequences.union(plan.parent.card.sequences if plan.parent else ())
-        # Weights that go on learning outlines alone drift, unseen, in what they knew of the parts.
-        model.learned = Learned(tuple(name for name in task.sequences if name in known), not self._saw_parts)
-        verdict = self._validator.verdict(model, int8.graph if int8 else None)
-        card = self._card(model, step, verdict)
-        if verdict.serve and (loss := self._service_lost(card)):
-            verdict = replace(verdict, serve=False, reason=f"{verdict.reason} But {loss}, which is served now.")
+        model, served_id = trainer.model, plan.rival.id if plan.rival else None
+        model.learned = self._learned(cases)
+        evidence = self._blend(model, assignment, folds, trained) if plan.distils else None
+        int8 = self._quantised(trainer, folder)
+        model.finish(int8.graph if int8 else None)
+        evidence = evidence or validate(task, served_id, folds[0].scored, model)
+        patients = len({case.patient for case in data.scored})
+        verdict = final_verdict(evidence, model, data.unlabelled, patients, is_scored=not plan.distils)
+        card = self._card(model, step, cases, evidence)
+        verdict = self._unless_blocked(verdict, card)
+
         last = {"notes": [*self._notes, verdict.reason], "int8_dice_lost": int8.dice_lost if int8 else None}
-        version = versions.add(task, card.model_copy(update=last), model.serialised(), int8.graph if int8 else None)
+        card = card.model_copy(update=last)
+        version = self._workspace.versions.add(task, card, model.serialised(), int8.graph if int8 else None)
         checkpoint.discard()
         served = verdict.serve and self._promote(version)
         reason = verdict.reason + (" The served version was changed meanwhile." if verdict.serve != served else "")
         message = f"{version.id} is {'now served' if served else 'kept, but not served'}. {reason}"
-        return self.update(status="DONE", message=message, version=version.id, served=served, scores=verdict.scores)
+        return self.update(status="DONE", message=message, version=version.id, served=served, scores=card.scores)
+
+    def _read(self, folder: Path, hold_out: bool, group: ProcessGroup, checkpoint: Checkpoint) -> TrainingData:
+        task, plan = self._task, self._plan
+        served = model_of(plan.rival, group.device(self._options.device), task) if plan.rival else None
+        data = TrainingData(self._workspace, task, plan, self._options, folder, served, hold_out=hold_out)
+        # To resume, it must read what the interrupted run did, however long that takes now.
+        deadline = math.inf if checkpoint.has_same_settings else self._started + READING_SHARE * self._budget
+        try:
+            data.read(deadline, checkpoint.cases_read, lambda message: self.update(message=message))
+        finally:
+            self._notes += data.notes
+            self.update(held_back=data.held_back)
+        return data
+
+    def _learned(self, cases: Sequence[TrainingCase]) -> Learned:
+        parent = self._plan.parent
+        known = {name for case in cases for name in case.sequences}.union(parent.card.sequences if parent else ())
+        # Without a teacher, weights that go on learning outlines alone drift in what they knew of the parts.
+        keeps_parts = self._plan.distils and parent is not None and not parent.card.outline_only
+        has_parts = keeps_parts or any(case.has_parts for case in cases)
+        return Learned(tuple(name for name in self._task.sequences if name in known), outline_only=not has_parts)
+
+    def _blend(self, model: Model, assignment: Assignment, folds: Sequence[Fold], trained: list[Weights]) -> Validation:
+        """Give the model weights between the parent's and the folds', and return the evidence for them."""
+        assert self._plan.rival
+        trial = assignment.model(model.device)
+        trial.learned, parent = model.learned, _copy_of_weights(trial)
+
+        def model_with(weights: Weights) -> Model:
+            trial.load_state_dict(dict(weights))
+            return trial.finish()
+
+        share, evidence = choose_share(self._task, self._plan.rival.id, folds, parent, trained, model_with)
+        model.load_state_dict(blend(parent, trained, share))
+        return evidence
+
+    def _unless_blocked(self, verdict: Verdict, card: Card) -> Verdict:
+        """Withhold a promotion that would take a service away, or that is an admin's to make."""
+        if verdict.serve and (loss := self._service_lost(card)):
+            return Verdict(False, f"{verdict.reason} But {loss}, which is served now.")
+        if verdict.serve and self._task.approval:
+            return Verdict(False, f"{verdict.reason} It has earned promotion, which waits for an admin.")
+        return verdict
 
     def _promote(self, version: Version) -> bool:
         """The audit trail comes first, so that a kill cannot leave a promotion out of it."""
@@ -187,56 +224,6 @@ class _Training:
                 return f"it learned only outlines, and would give no classes for {case.id}"
         return None
 
-    def _gather(self, hold_out: bool, checkpoint: Checkpoint) -> None:
-        cases = list(self._plan.cases)
-        # If time runs out, runs with other seeds read other cases.
-        random.Random(self._options.seed).shuffle(cases)
-        read: dict[str, str] = {}
-        for count, case in enumerate(cases):
-            late = time.monotonic() > self._started + READING_SHARE * self._budget
-            # To resume, it must read what the interrupted run did, however long that takes now.
-            if self._bank.has_foreground and (count == checkpoint.cases_read if checkpoint.has_same_settings else late):
-                self._cases_read = count
-                self._notes.append(f"There was time to read only {count} of {len(cases)} cases. Allow more minutes.")
-                break
-            self.update(message=f"Reading case {count + 1} of {len(cases)}")
-            try:
-                example = read_example(self._workspace, self._task, case)
-                if (first := read.setdefault(example.digests[0], case.id)) != case.id:
-                    raise Refusal(f"It is the same scan as {first}.")
-                self._use(case, example, hold_out)
-            except Refusal as refusal:
-                self._notes.append(f"Skipped {case.id}: {refusal}")
-        if not self._bank.has_foreground:
-            raise Conflict(" ".join([f"No usable {self._task.name} label marks anything to learn.", *self._notes]))
-
-    def _use(self, case: Case, example: Example, hold_out: bool) -> None:
-        task, plan, digests = self._task, self._plan, example.digests
-        prepared = prepare(example.scan, plan.recipe.preparation)
-        holdout = Holdout("train")
-        if hold_out:
-            starter = self._workspace.versions.nearest_starter(task)
-            learned = bool(starter and starter.card.has_seen(digests))
-            # A follow-up study must not be scored as a new patient.
-            kin = (*digests, *filter(None, [case.patient_digest()]))
-            holdout = self._workspace.holdouts.settle(task, kin, example.label, already_learned=learned)
-        checked = None if example.checked is None else float(example.checked.mean())
-        use = CaseUse(case=case.id, scan=digests[0], label=example.label.digest(), slab=holdout.slab, checked=checked)
-        if holdout.role != "patient":
-            self._bank.add(prepared, example.regions(task), holdout.hidden, example.checked)
-            self._trained_on.append(use)
-            self._grids.append(example.scan.grid)
-            self._traits.append(traits_of(task, example.scan))
-            self._seen |= dict.fromkeys(digests) | {use.scan: use.slab}
-            self._sequences |= {*task.sequences} - {*example.scan.missing}
-            self._saw_parts |= example.has_parts(task)
-        if holdout.role != "train" and not (plan.parent and plan.parent.card.has_seen(digests, holdout.slab)):
-            _, depth, height, width = prepared.image.shape
-            if holdout.slab:
-                slices = prepared.working_slices(*holdout.slab)
-                depth = min(depth, slices.stop - slices.start + 2 * SLAB_CONTEXT)
-            self._validator.hold(use, example, round(depth * height * width * plan.recipe.passes))
-
     def _checkpoint(self) -> Checkpoint:
         plan = self._plan
         request = {
@@ -244,41 +231,64 @@ class _Training:
             "task": self._task.text,
             "recipe": plan.recipe.model_dump(),
             "parent": plan.parent and plan.parent.id,
+            "rival": plan.rival and plan.rival.id,
             "cases": sorted(case.id for case in plan.cases),
         }
         return Checkpoint(self._checkpoint_file, request)
 
-    def _train(self, folder: Path, checkpoint: Checkpoint, group: ProcessGroup) -> tuple[Trainer, Step]:
-        labels = sorted(use.model_dump_json() for use in self._trained_on)
+    def _assignment(self, folder: Path) -> Assignment:
         parent = self._plan.parent
-        assignment = Assignment(
+        return Assignment(
             task=(self._task.name, self._task.text),
             trained_for=(parent.card.task, parent.card.own_task.text) if parent else None,
             recipe=self._plan.recipe,
             device=self._options.device,
             seed=self._options.seed,
             prepared_cases=folder,
-            weights=self._plan.parent.weights if self._plan.parent else None,
-            checkpoint=checkpoint.path if checkpoint.fits(labels) else None,
+            weights=shutil.copyfile(parent.weights, folder / "parent.safetensors") if parent else None,
+            distils=self._plan.distils,
+            outline_only=bool(parent and parent.card.outline_only),
         )
-        group.share(assignment.model_dump(mode="json"))
-        trainer = assignment.trainer(group, self._bank)
-        if assignment.checkpoint:
-            self._notes.append(f"Resumed an interrupted run at {trainer.progress:.0%}.")
-        elif checkpoint.path.exists():
+
+    def _train(
+        self,
+        data: TrainingData,
+        folds: Sequence[Fold],
+        assignment: Assignment,
+        checkpoint: Checkpoint,
+        group: ProcessGroup,
+    ) -> tuple[Trainer, Step, list[Weights]]:
+        """Train each fold for its share of the time. Return the last trainer and step, and each fold's weights."""
+        labels = sorted(case.use.model_dump_json() for case in data.cases)
+        resume_from = checkpoint.path if checkpoint.fits(labels) else None
+        if not resume_from and checkpoint.path.exists():
             self._notes.append("An interrupted run had other labels or options, so it was not resumed.")
-        self._resumed_at = trainer.progress
+        finished = list(checkpoint.finished) if resume_from else []
+        seconds = (self._started + self._budget - time.monotonic()) / len(folds)
+        pixels = self._pixels_to_score(data, folds) // len(folds)
         reported, saved = 0.0, time.monotonic()
-        for step in trainer.run(
-            self._started + self._budget, self._validator.pixels + cost_in_pixels(self._plan.recipe)
-        ):
-            if time.monotonic() - saved > min(SECONDS_BETWEEN_CHECKPOINTS, self._budget / 10):
-                checkpoint.save(trainer, labels, self._cases_read)
-                saved = time.monotonic()
-            if time.monotonic() - reported > SECONDS_BETWEEN_REPORTS:
-                self.update(message="Training", steps=step.count, training_dice=step.dice)
-                reported = time.monotonic()
-        return trainer, step
+        for fold in folds[len(finished) :]:
+            deadline, earlier_steps = time.monotonic() + seconds, sum(steps for _, steps in finished)
+            trainer = _trainer_for(fold, assignment, resume_from, data.bank, group)
+            if resume_from:
+                self._resumed_at, resume_from = (len(finished) + trainer.progress) / len(folds), None
+                self._notes.append(f"Resumed an interrupted run at {self._resumed_at:.0%}.")
+            for step in trainer.run(deadline, pixels):
+                if time.monotonic() - saved > min(SECONDS_BETWEEN_CHECKPOINTS, self._budget / 10):
+                    checkpoint.save(trainer, labels, data.cases_read, finished)
+                    saved = time.monotonic()
+                if time.monotonic() - reported > SECONDS_BETWEEN_REPORTS:
+                    self.update(message="Training", steps=earlier_steps + step.count, training_dice=step.dice)
+                    reported = time.monotonic()
+            finished.append((_copy_of_weights(trainer.model), step.count))
+        group.share(None)
+        return trainer, Step(earlier_steps + step.count, step.loss, step.dice), [weights for weights, _ in finished]
+
+    def _pixels_to_score(self, data: TrainingData, folds: Sequence[Fold]) -> int:
+        # A blend is scored at two shares of the way, and then with its final weights.
+        times = 3 if self._plan.distils else 1
+        scored = pixels_of(case for fold in folds for case in fold.scored)
+        return times * scored + pixels_of(data.unlabelled) + cost_in_pixels(self._plan.recipe)
 
     def _quantised(self, trainer: Trainer, folder: Path) -> Quantised | None:
         try:
@@ -289,11 +299,14 @@ class _Training:
             self._notes.append(f"It has no 8-bit copy: {failure_reason(error)}")
             return None
 
-    def _card(self, model: Model, step: Step, verdict: Verdict) -> Card:
+    def _card(self, model: Model, step: Step, cases: Sequence[TrainingCase], evidence: Validation) -> Card:
         task, parent = self._task, self._plan.parent
         seen: dict[str, Slab | None] = dict(parent.card.seen) if parent else {}
-        for scan, slab in self._seen.items():
-            seen[scan] = slab if seen.get(scan, slab) == slab else None
+        for case in cases:
+            for digest in case.digests:
+                slab = case.use.slab if digest == case.use.scan else None
+                seen[digest] = slab if seen.get(digest, slab) == slab else None
+        inherited = parent.card.appearance if parent and parent.card.task == task.name else None
         return Card(
             id="",
             task=task.name,
@@ -304,19 +317,30 @@ class _Training:
             outline_only=model.learned.outline_only,
             labels=dict(task.labels),
             task_file=task.text,
-            voxel_range=voxel_range(model.recipe, self._grids),
-            appearance=appearance_of(
-                self._traits, parent.card.appearance if parent and parent.card.task == task.name else None
-            ),
+            voxel_range=voxel_range(model.recipe, [case.grid for case in cases]),
+            appearance=appearance_of([case.traits for case in cases], inherited),
             started_from=parent.id if parent else "scratch",
             options=self._options.model_dump() | {"device": str(model.device)},
             steps=step.count,
             seconds=round(time.monotonic() - self._started, 1),
-            trained_on=self._trained_on,
+            trained_on=[case.use for case in cases],
             seen=seen,
-            scored_on=verdict.scored_on,
-            scores=verdict.scores,
+            scored_on=evidence.uses,
+            scores=evidence.scores,
             training_dice=step.dice,
-            comparison=verdict.comparison,
+            comparison=evidence.comparison(),
             notes=[],
         )
+
+
+def _trainer_for(
+    fold: Fold, assignment: Assignment, checkpoint: Path | None, bank: PatchBank, group: ProcessGroup
+) -> Trainer:
+    """Start every process of the group on the fold."""
+    assignment = assignment.model_copy(update={"left_out": fold.left_out, "checkpoint": checkpoint})
+    group.share(assignment.model_dump(mode="json"))
+    return assignment.trainer(group, bank)
+
+
+def _copy_of_weights(model: Model) -> Weights:
+    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in model.state_dict().items()}

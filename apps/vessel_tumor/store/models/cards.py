@@ -33,11 +33,18 @@ class CaseUse(Settings):
     checked: float | None = None
 
 
+class PatientScores(Settings):
+    rival: Scores
+    own: Scores
+
+
 class Comparison(Settings):
     """The version that was served at the time, scored on the same held-out data."""
 
     rival: str
     scores: Scores
+    # By the id of each patient's first case.
+    patients: dict[str, PatientScores] = Field(default_factory=dict)
 
 
 class Card(Settings):

@@ -11,9 +11,9 @@ from vessel_tumor.store.database import Database
 from vessel_tumor.store.models.cards import Slab
 from vessel_tumor.tasks import Task
 
-# The first scans are too precious to hold out whole; after them, every fifth is.
+# The first patients are too precious to hold out for good; from the tenth on, every fifth is.
 SCANS_WITH_SLABS = 4
-PATIENT_EVERY = 5
+PATIENT_EVERY, FIRST_HELD_OUT = 5, 10
 # A slab spans these quantiles of the label's voxels, from below.
 SLAB_QUANTILES = (0.58, 0.70)
 GAP_SLICES = 3
@@ -52,7 +52,9 @@ class HoldoutStore:
                 # On another sequence's grid, the slab's slices would be others.
                 if role == "slab" and earlier == scans[0]:
                     holdout = Holdout("slab", (start, stop))
-            elif not already_learned and patients < (cases + 1) // PATIENT_EVERY and label.voxels.any():
+            elif (
+                not already_learned and patients <= (cases + 1 - FIRST_HELD_OUT) // PATIENT_EVERY and label.voxels.any()
+            ):
                 holdout = Holdout("patient")
             elif not patients and roles.count("slab") < SCANS_WITH_SLABS and (slab := _choose_slab(label.voxels)):
                 holdout = Holdout("slab", slab)

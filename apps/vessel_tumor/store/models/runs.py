@@ -30,6 +30,8 @@ class Run(BaseModel):
     version: str | None = None
     served: bool = False
     notes: list[str] = []
+    # By case id, why its label was not trained on until a reviewer approves it.
+    held_back: dict[str, str] = {}
 
     def line(self) -> str:
         figures = self.scores or (self.training_dice if self.status == "RUNNING" else {})

@@ -1,0 +1,35 @@
+"""Keeping what a model knew: where a batch has no label, its starting weights give the target."""
+
+import torch
+from torch.nn import functional
+
+from vessel_tumor.learning.devices import mixed_precision
+from vessel_tumor.learning.model import Model
+from vessel_tumor.learning.patches import Batch
+from vessel_tumor.tasks import Task
+
+# Against the recipe's own cross-entropy. A label's errors also cost Dice, which the teacher's do not.
+WEIGHT = 4.0
+
+
+class Teacher:
+    def __init__(self, model: Model, trained_for: Task, *, outline_only: bool) -> None:
+        """`model` has the starting weights. It teaches only the regions that those were `trained_for`."""
+        self._model = model
+        known = [
+            name in trained_for.regions and not (outline_only and index)
+            for index, name in enumerate(model.task.regions)
+        ]
+        self._known = torch.tensor(known, device=model.device)
+
+    def disagreement(self, logits: torch.Tensor, batch: Batch) -> torch.Tensor:
+        """Return the cross-entropy of the logits with the teacher's probabilities, where the label says nothing."""
+        taught = self._known.repeat_interleave(logits.shape[1] // len(self._known))
+        weight = (1 - batch.known).clamp(min=0) * taught.view(-1, *[1] * (logits.ndim - 2))
+        if not weight.any():
+            return logits.new_zeros(())
+        network = self._model.network if logits.ndim == 4 else self._model.coarse
+        assert network
+        with torch.no_grad(), mixed_precision(self._model.device):
+            target = network(batch.image).float().sigmoid()
+        return WEIGHT * functional.binary_cross_entropy_with_logits(logits, target, weight=weight.expand_as(logits))

@@ -1,0 +1,128 @@
+"""Making a run's candidate from its folds' weights, and judging it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from vessel_tumor.learning.metrics import Overlap
+from vessel_tumor.learning.model import Model
+from vessel_tumor.store.models.cards import CaseUse, Comparison, PatientScores, Scores
+from vessel_tumor.tasks import Task
+from vessel_tumor.training.folds import Fold, Weights, blend
+from vessel_tumor.training.promotion import (
+    FEWEST_PATIENTS,
+    PairedScores,
+    Verdict,
+    judge,
+    judge_first,
+    large_shift,
+    too_few_patients,
+)
+from vessel_tumor.training.validation import Scored, ValidationCase, by_patient
+
+# How far the candidate may lie from the parent's weights, towards the trained ones. Half-way forgets far less, so all
+# the way is taken only if it gains this much more, as it does where a team has its own convention.
+CAUTIOUS, BOLD = 0.5, 1.0
+WORTH_FORGETTING = 0.03
+Results = list[tuple[ValidationCase, Scored]]
+
+
+@dataclass(frozen=True)
+class Validation:
+    """How some weights did on patients that they had not learned from."""
+
+    task: Task
+    served_id: str | None
+    results: Results
+    served: Results
+
+    @property
+    def paired(self) -> PairedScores:
+        return PairedScores(self.task, by_patient(self.served), by_patient(self.results))
+
+    @property
+    def uses(self) -> list[CaseUse]:
+        return [case.use for case, _ in self.results]
+
+    @property
+    def scores(self) -> Scores:
+        return _pooled(self.task, self.results).dice() if self.results else {}
+
+    def verdict(self) -> Verdict:
+        if self.served_id is None:
+            return judge_first(self.task, _pooled(self.task, self.results) if self.results else None)
+        return judge(self.paired, self.served_id)
+
+    def comparison(self) -> Comparison | None:
+        if self.served_id is None or not self.results:
+            return None
+        paired = self.paired
+        patients = {
+            name: PatientScores(rival=paired.served[name].dice(), own=own.dice())
+            for name, own in paired.candidate.items()
+        }
+        return Comparison(rival=self.served_id, scores=_pooled(self.task, self.served).dice(), patients=patients)
+
+
+def _pooled(task: Task, results: Results) -> Overlap:
+    return sum((scored.with_label for _, scored in results), Overlap(task))
+
+
+def _score(cases: Sequence[ValidationCase], model: Model | None) -> Results:
+    return [(case, case.score(model)) for case in cases]
+
+
+def choose_share(
+    task: Task,
+    served_id: str,
+    folds: Sequence[Fold],
+    parent: Weights,
+    trained: Sequence[Weights],
+    model_with: Callable[[Weights], Model],
+) -> tuple[float, Validation]:
+    """Return how far to go from the parent's weights, with the folds' evidence for going that far."""
+    served = _score([case for fold in folds for case in fold.scored], None)
+    found = {}
+    for share in (CAUTIOUS, BOLD) if served else (CAUTIOUS,):
+        results: Results = []
+        for fold, weights in zip(folds, trained, strict=True):
+            results += _score(fold.scored, model_with(blend(parent, [weights], share))) if fold.scored else []
+        found[share] = Validation(task, served_id, results, served)
+    if served and found[BOLD].verdict().serve:
+        more = found[BOLD].paired.gains.mean() - found[CAUTIOUS].paired.gains.mean()
+        if more > WORTH_FORGETTING:
+            return BOLD, found[BOLD]
+    return CAUTIOUS, found[CAUTIOUS]
+
+
+def validate(task: Task, served_id: str | None, cases: Sequence[ValidationCase], model: Model) -> Validation:
+    return Validation(task, served_id, _score(cases, model), _score(cases, None) if served_id else [])
+
+
+def final_verdict(
+    evidence: Validation, candidate: Model, unlabelled: Sequence[ValidationCase], patients: int, *, is_scored: bool
+) -> Verdict:
+    """Judge the candidate by the evidence, and then by its own masks.
+
+    `patients` is how many could have been evidence. Unless it `is_scored`, the evidence is that of its folds.
+    """
+    task, verdict = evidence.task, evidence.verdict()
+    if evidence.served_id and not evidence.results:
+        lacking = Verdict(False, "The patients who could test it are all that it has to learn from. Label one more.")
+        return too_few_patients(evidence.served_id, patients) if patients < FEWEST_PATIENTS else lacking
+    if not verdict.serve or not evidence.served_id:
+        return verdict
+    own = (
+        evidence if is_scored else validate(task, evidence.served_id, [case for case, _ in evidence.results], candidate)
+    )
+    if own.paired.gains.mean() <= 0:
+        return Verdict(
+            False, f"{verdict.reason} But its final weights are no better even on patients that they learned."
+        )
+    if unlabelled:
+        moved, explained = (
+            sum((scored.with_served for _, scored in results), Overlap(task))
+            for results in (_score(unlabelled, candidate), own.results)
+        )
+        if shift := large_shift(task, moved, explained):
+            return Verdict(False, f"{verdict.reason} But {shift}. Look at its masks, and serve it if they are right.")
+    return verdict

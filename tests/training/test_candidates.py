@@ -1,0 +1,150 @@
+"""Runs that go on from a served version: which labels they learn, which test them, and when they are served."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from harness import dice
+from support import save, save_tumor
+from vessel_tumor.inference.segment import segment
+from vessel_tumor.learning.patches import PatchBank
+from vessel_tumor.learning.training import Trainer
+from vessel_tumor.options import TrainOptions
+from vessel_tumor.store.labels.record import APPROVED
+from vessel_tumor.store.workspace import Workspace
+from vessel_tumor.tasks import TUMOR
+from vessel_tumor.training import run as retraining
+from vessel_tumor.training.plan import plan_training
+from vessel_tumor.training.run import retrain
+
+SLIPS = {
+    "no edema": lambda label: label * (label != 2),
+    "changed places": lambda label: np.array([0, 2, 1, 3], np.uint8)[label],
+    "moved by": lambda label: np.roll(label, 5, axis=0),
+    "another place": lambda label: np.roll(label, 20, axis=0),
+}
+
+
+@pytest.fixture(scope="module")
+def good_starter(tmp_path_factory):
+    """A folder of starters with one that has learned the phantoms."""
+    folder = tmp_path_factory.mktemp("good")
+    for number in (101, 102, 103):
+        save_tumor(folder / "studies", f"s{number}", number)
+    workspace, options = Workspace(folder / "studies", starters=None), TrainOptions()
+    plan = plan_training(workspace, TUMOR, options)
+    recipe = plan.recipe.changed(optimisation={"patch": 48, "batch": 8})
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Trainer, "run", lambda self, *_: (self.step(step / 150) for step in range(150)))
+        retrain(workspace, TUMOR, options, lambda _: None, hold_out=False, plan=replace(plan, recipe=recipe))
+    starter = shutil.copytree(workspace.folder / "models/tumor/v1", folder / "starters/tumor")
+    (starter / "card.json").chmod(0o644)
+    (starter / "card.json").write_text((starter / "card.json").read_text().replace('"v1"', '"starter-test"'))
+    return starter.parent
+
+
+@pytest.fixture
+def workspace(studies, good_starter):
+    return Workspace(studies, starters=good_starter)
+
+
+def save_relabelled(studies, number, change):
+    label = save_tumor(studies, f"p{number}", number)
+    save(studies / f"p{number}_seg.nii.gz", change(label.voxels), label.grid.affine)
+
+
+def latest(workspace):
+    return workspace.versions.get(TUMOR, "latest").card
+
+
+def test_one_correct_label_is_learned_but_not_served(workspace, studies, train):
+    save_tumor(studies, "p1", 1)
+    run = train(2)
+    assert (run.served, run.held_back) == (False, {})
+    assert "Label 1 more patient" in run.message
+    assert [(use.case, use.slab) for use in latest(workspace).trained_on] == [("p1", None)]
+
+
+def test_slips_are_held_back_until_a_reviewer_approves_them(workspace, studies, train):
+    save_tumor(studies, "p9", 9)
+    (studies / "dataset.json").write_text(json.dumps({"labels": TUMOR.labels}))
+    for number, change in enumerate(SLIPS.values()):
+        save_relabelled(studies, number, change)
+    held_back = train(1).held_back
+    assert sorted(held_back) == ["p0", "p1", "p2", "p3"]
+    assert all(words in held_back[f"p{number}"] for number, words in enumerate(SLIPS))
+    assert [use.case for use in latest(workspace).trained_on] == ["p9"]
+
+    workspace.labels.update_info(workspace.studies.case("p0"), "final", {"segmentationMeta": {"status": APPROVED}})
+    assert sorted(train(1).held_back) == ["p1", "p2", "p3"]
+    assert not train(1, trust_labels=True).held_back
+
+
+def test_each_patient_is_scored_by_the_fold_that_did_not_learn_from_them(workspace, studies, train, monkeypatch):
+    for number in range(4):
+        save_tumor(studies, f"p{number}", number)
+    folds, folds_of = [], retraining.folds_of
+    drawn, leave_out = [], PatchBank.leave_out
+    monkeypatch.setattr(
+        retraining, "folds_of", lambda data, plan: folds.extend([data, *folds_of(data, plan)]) or folds[1:]
+    )
+    monkeypatch.setattr(PatchBank, "leave_out", lambda bank, places: (drawn.append(places), leave_out(bank, places)))
+    run = train(2)
+    data, *folds = folds
+    places = {case.use.case: list(case.places) for case in data.cases}
+    left_out = [[place for case in fold.scored for place in places[case.use.case]] for fold in folds]
+    assert [sorted(places) for places in drawn if places] == [sorted(places) for places in left_out]
+    assert [len(places) for places in left_out] == [2, 2]
+    assert (run.steps, run.served) == (4, False)
+    assert sorted(latest(workspace).comparison.patients) == sorted(use.case for use in latest(workspace).trained_on)
+
+
+def test_an_interrupted_second_fold_resumes_with_the_first(workspace, studies, train, monkeypatch):
+    def interrupt(run):
+        if run.steps == 6:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(retraining, "SECONDS_BETWEEN_CHECKPOINTS", 0)
+    monkeypatch.setattr(retraining, "SECONDS_BETWEEN_REPORTS", 0)
+    for number in range(2):
+        save_tumor(studies, f"p{number}", number)
+    with pytest.raises(KeyboardInterrupt):
+        train(4, report=interrupt)
+    run = train(1)
+    assert run.steps == 7
+    assert "Resumed an interrupted run at 62%." in run.notes
+
+
+def test_a_team_that_draws_only_outlines_keeps_the_classes(workspace, studies, train):
+    (studies / "dataset.json").write_text('{"labels": {"background": 0, "whole_tumor": 1}}')
+    for number in range(2):
+        save_relabelled(studies, number, lambda label: (label > 0).astype(np.uint8))
+    truth = save_tumor(studies, "new", 7, labelled=False).voxels
+    train(15)
+    mask = segment(TUMOR, workspace.studies.view("new"), workspace.versions.get(TUMOR, "v1")).label.volume.voxels
+    assert not latest(workspace).outline_only
+    assert min(dice(mask == value, truth == value) for value in TUMOR.labels.values()) > 0.7
+
+
+def test_a_teams_own_convention_is_learned_and_can_wait_for_an_admin(workspace, studies, train, run):
+    """This team counts necrosis as enhancing tumour."""
+    for number in range(3):
+        save_relabelled(studies, number, lambda label: np.where(label == 1, 3, label).astype(np.uint8))
+    run("task", "promotion", studies, "tumor", "--approval", "on")
+    waiting = train(40, workspace.tasks.named("tumor"), trust_labels=True)
+    assert not waiting.served
+    assert "waits for an admin" in waiting.message
+    assert waiting.scores["enhancing_tumor"] > latest(workspace).comparison.scores["enhancing_tumor"] + 0.05
+
+
+def test_a_fixed_validation_set_is_all_that_is_scored_and_never_trains(workspace, studies, train, run):
+    for number, name in enumerate(("val1", "val2", "p1", "p2")):
+        save_tumor(studies, name, number)
+    run("task", "promotion", studies, "tumor", "--validation", "val*")
+    train(1, workspace.tasks.named("tumor"))
+    card = latest(workspace)
+    assert sorted(use.case for use in card.scored_on) == ["val1", "val2"]
+    assert sorted(use.case for use in card.trained_on) == ["p1", "p2"]

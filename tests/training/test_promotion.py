@@ -1,0 +1,70 @@
+"""The rule for serving a candidate, on masks whose scores are known."""
+
+import numpy as np
+import pytest
+
+from vessel_tumor.admin.demo import tumor_phantom
+from vessel_tumor.learning.metrics import Overlap
+from vessel_tumor.tasks import TUMOR
+from vessel_tumor.training.promotion import PairedScores, judge, large_shift
+
+LABEL = np.repeat(np.array([0, 1, 2, 3], np.uint8), 1000).reshape(4, 10, 100)
+
+
+def overlap(necrotic=0, edema=0, enhancing=0):
+    """A mask that misses this many voxels of each class's thousand."""
+    mask = LABEL.copy().reshape(4, -1)
+    for value, missed in enumerate((necrotic, edema, enhancing), 1):
+        mask[value, :missed] = 0
+    return Overlap.of(TUMOR, mask.reshape(LABEL.shape), LABEL)
+
+
+def verdict(served, candidate):
+    return judge(PairedScores(TUMOR, dict(enumerate(served)), dict(enumerate(candidate))), "v1")
+
+
+def test_one_patient_is_no_evidence_however_large_the_gain():
+    serve, reason = verdict([overlap(900, 900, 900)], [overlap()])
+    assert not serve
+    assert "Label 1 more patient," in reason
+
+
+def test_a_small_gain_needs_more_patients_than_a_large_one():
+    small, large, better = overlap(130, 130, 130), overlap(300, 300, 300), overlap(100, 100, 100)
+    assert verdict([large] * 2, [better] * 2).serve
+    serve, reason = verdict([small] * 2, [better] * 2)
+    assert not serve
+    assert "About 2 more patients" in reason
+    assert verdict([small] * 4, [better] * 4).serve
+
+
+def test_a_gain_that_one_patient_gives_and_the_others_lose_may_be_chance():
+    served = [overlap(500, 500, 500), *[overlap()] * 3]
+    serve, reason = verdict(served, [overlap(), *[overlap(100, 100, 100)] * 3])
+    assert not serve
+    assert "chance" in reason
+
+
+def test_a_better_mean_does_not_excuse_a_worse_region():
+    serve, reason = verdict([overlap(800, 800, 0)] * 6, [overlap(0, 0, 60)] * 6)
+    assert not serve
+    assert "on the enhancing" in reason
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_candidate_that_is_only_as_good_is_rarely_served(seed):
+    random = np.random.default_rng(seed)
+    overlaps = [overlap(missed, missed, missed) for missed in range(100, 160, 4)]
+
+    def drawn(count):
+        return [overlaps[index] for index in random.integers(len(overlaps), size=count)]
+
+    assert np.mean([verdict(drawn(count), drawn(count)).serve for count in (2, 3, 4, 6) * 25]) < 0.12
+
+
+def test_a_large_shift_on_unlabelled_cases_waits_for_a_person():
+    mask = tumor_phantom(1)[1].voxels
+    same = Overlap.of(TUMOR, mask, mask)
+    assert large_shift(TUMOR, same, same) is None
+    assert "of the served version's volume" in large_shift(TUMOR, Overlap.of(TUMOR, mask * (mask != 2), mask), same)
+    assert "Dice" in large_shift(TUMOR, Overlap.of(TUMOR, np.roll(mask, 10, 0), mask), same)
