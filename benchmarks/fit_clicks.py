@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn import functional
 
 from clicker import next_click
-from vessel_tumor.annotation.clicks.correction import applied
+from vessel_tumor.annotation.clicks.correction import apply_gestures
 from vessel_tumor.annotation.clicks.gestures import Gesture, Patch, Seeds, box_round, corner
 from vessel_tumor.annotation.clicks.lesion_cues import Surroundings, movable, ranks
 from vessel_tumor.annotation.clicks.lesions import JUDGES, LesionProposer, ReachNetwork
@@ -132,7 +132,7 @@ class Annotator:
             box = gesture.box(10, labels.T.shape)
             return Patch(box, (truth.T[box] == gesture.wanted) & (labels.T[box] != gesture.wanted))
 
-        self.mask = applied(TUMOR, propose, evidence.grid, labels, self.seeds)
+        self.mask = apply_gestures(TUMOR, propose, evidence.grid, labels, self.seeds)
         return shown
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from peer import nnunet_python
-from vessel_tumor.admin.nnunet_export import Exported, export_dataset
+from vessel_tumor.admin.export import Exported, export_dataset
 from vessel_tumor.store.workspace import Workspace, visiting
 from vessel_tumor.tasks import BUILT_IN, Task
 from vessel_tumor.training.examples import read_example

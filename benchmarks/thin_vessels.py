@@ -21,7 +21,7 @@ from vessel_tumor.imaging.morphometry.centrelines import skeleton
 from vessel_tumor.imaging.scan import Scan
 from vessel_tumor.inference.segment import model_of
 from vessel_tumor.learning.devices import device_named
-from vessel_tumor.preprocessing.registration import averaged
+from vessel_tumor.preprocessing.registration import resample_mean
 from vessel_tumor.tasks import VESSEL
 
 THIN_MM, DIMMEST = 1.0, 1.5
@@ -74,7 +74,7 @@ def unseen_angiogram(bench: Bench) -> Result:
     scan, truth = studies.angiogram(bench.data, studies.TEST_ANGIOGRAM)
     mask = _segmented(bench, scan)
     line, added = skeleton(truth), skeleton(mask) & ~ndimage.binary_dilation(truth)
-    outside = averaged(Head.of(scan).distance, scan.grid, np.inf) > 2 * SURFACE_MM
+    outside = resample_mean(Head.of(scan).distance, scan.grid, np.inf) > 2 * SURFACE_MM
     draw_projections(bench.folder / "unseen-angiogram.png", scan.voxels, truth, mask)
     figures = [
         figure("manual centre line found", mask[line].mean(), least=0.97),

@@ -8,9 +8,9 @@ from nibabel.affines import apply_affine
 from scipy import ndimage
 
 from vessel_tumor.imaging.geometry import Volume
-from vessel_tumor.preprocessing.brain_extraction import brain_of
-from vessel_tumor.preprocessing.registration import Sketch, averaged
-from vessel_tumor.preprocessing.skull import Survey
+from vessel_tumor.preprocessing.brain_extraction import extract_brain
+from vessel_tumor.preprocessing.registration import WorkingImage, resample_mean
+from vessel_tumor.preprocessing.skull import SequenceProfile
 
 LARGEST_BRAIN_ML = 2300
 # Vessels run this far outside the brain.
@@ -29,10 +29,10 @@ class Head:
     @classmethod
     def of(cls, scan: Volume, vessels: np.ndarray | None = None) -> Self:
         """Whatever is bright within the skull is replaced, as are the labelled `vessels`. The scalp stays as it is."""
-        sketch = Sketch.of(Survey(scan), has_skull=True).volume
-        brain = brain_of({"t1": sketch.voxels}, LARGEST_BRAIN_ML)
+        sketch = WorkingImage.of(SequenceProfile(scan), has_skull=True).volume
+        brain = extract_brain({"t1": sketch.voxels}, LARGEST_BRAIN_ML)
         distance = Volume(ndimage.distance_transform_edt(~brain, sketch.grid.spacing), sketch.grid)
-        away = averaged(distance, scan.grid, np.inf)
+        away = resample_mean(distance, scan.grid, np.inf)
         voxels = scan.voxels.astype(np.float32) / np.float32(np.percentile(scan.voxels[away == 0], 60))
         smooth = ndimage.gaussian_filter(voxels, 0.7)
         holes = (smooth > DIMMEST_VESSEL) & (away < SURFACE_MM + 2)

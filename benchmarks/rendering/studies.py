@@ -14,7 +14,7 @@ from vessel_tumor.imaging.formats import read_channels, write_volume
 from vessel_tumor.imaging.geometry import Grid, Volume
 from vessel_tumor.imaging.scan import Scan
 from vessel_tumor.learning.appearance import appearance_of, traits_of
-from vessel_tumor.preprocessing.registration import averaged
+from vessel_tumor.preprocessing.registration import resample_mean
 from vessel_tumor.recipes import Appearance
 from vessel_tumor.tasks import VESSEL
 
@@ -92,7 +92,7 @@ def _slab(volume: Volume, start: int) -> Volume:
 
 def _with_bright_vessels(scan: Volume, manual: np.ndarray, head: Head) -> Volume:
     """The label omits many vessels that are as bright as those it has. A threshold adds those within the skull."""
-    bright = (scan.voxels >= WHITE) & (averaged(head.distance, scan.grid, np.inf) < SURFACE_MM)
+    bright = (scan.voxels >= WHITE) & (resample_mean(head.distance, scan.grid, np.inf) < SURFACE_MM)
     pieces = ndimage.label(manual | bright, np.ones((3, 3, 3)))[0]
     return Volume((manual | (bright & (np.bincount(pieces.ravel()) >= 8)[pieces])).astype(np.uint8), scan.grid)
 

@@ -12,7 +12,7 @@ from scipy.spatial import KDTree
 from rendering.heads import SURFACE_MM, Head
 from rendering.trees import Tree
 from vessel_tumor.imaging.geometry import Grid, Volume
-from vessel_tumor.preprocessing.registration import averaged
+from vessel_tumor.preprocessing.registration import resample_mean
 
 SUBVOXELS = np.array(list(itertools.product((-1 / 3, 0, 1 / 3), repeat=3)))
 # Arteries of this radius pass through the skull base. Thinner ones are rendered only beside the brain.
@@ -138,9 +138,9 @@ def _blood(tree: Tree, protocol: Protocol, random: np.random.Generator) -> np.nd
 
 
 def _background(head: Head, grid: Grid, protocol: Protocol, random: np.random.Generator) -> np.ndarray:
-    tissue = averaged(head.tissue, grid)
+    tissue = resample_mean(head.tissue, grid)
     if protocol.fat > 1:
-        outside = ((averaged(head.distance, grid, 1e3) - SURFACE_MM - 1) / 3).clip(0, 1)
+        outside = ((resample_mean(head.distance, grid, 1e3) - SURFACE_MM - 1) / 3).clip(0, 1)
         fatty = (2.5 * ndimage.gaussian_filter(tissue, 0.5 / grid.spacing) - 1.5).clip(0, 1)
         tissue = tissue * (1 + (protocol.fat - 1) * outside * fatty)
     return tissue * np.exp(0.06 * _texture(grid, 40, random))
@@ -149,6 +149,6 @@ def _background(head: Head, grid: Grid, protocol: Protocol, random: np.random.Ge
 def _texture(grid: Grid, grain_mm: float, random: np.random.Generator) -> np.ndarray:
     """Smooth noise with a spread of about 1."""
     coarse = random.standard_normal(np.ceil(grid.shape * grid.spacing / grain_mm).astype(int) + 1, np.float32)
-    return 1.8 * averaged(
+    return 1.8 * resample_mean(
         Volume(coarse, Grid(coarse.shape, np.diag([grain_mm] * 3 + [1]))), Grid(grid.shape, np.diag([*grid.spacing, 1]))
     )

@@ -77,7 +77,7 @@ def test_slicers_default_id_gets_a_fresh_case_each_time_and_never_a_reserved_one
 def test_a_lineup_made_ahead_gives_no_case_that_has_been_labelled_since(workspace, picker, tmp_path, monkeypatch):
     monkeypatch.setattr("vessel_tumor.active_learning.next_case.MANY_CASES", 0)
     assert pick(picker) == "a"
-    picker.line_up()
+    picker.rank_ahead()
     file = save(tmp_path / "label.nii.gz", (noise() > 150).astype(np.uint8))
     submit_label(workspace, workspace.studies.view("b"), file, "final", {})
     submit_label(workspace, workspace.studies.view("a"), file, "final", {"checked_slices": [3]})

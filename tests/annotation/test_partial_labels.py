@@ -11,7 +11,7 @@ from vessel_tumor.annotation.submit import export_label, submit_label
 from vessel_tumor.annotation.suggested_slices import doubt_per_slice, suggest
 from vessel_tumor.errors import Refusal
 from vessel_tumor.evaluation.evaluate import evaluate
-from vessel_tumor.imaging.checked import framed
+from vessel_tumor.imaging.checked import add_slice_frames
 from vessel_tumor.imaging.geometry import Grid
 from vessel_tumor.learning.augmentation.slices import Augmenter
 from vessel_tumor.learning.evidence import Evidence
@@ -61,7 +61,8 @@ def test_dabs_in_any_plane_and_axis_order_mark_just_their_slices(workspace, trut
     random, axis = np.random.default_rng(seed), seed % 3
     slices = sorted(random.choice(range(12, 30), 4, replace=False).tolist())
     assert (
-        submit(dabbed(framed(truth.voxels, [20], FRAME), slices, axis), ORIENTATIONS[random.integers(48)]) == "partial"
+        submit(dabbed(add_slice_frames(truth.voxels, [20], FRAME), slices, axis), ORIENTATIONS[random.integers(48)])
+        == "partial"
     )
     read = example(workspace)
     assert slices_of(read.checked, axis) == slices and np.moveaxis(read.checked, axis, 0)[slices].all()
@@ -88,7 +89,7 @@ def test_what_leaves_the_checked_part_in_doubt_is_refused(workspace, truth, subm
     x, y, z = np.argwhere(truth.voxels == 3)[0]
     touching[x : x + 2, y : y + 2, z] = DAB
     for voxels, info, cause in [
-        (framed(truth.voxels, [20], FRAME), {}, "does not say which were checked"),
+        (add_slice_frames(truth.voxels, [20], FRAME), {}, "does not say which were checked"),
         (sphere, {}, "sphere brush"),
         (touching, {}, "touches the label"),
         (truth.voxels, {"checked_slices": []}, "at least one slice"),

@@ -22,7 +22,7 @@ from vessel_tumor.imaging.geometry import Grid, Volume, resampled
 from vessel_tumor.imaging.scan import Scan
 from vessel_tumor.preprocessing import alignment, registration
 from vessel_tumor.preprocessing.alignment import LARGEST_BRAIN_ML, align
-from vessel_tumor.preprocessing.skull import Survey
+from vessel_tumor.preprocessing.skull import SequenceProfile
 from vessel_tumor.tasks import TUMOR, VESSEL
 
 # Brightness of air, white matter, grey matter and fluid.
@@ -66,7 +66,7 @@ def centre_of(label):
 
 
 def has_skull(volume):
-    return Survey(volume).has_skull(LARGEST_BRAIN_ML)
+    return SequenceProfile(volume).has_skull(LARGEST_BRAIN_ML)
 
 
 def same_channels(first, second):
@@ -266,7 +266,7 @@ def test_the_real_heads_skull_is_seen_and_removed(real_head):
     infant = in_header(real_head, np.diag([0.7, 0.7, 0.7, 1]))
     zeroed = Volume(infant.voxels * (voxels > 0.1 * np.percentile(voxels, 98)), infant.grid)
     for volume in (infant, zeroed, slices(real_head, 70, 90), slices(real_head, 90, 128)):
-        assert Survey(volume).tissue_ml < LARGEST_BRAIN_ML
+        assert SequenceProfile(volume).tissue_ml < LARGEST_BRAIN_ML
         assert has_skull(volume)
 
     brain = align(TUMOR, {"t1": real_head}, None).scan("t1").channels[T1] > 0

@@ -10,7 +10,7 @@ from loop import glioma
 from vessel_tumor.active_learning.features import features_of
 from vessel_tumor.admin.demo import tumor_phantom, vessel_phantom
 from vessel_tumor.imaging.geometry import Grid, Volume
-from vessel_tumor.imaging.intensities import standardised
+from vessel_tumor.imaging.intensities import standardise_intensities
 from vessel_tumor.learning.prepare import prepare
 from vessel_tumor.preprocessing.alignment import align
 from vessel_tumor.tasks import TUMOR, VESSEL
@@ -56,8 +56,8 @@ def test_the_standard_form_is_the_clean_scan_up_to_scale(change, stripped):
     for seed in range(4):
         clean, inside = head(seed, stripped=stripped)
         volume = Volume(clean, GRID)
-        assert standardised(volume) is volume
-        found = standardised(Volume(CHANGES[change](clean, inside), GRID)).voxels
+        assert standardise_intensities(volume) is volume
+        found = standardise_intensities(Volume(CHANGES[change](clean, inside), GRID)).voxels
         assert not found[~inside].any()
         assert np.abs(found / found.max() - clean / clean.max()).max() < 0.01
 
@@ -69,7 +69,7 @@ def test_saturated_vessels_ringing_and_a_crop_without_air_are_left_alone():
     saturated = np.minimum(crop, np.percentile(crop, 80))
     for voxels in (ringing, crop, saturated):
         volume = Volume(voxels, Grid(voxels.shape, GRID.affine))
-        assert standardised(volume) is volume
+        assert standardise_intensities(volume) is volume
 
 
 @pytest.mark.parametrize("change", ["raised", "z-scored in a mask", "negative padding", "from 0 to 1"])
@@ -87,7 +87,7 @@ def test_every_vessel_recipe_and_the_ranking_see_the_clean_scan(change):
 
 def test_the_phantoms_are_in_standard_form():
     for volume in (vessel_phantom(1)[0], *tumor_phantom(1)[0].values()):
-        assert standardised(volume) is volume
+        assert standardise_intensities(volume) is volume
 
 
 @pytest.fixture(scope="module")

@@ -78,7 +78,7 @@ def test_slips_are_held_back_until_a_reviewer_approves_them(workspace, studies, 
     assert all(words in held_back[f"p{number}"] for number, words in enumerate(SLIPS))
     assert [use.case for use in latest(workspace).trained_on] == ["p9"]
 
-    workspace.labels.update_info(workspace.studies.case("p0"), "final", {"segmentationMeta": {"status": APPROVED}})
+    workspace.labels.update_info(workspace.studies.view("p0").case, "final", {"segmentationMeta": {"status": APPROVED}})
     assert sorted(train(1).held_back) == ["p1", "p2", "p3"]
     assert not train(1, trust_labels=True).held_back
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from vessel_tumor.imaging.geometry import Grid, Volume
-from vessel_tumor.imaging.intensities import standardised
+from vessel_tumor.imaging.intensities import standardise_intensities
 from vessel_tumor.imaging.scan import subsample, tissue_mask
 
 # Lesions and vessels lie in the tails.
@@ -19,7 +19,7 @@ def features_of(channels: Sequence[np.ndarray | None], grid: Grid) -> np.ndarray
     None of them depends on the scanner's intensity scale or offset. Each channel has canonical axes, or is None if the
     scan lacks it. They need not be registered; `grid` is the first one's.
     """
-    channels = [None if voxels is None else standardised(Volume(voxels, grid)).voxels for voxels in channels]
+    channels = [None if voxels is None else standardise_intensities(Volume(voxels, grid)).voxels for voxels in channels]
     first = next(channel for channel in channels if channel is not None)
     tissue_ml = max(np.mean(tissue_mask(subsample(first))) * first.size, 1) * grid.voxel_ml
     size = np.log([*grid.canonical().spacing, tissue_ml])

@@ -39,7 +39,7 @@ class Picker:
         self._rankings: dict[str, CaseRanking] = {}
         self._last_used: dict[str, float] = {}
 
-    def line_up(self) -> None:
+    def rank_ahead(self) -> None:
         """Rank the cases ahead of time, by the default strategy and those in use. Many take longer than a pick may."""
         cases = self._workspace.studies.at_hand.cases
         candidates, used = self._needs_label(cases), {DEFAULT_STRATEGY}

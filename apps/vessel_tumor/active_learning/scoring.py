@@ -55,7 +55,7 @@ class CaseScorer:
         self._drafter.give_way()
         self._workspace.studies.poll()
         self._drafter.give_way()
-        self._picker.line_up()
+        self._picker.rank_ahead()
 
     def due(self, *, whole_archive: bool = False) -> Iterator[Step]:
         """Yields the steps that are left, the most useful first."""
@@ -97,7 +97,7 @@ class CaseScorer:
         self._resting.clear()
         self._workspace.assessments.forget_refusals()
         self._workspace.studies.refresh()
-        self._picker.line_up()
+        self._picker.rank_ahead()
         return list(self.due(whole_archive=True))
 
     def make_ready(self, view: View) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 from vessel_tumor.errors import ArchiveFault, NotFound, Refusal
 from vessel_tumor.imaging.formats import split_name
 from vessel_tumor.imaging.geometry import same_voxels
-from vessel_tumor.imaging.names import folded, parse_name, words
+from vessel_tumor.imaging.names import fold_name, parse_name, words
 from vessel_tumor.store.cases import datasets
 from vessel_tumor.store.cases.case import Case, Study
 from vessel_tumor.store.cases.catalog import Catalog
@@ -59,9 +59,9 @@ def _id_of(workspace: Workspace, catalog: Catalog, name: str) -> str:
         return catalog.view(name).case.id
     with suppress(Refusal):
         return uid_as_name(catalog.study(name).uid)
-    if found := next((stored for stored in _known_ids(workspace) if folded(stored) == folded(name)), None):
+    if found := next((stored for stored in _known_ids(workspace) if fold_name(stored) == fold_name(name)), None):
         return found
-    filed = any(folded(name) in workspace.labels.files(tag) for tag in workspace.labels.tags())
+    filed = any(fold_name(name) in workspace.labels.files(tag) for tag in workspace.labels.tags())
     if filed or workspace.deletions.has("case", name):
         return name
     raise NotFound(f"There is no case {name!r} in the studies, and no label or history of one.")

@@ -12,7 +12,7 @@ from vessel_tumor.admin.backup import STUDIES, WORKSPACE, ZIP, kind_of
 from vessel_tumor.admin.bundles import PRIVATE, Manifest, opened
 from vessel_tumor.errors import Conflict, DamagedDatabase, Refusal
 from vessel_tumor.imaging.formats import read_header, split_name
-from vessel_tumor.imaging.names import folded
+from vessel_tumor.imaging.names import fold_name
 from vessel_tumor.store.accounts.store import Accounts
 from vessel_tumor.store.database import ACCOUNTS, INDEX, Database, now
 from vessel_tumor.store.files import UNFINISHED, unfinished
@@ -132,7 +132,7 @@ def _place_studies(staged: Path, root: Path, index: Database) -> list[Path]:
         for file in labels[stem]
     ]
     for file in sorted(file for file in staged.rglob("*") if file.is_file()):
-        name, stem = file.relative_to(staged), folded(split_name(file.name)[0])
+        name, stem = file.relative_to(staged), fold_name(split_name(file.name)[0])
         rivals = present.get(name.parent.name, {}).get(stem) if name.parent.parent == Path("labels") else None
         if rivals and root / name not in rivals:
             kept += rivals
@@ -146,7 +146,7 @@ def _place_studies(staged: Path, root: Path, index: Database) -> list[Path]:
 def _reset_records(index: Database, labels: list[Path]) -> None:
     """Give these labels fresh records: the backup's author and verdict are those of an earlier label."""
     records = LabelRecords(index)
-    ids = {(folded(case_id), tag): case_id for case_id, tag in records.all()}
+    ids = {(fold_name(case_id), tag): case_id for case_id, tag in records.all()}
     with index.writing() as connection:
         for label in labels:
             stem, tag = split_name(label.name)[0], label.parent.name
@@ -157,7 +157,7 @@ def _reset_records(index: Database, labels: list[Path]) -> None:
                     model_version=notes.get("model_version"),
                     checked_slices=checked_count(notes),
                 )
-                records.put(connection, ids.get((folded(stem), tag), stem), tag, record)
+                records.put(connection, ids.get((fold_name(stem), tag), stem), tag, record)
 
 
 def _place_workspace(staged: Path, folder: Path, *, private: bool) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from vessel_tumor.annotation.viewer_state import ViewerState
 from vessel_tumor.errors import Conflict, Refusal
-from vessel_tumor.imaging.checked import TO_CHECK, framed, marked_names, whole_slices
+from vessel_tumor.imaging.checked import TO_CHECK, add_slice_frames, marked_names, whole_slices
 from vessel_tumor.imaging.geometry import Volume, resampled, same_voxels
 from vessel_tumor.imaging.labels import Label, is_outline
 from vessel_tumor.imaging.names import titles
@@ -51,7 +51,7 @@ def record_label(workspace: Workspace, case: Case, tag: str, label: Label, sent:
     shown = label.volume.voxels
     if label.checked is not None and "checked_slices" not in sent:
         # Slicer still holds the dabs, and only the answer to a click on a framed mask clears them.
-        shown = framed(shown, whole_slices(label.checked, 2), marked_names(label.task)[TO_CHECK])
+        shown = add_slice_frames(shown, whole_slices(label.checked, 2), marked_names(label.task)[TO_CHECK])
     viewer.take_back(Volume(shown, label.volume.grid), label.sequence)
     counted = workspace.reviews.counted([case]).get(case.id)
     if counted and counted.tag != tag and workspace.reviews.verdicts().get((case.id, counted.tag)) == APPROVED:

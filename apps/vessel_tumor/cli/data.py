@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vessel_tumor.cli.shared import Commands, open_workspace, operator, studies, visit_workspace
-from vessel_tumor.cli.terminal import print_table, printable, tracked
+from vessel_tumor.cli.terminal import print_table, printable, with_progress
 from vessel_tumor.errors import NotFound, Refusal
 from vessel_tumor.store.database import ACCOUNTS, AUDIT, INDEX
 from vessel_tumor.store.locations import default_workspace, require_safe_place
@@ -38,7 +38,7 @@ def _say(*lines: str) -> None:
 
 
 def export(args: argparse.Namespace) -> int:
-    from vessel_tumor.admin.nnunet_export import RECORD, export_dataset
+    from vessel_tumor.admin.export import RECORD, export_dataset
     from vessel_tumor.inference.inputs import stated_order
 
     with visit_workspace(args) as workspace:
@@ -50,7 +50,7 @@ def export(args: argparse.Namespace) -> int:
             only=args.cases,
             sequences=stated_order(args.sequences),
             outline_only=args.outline,
-            progress=lambda cases: tracked(cases, max(1, len(cases)), "Writing"),
+            progress=lambda cases: with_progress(cases, max(1, len(cases)), "Writing"),
         )
         workspace.audit.record(operator(), "exported dataset", args.model, f"{len(done.names)} cases to {args.output}")
     _say(

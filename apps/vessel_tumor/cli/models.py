@@ -2,6 +2,7 @@
 
 import argparse
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from vessel_tumor.cli.shared import (
     Commands,
@@ -12,6 +13,9 @@ from vessel_tumor.cli.shared import (
 )
 from vessel_tumor.cli.terminal import print_table, printable
 from vessel_tumor.errors import Refusal
+
+if TYPE_CHECKING:
+    from vessel_tumor.store.workspace import Workspace
 
 
 def _export(args: argparse.Namespace) -> int:
@@ -40,6 +44,17 @@ def _import(args: argparse.Namespace) -> int:
     return 0
 
 
+def _change_served(workspace: "Workspace", args: argparse.Namespace) -> None:
+    from vessel_tumor.training.serving import promote, roll_back
+
+    versions, task = workspace.versions, workspace.tasks.named(args.model)
+    if args.rollback:
+        workspace.audit.record(operator(), "rolled back", task.name, roll_back(versions, task).id)
+    else:
+        version = promote(versions, task, args.serve, versions.served_id(task))
+        workspace.audit.record(operator(), "promoted", task.name, version.id)
+
+
 def models(args: argparse.Namespace) -> int:
     if (args.rollback or args.serve or args.export) and not args.model:
         raise Refusal("Say which model with --model.")
@@ -49,14 +64,8 @@ def models(args: argparse.Namespace) -> int:
         return _export(args) if args.export else _import(args)
     with visit_workspace(args) as workspace:
         versions = workspace.versions
-        if args.rollback:
-            workspace.audit.record(
-                operator(), "rolled back", args.model, versions.roll_back(workspace.tasks.named(args.model)).id
-            )
-        elif args.serve:
-            workspace.audit.record(
-                operator(), "promoted", args.model, versions.serve(workspace.tasks.named(args.model), args.serve).id
-            )
+        if args.rollback or args.serve:
+            _change_served(workspace, args)
         rows = []
         for task in [workspace.tasks.named(args.model)] if args.model else workspace.tasks.all().values():
             for card in (version.card for version in versions.all(task)):

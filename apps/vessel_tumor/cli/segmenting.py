@@ -11,10 +11,10 @@ from vessel_tumor.cli.shared import (
     operator,
     predicting,
     processes,
-    relaunched,
+    relaunch_in_parallel,
     stored,
 )
-from vessel_tumor.cli.terminal import printable, tracked
+from vessel_tumor.cli.terminal import printable, with_progress
 from vessel_tumor.store.workspace import workspace_near
 
 
@@ -29,7 +29,7 @@ def segment(args: argparse.Namespace) -> int:
         plan = segment_files.plan_masks(
             task, args.input, args.output, workspace, args.sequences, args.sequence, args.series, args.also
         )
-        if (status := relaunched(args)) is not None:
+        if (status := relaunch_in_parallel(args)) is not None:
             return status
         with join_process_group() as group:
             outcomes = segment_files.write_masks(
@@ -39,7 +39,7 @@ def segment(args: argparse.Namespace) -> int:
                 args.device,
                 workspace,
                 group,
-                lambda share: tracked(share, len(share), "Segmenting"),
+                lambda share: with_progress(share, len(share), "Segmenting"),
             )
         if not group.leads:
             return 0

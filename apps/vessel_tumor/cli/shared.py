@@ -56,7 +56,7 @@ def chosen_version(args: argparse.Namespace, near: Location) -> tuple[Task, Vers
         return task, workspace.versions.get(task, args.version)
 
 
-def relaunched(args: argparse.Namespace) -> int | None:
+def relaunch_in_parallel(args: argparse.Namespace) -> int | None:
     """Run the command again as several processes, and return their exit status; None if it runs as it is."""
     from vessel_tumor.learning.distributed import under_torchrun
     from vessel_tumor.training.launch import require_room_for, torchrun

@@ -9,7 +9,7 @@ from vessel_tumor.cli.shared import (
     studies,
     visit_workspace,
 )
-from vessel_tumor.cli.terminal import print_table, printable, tracked
+from vessel_tumor.cli.terminal import print_table, printable, with_progress
 from vessel_tumor.store.cases.case import Source
 
 
@@ -23,7 +23,7 @@ def check(args: argparse.Namespace) -> int:
     with visit_workspace(args) as workspace:
         workspace.catch_up()
         cases = list(workspace.studies.catalog.cases.values())
-        findings = [check_case(workspace, case) for case in tracked(cases, len(cases), "Reading")]
+        findings = [check_case(workspace, case) for case in with_progress(cases, len(cases), "Reading")]
         skipped = skipped_files(workspace)
     rows = [
         [

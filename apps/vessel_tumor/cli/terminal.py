@@ -36,7 +36,7 @@ class ProgressBar:
             print("\r\x1b[K", end="", file=sys.stderr, flush=True)
 
 
-def tracked(items: Iterable[Item], total: int, activity: str) -> Iterator[Item]:
+def with_progress(items: Iterable[Item], total: int, activity: str) -> Iterator[Item]:
     """Yield the items, and show a progress bar meanwhile."""
     with ProgressBar() as bar:
         bar.show(0, f"{activity}: 0 of {total}")

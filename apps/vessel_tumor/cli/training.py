@@ -11,11 +11,11 @@ from vessel_tumor.cli.shared import (
     open_workspace,
     predicting,
     processes,
-    relaunched,
+    relaunch_in_parallel,
     running,
     studies,
 )
-from vessel_tumor.cli.terminal import ProgressBar, printable, tracked
+from vessel_tumor.cli.terminal import ProgressBar, printable, with_progress
 from vessel_tumor.errors import Conflict, Refusal
 from vessel_tumor.options import TrainOptions
 from vessel_tumor.store.locations import require_safe_place
@@ -42,7 +42,7 @@ def train(args: argparse.Namespace) -> int:
         # Refuse here, in one line, what every process would refuse.
         workspace = _current_workspace(args)
         plan_training(workspace, workspace.tasks.named(args.model), options)
-    if (status := relaunched(args)) is not None:
+    if (status := relaunch_in_parallel(args)) is not None:
         return status
     with join_process_group() as group:
         if not group.leads:
@@ -102,7 +102,7 @@ def evaluate(args: argparse.Namespace) -> int:
         table = read_case_table(args.cases, workspace.studies.catalog) if args.cases else CaseTable({}, {})
         if version:
             scores = evaluate(workspace, task, cases, version, args.device, args.error_maps)
-            title, results = version.id, list(tracked(scores, len(cases), "Scoring"))
+            title, results = version.id, list(with_progress(scores, len(cases), "Scoring"))
         else:
             options = TrainOptions.parse({"start_from": "scratch", "device": args.device} | training)
             folds = assign_folds(cases, args.folds, table.folds, options.seed)

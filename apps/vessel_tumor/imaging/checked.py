@@ -80,7 +80,7 @@ def dabbed_slices(dabs: np.ndarray, classes: np.ndarray) -> np.ndarray:
     return mask_of_planes(planes, dabs.shape)
 
 
-def framed(classes: np.ndarray, slices: Sequence[int], value: int) -> np.ndarray:
+def add_slice_frames(classes: np.ndarray, slices: Sequence[int], value: int) -> np.ndarray:
     """Return a copy with a frame round each of these slices of the last axis. The frame covers no label."""
     marked = classes.copy("F")
     edge = np.ones(classes.shape[:2], bool)

@@ -32,7 +32,7 @@ DARK_TAIL = 2.1
 GROSS_OFFSET = 0.75
 
 
-def standardised(volume: Volume) -> Volume:
+def standardise_intensities(volume: Volume) -> Volume:
     """Return the volume with any offset, z-score or padding undone.
 
     One that is in standard form is returned as it is.

@@ -63,7 +63,7 @@ def is_outline(task: Task, voxels: np.ndarray) -> bool:
     return any(voxels.max() == value for value in task.outline.values())
 
 
-def by_position(task: Task, names: Mapping[str, int]) -> dict[str, int]:
+def names_for_slicer(task: Task, names: Mapping[str, int]) -> dict[str, int]:
     """Return the names for Slicer, which gives the value n to the n-th one, whatever number it has."""
     return {name: value for name, value in task.names.items() if value <= max(names.values())}
 

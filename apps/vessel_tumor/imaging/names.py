@@ -73,21 +73,21 @@ class ParsedName:
     has_protocol: bool = False
 
 
-def folded(text: str) -> str:
+def fold_name(text: str) -> str:
     """Fold case and Unicode form, so that names which some file systems treat as one are equal."""
     return unicodedata.normalize("NFC", text).casefold()
 
 
 def words(text: str) -> tuple[str, ...]:
     """Split a text into case-folded words, without separators."""
-    return tuple(_WORD.findall(folded(text)))
+    return tuple(_WORD.findall(fold_name(text)))
 
 
 def _join_parts(*parts: str) -> str:
     return "_".join(filter(None, (part.strip(" _.-") for part in parts)))
 
 
-def labelled_name(stem: str) -> str:
+def strip_label_word(stem: str) -> str:
     """Return a label file's name without the word that marks it as one."""
     return _LABEL.sub("", stem)
 

@@ -17,7 +17,7 @@ from vessel_tumor.errors import Busy, SystemFault
 from vessel_tumor.imaging.formats import write_volume
 from vessel_tumor.imaging.formats.header import Notes
 from vessel_tumor.imaging.geometry import Grid, Volume, resampled
-from vessel_tumor.imaging.labels import Label, by_position
+from vessel_tumor.imaging.labels import Label, names_for_slicer
 from vessel_tumor.imaging.names import UNKNOWN, titles
 from vessel_tumor.imaging.scan import Scan
 from vessel_tumor.inference import notices
@@ -88,7 +88,7 @@ class Segmentation:
             if name in names or names.keys() & task.regions.get(name, ())
         }
         return {
-            "label_names": by_position(task, names),
+            "label_names": names_for_slicer(task, names),
             "model_version": self.model_version,
             "volumes_ml": volumes,
             "uncertainty": round(self.uncertainty, 4),
@@ -149,7 +149,7 @@ def require_known_input(task: Task, version: Version, scan: Scan) -> None:
 
 
 @contextmanager
-def turn() -> Iterator[None]:
+def segmentation_slot() -> Iterator[None]:
     """Wait until no other scan is being segmented: each uses every core, and a gigabyte of memory."""
     if not _waiting.acquire(blocking=False):
         raise Busy(f"{MOST_WAITING} segmentations are already waiting. Try again in a minute.")
@@ -180,7 +180,7 @@ def segment(
         if name != UNKNOWN:
             card.require_voxel_size(own)
     target = device_named(device)
-    with nullcontext() if pause else turn():
+    with nullcontext() if pause else segmentation_slot():
         volumes = case.read()
         if pause:
             pause()

@@ -23,18 +23,18 @@ from scipy import ndimage
 
 from vessel_tumor.errors import Refusal
 from vessel_tumor.imaging.geometry import Grid, Volume, resampled
-from vessel_tumor.imaging.intensities import standardised
+from vessel_tumor.imaging.intensities import standardise_intensities
 from vessel_tumor.imaging.masks import reaches_edge
 from vessel_tumor.imaging.names import UNKNOWN, titles
 from vessel_tumor.imaging.scan import Scan, blank_channel, subsample
 from vessel_tumor.preprocessing.angiograms import looks_like_angiogram
 from vessel_tumor.preprocessing.noisy_air import blank_noisy_air
-from vessel_tumor.preprocessing.skull import Survey
+from vessel_tumor.preprocessing.skull import SequenceProfile
 from vessel_tumor.store.files import remove_idle, replacing
 from vessel_tumor.tasks import Task
 
 if TYPE_CHECKING:
-    from vessel_tumor.preprocessing.registration import Sketch
+    from vessel_tumor.preprocessing.registration import WorkingImage
 
 logger = logging.getLogger(__name__)
 # Raise it with any change to what registration or brain extraction gives.
@@ -124,7 +124,7 @@ class Aligned:
 class _Registered(Aligned):
     """Sequences with the motions between them and the brain's mask."""
 
-    surveys: Mapping[str, Survey]
+    surveys: Mapping[str, SequenceProfile]
     # From the anchor's world to each sequence's.
     motions: Arrays
     # In the anchor's world and on one grid: the brain, and the part of it that each sequence does not show.
@@ -133,12 +133,12 @@ class _Registered(Aligned):
     brain_only: bool
 
     def hides(self, name: str, mask: Volume, reference: str) -> bool:
-        from vessel_tumor.preprocessing.registration import apply_motion, averaged
+        from vessel_tumor.preprocessing.registration import apply_motion, resample_mean
 
         if name not in self.large_gaps:
             return False
         in_anchor = apply_motion(Volume(mask.voxels > 0, mask.grid), np.linalg.inv(self.motions[reference]))
-        marked = averaged(in_anchor, self.brain.grid)
+        marked = resample_mean(in_anchor, self.brain.grid)
         return bool(marked[self.gaps[name]].sum() > HIDDEN_SHARE * marked.sum())
 
     def _move(self, volume: Volume, source: str, target: str) -> Volume:
@@ -149,7 +149,7 @@ class _Registered(Aligned):
         return apply_motion(volume, self.motions[target] @ np.linalg.inv(self.motions[source]))
 
     def _channels(self, reference: str) -> Arrays:
-        from vessel_tumor.preprocessing.registration import apply_motion, averaged, corners
+        from vessel_tumor.preprocessing.registration import apply_motion, corners, resample_mean
 
         grid = self.volumes[reference].grid.canonical()
         brain = apply_motion(self.brain, self.motions[reference])
@@ -161,18 +161,18 @@ class _Registered(Aligned):
         part = Grid(tuple((high - low).tolist()), grid.affine @ from_matvec(np.eye(3), low))
 
         def on_part(name: str) -> np.ndarray:
-            return averaged(self._move(self.surveys[name].with_air_at_zero(), name, reference), part, np.nan)
+            return resample_mean(self._move(self.surveys[name].with_air_at_zero(), name, reference), part, np.nan)
 
         with ThreadPoolExecutor() as workers:
             parts = dict(zip(self.volumes, workers.map(on_part, self.volumes), strict=True))
-        inside = averaged(brain, part) >= 0.5
+        inside = resample_mean(brain, part) >= 0.5
         tissue = inside & reduce(np.logical_or, (voxels > 0 for voxels in parts.values()))
         channels = {}
         for name, voxels in parts.items():
             unseen = np.isnan(voxels)
             np.copyto(voxels, 0, where=unseen | ~inside if self.brain_only else unseen)
             if self.gaps[name].any():
-                unseen |= (voxels == 0) & (averaged(Volume(self.gaps[name], brain.grid), part) > 0)
+                unseen |= (voxels == 0) & (resample_mean(Volume(self.gaps[name], brain.grid), part) > 0)
             gap = tissue & unseen
             if gap.any():
                 # The median is what `prepare` turns into zero, as it does a missing sequence.
@@ -190,7 +190,7 @@ def align(task: Task, volumes: Mapping[str, Volume], cache: Path | None, like: T
     """
     if like and (like.register, like.strip) != (task.register, task.strip):
         task = replace(task, register=like.register, strip=like.strip)
-    volumes = {name: standardised(volume) for name, volume in volumes.items()}
+    volumes = {name: standardise_intensities(volume) for name, volume in volumes.items()}
     if UNKNOWN in volumes and not looks_like_angiogram(volumes[UNKNOWN]):
         raise Refusal(WHICH_SEQUENCE)
     if not (task.register or task.strip) or not all(_could_be_a_head(volume.grid) for volume in volumes.values()):
@@ -202,7 +202,7 @@ def align(task: Task, volumes: Mapping[str, Volume], cache: Path | None, like: T
                 f"{WIDEST_VIEW_MM} mm. Check the file's voxel size: it has {volume.grid}."
             )
     volumes = blank_noisy_air(volumes)
-    surveys = {name: Survey(volume) for name, volume in volumes.items()}
+    surveys = {name: SequenceProfile(volume) for name, volume in volumes.items()}
     heads = [name for name, survey in surveys.items() if survey.has_skull(LARGEST_BRAIN_ML)]
     first, *others = surveys.values()
     is_raw = heads and (task.strip or others)
@@ -220,7 +220,7 @@ class _RawStudy:
     """A study that needs registration or brain extraction."""
 
     task: Task
-    surveys: Mapping[str, Survey]
+    surveys: Mapping[str, SequenceProfile]
     # The sequences that show the skull.
     heads: list[str]
     cache: Path | None
@@ -276,11 +276,11 @@ class _RawStudy:
         return min(whole, key=lambda name: round(self.surveys[name].volume.grid.spacing.max()))
 
     @cached_property
-    def _working_images(self) -> dict[str, "Sketch"]:
-        from vessel_tumor.preprocessing.registration import Sketch
+    def _working_images(self) -> dict[str, "WorkingImage"]:
+        from vessel_tumor.preprocessing.registration import WorkingImage
 
         with ThreadPoolExecutor() as workers:
-            images = workers.map(lambda name: Sketch.of(self.surveys[name], name in self.heads), self.surveys)
+            images = workers.map(lambda name: WorkingImage.of(self.surveys[name], name in self.heads), self.surveys)
             return dict(zip(self.surveys, images, strict=True))
 
     def _identity_fits(self) -> Arrays:
@@ -298,17 +298,17 @@ class _RawStudy:
         images, anchor = self._working_images, self._anchor
         fits = {anchor: Fit(np.eye(4), 1.0)}
         go_betweens = [anchor]
-        stripped: dict[str, Sketch] = {}
+        stripped: dict[str, WorkingImage] = {}
 
-        def comparable(name: str, other: str) -> "Sketch":
+        def comparable(name: str, other: str) -> "WorkingImage":
             """Return a sequence's image, stripped if the other's is: a head's outline would mislead the search."""
             if name not in self.heads or other in self.heads:
                 return images[name]
-            from vessel_tumor.preprocessing.brain_extraction import brain_of
+            from vessel_tumor.preprocessing.brain_extraction import extract_brain
 
             if name not in stripped:
                 head = np.where(images[name].unblanked, images[name].volume.voxels, np.nan)
-                stripped[name] = images[name].strip_to(brain_of({name: head}, LARGEST_BRAIN_ML))
+                stripped[name] = images[name].strip_to(extract_brain({name: head}, LARGEST_BRAIN_ML))
             return stripped[name]
 
         # Two contrasts may share too little to be sure of, and yet each match a third.
@@ -361,7 +361,7 @@ class _RawStudy:
 
     def _find_brain(self, motions: Arrays, extract: bool) -> Arrays:
         """Return the brain's mask in the anchor's world, and what each sequence misses of it."""
-        from vessel_tumor.preprocessing.registration import apply_motion, averaged, corners, upright_grid
+        from vessel_tumor.preprocessing.registration import apply_motion, corners, resample_mean, upright_grid
 
         images = self._working_images
 
@@ -372,16 +372,16 @@ class _RawStudy:
         common_grid = upright_grid(np.vstack(points))
 
         def on_common_grid(name: str, voxels: np.ndarray) -> np.ndarray:
-            return averaged(in_anchor_world(name, voxels), common_grid)
+            return resample_mean(in_anchor_world(name, voxels), common_grid)
 
         covered = {name: on_common_grid(name, one.unblanked) >= 0.5 for name, one in images.items()}
         pieces = [on_common_grid(name, one.body) >= 0.5 for name, one in images.items() if not one.has_skull]
         if extract:
-            from vessel_tumor.preprocessing.brain_extraction import brain_of
+            from vessel_tumor.preprocessing.brain_extraction import extract_brain
 
             heads = {name: on_common_grid(name, images[name].volume.voxels) for name in self.heads}
             heads = {name: np.where(covered[name], head, np.nan) for name, head in heads.items()}
-            pieces.append(brain_of(heads, LARGEST_BRAIN_ML))
+            pieces.append(extract_brain(heads, LARGEST_BRAIN_ML))
         elif not pieces:
             # Near enough to the brain to judge coverage by.
             pieces = [on_common_grid(name, one.core) >= 0.5 for name, one in images.items()]

@@ -69,7 +69,7 @@ def _darken_fluid(t2: np.ndarray, cranium: np.ndarray) -> np.ndarray:
     return np.where(t2 > ceiling, np.maximum(1.8 * ceiling - 0.8 * t2, 0.3 * ceiling), t2)
 
 
-def brain_of(heads: Mapping[str, np.ndarray], largest_ml: float) -> np.ndarray:
+def extract_brain(heads: Mapping[str, np.ndarray], largest_ml: float) -> np.ndarray:
     """Return the brain's mask from registered sequences on one working grid, each NaN where it shows nothing."""
     covered = {name: np.isfinite(head) for name, head in heads.items()}
     heads = {name: np.nan_to_num(head) for name, head in heads.items()}

@@ -12,7 +12,7 @@ from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
 from vessel_tumor.imaging.geometry import Grid, Volume
-from vessel_tumor.preprocessing.skull import Survey, fill_holes
+from vessel_tumor.preprocessing.skull import SequenceProfile, fill_holes
 
 WORKING_MM = 2.0
 # Under this depth from the crown, the jaw and the neck move on their own.
@@ -94,7 +94,7 @@ def _bin(image: sitk.Image, factors: np.ndarray) -> sitk.Image:
     return sitk.BinShrink(image, factors.tolist()) if factors.max() > 1 else image
 
 
-def averaged(volume: Volume, target: Grid, outside: float = 0.0) -> np.ndarray:
+def resample_mean(volume: Volume, target: Grid, outside: float = 0.0) -> np.ndarray:
     """Resample by averaging over each target voxel, so that a thick slice is not one thin slice of its middle."""
     bins = np.clip(target.spacing.min() / volume.grid.spacing + 0.01, 1, volume.grid.shape).astype(int)
     crossed = np.linalg.inv(volume.grid.affine[:3, :3] * bins) @ target.affine[:3, :3]
@@ -114,7 +114,7 @@ def cranium_of(body: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True, eq=False)
-class Sketch:
+class WorkingImage:
     """A sequence as registration sees it: upright working voxels, air at 0 and bright tissue near 1."""
 
     volume: Volume
@@ -128,21 +128,21 @@ class Sketch:
     core: np.ndarray
 
     @classmethod
-    def of(cls, survey: Survey, has_skull: bool) -> "Sketch":
+    def of(cls, survey: SequenceProfile, has_skull: bool) -> "WorkingImage":
         source = survey.with_air_at_zero()
         grid = upright_grid(corners(source.grid))
-        voxels = averaged(source, grid, np.nan) / np.float32(survey.levels.bright)
+        voxels = resample_mean(source, grid, np.nan) / np.float32(survey.levels.bright)
         return cls._with_masks(np.nan_to_num(voxels).clip(0, 2), np.isfinite(voxels), grid, has_skull)
 
     @classmethod
-    def _with_masks(cls, voxels: np.ndarray, in_view: np.ndarray, grid: Grid, has_skull: bool) -> "Sketch":
+    def _with_masks(cls, voxels: np.ndarray, in_view: np.ndarray, grid: Grid, has_skull: bool) -> "WorkingImage":
         body = fill_holes(voxels > BODY_LEVEL) & in_view
         cranium = cranium_of(body)
         deep = ndimage.minimum_filter(body | ~in_view, 2 * round(CORE_DEPTH_MM[has_skull] / WORKING_MM) + 1)
         core = cranium & deep & ndimage.minimum_filter(in_view, 3, mode="constant")
         return cls(Volume(voxels, grid), has_skull, in_view, fill_holes(voxels > 0) & in_view, body, cranium, core)
 
-    def strip_to(self, brain: np.ndarray) -> "Sketch":
+    def strip_to(self, brain: np.ndarray) -> "WorkingImage":
         """Return a copy with all but the brain blanked."""
         return self._with_masks(self.volume.voxels * brain, self.in_view, self.volume.grid, has_skull=False)
 
@@ -158,7 +158,7 @@ class Sketch:
 
 
 class _Pair:
-    def __init__(self, fixed: Sketch, moving: Sketch) -> None:
+    def __init__(self, fixed: WorkingImage, moving: WorkingImage) -> None:
         self.fixed, self.moving = fixed, moving
         self.centre = fixed.centre()
         # The air just round the outline guides the search. Round a stripped brain, it was blanked on purpose.
@@ -215,7 +215,7 @@ class _Pair:
         return Fit(np.eye(4), 0.0)
 
 
-def match(fixed: Sketch, moving: Sketch, motion: np.ndarray) -> float:
+def match(fixed: WorkingImage, moving: WorkingImage, motion: np.ndarray) -> float:
     """Score how well a motion lays one brain on the other.
 
     The score is the share of the brain's blocks whose edges, shifted about, run most parallel within a voxel of it.
@@ -223,7 +223,7 @@ def match(fixed: Sketch, moving: Sketch, motion: np.ndarray) -> float:
     """
     grid = fixed.volume.grid
     back = np.linalg.inv(motion)
-    core = fixed.core & (averaged(apply_motion(moving.on_grid(moving.core), back), grid) > 0.5)
+    core = fixed.core & (resample_mean(apply_motion(moving.on_grid(moving.core), back), grid) > 0.5)
     core = np.pad(core, REACH)
     places = np.flatnonzero(core)[::2]
     blocks = np.ravel_multi_index(tuple(np.array(np.unravel_index(places, core.shape)) // BLOCK), core.shape)
@@ -238,7 +238,7 @@ def match(fixed: Sketch, moving: Sketch, motion: np.ndarray) -> float:
         return slopes / np.sqrt(squares + 0.1 * np.median(squares[places]) + 1e-12)[:, None]
 
     own = edges(fixed.volume.voxels)[places]
-    other = edges(averaged(apply_motion(moving.volume, back), grid))
+    other = edges(resample_mean(apply_motion(moving.volume, back), grid))
     shifts = np.array(list(itertools.product(range(-REACH, REACH + 1), repeat=3)))
     parallel = [
         np.bincount(blocks, np.einsum("ij,ij->i", own, other.take(places + offset, axis=0)) ** 2)[voters]
@@ -249,7 +249,7 @@ def match(fixed: Sketch, moving: Sketch, motion: np.ndarray) -> float:
     return float(share - 0.5 / np.sqrt(voters.sum()))
 
 
-def register(fixed: Sketch, moving: Sketch) -> Fit | None:
+def register(fixed: WorkingImage, moving: WorkingImage) -> Fit | None:
     """Register two heads, or two stripped brains. Return None if no rigid motion makes them one."""
     if not (fixed.core.any() and moving.core.any()):
         return None

@@ -65,7 +65,7 @@ def spread_directions(count: int) -> np.ndarray:
     return np.stack([across * np.cos(turn), across * np.sin(turn), height], axis=1)
 
 
-class Survey:
+class SequenceProfile:
     """One sequence's brightness levels, tissue volume and centre, and the outline that rays from there meet."""
 
     def __init__(self, volume: Volume) -> None:
@@ -127,7 +127,7 @@ class Survey:
         """Return how many steps the tissue reaches along each ray."""
         return _last_true(rays > (0 if self.levels.blank else TISSUE_LEVEL))
 
-    def lies_on(self, other: "Survey") -> bool:
+    def lies_on(self, other: "SequenceProfile") -> bool:
         """Return whether both have the same voxels and outline, as sequences that were prepared together do."""
         if not same_voxels(self.volume.grid, other.volume.grid):
             return False

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from vessel_tumor.errors import SystemFault
+from vessel_tumor.errors import Conflict, SystemFault
 from vessel_tumor.failures import failure_reason, log_failure
 from vessel_tumor.inference.segment import model_of
 from vessel_tumor.learning.appearance import appearance_of
@@ -35,6 +35,7 @@ from vessel_tumor.training.examples import label_state
 from vessel_tumor.training.folds import Fold, Weights, blend, cases_learned, folds_of
 from vessel_tumor.training.plan import Plan, plan_training, voxel_range
 from vessel_tumor.training.promotion import Verdict
+from vessel_tumor.training.serving import promote
 from vessel_tumor.training.validation import pixels_of
 
 # Reading the cases, with the served version's masks of them, ends by this share of the budget.
@@ -199,16 +200,20 @@ class _Training:
         return verdict
 
     def _promote(self, version: Version) -> bool:
-        """The audit trail comes first, so that a kill cannot leave a promotion out of it."""
-        audit, task = self._workspace.audit, self._task
-        entry = audit.record("server:training", "promoted", task.name, version.id, BEGUN)
-        served = self._workspace.versions.promote(task, version, self._plan.rival)
+        """Serve the version, and return False if an admin has meanwhile chosen another."""
+        audit, task, rival = self._workspace.audit, self._task, self._plan.rival
+        # The audit trail comes first, so that a kill cannot leave a promotion out of it.
+        entry, outcome = audit.record("server:training", "promoted", task.name, version.id, BEGUN), DONE
+        try:
+            promote(self._workspace.versions, task, version.id, rival.id if rival else None)
+        except Conflict:
+            outcome = REFUSED
         with unless_disk_is_full():
-            audit.settle(entry, task.name, version.id, DONE if served else REFUSED)
-        return served
+            audit.settle(entry, task.name, version.id, outcome)
+        return outcome == DONE
 
     def _service_lost(self, card: Card) -> str | None:
-        """Something that the served version does for a stored case, and this one would not."""
+        """Name something that the served version does for a stored case, and this one would not."""
         task, cases = self._task, self._workspace.studies.catalog.cases.values()
         if not self._plan.rival:
             return None

@@ -38,7 +38,7 @@ STROKE_EFFORT = 6_000_000
 
 def correct_labels(task: Task, evidence: Evidence, labels: np.ndarray, seeds: Seeds) -> np.ndarray:
     """Return a copy of the labels in which each seed, and the error round it, has the seed's class."""
-    return applied(task, _proposer(task, evidence, labels.T), evidence.grid, labels, seeds)
+    return apply_gestures(task, _proposer(task, evidence, labels.T), evidence.grid, labels, seeds)
 
 
 def _proposer(task: Task, evidence: Evidence, labels: np.ndarray) -> Proposer:
@@ -60,7 +60,7 @@ def _proposer(task: Task, evidence: Evidence, labels: np.ndarray) -> Proposer:
     return OneClassProposer(task, evidence, labels, standard, proposer_for)
 
 
-def applied(task: Task, propose: Proposer, grid: Grid, labels: np.ndarray, seeds: Seeds) -> np.ndarray:
+def apply_gestures(task: Task, propose: Proposer, grid: Grid, labels: np.ndarray, seeds: Seeds) -> np.ndarray:
     """Return the labels with each gesture's patch painted in.
 
     Labels and seeds run (x, y, z) here, and (z, y, x) from here on.

@@ -7,7 +7,7 @@ from typing import Any
 
 from monailabel.interfaces.datastore import Datastore
 
-from vessel_tumor.admin.nnunet_export import export_studies
+from vessel_tumor.admin.export import export_studies
 from vessel_tumor.annotation import submit
 from vessel_tumor.annotation.provenance import enable_transfers
 from vessel_tumor.annotation.viewer_state import ViewerState

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from vessel_tumor.annotation.interaction import EditingSession, apply_clicks, apply_scribbles, suggest_slices
 from vessel_tumor.errors import Refusal
-from vessel_tumor.imaging.checked import TO_CHECK, framed, marked_names
+from vessel_tumor.imaging.checked import TO_CHECK, add_slice_frames, marked_names
 from vessel_tumor.imaging.formats import write_volume
 from vessel_tumor.imaging.geometry import Volume
 from vessel_tumor.inference.segment import Segmentation
@@ -74,7 +74,7 @@ class SliceSuggester(_EditingTask):
         options = SliceOptions.parse(given.params)
         session, asked = self._open_session(given)
         mask, slices, checked = suggest_slices(session, options.slices)
-        with_frames = framed(mask, slices, self.labels[TO_CHECK]) if options.frames else None
+        with_frames = add_slice_frames(mask, slices, self.labels[TO_CHECK]) if options.frames else None
         if options.shown:
             self._note_sent(asked, session.draft)
             asked.viewer.show(Volume(mask if with_frames is None else with_frames, asked.grid), asked.view.sequence)

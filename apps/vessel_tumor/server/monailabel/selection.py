@@ -13,10 +13,10 @@ from vessel_tumor.active_learning.strategies import STRATEGIES
 from vessel_tumor.errors import Refusal
 from vessel_tumor.inference.drafts import Drafter
 from vessel_tumor.options import PickOptions
-from vessel_tumor.store.database import timestamp
 from vessel_tumor.server.background.jobs import Job, JobQueue
 from vessel_tumor.server.background.scoring import BackgroundScorer
 from vessel_tumor.server.monailabel.datastore import StudiesDatastore
+from vessel_tumor.store.database import timestamp
 from vessel_tumor.store.workspace import Workspace
 from vessel_tumor.tasks import stands_alone
 

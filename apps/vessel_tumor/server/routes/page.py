@@ -8,9 +8,9 @@ from fastapi import Response, UploadFile
 from fastapi.responses import FileResponse
 
 from vessel_tumor.errors import NotFound, Refusal
-from vessel_tumor.imaging.names import folded, titles
+from vessel_tumor.imaging.names import fold_name, titles
 from vessel_tumor.inference import inputs
-from vessel_tumor.inference.segment import segment, turn
+from vessel_tumor.inference.segment import segment, segmentation_slot
 from vessel_tumor.reporting.findings import Findings
 from vessel_tumor.reporting.page_result import PageResult, write_page_result
 from vessel_tumor.server.auth.access import CLINICIAN, Who, guarded_router, needs
@@ -75,10 +75,10 @@ def _case_row(case: Case, root: Path) -> dict[str, str]:
 @needs(CLINICIAN, saw="case list")
 def cases(service: Served, search: str = "") -> dict[str, Any]:
     """List the first cases whose id, sequences or folder hold every word."""
-    studies, words = service.workspace.studies, folded(search).split()
+    studies, words = service.workspace.studies, fold_name(search).split()
     rows = (_case_row(case, studies.root) for case in studies.last_catalog.cases.values())
-    found = [row for row in rows if all(word in folded(" ".join(row.values())) for word in words)]
-    found.sort(key=lambda row: folded(row["id"]) != folded(search.strip()))
+    found = [row for row in rows if all(word in fold_name(" ".join(row.values())) for word in words)]
+    found.sort(key=lambda row: fold_name(row["id"]) != fold_name(search.strip()))
     return {"total": len(found), "cases": found[:MOST_LISTED]}
 
 
@@ -143,7 +143,7 @@ def _make_result(service: Service, who: Caller, view: View, upload: Path | None,
             result = service.drafter.draft(task, view, version, "auto")
         result = replace(result, notes=[*result.notes, *notes])
         workspace.labels.note_draft(view.case, result.label)
-        with turn():
+        with segmentation_slot():
             write_page_result(folder, Findings.of(view, version, result, alignments), uploaded=bool(upload))
         return PageResult(folder).facts
 

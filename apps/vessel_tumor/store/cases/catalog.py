@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from vessel_tumor.errors import NotFound, Refusal
 from vessel_tumor.imaging.formats import split_name
-from vessel_tumor.imaging.names import UNKNOWN, folded, parse_name, sequence_named
+from vessel_tumor.imaging.names import UNKNOWN, fold_name, parse_name, sequence_named
 from vessel_tumor.store.cases.case import RIGHT_HANDED, SEQUENCE_MARK, Case, Source, Study, View
 from vessel_tumor.store.cases.deleted import DELETED
 from vessel_tumor.store.cases.dicom_cases import view_of_series
@@ -49,14 +49,14 @@ class Catalog:
         self._by_name: dict[str, View] = {}
         stems = Counter(stem for group in groups.values() for stem in _stems(group))
         self._shared_stems = {stem for stem, count in stems.items() if count > 1}
-        taken = self._shared_stems | {folded(case_id) for case_id in self.ids.values()}
+        taken = self._shared_stems | {fold_name(case_id) for case_id in self.ids.values()}
         for key, case_id in sorted(self.ids.items(), key=lambda entry: entry[1]):
             group = groups[key]
             aliases = {stem: sequence for stem, sequence in _stems(group).items() if stem not in taken}
             try:
                 case = self._case_of(case_id, group, aliases)
             except Refusal as fault:
-                self._faults |= dict.fromkeys((folded(case_id), *aliases), f"{case_id} cannot be used. {fault}")
+                self._faults |= dict.fromkeys((fold_name(case_id), *aliases), f"{case_id} cannot be used. {fault}")
                 self.skipped += [Skipped(path, str(fault)) for path in group.files]
                 continue
             unused = f"The task {case.task.name} does not use this sequence."
@@ -66,12 +66,12 @@ class Catalog:
             ]
             self.cases[case_id] = case
             self._by_name |= {stem: View(case, sequence) for stem, sequence in case.aliases.items()}
-            self._by_name[folded(case_id)] = View(case)
+            self._by_name[fold_name(case_id)] = View(case)
         for case in sorted((*discovery.dicom.cases, *archived[1]), key=lambda case: case.id):
             # A converted copy that is named after its study keeps the name, and with it its labels.
-            if folded(case.id) not in self._by_name:
+            if fold_name(case.id) not in self._by_name:
                 self.cases[case.id] = case
-                self._by_name[folded(case.id)] = View(case)
+                self._by_name[fold_name(case.id)] = View(case)
 
     def _case_of(self, case_id: str, group: FileGroup, aliases: Mapping[str, str | None]) -> Case:
         """The group's files as a case of its task, with the sequences that the task uses."""
@@ -96,21 +96,21 @@ class Catalog:
     def view(self, name: str) -> View:
         """By case id, by `case@sequence` or `case_sequence`, by one of the case's files, or by a series' UID."""
         case_name, _, sequence = name.rpartition(SEQUENCE_MARK)
-        if found := self._by_name.get(folded(name)):
+        if found := self._by_name.get(fold_name(name)):
             return found
         if (plain := name.removesuffix(RIGHT_HANDED)) != name and not plain.endswith(RIGHT_HANDED):
             return self.view(plain).made_right_handed()
         if study := self._of_series.get(name):
             return self._view_of_series(study, name)
-        if found := self._by_name.get(folded(case_name)):
+        if found := self._by_name.get(fold_name(case_name)):
             return View(found.case, chosen_sequence(sequence))
-        if fault := self._faults.get(folded(name)):
+        if fault := self._faults.get(fold_name(name)):
             raise Refusal(fault)
-        if folded(name) in self._shared_stems:
+        if fold_name(name) in self._shared_stems:
             raise Refusal(f"Several cases have a file named {name!r}. Use <case>_{name}.")
         with suppress(Refusal):
             parsed = parse_name(name, self.assignment.spellings)
-            found = self._by_name.get(folded(parsed.patient))
+            found = self._by_name.get(fold_name(parsed.patient))
             if found and not parsed.is_label and parsed.sequence != UNKNOWN and parsed.sequence in found.case.sequences:
                 return View(found.case, parsed.sequence)
         raise NotFound(f"There is no case {name!r} in the studies.")
@@ -134,7 +134,7 @@ class Catalog:
 
     def _assign_ids(self, groups: Mapping[str, FileGroup], remembered: Mapping[str, str]) -> dict[str, str]:
         ids = {key: remembered[key] for key in groups if key in remembered}
-        taken = {folded(case_id) for case_id in ids.values()}
+        taken = {fold_name(case_id) for case_id in ids.values()}
         crowding = Counter((group.folder, group.is_prefix) for group in groups.values())
         choices = {
             key: self._choices(group, alone=crowding[group.folder, group.is_prefix] == 1)
@@ -142,15 +142,15 @@ class Catalog:
             if key not in ids
         }
         for rank in range(3):
-            wanted = Counter(folded(names[rank]) for key, names in choices.items() if key not in ids)
+            wanted = Counter(fold_name(names[rank]) for key, names in choices.items() if key not in ids)
             for key, names in choices.items():
-                if key not in ids and wanted[name := folded(names[rank])] == 1 and name not in taken:
+                if key not in ids and wanted[name := fold_name(names[rank])] == 1 and name not in taken:
                     ids[key] = names[rank]
                     taken.add(name)
         for key in sorted(choices.keys() - ids.keys()):
             numbered = (f"{choices[key][-1]}_{number}" for number in range(2, len(groups) + 2))
-            ids[key] = next(name for name in numbered if folded(name) not in taken)
-            taken.add(folded(ids[key]))
+            ids[key] = next(name for name in numbered if fold_name(name) not in taken)
+            taken.add(fold_name(ids[key]))
         return ids
 
     def _choices(self, group: FileGroup, *, alone: bool) -> list[str]:
@@ -177,7 +177,9 @@ def chosen_sequence(text: str) -> str | None:
 
 def _stems(group: FileGroup) -> dict[str, str | None]:
     several = len(group.sequences) > 1 or group.is_prefix
-    return {folded(split_name(path.name)[0]): sequence if several else None for path, sequence in group.files.items()}
+    return {
+        fold_name(split_name(path.name)[0]): sequence if several else None for path, sequence in group.files.items()
+    }
 
 
 def _sequences_for(task: Task, sources: Mapping[str, Source]) -> dict[str, Source]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from vessel_tumor.errors import Conflict
-from vessel_tumor.imaging.names import folded
+from vessel_tumor.imaging.names import fold_name
 from vessel_tumor.store.database import Database
 
 # A `file` is a scan or label of the patient's, by its path under the studies; a `stray` only lies with those.
@@ -23,7 +23,7 @@ DELETED = f"It belongs to a patient who was deleted. {HOW_TO_READMIT}"
 
 def mark(kind: Kind, text: str) -> str:
     # Two folders may differ by letter case alone.
-    exact = unicodedata.normalize("NFC", text) if kind in ("file", "stray") else folded(text)
+    exact = unicodedata.normalize("NFC", text) if kind in ("file", "stray") else fold_name(text)
     return hashlib.sha256(f"{kind} {exact}".encode(errors="replace")).hexdigest()[:32]
 
 

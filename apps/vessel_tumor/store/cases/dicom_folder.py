@@ -10,7 +10,7 @@ from vessel_tumor.imaging.dicom.records import Seg
 from vessel_tumor.imaging.formats import SUPPORTED, split_name
 from vessel_tumor.imaging.formats.header import Header
 from vessel_tumor.imaging.labels import sequence_under
-from vessel_tumor.imaging.names import UNKNOWN, folded, labelled_name
+from vessel_tumor.imaging.names import UNKNOWN, fold_name, strip_label_word
 from vessel_tumor.store.cases.assignment import TaskAssignment
 from vessel_tumor.store.cases.case import Case, Study
 from vessel_tumor.store.cases.deleted import DeletionMarks
@@ -56,7 +56,7 @@ class DicomFolder:
             for place in (case.id, *case.aliases, *case.sequences[case.reference].path.parents):
                 places[place].append(case)
         for path in labels:
-            near = places[folded(labelled_name(split_name(path.name)[0]))] or places[path.parent]
+            near = places[fold_name(strip_label_word(split_name(path.name)[0]))] or places[path.parent]
             if near and all(case.study is near[0].study for case in near):
                 fitting = [case for case in near if _fits(case, path, header_of)]
                 if len(fitting) == 1:

@@ -13,7 +13,7 @@ from vessel_tumor.imaging.names import (
     UNKNOWN,
     ParsedName,
     Spellings,
-    folded,
+    fold_name,
     parse_name,
     parse_names,
     sequence_named,
@@ -215,7 +215,7 @@ class Discovery:
             parsed,
         )
         group.keys.append(group.key_for(name, is_prefix=is_prefix))
-        return self._folders[folder].setdefault((folded(name), is_prefix), group)
+        return self._folders[folder].setdefault((fold_name(name), is_prefix), group)
 
     def _dataset_of(self, path: Path) -> DatasetDescription:
         for folder in path.parents:

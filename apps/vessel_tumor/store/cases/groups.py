@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from vessel_tumor.imaging.labels import Legend
-from vessel_tumor.imaging.names import UNKNOWN, ParsedName, folded, titles, words
+from vessel_tumor.imaging.names import UNKNOWN, ParsedName, fold_name, titles, words
 from vessel_tumor.store.cases.case import Source
 from vessel_tumor.store.cases.patient_keys import key_of_files
 
@@ -48,7 +48,7 @@ class FileGroup:
 
     def key_for(self, name: str, *, is_prefix: bool, folder: Path | None = None) -> str:
         place = (folder or self.folder).relative_to(self.root).as_posix()
-        return f"{place}/{folded(name)}{'/*' if is_prefix else ''}"
+        return f"{place}/{fold_name(name)}{'/*' if is_prefix else ''}"
 
     def patient_key(self, *, certain: bool = False) -> str:
         return key_of_files(self.folder.relative_to(self.root).parts, self.patient, certain=certain)

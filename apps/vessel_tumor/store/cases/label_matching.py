@@ -7,7 +7,7 @@ from pathlib import Path
 
 from vessel_tumor.errors import Refusal
 from vessel_tumor.imaging.formats import split_name
-from vessel_tumor.imaging.names import UNKNOWN, labelled_name, parse_name, words
+from vessel_tumor.imaging.names import UNKNOWN, parse_name, strip_label_word, words
 from vessel_tumor.store.cases.groups import FileGroup, Skipped
 from vessel_tumor.store.cases.listing import home_of
 from vessel_tumor.tasks import BUILT_IN, default_task
@@ -75,7 +75,7 @@ class _Owners:
         name = parse_name(stem)
         patient = words(name.patient)
         plain = tuple(word for word in patient if word not in TOPICS and word != "manual")
-        spellings = (words(stem), words(labelled_name(stem)), patient, plain)
+        spellings = (words(stem), words(strip_label_word(stem)), patient, plain)
         spelling = next((spelling for spelling in spellings if (scope, spelling) in self._below), ())
         found = self._below.get((scope, spelling), [])
         if not found and plain in ((), words(scope.name)):

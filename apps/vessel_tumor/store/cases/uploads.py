@@ -10,7 +10,7 @@ from pathlib import Path
 from vessel_tumor.errors import Conflict, Refusal
 from vessel_tumor.imaging.formats import read_scan, split_name
 from vessel_tumor.imaging.geometry import Volume, same_voxels
-from vessel_tumor.imaging.names import folded, parse_name
+from vessel_tumor.imaging.names import fold_name, parse_name
 from vessel_tumor.imaging.same_head import show_one_head
 from vessel_tumor.store.cases.case import Case, View
 from vessel_tumor.store.cases.catalog import Catalog
@@ -111,7 +111,7 @@ class Uploads:
     def _is_free(self, before: Catalog, target: Path, file: Path, volume: Volume | None) -> bool:
         """Whether the scan can lie at `target`: it joins no other patient, takes over no label and harms no case."""
         stem = split_name(target.name)[0]
-        names = {folded(stem), folded(self._parse(stem).patient)}
+        names = {fold_name(stem), fold_name(self._parse(stem).patient)}
         if os.path.lexists(target) or before.knows(stem) or names & self._orphaned_labels(before):
             return False
         after = self._studies.tried_with(target, file)
@@ -132,7 +132,7 @@ class Uploads:
     def _orphaned_labels(self, catalog: Catalog) -> set[str]:
         """The folded names of the labels whose scans are gone. They must not pass to a new one."""
         stems = {stem for tag in self._labels.tags() for stem in self._labels.files(tag)}
-        return stems - {folded(case_id) for case_id in catalog.cases}
+        return stems - {fold_name(case_id) for case_id in catalog.cases}
 
     def _store(self, file: Path, target: Path, checksum: str) -> None:
         with self._database.writing() as connection:

@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from vessel_tumor.imaging.formats import split_name
-from vessel_tumor.imaging.names import folded
+from vessel_tumor.imaging.names import fold_name
 from vessel_tumor.store.cases.listing import stamp_of
 
 COARSEST_TICK_NS = 3 * 10**9
@@ -31,10 +31,10 @@ class LabelFolder:
         for name in sorted(changed):
             stem, extension = split_name(name)
             if extension and not name.startswith("."):
-                paths = [path for path in files.pop(folded(stem), ()) if path.name != name]
+                paths = [path for path in files.pop(fold_name(stem), ()) if path.name != name]
                 if name in names:
                     paths.append(self._path / name)
                 if paths:
-                    files[folded(stem)] = paths
+                    files[fold_name(stem)] = paths
         self._last = stamp if settled else None, names, files
         return files

@@ -15,8 +15,8 @@ from vessel_tumor.imaging.dicom.records import Seg
 from vessel_tumor.imaging.formats import read_header, split_name, write_volume
 from vessel_tumor.imaging.formats.header import Notes
 from vessel_tumor.imaging.geometry import Volume
-from vessel_tumor.imaging.labels import Label, Legend, by_position, read_label, sequence_under, slicer_legend
-from vessel_tumor.imaging.names import UNKNOWN, folded, labelled_name
+from vessel_tumor.imaging.labels import Label, Legend, names_for_slicer, read_label, sequence_under, slicer_legend
+from vessel_tumor.imaging.names import UNKNOWN, fold_name, strip_label_word
 from vessel_tumor.imaging.tumor_anatomy import has_glioma_classes
 from vessel_tumor.store.cases.case import Case
 from vessel_tumor.store.cases.deleted import DeletionMarks, require_not_deleted
@@ -117,7 +117,7 @@ class LabelStore:
         files = self.files(tag)
         found = {}
         for case in cases:
-            own = folded(case.id)
+            own = fold_name(case.id)
             paths = files.get(own) or [path for name in (f"{own}_seg", *case.aliases) for path in files.get(name, ())]
             if not paths and tag == FINAL:
                 seg = self._seg_of(case)
@@ -212,7 +212,7 @@ class LabelStore:
             raise Refusal(f"{path.name} is a model's prediction, not a person's label. Review it and submit it.")
         recorded = None if notes else self._recorded_legend(case, tag, path)
         fallback = recorded or (case.legend if case.legend_is_certain else None)
-        named = case.aliases.get(folded(labelled_name(split_name(path.name)[0])))
+        named = case.aliases.get(fold_name(strip_label_word(split_name(path.name)[0])))
         corrected = stock_index.values_corrected(path) if tag.startswith(CORRECTION) and not notes else None
         numbering = self._numbering(case.task) if has_glioma_classes(case.task) and not (notes or fallback) else None
         label = read_label(
@@ -324,7 +324,7 @@ class LabelStore:
         # An empty draft may still say that it is only an outline.
         classes = label.notes["labels"] if model_version else label.names
         notes = Notes(labels=classes, scan=(label.sequence, digest), model_version=model_version)
-        names = [{"name": name, "idx": value} for name, value in by_position(label.task, classes).items()]
+        names = [{"name": name, "idx": value} for name, value in names_for_slicer(label.task, classes).items()]
         series = case.sequences[label.sequence].series
         if label.checked is not None:
             if not (planes := canonical_planes(Volume(label.checked, label.volume.grid))):
@@ -366,7 +366,7 @@ class LabelStore:
 
     def _set_aside(self, change: FileTransaction, case: Case, file: Path, copy: LabelRecord, was: LabelRecord) -> None:
         tags = (f"{SET_ASIDE}{number}" for number in itertools.count(1))
-        free = next(tag for tag in tags if folded(case.id) not in self.files(tag))
+        free = next(tag for tag in tags if fold_name(case.id) not in self.files(tag))
         as_it_was = replace(
             copy, saved_at=was.saved_at or "", reviewed_at=was.reviewed_at, model_version=was.model_version
         )
@@ -398,7 +398,7 @@ class LabelStore:
             self.records.put(connection, case.id, tag, self.records.get(case.id, tag).updated(sent))
 
     def _filed_under_id(self, case: Case, tag: str) -> list[Path]:
-        return self._files_in(self._folder / tag).get(folded(case.id), [])
+        return self._files_in(self._folder / tag).get(fold_name(case.id), [])
 
     @staticmethod
     def _is_draft(path: Path) -> bool:

@@ -2,7 +2,7 @@
 
 import re
 import shutil
-import sqlite3
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,7 +20,7 @@ STARTER = "starter"
 
 
 def starters_named(text: str | None) -> Path | None:
-    """An admin's choice: the shipped starters, a folder of others, or "none"."""
+    """Return the folder of starters that an admin named: the shipped ones by default, and None for "none"."""
     if not text or text == "none":
         return None if text else SHIPPED_STARTERS
     if not any(Path(text).glob(f"*/{CARD}")):
@@ -48,7 +48,7 @@ class VersionStore:
         self._opened: dict[Path, Version] = {}
 
     def trained_ids(self, task: Task) -> list[str]:
-        """Oldest first."""
+        """Return the ids of the versions in the workspace, the oldest first."""
         names = [path.name for path in (self._folder / task.name).glob("v*") if re.fullmatch(r"v\d+", path.name)]
         return sorted(names, key=lambda name: int(name[1:]))
 
@@ -57,7 +57,7 @@ class VersionStore:
         return self._open(folder) if folder and (folder / CARD).exists() else None
 
     def nearest_starter(self, task: Task) -> Version | None:
-        """The task's own starter or, failing that, one of its method that knows some of its sequences."""
+        """Return the task's own starter or, failing that, one of its method that knows some of its sequences."""
         alike = (other for other in BUILT_IN.values() if other.method == task.method)
         near = [other for other in alike if {*other.sequences} & {*task.sequences}]
         return next(filter(None, map(self.starter, (task, *near))), None)
@@ -116,23 +116,20 @@ class VersionStore:
             sync_folder(partial.parent)
         return name
 
-    def promote(self, task: Task, version: Version, rival: Version | None) -> bool:
-        """Serve a version in place of the one it beat, unless an admin has since chosen another."""
-        with self._database.writing() as connection:
-            if self.served(task) != rival:
-                return False
-            self._log(connection, task, version)
-        return True
-
-    def serve(self, task: Task, name: str) -> Version:
+    def serve(self, task: Task, name: str, still_served: Callable[[str | None], bool] = lambda _: True) -> None:
+        """Log a version as served, if the id of the one that is served until then passes `still_served`."""
         version = self.get(task, name)
         with self._database.writing() as connection:
-            if self.served(task) != version:
-                self._log(connection, task, version)
-        return version
+            if not still_served(served_id := self.served_id(task)):
+                raise Conflict(f"The served {task.name} version is {served_id} by now, so nothing was changed.")
+            if served_id != version.id:
+                name = STARTER if version == self.starter(task) else version.id
+                connection.execute(
+                    "INSERT INTO served (task, version, since) VALUES (?, ?, ?)", (task.name, name, now())
+                )
 
     def previous_id(self, task: Task) -> str | None:
-        """The version that a rollback would serve."""
+        """Return the id of the version that a rollback would serve."""
         query = "SELECT version FROM served WHERE task = ? AND NOT undone ORDER BY id DESC LIMIT 2"
         names = [*(str(name) for (name,) in self._database.read(query, task.name)), STARTER]
         if len(names) < 2:
@@ -152,10 +149,6 @@ class VersionStore:
                 raise Conflict(f"No earlier {task.name} version was served.")
             connection.execute("UPDATE served SET undone = 1 WHERE id = ?", (ids[-1],))
         return self.get(task)
-
-    def _log(self, connection: sqlite3.Connection, task: Task, version: Version) -> None:
-        name = STARTER if version == self.starter(task) else version.id
-        connection.execute("INSERT INTO served (task, version, since) VALUES (?, ?, ?)", (task.name, name, now()))
 
     def _served_name(self, task: Task) -> str:
         query = "SELECT version FROM served WHERE task = ? AND NOT undone ORDER BY id DESC LIMIT 1"

@@ -21,7 +21,7 @@ from vessel_tumor.imaging.formats import write_volume
 from vessel_tumor.imaging.formats.header import Notes
 from vessel_tumor.imaging.geometry import Volume
 from vessel_tumor.imaging.labels import IGNORE, is_outline
-from vessel_tumor.imaging.names import UNKNOWN, folded, parse_name, titles, words
+from vessel_tumor.imaging.names import UNKNOWN, fold_name, parse_name, titles, words
 from vessel_tumor.learning.metrics import as_outline
 from vessel_tumor.recipes import MICROSCOPY_MM
 from vessel_tumor.store.cases import datasets
@@ -125,7 +125,7 @@ def _select_cases(workspace: Workspace, task: Task) -> tuple[list[Case], dict[st
         if status == FLAGGED and case_id not in counted and (case := catalog.cases.get(case_id)) and case.task is task
     }
     for case_id, group in catalog.groups.items():
-        if case_id not in catalog.cases and (group.label or folded(case_id) in labels.files(FINAL)):
+        if case_id not in catalog.cases and (group.label or fold_name(case_id) in labels.files(FINAL)):
             reasons[case_id] = group.fault or "Its scans cannot be used. `vessel-tumor check` says why."
     return cases, reasons
 
