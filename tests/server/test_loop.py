@@ -10,13 +10,13 @@ import pytest
 from harness import SCANS, Server, dice, glioma_split, voxels_of
 from loop import Patient, angiogram, glioma, run_loop, score
 from support import wait_for
-from vessel_tumor.admin.demo import LABELLED, tumor_phantom, vessel_phantom
+from vessel_tumor.admin.demo import LABELLED, demo_angiogram, tumor_phantom
 from vessel_tumor.cli import main
 from vessel_tumor.tasks import BUILT_IN
 
 TRUTH = {
     "tumor": ("glioma{}", lambda n: tumor_phantom(n)[1]),
-    "vessel": ("angio{}_tof", lambda n: vessel_phantom(n)[1]),
+    "vessel": ("angio{}_tof", lambda n: demo_angiogram(n)[1]),
 }
 
 

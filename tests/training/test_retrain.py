@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from support import classes, save, save_patient, save_tumor, save_vessels
+from support import classes, noise, save, save_patient, save_tumor, save_vessels
 from vessel_tumor.errors import Busy, Conflict, NotFound, Refusal
 from vessel_tumor.imaging.geometry import Grid, Volume
 from vessel_tumor.inference.segment import segment
@@ -192,7 +192,7 @@ print(json.dumps([int(peak.split()[1]) / 1024, len(workspace.versions.get(TUMOR,
 def test_memory_does_not_grow_with_the_number_of_cases(tmp_path):
     blob, affine = np.zeros((110, 110, 110), np.uint8), np.diag([1.5, 1.5, 1.5, 1])
     blob[30:70, 30:70, 30:70] = 1
-    head = (100 * (np.linalg.norm(np.indices(blob.shape) - 55, axis=0) < 46)).astype(np.uint8)
+    head = (noise(shape=blob.shape) * (np.linalg.norm(np.indices(blob.shape) - 55, axis=0) < 44)).astype(np.uint8)
 
     def peak_megabytes(count):
         studies = tmp_path / str(count)

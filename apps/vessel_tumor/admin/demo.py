@@ -12,6 +12,7 @@ from vessel_tumor.tasks import TUMOR
 
 CASES_PER_TASK = 8
 LABELLED = (1, 2, 7, 8)
+FAINT_INFLOW = 22.0
 # Brightness of brain, necrotic core, edema and enhancing tumour.
 CONTRASTS = {
     "t1": (100, 60, 85, 90),
@@ -80,11 +81,12 @@ def vessel_phantom(seed: int, shape: tuple[int, ...] = (96, 96, 64)) -> tuple[Vo
     return scan, Volume((label & _head(shape)).astype(np.uint8), grid)
 
 
-def _with_haematoma(scan: Volume, seed: int) -> Volume:
-    """Add a bright ball. The starter takes it for a vessel and the labels do not, so training has work to do."""
-    centre = np.random.default_rng(seed).uniform(0.35, 0.65, 3)
-    ball = ndimage.gaussian_filter(150.0 * (_radius(scan.grid.shape, centre, np.array([0.08, 0.08, 0.12])) < 1), 0.5)
-    return Volume(np.maximum(scan.voxels, (ball > 1) * (100 + ball)).astype(np.int16), scan.grid)
+def demo_angiogram(seed: int) -> tuple[Volume, Volume]:
+    """Generate an angiogram with faint vessels too, and its label. The starter misses those, so training has work."""
+    scan, label = vessel_phantom(seed)
+    faint = ndimage.binary_erosion(vessel_phantom(seed + 100)[1].voxels) & (label.voxels == 0)
+    voxels = scan.voxels + ndimage.gaussian_filter(FAINT_INFLOW * faint, 0.4).astype(np.int16)
+    return Volume(voxels * _head(scan.grid.shape), scan.grid), Volume(label.voxels | faint, scan.grid)
 
 
 def write_demo(folder: Path) -> None:
@@ -94,9 +96,9 @@ def write_demo(folder: Path) -> None:
     """
     for number in range(1, CASES_PER_TASK + 1):
         sequences, tumor = tumor_phantom(number)
-        scan, vessels = vessel_phantom(number)
+        scan, vessels = demo_angiogram(number)
         files = {f"glioma{number}/glioma{number}_{name}": volume for name, volume in sequences.items()}
-        files[f"angio{number}_tof"] = _with_haematoma(scan, number)
+        files[f"angio{number}_tof"] = scan
         if number in LABELLED:
             files |= {f"glioma{number}/glioma{number}_seg": tumor, f"angio{number}_tof_seg": vessels}
         for name, volume in files.items():

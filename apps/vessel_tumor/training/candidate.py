@@ -20,9 +20,9 @@ from vessel_tumor.training.promotion import (
 from vessel_tumor.training.validation import Scored, ValidationCase, by_patient
 
 # How far the candidate may lie from the parent's weights, towards the trained ones. Half-way forgets far less, so all
-# the way is taken only if it gains this much more, as it does where a team has its own convention.
+# the way must remove this share of the error that half-way leaves, as it does where a team has its own convention.
 CAUTIOUS, BOLD = 0.5, 1.0
-WORTH_FORGETTING = 0.03
+WORTH_FORGETTING = 0.2
 Results = list[tuple[ValidationCase, Scored]]
 
 
@@ -38,6 +38,11 @@ class Validation:
     @property
     def paired(self) -> PairedScores:
         return PairedScores(self.task, by_patient(self.served), by_patient(self.results))
+
+    @property
+    def error(self) -> float:
+        """1 - the mean Dice over the patients and regions."""
+        return 1 - float(self.paired.means(self.paired.candidate).mean())
 
     @property
     def uses(self) -> list[CaseUse]:
@@ -88,8 +93,7 @@ def choose_share(
             results += _score(fold.scored, model_with(blend(parent, [weights], share))) if fold.scored else []
         found[share] = Validation(task, served_id, results, served)
     if served and found[BOLD].verdict().serve:
-        more = found[BOLD].paired.gains.mean() - found[CAUTIOUS].paired.gains.mean()
-        if more > WORTH_FORGETTING:
+        if found[BOLD].error < (1 - WORTH_FORGETTING) * found[CAUTIOUS].error:
             return BOLD, found[BOLD]
     return CAUTIOUS, found[CAUTIOUS]
 
