@@ -107,7 +107,7 @@ class _AuditedRequest:
         entry = await run_in_threadpool(self._record, self._rule.did, subject, BEGUN)
         try:
             response = await handler(self._request)
-            outcome = DONE if response.status_code < 400 else REFUSED
+            outcome = REFUSED if response.status_code >= 400 or self._caller.refused else DONE
             return response
         except (Refusal, HTTPException, RequestValidationError):
             outcome = REFUSED

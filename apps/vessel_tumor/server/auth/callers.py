@@ -26,7 +26,7 @@ Way = Literal["local", "address", "header", "cookie", "ticket"]
 
 @dataclass
 class Caller:
-    """Who sent one request. Its route may set the `subject` and `detail` of its audit entry."""
+    """Who sent one request. Its route may set its audit entry's `subject`, `detail` and `refused`."""
 
     role: Role
     way: Way
@@ -35,6 +35,8 @@ class Caller:
     secret: str = ""
     subject: str = ""
     detail: str = ""
+    # For a refusal that is answered with a redirect.
+    refused: bool = False
 
     def __repr__(self) -> str:
         return f"Caller({self.name!r})"

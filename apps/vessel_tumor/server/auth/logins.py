@@ -8,6 +8,7 @@ from collections.abc import Callable
 from cachetools import TTLCache
 
 from vessel_tumor.errors import Busy, NotSignedIn
+from vessel_tumor.server.auth.account_pages import Outcomes
 from vessel_tumor.store.accounts.audit import REFUSED
 from vessel_tumor.store.accounts.store import LONGEST_NAME, Account, key_of
 from vessel_tumor.store.workspace import Workspace
@@ -23,10 +24,13 @@ WRONG_OR_LOCKED = f"{WRONG} Or the account is locked, as after a restore, until 
 class Logins:
     def __init__(self, workspace: Workspace, clock: Callable[[], float] = time.monotonic) -> None:
         self._workspace, self._clock, self._lock = workspace, clock, threading.Lock()
+        self.outcomes = Outcomes()
         self._guesses = TTLCache[tuple[str | None, str | None], list[float]](MOST_REMEMBERED, WINDOW_SECONDS, clock)
 
     def verify(self, name: str, password: str, address: str) -> Account:
-        accounts, key = self._workspace.accounts, key_of(name)[: 4 * LONGEST_NAME]
+        accounts = self._workspace.accounts
+        # Guesses count against one password, so a new one lifts the lockout of its name.
+        key = accounts.password_stamp(name) + key_of(name)[: 4 * LONGEST_NAME]
         limits = {
             (key, address): MOST_AT_A_NAME_FROM_AN_ADDRESS,
             (key, None): MOST_AT_A_NAME,

@@ -9,7 +9,7 @@ from fastapi.responses import RedirectResponse
 
 from vessel_tumor.errors import Busy, Conflict, NotSignedIn, Refusal
 from vessel_tumor.server.auth.access import CLINICIAN, PUBLIC, Who, guarded_router, needs
-from vessel_tumor.server.auth.account_pages import account_page, login_page
+from vessel_tumor.server.auth.account_pages import Outcome, account_page, login_page
 from vessel_tumor.server.auth.callers import Caller, cookie_name
 from vessel_tumor.server.routes import Served
 from vessel_tumor.server.service import Service
@@ -17,16 +17,28 @@ from vessel_tumor.store.accounts.store import LOGIN_SECONDS, PERSONAL_DAYS, Acco
 
 router = guarded_router(prefix="/auth")
 Field = Annotated[str, Form()]
-HOME = "/app/"
+HOME, ACCOUNT = "/app/", "/auth/account"
+ACCOUNT_FORMS = ("/auth/logout", "/auth/password", "/auth/address", "/auth/revoke")
+ENDED = "Your login had ended, so that was not done. Sign in, and try again."
 # Browsers take two slashes, or a backslash, for another site.
 OWN_ADDRESS = re.compile(r"/(?!/)[!-\[\]-~]*")
 
 
+def _wants_html(request: Request) -> bool:
+    return "text/html" in request.headers.get("accept", "")
+
+
 def opens_a_page(request: Request) -> bool:
-    return request.method == "GET" and "text/html" in request.headers.get("accept", "")
+    """Whether a browser will show the answer as a page."""
+    return _wants_html(request) and (request.method == "GET" or request.scope["path"] in ACCOUNT_FORMS)
 
 
 def to_login(request: Request) -> Response:
+    """Send a browser that is not signed in to the login page, and from there back to where it was."""
+    if request.scope["path"] == "/auth/logout":
+        return RedirectResponse("/auth/login", 303)
+    if request.method != "GET":
+        return RedirectResponse(f"/auth/login?{urlencode({'next': ACCOUNT, 'ended': 'true'})}", 303)
     query = request.scope["query_string"].decode("latin-1")
     wanted = request.scope["path"] + (f"?{query}" if query else "")
     return RedirectResponse(f"/auth/login?{urlencode({'next': wanted}, errors='replace')}", 303)
@@ -73,6 +85,15 @@ def _status(refusal: Refusal) -> int:
     return 429 if isinstance(refusal, Busy) else 401 if isinstance(refusal, NotSignedIn) else 422
 
 
+def _show_outcome(service: Service, who: Caller, request: Request, outcome: Outcome) -> Response:
+    """Answer a form. A browser is sent on to the account page, so that a reload does not send the form again."""
+    who.refused, own = outcome.status >= 400, _token_of(who).account
+    if who.way != "cookie" or not _wants_html(request):
+        return account_page(own, _personal_tokens(service, own), outcome)
+    service.logins.outcomes.keep(who.secret, outcome)
+    return RedirectResponse(ACCOUNT, 303)
+
+
 @router.get("/")
 @needs(PUBLIC)
 async def needs_a_login(who: Who) -> dict[str, bool]:
@@ -98,8 +119,8 @@ async def me(who: Who) -> dict[str, str]:
 
 @router.get("/login", include_in_schema=False)
 @needs(PUBLIC)
-async def login_form(who: Who, wanted: Annotated[str, Query(alias="next")] = HOME) -> Response:
-    return RedirectResponse(HOME, 303) if who and not who.token else login_page(wanted)
+async def login_form(who: Who, wanted: Annotated[str, Query(alias="next")] = HOME, ended: bool = False) -> Response:
+    return RedirectResponse(HOME, 303) if who and not who.token else login_page(wanted, message=ENDED if ended else "")
 
 
 @router.post("/login", include_in_schema=False)
@@ -132,7 +153,7 @@ def logout(service: Served, who: Who, request: Request) -> Response:
 @needs(CLINICIAN)
 def account(service: Served, who: Who) -> Response:
     own = _token_of(who).account
-    return account_page(own, _personal_tokens(service, own))
+    return account_page(own, _personal_tokens(service, own), service.logins.outcomes.take(who.secret))
 
 
 @router.post("/password", include_in_schema=False)
@@ -142,9 +163,10 @@ def change_password(service: Served, who: Who, request: Request, password: Field
     try:
         accounts.set_password(service.logins.verify(own.name, password, _address(request)), new)
     except Refusal as refusal:
-        return account_page(own, _personal_tokens(service, own), str(refusal), _status(refusal))
-    page = account_page(own, [], "Your password is changed. Your other logins and personal addresses are revoked.")
-    return _with_cookie(page, request, accounts.new_token(own, "login"))
+        return _show_outcome(service, who, request, Outcome(str(refusal), _status(refusal)))
+    who.secret = accounts.new_token(own, "login")
+    said = "Your password is changed. Your other logins and personal addresses are revoked."
+    return _with_cookie(_show_outcome(service, who, request, Outcome(said)), request, who.secret)
 
 
 @router.post("/address", include_in_schema=False)
@@ -155,11 +177,11 @@ def new_address(service: Served, who: Who, request: Request, password: Field = "
     try:
         service.logins.verify(own.name, password, _address(request))
     except Refusal as refusal:
-        return account_page(own, _personal_tokens(service, own), str(refusal), _status(refusal))
+        return _show_outcome(service, who, request, Outcome(str(refusal), _status(refusal)))
     secret = service.workspace.accounts.new_token(own, "address")
     address = f"{'https' if _is_secure(request) else 'http'}://{request.headers.get('host')}/u/{secret}"
     said = f"This address is shown once, and lasts {PERSONAL_DAYS} days. Keep it as you would a password."
-    return account_page(own, _personal_tokens(service, own), said, address=address)
+    return _show_outcome(service, who, request, Outcome(said, address=address))
 
 
 @router.post("/revoke", include_in_schema=False)
@@ -167,4 +189,4 @@ def new_address(service: Served, who: Who, request: Request, password: Field = "
 def revoke(service: Served, who: Who, number: Annotated[int, Form()]) -> Response:
     own = _own_account(who)
     service.workspace.accounts.revoke([one for one in _personal_tokens(service, own) if one.id == number])
-    return RedirectResponse("/auth/account", 303)
+    return RedirectResponse(ACCOUNT, 303)

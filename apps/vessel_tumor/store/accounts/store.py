@@ -191,6 +191,10 @@ class Accounts:
             connection.execute("DELETE FROM tokens WHERE account = ?", (key_of(account.name),))
         self._read_for = ()
 
+    def password_stamp(self, name: str) -> str:
+        """A text that changes whenever the name's password is set, by any process."""
+        return _digest(repr(self._database.read("SELECT password FROM accounts WHERE key = ?", key_of(name))))
+
     def verified(self, name: str, password: str) -> Account | None:
         """The account, if the password opens it. Takes as long for an unknown or locked one as for a wrong password."""
         query = "SELECT name, role, password FROM accounts WHERE key = ? AND NOT locked"
