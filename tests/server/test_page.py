@@ -242,7 +242,7 @@ def lead_the_team(page, workspace):
         workspace.runs.record(TUMOR, Run(message="Training", progress=0.4))
         page.get_by_role("link", name="Team").click()
         expect(page.locator("#runs")).to_contain_text("tumor, 40%: Training")
-    expect(page.get_by_role("row", name="v2")).to_contain_text("0.750")
+    expect(page.locator("#evidence-tumor-v2")).to_contain_text("0.750")
     assert page.locator("#models circle").count() == 6
     assert page.locator("#counts tr").last.inner_text().split() == ["All", *"1101003"]
     page.get_by_label("Annotator").select_option("annotator1")

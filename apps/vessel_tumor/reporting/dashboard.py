@@ -1,19 +1,18 @@
 """Where a team stands: each case's state, how much drafts still need changing, what to review, and the models."""
 
 from collections.abc import Iterator
-from typing import Any
+from datetime import datetime
 
-from vessel_tumor.errors import Refusal
 from vessel_tumor.imaging.names import title_of
 from vessel_tumor.learning.metrics import mean_over_regions, scored_names
+from vessel_tumor.reporting.model_history import Row, version_rows
+from vessel_tumor.store.cases.listing import stamp_of
 from vessel_tumor.store.database import timestamp
 from vessel_tumor.store.labels.record import APPROVED, FLAGGED, VERDICT, LabelRecord
+from vessel_tumor.store.labels.reviews import EffectiveLabel
 from vessel_tumor.store.labels.tags import DRAFT, FINAL, PARTIAL, SET_ASIDE
-from vessel_tumor.store.models.versions import STARTER, VersionStore
 from vessel_tumor.store.workspace import Workspace
-from vessel_tumor.tasks import Task
 
-Row = dict[str, Any]
 STATES = ("unlabelled", "reserved", "partly labelled", "labelled", APPROVED, FLAGGED)
 UNLABELLED, RESERVED, PARTLY, LABELLED = STATES[:4]
 
@@ -28,7 +27,7 @@ def overview(workspace: Workspace) -> dict[str, list[Row]]:
 def standing(workspace: Workspace) -> Row:
     """Returns what the web page's team view shows."""
     board = Dashboard(workspace)
-    return {"states": STATES, "cases": list(board.cases()), "models": list(board.models())}
+    return {"states": STATES} | {part.__name__: list(part()) for part in (board.cases, board.models, board.to_settle)}
 
 
 class Dashboard:
@@ -71,7 +70,7 @@ class Dashboard:
                 "classes": {name: title_of(name) for name in scored_names(task, outline_only=False)},
                 "served": versions.served_id(task),
                 "previous": versions.previous_id(task),
-                "versions": list(_versions(versions, task)),
+                "versions": list(version_rows(versions, task, self._cases)),
                 "effort": [row["share_changed"] for row in efforts if row["model"] == task.name],
             }
 
@@ -128,11 +127,30 @@ class Dashboard:
 
     def to_settle(self) -> Iterator[Row]:
         """Yields work that does not reach training as it stands, and drafts that passed without a change."""
-        for case_id, tag in sorted(self._records):
-            if reason := self._why_unsettled(case_id, tag):
-                yield {"case": case_id, "tag": tag, "reason": reason}
+        reasons = [*self._held_back(), *((*key, self._why_unsettled(*key)) for key in sorted(self._records))]
+        for case_id, tag, reason in reasons:
+            if reason:
+                yield {"case": case_id, "tag": tag, "annotator": self._record(case_id, tag).author, "reason": reason}
         for path, case_id, tag, at, refusal in self._workspace.reviews.refused():
-            yield {"case": case_id, "tag": tag, "reason": f"An edit was refused at {at}, and kept as {path}. {refusal}"}
+            reason = f"An edit was refused at {at}, and kept as {path}. {refusal}"
+            yield {"case": case_id, "tag": tag, "annotator": "", "reason": reason}
+
+    def _held_back(self) -> Iterator[tuple[str, str, str]]:
+        """Yields the case id, tag and reason of each label that the last run held back, if it is still as it was."""
+        updated = dict(self._workspace.database.read("SELECT task, updated FROM runs"))
+        for name, run in self._workspace.runs.latest().items():
+            # A run reads its labels first, so one that is saved while it trains is new too.
+            started = updated.get(name, 0) - run.seconds
+            for case_id, why in sorted(run.held_back.items()):
+                label = self._counted.get(case_id)
+                if label and (case_id, label.tag) not in self._verdicts and self._saved_at(case_id, label) <= started:
+                    yield case_id, label.tag, f"Training holds it back: {why}. If the label is right, approve it."
+
+    def _saved_at(self, case_id: str, label: EffectiveLabel) -> float:
+        if saved_at := self._record(case_id, label.tag).saved_at:
+            return datetime.fromisoformat(saved_at).timestamp()
+        # A label that came with the studies has no record.
+        return max((stamp[1] / 1e9 for path in label.paths if (stamp := stamp_of(path))), default=0)
 
     def _why_unsettled(self, case_id: str, tag: str) -> str | None:
         record, verdict = self._records[case_id, tag], self._verdicts.get((case_id, tag))
@@ -150,24 +168,3 @@ class Dashboard:
             return "It counts once it is approved."
         unchanged = record.change and record.change["voxels"] == 0
         return "It is the model's draft, submitted with no change." if unchanged else None
-
-
-def _versions(versions: VersionStore, task: Task) -> Iterator[Row]:
-    """Yields a task's versions, also beside a damaged card: that is when a rollback is needed."""
-    for name in (*([STARTER] if versions.starter(task) else []), *versions.trained_ids(task)):
-        try:
-            card = versions.get(task, name).card
-        except Refusal as refusal:
-            yield {"id": name, "scores": {}, "notes": [str(refusal)]}
-        else:
-            counts = {"labels": len(card.trained_on), "held_out": len(card.scored_on)}
-            yield card.model_dump(include={"id", "created", "started_from", "scores", "notes"}) | counts
-
-
-def training(workspace: Workspace) -> list[Row]:
-    """Each model's latest run, the most recently active first."""
-    runs, alive = workspace.runs.latest(), workspace.runs.in_progress()
-    return [
-        {"model": name, "running": alive and run.status == "RUNNING", "progress": run.progress, "line": run.line()}
-        for name, run in runs.items()
-    ]

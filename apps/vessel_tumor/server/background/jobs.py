@@ -57,6 +57,11 @@ class JobQueue:
         with self._lock:
             return self._pending[0] if self._pending else None
 
+    def unfinished(self) -> list[dict[str, Any]]:
+        """Return the records of the running job and of those that wait, in order."""
+        with self._lock:
+            return [job.record() for job in self._pending]
+
     def submit(self, job: Job, *, enqueue: bool = False) -> Job:
         with self._lock:
             if len(self._pending) >= (MOST_QUEUED if enqueue else 1):

@@ -2,6 +2,7 @@
 
 from vessel_tumor.server.auth.access import ADMIN, Who, guarded_router, needs
 from vessel_tumor.server.routes import Served
+from vessel_tumor.store.models.versions import STARTER
 from vessel_tumor.training import serving
 
 router = guarded_router(prefix="/app")
@@ -13,7 +14,8 @@ def promote(service: Served, who: Who, model: str, version: str, served: str = "
     """Serve a version in place of `served`, which the caller takes to be served now."""
     versions, task = service.workspace.versions, service.workspace.tasks.named(model)
     who.detail = versions.get(task, version).id
-    serving.promote(versions, task, version, versions.get(task, served).id if served else None)
+    # The served version is not opened, since its card may be what is damaged.
+    serving.promote(versions, task, version, versions.get(task, served).id if served == STARTER else served or None)
     return {"served": who.detail}
 
 

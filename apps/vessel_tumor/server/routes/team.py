@@ -8,7 +8,7 @@ from fastapi.concurrency import run_in_threadpool
 from vessel_tumor.active_learning.strategies import DEFAULT_STRATEGY
 from vessel_tumor.errors import NotFound
 from vessel_tumor.options import PickOptions
-from vessel_tumor.reporting import dashboard
+from vessel_tumor.reporting import dashboard, model_history
 from vessel_tumor.server.auth.access import ANNOTATOR, REVIEWER, Who, guarded_router, needs
 from vessel_tumor.server.routes import Params, Served
 from vessel_tumor.server.upload_titles import Titles
@@ -69,4 +69,10 @@ def team_view(service: Served) -> dict[str, Any]:
 @router.get("/app/training")
 @needs(REVIEWER)
 def training(service: Served) -> list[dict[str, Any]]:
-    return dashboard.training(service.workspace)
+    def jobs() -> dict[str, bool]:
+        reported: dict[str, bool] = {}
+        for job in service.training.unfinished():
+            reported.setdefault(job["request"]["model"], bool(job["details"]))
+        return reported
+
+    return model_history.run_rows(service.workspace, jobs)

@@ -22,6 +22,8 @@ export function table(caption, headings, rows) {
   );
 }
 
+export const bullets = (texts) => make("ul", { className: "bullets" }, ...texts.map((text) => make("li", {}, text)));
+
 export function legendItem(name, colour) {
   const swatch = make("span", { ariaHidden: "true" }, "■ ");
   swatch.style.color = colour;

@@ -1,12 +1,16 @@
-// The team lead's view: training, versions, curves and cases.
+// The team lead's view: training, what to review, versions and cases. It follows the server while it is open.
 
-import { chart } from "./chart.js";
-import { handler, make, part, say, table } from "./dom.js";
+import { bullets, complain, handler, make, part, say, table } from "./dom.js";
 import { get, post } from "./server.js";
+import { modelSection } from "./versions.js";
 
 const POLL_MILLISECONDS = 2000;
+const PATIENCE_MILLISECONDS = 30_000;
+// An open view keeps the server busy for at most one part in this many of the time.
+const REST_FACTOR = 10;
 const MOST_LISTED = 100;
 const NOBODY = "(no name)";
+const ENDINGS = { DONE: "finished", STOPPED: "was stopped", ERROR: "failed" };
 let watching;
 
 export function hideTeam() {
@@ -15,85 +19,95 @@ export function hideTeam() {
 
 export async function showTeam(mayChange) {
   const { signal } = (watching = new AbortController());
+  const drawn = new Map();
+  let [asked, outage] = [0, ""];
+
+  // Drawing a part anew would close its menus and drop the reader's selection.
+  function drawIfChanged(draw, data) {
+    const text = JSON.stringify(data);
+    if (drawn.get(draw) !== text) keepingPlace(() => draw(data));
+    drawn.set(draw, text);
+  }
+  function showModels(models) {
+    const section = (model) => modelSection(model, mayChange && changeButton(model, refresh));
+    part("models").replaceChildren(...models.map(section));
+  }
   async function refresh() {
-    const { states, cases, models } = await get("team", {}, signal);
-    part("models").replaceChildren(...models.map((model) => modelSection(model, mayChange && refresh)));
-    showCases(states, cases);
+    const turn = ++asked;
+    const patient = AbortSignal.any([signal, AbortSignal.timeout(PATIENCE_MILLISECONDS)]);
+    try {
+      const [runs, team] = await Promise.all(["training", "team"].map((path) => get(path, {}, patient)));
+      // A promotion's refresh may have overtaken this one.
+      if (turn !== asked) return;
+      drawIfChanged(showRuns, runs);
+      drawIfChanged(showUnsettled, team.to_settle);
+      drawIfChanged(showModels, team.models);
+      drawIfChanged(showCases, [team.states, team.cases]);
+      if (outage) say((outage = ""));
+    } catch (error) {
+      if (signal.aborted) return;
+      outage = `${error.message} What is shown may be out of date.`;
+      if (part("fault").textContent !== outage) complain(new Error(outage));
+    }
   }
-  // Versions change when a run ends. A server that restarts is asked again.
-  let ended;
-  const poll = handler(async () => {
-    const runs = await get("training", {}, signal);
-    showRuns(runs);
-    const now = JSON.stringify(runs.filter((run) => !run.running));
-    if (now !== ended) await refresh();
-    ended = now;
-  });
   while (!signal.aborted) {
-    await poll();
-    await new Promise((wake) => setTimeout(wake, POLL_MILLISECONDS));
+    const started = performance.now();
+    if (!document.hidden) await refresh();
+    const rest = outage ? 0 : Math.min(PATIENCE_MILLISECONDS, REST_FACTOR * (performance.now() - started));
+    await new Promise((wake) => setTimeout(wake, Math.max(POLL_MILLISECONDS, rest)));
   }
+}
+
+// Keeps the keyboard's focus, and which details are open, across a drawing.
+function keepingPlace(draw) {
+  const focused = document.activeElement.id;
+  const details = [...part("team").querySelectorAll("details")].map(({ id, open }) => [id, open]);
+  draw();
+  for (const [id, open] of details) part(id)?.toggleAttribute("open", open);
+  part(focused)?.focus({ preventScroll: true });
 }
 
 function showRuns(runs) {
-  function paragraph({ model, running, progress, line }) {
-    if (!running) return make("p", {}, make("small", {}, `Last ${model} run: ${line}`));
+  function entry({ model, status, progress, line, notes }) {
+    if (status === "QUEUED") return make("p", {}, `A ${model} run waits for its turn.`);
     const bar = make("progress", { value: progress, ariaLabel: `Training ${model}` });
-    return make("p", {}, bar, `${model}, ${Math.round(100 * progress)}%: ${line}`);
+    const words =
+      status === "RUNNING"
+        ? [bar, `${model}, ${Math.round(100 * progress)}%: ${line}`]
+        : [make("strong", {}, `The last ${model} run ${ENDINGS[status]}. `), line];
+    const className = status === "ERROR" ? "notice fault" : "";
+    return make("div", { className }, make("p", {}, ...words), bullets(notes));
   }
-  const idle = runs.some((run) => run.running) ? [] : [make("p", {}, "No training is running.")];
-  part("runs").replaceChildren(...idle, ...runs.map(paragraph));
+  const idle = runs.some(({ status }) => status === "RUNNING") ? [] : [make("p", {}, "No training is running.")];
+  part("runs").replaceChildren(...idle, ...runs.map(entry));
 }
 
-// Without `refresh`, the account may only look.
-function modelSection({ name, classes, served, previous, versions, effort }, refresh) {
-  function change(text, action, version) {
+function showUnsettled(labels) {
+  const rows = labels.map((one) => [one.case, one.tag, one.annotator, one.reason]);
+  const list = table(`${rows.length} to settle, in Slicer's Reviewer`, ["Case", "Label", "Annotator", "Why"], rows);
+  part("unsettled").replaceChildren(rows.length ? list : "No label waits for a reviewer.");
+}
+
+function changeButton({ name, served }, refresh) {
+  return (text, action, version) => {
     const onclick = handler(async () => {
       if (!confirm(`Serve ${name} version ${version} to everyone${served ? `, in place of ${served}` : ""}?`)) return;
       button.disabled = true;
       try {
         await post(`models/${name}/${action}`, { version, served: served ?? "" });
-        say(`The ${name} model now serves ${version}.`);
+        say(`You changed the ${name} model to ${version} at ${new Date().toLocaleTimeString()}.`);
       } finally {
+        button.disabled = false;
         await refresh();
         part(`model-${name}`).focus();
       }
     });
-    const button = make("button", { onclick }, text);
+    const button = make("button", { id: `${action}-${name}-${version}`, onclick }, text);
     return button;
-  }
-  const row = (one) => [
-    make("span", { title: one.notes.join(" ") }, one.id),
-    one.created?.slice(0, 10) ?? "unreadable",
-    one.labels ?? "",
-    one.held_out ?? "",
-    ...Object.keys(classes).map((key) => one.scores[key]?.toFixed(3) ?? "–"),
-    one.id === served ? make("strong", {}, "Served") : refresh ? change(`Promote ${one.id}`, "promote", one.id) : "",
-  ];
-  const headings = ["Version", "Made", "Labels", "Held out", ...Object.values(classes), "Serving"];
-  const points = (key) =>
-    versions
-      .filter(({ scores }) => scores[key] != null)
-      .map(({ id, labels, scores }) => [labels, scores[key], `${id}: ${scores[key].toFixed(3)}`])
-      .sort(([first], [second]) => first - second);
-  const learning = Object.fromEntries(Object.entries(classes).map(([key, title]) => [title, points(key)]));
-  const changed = effort.map((share, index) => [index + 1, share, `${Math.round(100 * share)}%`]);
-  return make(
-    "section",
-    {},
-    make("h2", { id: `model-${name}`, tabIndex: -1 }, `The ${name} model`),
-    make("div", { className: "wide" }, table("Versions, with held-out Dice", headings, versions.map(row).reverse())),
-    refresh && previous ? change(`Roll back to ${previous}`, "roll-back", previous) : "",
-    make(
-      "div",
-      { className: "columns" },
-      chart("Learning curve: held-out Dice", "Labels trained on", learning),
-      chart("Effort: how much of each draft was changed", "Labels, in order", { "Share changed": changed }),
-    ),
-  );
+  };
 }
 
-function showCases(states, cases) {
+function showCases([states, cases]) {
   const byAnnotator = Map.groupBy(cases, (one) => one.annotator || NOBODY);
   const annotators = [...byAnnotator.keys()].sort();
   const counts = (some) => [...states.map((state) => some.filter((one) => one.state === state).length), some.length];

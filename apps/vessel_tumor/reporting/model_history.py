@@ -1,0 +1,108 @@
+"""A task's versions, each beside the one it was compared with, and its latest training run."""
+
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
+from statistics import fmean
+from typing import Any
+
+from vessel_tumor.errors import Refusal
+from vessel_tumor.learning.metrics import as_number
+from vessel_tumor.store.models.cards import Card, Comparison, PatientScores
+from vessel_tumor.store.models.runs import Run
+from vessel_tumor.store.models.versions import STARTER, VersionStore
+from vessel_tumor.store.workspace import Workspace
+from vessel_tumor.tasks import Task
+
+Row = dict[str, Any]
+# By region or class: the rival's Dice, and the version's own.
+Pairs = dict[str, tuple[float, float]]
+# What a run's message says of its version, which a promotion or a rollback can make untrue.
+SERVING_CLAIM = re.compile(r"(\S+) is (now served|kept, but not served)\.")
+# How the verdict ends if only the task's `approval` setting kept a version from being served.
+AWAITS_ADMIN = "waits for an admin."
+KILLED = "Training was killed, or its machine stopped. Ask again to resume it."
+
+
+def version_rows(versions: VersionStore, task: Task, case_ids: Collection[str]) -> Iterator[Row]:
+    """Yield a task's versions, also beside a damaged card: that is when a rollback is needed."""
+    served = versions.served_id(task)
+    for name in (*([STARTER] if versions.starter(task) else []), *versions.trained_ids(task)):
+        try:
+            card = versions.get(task, name).card
+        except Refusal as refusal:
+            yield {"id": name, "scores": {}, "notes": [str(refusal)]}
+            continue
+        rival = card.comparison and card.comparison.rival
+        yield card.model_dump(include={"id", "created", "started_from", "scores", "notes"}) | {
+            "labels": len(card.trained_on),
+            "held_out": len(card.scored_on),
+            "comparison": card.comparison and _comparison(task, card, card.comparison, case_ids),
+            "earned": rival == served and any(note.endswith(AWAITS_ADMIN) for note in card.notes),
+        }
+
+
+def _comparison(task: Task, card: Card, comparison: Comparison, case_ids: Collection[str]) -> Row:
+    """Return the paired Dice of each patient, and its mean over them, as the promotion rule takes it."""
+    patients = {name: _pairs(scores) for name, scores in comparison.patients.items()}
+    # An older card has only the Dice of all its patients' voxels together.
+    parts = list(patients.values()) or [_pairs(PatientScores(rival=comparison.scores, own=card.scores))]
+    names = dict.fromkeys(name for pairs in parts for name in pairs)
+    # A card outlives a deleted patient, and an imported one has another server's case ids.
+    known = () if card.imported_as else case_ids
+    return {
+        "rival": comparison.rival,
+        "mean": _mean([mean for pairs in parts if (mean := _mean_over_regions(task, pairs))]),
+        "dice": {name: _mean([pairs[name] for pairs in parts if name in pairs]) for name in names},
+        "patients": [
+            {"case": name if name in known else None, "mean": _mean_over_regions(task, pairs), "dice": pairs}
+            for name, pairs in patients.items()
+        ],
+    }
+
+
+def _pairs(scores: PatientScores) -> Pairs:
+    return {
+        name: (as_number(scores.rival[name]), as_number(own))
+        for name, own in scores.own.items()
+        if name in scores.rival
+    }
+
+
+def _mean_over_regions(task: Task, pairs: Pairs) -> tuple[float, float] | None:
+    return _mean([pairs[name] for name in task.regions if name in pairs])
+
+
+def _mean(pairs: list[tuple[float, float]]) -> tuple[float, float] | None:
+    return (fmean(rival for rival, _ in pairs), fmean(own for _, own in pairs)) if pairs else None
+
+
+def run_rows(workspace: Workspace, jobs: Callable[[], Mapping[str, bool]]) -> list[Row]:
+    """Return each model's latest run as it stands now, the most recently active first.
+
+    `jobs` gives the models that the server is to train, in order, each with whether its trainer has reported yet.
+    """
+    # Asked before and after, so that a run which starts or ends meanwhile is not taken for dead.
+    asked, locked = jobs(), workspace.runs.in_progress()
+    runs = workspace.runs.latest()
+    asked, locked = jobs() or asked, locked or workspace.runs.in_progress()
+    # One trainer runs at a time.
+    alive = next(iter(asked or (runs if locked else ())), None)
+    if alive and not asked.get(alive, True):
+        runs = {alive: Run()} | {name: run for name, run in runs.items() if name != alive}
+    tasks, rows = workspace.tasks.all(), list[Row]()
+    for name, run in runs.items():
+        if run.status == "RUNNING" and name != alive:
+            run = run.model_copy(update={"status": "ERROR", "message": KILLED})
+        served = workspace.versions.served_id(tasks[name]) if name in tasks else None
+        line = run.line() if run.status == "RUNNING" else _in_hindsight(run.message, served)
+        rows.append({"model": name, "status": run.status, "progress": run.progress, "line": line, "notes": run.notes})
+    return rows + [{"model": name, "status": "QUEUED"} for name in asked if name != alive]
+
+
+def _in_hindsight(message: str, served: str | None) -> str:
+    """Return a run's message, put right if another version is served than when it ended."""
+    if not (claim := SERVING_CLAIM.search(message)) or (claim[1] == served) == (claim[2] == "now served"):
+        return message
+    since = "has been promoted since" if claim[1] == served else f"was served then, but {served} is now"
+    verdict = message[claim.end() :]
+    return f"{message[: claim.start()]}{claim[1]} {since}." + (f" The verdict then:{verdict}" if verdict else "")
