@@ -39,10 +39,16 @@ class Trained:
 
 class Bench:
     def __init__(
-        self, folder: Path, time_factor: float, starters: Path = SHIPPED_STARTERS, *, validate: bool = False
+        self,
+        folder: Path,
+        time_factor: float,
+        starters: Path = SHIPPED_STARTERS,
+        *,
+        validate: bool = False,
+        seeds: int = 5,
     ) -> None:
-        self._validate = validate
-        self.folder, self._time_factor, self._starters = folder.resolve(), time_factor, starters
+        self._validate, self.seeds = validate, seeds
+        self.folder, self._time_factor, self.starters = folder.resolve(), time_factor, starters
 
     def minutes(self, stated: float) -> float:
         return stated * self._time_factor
@@ -99,7 +105,7 @@ class Bench:
         return Trained(workspace.versions.get(task, "latest"), curve)
 
     def starter(self, task: Task) -> Version:
-        return Workspace(self.fresh("starter"), starters=self._starters).versions.get(task, "starter")
+        return Workspace(self.fresh("starter"), starters=self.starters).versions.get(task, "starter")
 
     def require_unseen(self, version: Version, example: Example) -> None:
         if version.card.has_seen(example.digests):

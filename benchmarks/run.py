@@ -14,6 +14,7 @@ import hospitals
 import own_tasks
 import raw_studies
 import report
+import retraining
 import robustness
 import second_lesions
 import speed
@@ -42,6 +43,8 @@ PARTS = {
         own_tasks.own_task,
         own_tasks.added_class,
         own_tasks.exclusive_classes,
+        retraining.slips,
+        retraining.new_hospital,
         robustness.tumor_shifts,
         robustness.vessel_shifts,
         raw_studies.raw_studies,
@@ -61,20 +64,26 @@ PARTS = {
     )
 }
 
+# It needs --starters with a tumour starter that has seen no low-grade study, such as 0.5.0's.
+ASKED_FOR = {"new-hospital"}
+
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)} (default: all)")
+    parser.add_argument(
+        "parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)} (default: all but new-hospital)"
+    )
     parser.add_argument("--output", type=Path, default=Path(__file__).parent / "results")
     parser.add_argument("--time-factor", type=float, default=1.0, help="multiplies every training budget")
     parser.add_argument("--report-only", action="store_true", help="run nothing; report the results so far")
     parser.add_argument("--starters", type=Path, default=SHIPPED_STARTERS, help="score these in place of the shipped")
     parser.add_argument("--validate", action="store_true", help="score the tumour starter on the validation patients")
+    parser.add_argument("--seeds", type=int, default=5, help="how many runs new-hospital makes")
     args = parser.parse_args()
     if unknown := set(args.parts) - set(PARTS):
         parser.error(f"no such part: {', '.join(unknown)}")
-    bench = Bench(args.output, args.time_factor, args.starters, validate=args.validate)
-    chosen = [name for name in PARTS if name in (args.parts or PARTS)]
+    bench = Bench(args.output, args.time_factor, args.starters, validate=args.validate, seeds=args.seeds)
+    chosen = [name for name in PARTS if name in (args.parts or PARTS.keys() - ASKED_FOR)]
     setting = {"threads": torch.get_num_threads(), "device": str(device_named("auto")), "time_factor": args.time_factor}
     setting["validation"] = args.validate
     for name in [] if args.report_only else chosen:

@@ -172,7 +172,7 @@ class Recipe(Settings):
         return len(self.network.planes) * (4 if self.mirroring else 1) / self.network.slices
 
     def changed(self, **changes: Any) -> "Recipe":
-        """A copy with other values. A section's changes are given as a dictionary."""
+        """Return a copy with other values. A section's changes are given as a dictionary."""
         settings = self.model_dump()
         for name, change in changes.items():
             settings[name] = (settings[name] or {}) | change if isinstance(change, dict) else change

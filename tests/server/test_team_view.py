@@ -4,7 +4,6 @@ import json
 import os
 import re
 import threading
-import time
 from urllib.parse import urlsplit
 
 import pytest
@@ -23,7 +22,7 @@ from vessel_tumor.server.service import Service
 from vessel_tumor.store.accounts import store
 from vessel_tumor.store.accounts.roles import Role
 from vessel_tumor.store.models.cards import Comparison, PatientScores
-from vessel_tumor.store.models.runs import Run
+from vessel_tumor.store.models.runs import HeldBack, Run
 from vessel_tumor.store.workspace import Workspace
 from vessel_tumor.tasks import TUMOR, VESSEL
 
@@ -133,6 +132,11 @@ def test_a_runs_message_follows_what_is_served(workspace, client, message, line)
     assert [row["line"] for row in client.get("/training").json()] == [line]
 
 
+def held(workspace, reason, *names):
+    labels = workspace.reviews.counted([workspace.studies.view(name).case for name in names])
+    return {name: HeldBack(reason=reason, label=label.state) for name, label in labels.items()}
+
+
 def test_a_held_back_label_is_listed_until_someone_has_seen_to_it(studies, workspace, run):
     def held_back():
         rows = json.loads(run("team", studies, "--json"))["to_settle"]
@@ -144,16 +148,15 @@ def test_a_held_back_label_is_listed_until_someone_has_seen_to_it(studies, works
     }
     for name in ("approved1", "flagged1", "redone1"):
         submit(workspace, name, volumes[name])
-    started, slips = time.time(), dict.fromkeys([*names, "gone1"], "it marks another place")
-    workspace.runs.record(VESSEL, Run(held_back=slips))
+    slips = held(workspace, "it marks another place", *names)
+    workspace.runs.record(VESSEL, Run(held_back=slips | {"gone1": slips["own1"]}))
     assert held_back() == names
     assert "Training holds it back: it marks another place." in run("team", studies)
     judge(workspace, "approved1", "approved")
     judge(workspace, "flagged1", "flagged")
     submit(workspace, "redone1", volumes["redone1"])
     os.utime(workspace.reviews.counted([workspace.studies.view("own2").case])["own2"].paths[0])
-    # The run ends only after these changes.
-    workspace.runs.record(VESSEL, Run(status="DONE", held_back=slips, seconds=time.time() - started))
+    workspace.runs.record(VESSEL, workspace.runs.fresh(VESSEL))
     assert held_back() == ["own1"]
 
 
@@ -266,7 +269,12 @@ def test_both_pages_in_a_browser(studies, workspace, tmp_path):
     add_version(workspace, TUMOR, "v1", {"p1": (0.5, 0.7), "p2": (0.7, 0.6)}, notes=["Mean Dice 0.650."])
     for name in ("v1", "v2"):
         workspace.versions.serve(TUMOR, name)
-    ended = Run(status="DONE", message="v2 is now served. Mean Dice 0.650.", notes=[MARKUP], held_back={"p1": MARKUP})
+    ended = Run(
+        status="DONE",
+        message="v2 is now served. Mean Dice 0.650.",
+        notes=[MARKUP],
+        held_back=held(workspace, MARKUP, "p1"),
+    )
     workspace.runs.record(TUMOR, ended)
     faults = []
     server = PlainServer(studies, tmp_path / "server", draft_ahead="off", auto_train="off")

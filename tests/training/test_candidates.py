@@ -75,7 +75,7 @@ def test_slips_are_held_back_until_a_reviewer_approves_them(workspace, studies, 
         save_relabelled(studies, number, change)
     held_back = train(1).held_back
     assert sorted(held_back) == ["p0", "p1", "p2", "p3"]
-    assert all(words in held_back[f"p{number}"] for number, words in enumerate(SLIPS))
+    assert all(words in held_back[f"p{number}"].reason for number, words in enumerate(SLIPS))
     assert [use.case for use in latest(workspace).trained_on] == ["p9"]
 
     workspace.labels.update_info(workspace.studies.view("p0").case, "final", {"segmentationMeta": {"status": APPROVED}})

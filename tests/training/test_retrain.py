@@ -50,13 +50,16 @@ def test_only_a_better_version_is_served_and_an_admin_can_go_back(workspace, stu
 
     for number in (2, 3, 4):
         save_tumor(studies, f"p{number}", number)
+    assert "needed all its patients" in train(1, start_from="scratch").message
+    for number in (5, 6):
+        save_tumor(studies, f"p{number}", number)
     worse = train(8, start_from="scratch")
     assert not worse.served
     assert "on 2 unseen patients" in worse.message
     latest = versions.get(TUMOR, "latest").card
     assert latest.comparison.rival == "v2"
-    assert {*latest.comparison.patients} == {"p2", "p3", "p4"} - {use.case for use in latest.trained_on}
-    assert (versions.get(TUMOR).id, latest.id) == ("v2", "v3")
+    assert {*latest.comparison.patients} == {"p2", "p3", "p4", "p5", "p6"} - {use.case for use in latest.trained_on}
+    assert (versions.get(TUMOR).id, latest.id) == ("v2", "v4")
 
     versions.serve(TUMOR, "v1")
     assert train(100, start_from="scratch").served
@@ -64,7 +67,7 @@ def test_only_a_better_version_is_served_and_an_admin_can_go_back(workspace, stu
     assert versions.served(TUMOR).weights.read_bytes() == stored
     with pytest.raises(Conflict, match="No earlier"):
         versions.roll_back(TUMOR)
-    with pytest.raises(NotFound, match="v4"):
+    with pytest.raises(NotFound, match="v5"):
         versions.get(TUMOR, "../vessel/v1")
 
 
@@ -126,14 +129,12 @@ def test_a_version_refuses_voxel_sizes_it_was_not_trained_for(workspace, studies
         segment(VESSEL, workspace.studies.view("stack"), workspace.versions.get(VESSEL, "latest"))
 
 
-def test_microscopy_labels_do_not_displace_the_angiogram_model(workspace, studies, train):
+def test_one_microscopy_label_does_not_displace_the_angiogram_model(workspace, studies, train):
     label = save_vessels(studies, "angio1", 1)
     train(1, VESSEL)
     workspace.versions.serve(VESSEL, "v1")
-    for number in range(4):
-        moved = np.roll(label.voxels, number, axis=0)
-        for name, voxels in ((f"stack{number}", 100 + 100 * moved), (f"stack{number}_seg", moved)):
-            save(studies / f"{name}.nii.gz", voxels, np.diag([0.001, 0.001, 0.005, 1]))
+    for name, voxels in (("stack", 100 + 100 * label.voxels), ("stack_seg", label.voxels)):
+        save(studies / f"{name}.nii.gz", voxels, np.diag([0.001, 0.001, 0.005, 1]))
     (studies / "angio1_seg.nii.gz").unlink()
     assert "would refuse the voxel size of angio1" in train(80, VESSEL).message
     assert workspace.versions.served_id(VESSEL) == "v1"

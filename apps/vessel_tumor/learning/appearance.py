@@ -59,7 +59,7 @@ def traits_of(task: Task, scan: Scan) -> Traits:
 
 
 def _likeness_to_neighbours(channel: np.ndarray, scan: Scan, bulk: tuple[float, float]) -> Iterator[float]:
-    """Along each axis. Anatomy is near 1, and noise near 0."""
+    """Yield the correlation of nearby voxels along each axis. Anatomy is near 1, and noise near 0."""
     for axis, size in enumerate(scan.grid.spacing):
         step = max(1, round(GRAIN_MM / size)) if scan.grid.measured and size > MICROSCOPY_MM else 2
         here, there = ((*[slice(None)] * axis, part) for part in (slice(None, -step), slice(step, None)))
@@ -68,7 +68,7 @@ def _likeness_to_neighbours(channel: np.ndarray, scan: Scan, bulk: tuple[float, 
 
 
 def _inflow(channel: np.ndarray, tissue: np.ndarray) -> Traits:
-    """In an angiogram, a few voxels in the head's middle are far brighter than the brain, and little else is."""
+    """Measure how far the brightest voxels in the head's middle stand out, and how much else is bright."""
     middle = subsample(channel[tuple(slice(size // 4, size - size // 4) for size in channel.shape)])
     brain, brightest = np.percentile(middle.astype(np.float32), [75, 99.9])
     return {
@@ -82,7 +82,7 @@ def _correlation(one: np.ndarray, other: np.ndarray) -> float:
 
 
 def appearance_of(scans: Iterable[Traits], inherited: Appearance | None = None) -> Appearance:
-    """`inherited` is that of the version that training began from, which may have seen the same scans."""
+    """Return each trait's range over the scans, widened by the range `inherited` from the parent version."""
     values: dict[str, list[float]] = {}
     for traits in scans:
         for name, value in traits.items():
@@ -95,7 +95,10 @@ def appearance_of(scans: Iterable[Traits], inherited: Appearance | None = None) 
 
 
 def oddities(traits: Mapping[str, float], appearance: Appearance) -> list[tuple[str, list[str]]]:
-    """The aspects, each with its sequences, that lie well outside the training scans' range. The oddest is first."""
+    """Return the aspects, each with its sequences, that lie well outside the training scans' range.
+
+    The oddest is first.
+    """
     found = []
     for name in traits.keys() & appearance.keys():
         (low, high, count), (aspect, detail, *sequences) = appearance[name], name.split()

@@ -18,19 +18,19 @@ def coarsened(voxels: torch.Tensor, recipe: Recipe) -> torch.Tensor:
 
 
 def _averaging(old: int, new: int) -> torch.Tensor:
-    """The matrix that gives each new voxel the mean of what it covers."""
+    """Return the matrix that gives each new voxel the mean of what it covers."""
     edges = torch.linspace(0, old, new + 1)[:, None] - torch.arange(old)
     return edges.clamp(0, 1).diff(dim=0) * new / old
 
 
 def padded_shape(shape: Sequence[int], stage: CoarseStage) -> tuple[int, ...]:
-    """The next shape that every level of the network can halve."""
+    """Return the next shape that every level of the network can halve."""
     multiple = 2 ** (len(stage.widths) - 1)
     return tuple(side + -side % multiple for side in shape)
 
 
 def coarse_probabilities(engine: Engine, recipe: Recipe, image: torch.Tensor) -> torch.Tensor:
-    """Each region's probability on the coarse grid, averaged with that of the mirror image."""
+    """Return each region's probability on the coarse grid, averaged with that of the mirror image."""
     assert recipe.coarse
     small = coarsened(image, recipe)
     shape = padded_shape(small.shape[1:], recipe.coarse)

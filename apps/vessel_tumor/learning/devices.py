@@ -16,7 +16,7 @@ ANY_DEVICE = ("auto", "cuda")
 
 @cache
 def gpu_fault(index: int) -> str | None:
-    """Why a listed GPU cannot be used, or None if it can. It is tried once in each process."""
+    """Return why a listed GPU cannot be used, or None if it can. It is tried once in each process."""
     try:
         # torch warns at length of what the error then says.
         with warnings.catch_warnings(action="ignore"):
@@ -39,19 +39,19 @@ def gpu_fault(index: int) -> str | None:
 
 
 def _first_usable_gpu() -> int | None:
-    """The later ones are not tried, because that would take memory on each."""
+    """Return the index of the first GPU that works. Trying the later ones would take memory on each."""
     return next((index for index in range(torch.cuda.device_count()) if not gpu_fault(index)), None)
 
 
 def fallback_reason() -> str | None:
-    """Why the CPU is used though the machine has a GPU. None if that is not so."""
+    """Return why the CPU is used though the machine has a GPU. None if that is not so."""
     if torch.cuda.device_count() and _first_usable_gpu() is None:
         return f"The CPU is used, because {gpu_fault(0)}"
     return None
 
 
 def device_names() -> list[str]:
-    """The choices on this machine, the default first."""
+    """Return the choices on this machine, the default first."""
     if (first := _first_usable_gpu()) is None:
         return ["cpu"]
     gpus = torch.cuda.device_count()
@@ -59,7 +59,10 @@ def device_names() -> list[str]:
 
 
 def device_named(name: str) -> torch.device:
-    """The device that a user's choice stands for. A GPU that does not work is refused only if asked for by number."""
+    """Return the device that a user's choice stands for.
+
+    A GPU that does not work is refused only if asked for by number.
+    """
     if name in ANY_DEVICE:
         first = _first_usable_gpu()
         return torch.device("cpu") if first is None else torch.device("cuda", first)
@@ -72,7 +75,7 @@ def device_named(name: str) -> torch.device:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """Only torch's own allocator has an error class for it. CUDA, cuBLAS and cuDNN fail with a text."""
+    """Return whether the error means a full GPU. CUDA, cuBLAS and cuDNN say so only in its text."""
     texts = ("out of memory", "ALLOC_FAILED", "STATUS_NOT_INITIALIZED", "unable to find an engine")
     return isinstance(error, torch.OutOfMemoryError) or any(text in str(error) for text in texts)
 

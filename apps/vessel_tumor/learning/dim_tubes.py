@@ -17,7 +17,10 @@ ROUGH_MM = 1.5
 
 
 def omitted_tubes(image: np.ndarray, labelled: np.ndarray, spacing: np.ndarray) -> np.ndarray:
-    """Where unlabelled tubes lie that are dimmer than most of the label. A brighter one was left out on purpose."""
+    """Return where unlabelled tubes lie that are dimmer than most of the label.
+
+    A brighter one was left out on purpose.
+    """
     smooth = ndimage.gaussian_filter(image.astype(np.float32), 0.3 / spacing, truncate=2)
     tissue = subsample(smooth)[subsample(smooth) > TISSUE_LEVEL]
     if not labelled.any() or not tissue.size:
@@ -34,7 +37,7 @@ def omitted_tubes(image: np.ndarray, labelled: np.ndarray, spacing: np.ndarray) 
 
 
 def _among_the_vessels(image: np.ndarray, labelled: np.ndarray, spacing: np.ndarray) -> np.ndarray:
-    """Roughly, the inside of the skull. Streaks of fat elsewhere look like tubes too, and must stay background."""
+    """Return roughly the inside of the skull. Streaks of fat elsewhere look like tubes, and must stay background."""
     steps = np.maximum(1, np.rint(ROUGH_MM / spacing)).astype(int)
     tissue = image[tuple(slice(None, None, step) for step in steps)] > TISSUE_LEVEL / 2
     # Whatever has tissue on all four sides in its slice is head, bone and sinuses included.

@@ -14,7 +14,7 @@ WEIGHT = 4.0
 
 class Teacher:
     def __init__(self, model: Model, trained_for: Task, *, outline_only: bool) -> None:
-        """`model` has the starting weights. It teaches only the regions that those were `trained_for`."""
+        """Teach with the `model`'s starting weights, in the regions that those were `trained_for`."""
         self._model = model
         known = [
             name in trained_for.regions and not (outline_only and index)

@@ -1,4 +1,4 @@
-"""The processes that torchrun started for one job. A process on its own is a team of one."""
+"""The processes that torchrun started for one job. A process on its own is a group of one."""
 
 import json
 import os
@@ -40,7 +40,7 @@ class ProcessGroup:
         return self.place_on_machine < torch.cuda.device_count() and not gpu_fault(self.place_on_machine)
 
     def device(self, name: str) -> torch.device:
-        """In a team, each process takes its own GPU."""
+        """Return this process's device. In a group, each takes its own GPU."""
         if self.size == 1 or name not in ANY_DEVICE or not self.has_gpu:
             device = device_named(name)
             if self.size == 1 or device.type != "cuda":
@@ -52,7 +52,7 @@ class ProcessGroup:
         return torch.device("cuda", self.place_on_machine)
 
     def share(self, value: Any = None, source: int = 0) -> Any:
-        """One process's value, given to all. It travels as JSON, because a pickle from the network could run code."""
+        """Give one process's value to all. It travels as JSON, because a pickle from the network could run code."""
         if self.size == 1:
             return value
         message = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
@@ -64,7 +64,7 @@ class ProcessGroup:
         return json.loads(message.numpy().tobytes())
 
     def collect(self, value: Any) -> list[Any]:
-        """Every process's value, given to all."""
+        """Give every process's value to all."""
         return [self.share(value, source) for source in range(self.size)]
 
     def require_alike(self, value: Any, what: str) -> None:
@@ -72,7 +72,7 @@ class ProcessGroup:
             raise Refusal(f"The machines differ in {what}.")
 
     def in_step(self, network: nn.Module) -> nn.Module:
-        """The network with the leader's weights, and gradients averaged over the team."""
+        """Wrap the network so that it has the leader's weights, and gradients averaged over the group."""
         return nn.parallel.DistributedDataParallel(network) if self.size > 1 else network
 
 

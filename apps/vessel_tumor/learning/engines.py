@@ -33,7 +33,7 @@ class Engine:
         return Engine(predict, self.pixels_per_batch)
 
     def mirroring(self) -> "Engine":
-        """Gives the mean over the slices and their three mirror images."""
+        """Return an engine that averages over the slices and their three mirror images."""
 
         def predict(slices: torch.Tensor) -> torch.Tensor:
             return torch.stack([self.predict(slices.flip(axes)).flip(axes) for axes in ((), (2,), (3,), (2, 3))]).mean(
@@ -55,12 +55,12 @@ def torch_engine(network: nn.Module, device: torch.device) -> Engine:
 
 
 def has_onnx() -> bool:
-    """A bare training host has not."""
+    """Return whether ONNX and its runtime are installed, which on a bare training host they are not."""
     return bool(find_spec("onnx") and find_spec("onnxruntime"))
 
 
 def exported(network: nn.Module, channels: int) -> bytes:
-    """The network as an ONNX graph, with its batch norms folded into the convolutions."""
+    """Return the network as an ONNX graph, with its batch norms folded into the convolutions."""
     graph = io.BytesIO()
     with _exporting, warnings.catch_warnings(action="ignore"):
         # The dynamo exporter takes longer than a whole request.

@@ -23,7 +23,10 @@ PROBE_SLICES = 8
 
 
 def objection_to(graph: bytes, model: Model, probe: Sequence[Volume], scratch: Path) -> str | None:
-    """A copy is made here, and the graph may differ from that only in its ranges. Only then is it run, on `probe`."""
+    """Say why a graph from elsewhere must not be run, or return None.
+
+    It may differ from a copy made here only in its ranges. Only then is it tried, on `probe`.
+    """
     if not has_onnx():
         return "it cannot be checked without ONNX Runtime"
     import onnx
@@ -53,7 +56,7 @@ def _slices(model: Model, probe: Sequence[Volume]) -> torch.Tensor:
 
 
 def _outline(graph: "ModelProto") -> "ModelProto":
-    """All but its numbers, and who wrote it."""
+    """Return the graph without its numbers, and without who wrote it."""
     outline = type(graph)()
     outline.CopyFrom(graph)
     outline.ClearField("producer_version")

@@ -14,7 +14,7 @@ DICE_SMOOTHING = 30
 
 
 def dice_terms(mask: torch.Tensor, batch: Batch) -> torch.Tensor:
-    """Dice's numerator and denominator per output channel, over the whole batch."""
+    """Return Dice's numerator and denominator per output channel, over the whole batch."""
     mask, target, others = mask * batch.known, batch.target * batch.known, (0, *range(2, mask.ndim))
     return torch.stack([2 * (mask * target).sum(others), (mask + target).sum(others)])
 
@@ -26,7 +26,7 @@ def dice_and_cross_entropy(logits: torch.Tensor, batch: Batch, entropy_weight: f
 
 
 def mask_loss(logits: torch.Tensor, batch: Batch, settings: Optimisation) -> torch.Tensor:
-    """The recipe's loss for a batch of slices."""
+    """Return the recipe's loss for a batch of slices."""
     if settings.loss == "l1":
         return ((tanh_mask(logits) - (2 * batch.target - 1)).abs() * batch.known).mean()
     loss = dice_and_cross_entropy(logits, batch, settings.entropy_weight)
@@ -34,7 +34,7 @@ def mask_loss(logits: torch.Tensor, batch: Batch, settings: Optimisation) -> tor
 
 
 def missed_skeleton(logits: torch.Tensor, batch: Batch) -> torch.Tensor:
-    """The skeleton-recall loss (Kirchhoff et al. 2024), with each slice's own skeleton."""
+    """Return the skeleton-recall loss (Kirchhoff et al. 2024), with each slice's own skeleton."""
     mask = (batch.target >= 0.5) & (batch.known > 0)
     skeleton = torch.zeros_like(mask)
     # Lantuéjoul's formula: what each erosion loses for good.

@@ -40,7 +40,7 @@ class Overlap:
         outline_only: bool = False,
         unknown: Collection[str] = (),
     ) -> "Overlap":
-        """The `unknown` classes, of which the truth says nothing, are not scored."""
+        """Count a mask's overlap with the truth, except in the `unknown` classes, of which that says nothing."""
         size, marked = len(task.names) + 1, (predicted > 0) | (truth > 0)
         found, true = predicted[marked].astype(np.intp), truth[marked]
         if outline_only:
@@ -68,7 +68,7 @@ class Overlap:
         return self.marked - int(self._confusion.trace())
 
     def dice(self) -> dict[str, float | None]:
-        """Per region and per label that could be scored. None where both the label and the prediction lack it."""
+        """Return the Dice of each region and class that could be scored. None where both masks lack it."""
         scores: dict[str, float | None] = {}
         for name in filter(self._scored.__contains__, scored_names(self._task, outline_only=False)):
             values = self._task.values_of(name)
@@ -78,14 +78,14 @@ class Overlap:
 
 
 def overlap_of(task: Task, first: np.ndarray, second: np.ndarray, within: np.ndarray | None = None) -> Overlap:
-    """Two masks of which either may be only an outline."""
+    """Compare two masks, of which either may be only an outline."""
     outline_only = is_outline(task, first) or is_outline(task, second)
     first, second = (first, second) if within is None else (first[within], second[within])
     return Overlap.of(task, first, second, outline_only=outline_only)
 
 
 def as_outline(task: Task, voxels: np.ndarray) -> np.ndarray:
-    """The mask with one value for its first region, and without the classes outside that."""
+    """Return the mask with one value for its first region, and without the classes outside that."""
     ((name, value),) = task.outline.items()
     table = np.zeros(256, np.uint8)
     table[task.values_of(name)] = value
@@ -114,7 +114,7 @@ class ExpectedError(NamedTuple):
 
 
 def expected_errors(task: Task, recipe: Recipe, regions: Sequence[np.ndarray]) -> dict[str, ExpectedError]:
-    """Each region's error against a guess at the truth, from the probabilities of the task's first regions."""
+    """Return each region's error against a guess at the truth, from the probabilities of the task's first regions."""
     roots = [index for index in task.roots if index < len(regions)]
     plausible = reduce(np.logical_or, (regions[index] > NEGLIGIBLE for index in roots))
     truth = nested = np.array([region[plausible] for region in regions])

@@ -23,7 +23,7 @@ from vessel_tumor.learning.metrics import ExpectedError, expected_errors
 from vessel_tumor.learning.pieces import Pieces, drop_doubtful_pieces
 from vessel_tumor.learning.prepare import Prepared, prepare
 from vessel_tumor.learning.slicewise import probabilities
-from vessel_tumor.learning.transfer import transferred
+from vessel_tumor.learning.transfer import added_regions, transferred
 from vessel_tumor.networks.coarse_unet import CoarseUNet
 from vessel_tumor.networks.nnret import NNRET
 from vessel_tumor.networks.uur_cgan import Generator
@@ -77,7 +77,7 @@ class Model:
     def __init__(
         self, task: Task, recipe: Recipe, device: torch.device, weights: Path | None, trained_for: Task | None = None
     ) -> None:
-        """With no weights, the network is random. With those `trained_for` another task, it too must be trained."""
+        """Build the networks, at random or from weights. Those `trained_for` another task need further training."""
         self.task, self.recipe, self.device = task, recipe, device
         # The task as it now stands, which gives the order of a scan's channels and the values of a mask.
         self.serving = task
@@ -89,6 +89,7 @@ class Model:
         self.coarse = (
             CoarseUNet(len(task.sequences), len(task.regions), recipe.coarse.widths) if recipe.coarse else None
         )
+        self.has_untrained_outputs = bool(weights and trained_for and any(added_regions(trained_for, task)))
         if weights:
             state = load_file(weights)
             if trained_for and trained_for is not task:
@@ -119,7 +120,7 @@ class Model:
     def segment(
         self, scan: Scan, slab: tuple[int, int] | None = None, pause: Callable[[], None] | None = None
     ) -> Prediction:
-        """Labels on the scan's grid. With `slab`, only that range of axial slices is sure to be filled.
+        """Predict labels on the scan's grid. With `slab`, only that range of axial slices is sure to be filled.
 
         `pause` is called before each batch of slices, so that other work can go first.
         """
@@ -149,7 +150,7 @@ class Model:
     def _probabilities(
         self, prepared: Prepared, count: int, slab: tuple[int, int] | None, pause: Callable[[], None] | None
     ) -> torch.Tensor:
-        """The probabilities of the first `count` regions, on the working grid."""
+        """Return the probabilities of the first `count` regions, on the working grid."""
         recipe, roots = self.recipe, [index for index in self.task.roots if index < count]
         wanted = slice(None)
         if slab:
@@ -166,7 +167,10 @@ class Model:
         return regions[:count]
 
     def _paint(self, labels: np.ndarray, prepared: Prepared, regions: torch.Tensor, foreground: torch.Tensor) -> None:
-        """Paint each region over those round it, and over those beside it where it is likelier than they are."""
+        """Paint each region over those round it, and over earlier ones beside it where it is likelier, or likely.
+
+        A class that was added takes voxels which older labels, and so the weights, still give to another.
+        """
         task, name_of = self.task, {value: name for name, value in self.task.labels.items()}
         # By parent: the highest probability among its regions so far.
         likeliest: dict[int | None, torch.Tensor] = {}
@@ -174,13 +178,13 @@ class Model:
             torch.minimum(probability, foreground if parent is None else regions[parent], out=probability)
             shown, threshold = (foreground, self.recipe.outline) if parent is None else (probability, 0.5)
             if parent in likeliest:
-                shown = torch.minimum(shown, threshold + probability - likeliest[parent])
+                shown = torch.minimum(shown, threshold + probability - likeliest[parent].clamp(max=0.5))
                 probability = torch.maximum(probability, likeliest[parent])
             likeliest[parent] = probability
             prepared.paint(labels, shown, threshold, self.serving.labels[name_of[task.shell_value(region)]])
 
     def _evidence(self, prepared: Prepared, regions: torch.Tensor, grid: Grid) -> Evidence:
-        """With the sequences and regions of the task that is served. One that the model does not know is empty."""
+        """Return the evidence in the served task's sequences and regions. One that the model does not know is empty."""
         task, serving = self.task, self.serving
         if serving is not task:
             images = dict(zip(task.sequences, prepared.image, strict=True))
@@ -192,7 +196,7 @@ class Model:
         return Evidence.of(prepared, regions, grid)
 
     def _coarse_probabilities(self, prepared: Prepared, regions: int) -> torch.Tensor | None:
-        """The first regions' probabilities by the coarse stage, on the working grid."""
+        """Return the first regions' probabilities by the coarse stage, on the working grid."""
         if not self.coarse:
             return None
         found = coarse_probabilities(torch_engine(self.coarse, self.device), self.recipe, prepared.image)
@@ -200,7 +204,7 @@ class Model:
 
 
 def _possible_lesions(pieces: Pieces, prepared: Prepared, grid: Grid) -> list[PossibleLesion]:
-    """The pieces that are more than specks, the largest first."""
+    """Return the pieces that are more than specks, the largest first."""
     volumes = pieces.sizes * prepared.spacing.prod() / 1000
     starts, sides = np.array([(side.start, side.stop - side.start) for side in prepared.box]).T
     shares = (pieces.centres + 0.5) / prepared.image.shape[1:]

@@ -57,7 +57,7 @@ def _target(
     hidden: tuple[int, int] | None,
     checked: np.ndarray | None,
 ) -> np.ndarray:
-    """A last channel marks what is not known, so that zero padding reads as known background."""
+    """Stack the regions, and a last channel for what is not known, so that zero padding is known background."""
     shape = tuple(prepared.image.shape[1:])
     target, unknown = np.zeros((*shape, len(regions) + 1), np.uint8), [0] * len(regions) + [OPAQUE]
     weight = torch.ones(1) if checked is None else prepared.to_working(checked).clamp_(min=1e-6)
@@ -96,7 +96,7 @@ class PatchBank:
         return self.has_foreground_without(())
 
     def has_foreground_without(self, left_out: Collection[int]) -> bool:
-        """Whether a label that is not at one of these places marks anything."""
+        """Return whether a label that is not at one of these places marks anything."""
         return any(
             case.centres.size and case.labelled.any() for place, case in enumerate(self._cases) if place not in left_out
         )
@@ -174,11 +174,11 @@ class PatchBank:
         self._open_next()
 
     def _bright_background(self, prepared: Prepared, target: np.ndarray) -> np.ndarray:
-        """Some of the brightest voxels that are known to be no target, and lie beside none."""
+        """Return some of the brightest voxels that are known to be no target, and lie beside none."""
         if not self._recipe.optimisation.bright_share:
             return np.empty(0, int)
         brightness, is_known = prepared.image.amax(0).numpy(), target[..., -1] == 0
-        background = is_known & ~ndimage.maximum_filter(target[..., 0] > 0, 5)
+        background = is_known & ~ndimage.maximum_filter(target[..., :-1].any(-1), 5)
         if not background.any():
             return np.empty(0, int)
         levels = brightness[background]
@@ -188,7 +188,7 @@ class PatchBank:
         return self._random.choice(np.flatnonzero(background & (brightness >= level)), CENTRES_PER_REGION)
 
     def draw(self, size: int, device: torch.device) -> Batch:
-        """Square patches of `size` pixels, with neighbouring slices as channels."""
+        """Draw a batch of square patches of `size` pixels, with neighbouring slices as channels."""
         patches = [self._patch(size) for _ in range(self._recipe.optimisation.batch)]
         images, targets, labelled = (torch.from_numpy(np.stack(part)).to(device) for part in zip(*patches, strict=True))
         image = images.permute(0, 4, 1, 2, 3).flatten(1, 2).float()
@@ -199,7 +199,7 @@ class PatchBank:
         return Batch(image, target[:, :-1].flatten(1, 2), known.flatten(1, 2))
 
     def draw_coarse(self, device: torch.device) -> Batch:
-        """One whole case, on the coarse stage's grid."""
+        """Draw one whole case, on the coarse stage's grid."""
         case = self._random_case()
         voxels = torch.from_numpy(np.load(case.coarse)).to(device).float()[None]
         image, target, hidden = voxels.tensor_split([-len(case.labelled) - 1, -1], dim=1)

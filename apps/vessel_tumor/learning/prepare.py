@@ -29,7 +29,7 @@ class Prepared:
     spacing: np.ndarray
 
     def to_working(self, mask: np.ndarray) -> torch.Tensor:
-        """A mask on the scan's grid as each working voxel's covered share."""
+        """Resample a mask from the scan's grid, as each working voxel's covered share."""
         return _resized(_tensor(mask.T[self.box]), tuple(self.image.shape[1:]))
 
     def paint(self, labels: np.ndarray, probability: torch.Tensor, threshold: float, value: int) -> None:
@@ -56,7 +56,7 @@ class Prepared:
         covered[tuple(places)][(part > threshold).numpy()] = value
 
     def working_slices(self, start: int, stop: int) -> slice:
-        """The working slices that touch a range of the scan's axial slices."""
+        """Return the working slices that touch a range of the scan's axial slices."""
         depth, covered = self.image.shape[1], self.box[0]
         low, high = (np.array([start, stop]) - covered.start) * depth / (covered.stop - covered.start)
         return slice(int(np.clip(np.floor(low), 0, depth)), int(np.clip(np.ceil(high), 0, depth)))
@@ -103,7 +103,7 @@ def _tensor(voxels: np.ndarray) -> torch.Tensor:
 
 
 def bounding_box(mask: np.ndarray, margin: int) -> Box:
-    """An empty mask gives its whole extent."""
+    """Return the box round the mask, with a margin. An empty mask gives its whole extent."""
     box = []
     for axis, size in enumerate(mask.shape):
         filled = np.flatnonzero(mask.any(axis=tuple(set(range(mask.ndim)) - {axis})))

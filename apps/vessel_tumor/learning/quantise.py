@@ -16,6 +16,7 @@ from vessel_tumor.recipes import Recipe
 MOST_DICE_LOST = 0.003
 CALIBRATION_PIXELS = 250_000
 CHECKED_PIXELS = 750_000
+CPU_PIXELS_PER_SECOND = 500_000
 # Below this, a network's Dice says nothing about what rounding costs it.
 LEAST_DICE = 0.5
 
@@ -28,12 +29,17 @@ class Quantised:
 
 
 def cost_in_pixels(recipe: Recipe) -> int:
-    """Making and checking the copy takes about as long as predicting this many pixels."""
+    """Return how many pixels could be predicted in the time that making and checking the copy takes."""
     return 4 * (CALIBRATION_PIXELS + CHECKED_PIXELS) if recipe.int8 and has_onnx() else 0
 
 
+def cost_in_seconds(recipe: Recipe) -> float:
+    """Estimate the time that the copy takes on a GPU's host, where training says nothing of the CPU's speed."""
+    return cost_in_pixels(recipe) / CPU_PIXELS_PER_SECOND
+
+
 def quantised(model: Model, next_batch: Callable[[], Batch], scratch: Path) -> Quantised | None:
-    """None where it would cost accuracy, or cannot be checked here.
+    """Make the 8-bit copy. Return None where it would cost accuracy, or cannot be checked here.
 
     Augmented patches set the ranges, so these cover brighter and darker scans than the labelled ones.
     """

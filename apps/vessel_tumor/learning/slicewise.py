@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from vessel_tumor.learning.engines import Engine
+from vessel_tumor.learning.engines import PIXELS_PER_BATCH, Engine
 from vessel_tumor.learning.prepare import bounding_box
 from vessel_tumor.recipes import Network, Recipe
 
@@ -46,7 +46,7 @@ def probabilities(
 def _scout(
     engine: Engine, recipe: Recipe, image: torch.Tensor, regions: int, roots: Sequence[int]
 ) -> np.ndarray | None:
-    """Where the target may be, by every so-many axial slices. None if nothing is found."""
+    """Return where the target may be, going by every so-many axial slices. None if nothing is found."""
     step, slices = recipe.scout_step, image.movedim(1, 0)
     found = torch.zeros(len(slices), regions, *slices.shape[2:])
     _sweep(engine, recipe.network, slices, found, None, step)
@@ -69,7 +69,9 @@ def _sweep(
     depth, _, height, width = slices.shape
     stacks = functional.pad(slices, (0, 0, 0, 0, 0, 0, reach, reach + -depth % group)) if reach or group > 1 else slices
     stacks = stacks.unfold(0, settings.input_slices, 1).movedim(-1, 2)
-    span = step * group * max(1, engine.pixels_per_batch // (height * width))
+    # A batch shares one crop, which shows in the mask. So every device crops the batches that a CPU would.
+    pixels = engine.pixels_per_batch if wanted is None else min(engine.pixels_per_batch, PIXELS_PER_BATCH["cpu"])
+    span = step * group * max(1, pixels // (height * width))
     for start in range(0, depth, span):
         rows, columns = slice(0, height), slice(0, width)
         if wanted is not None:

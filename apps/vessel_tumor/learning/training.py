@@ -81,7 +81,9 @@ class _CoarseLearner:
         self._bank, self._device, self._stage = bank, model.device, model.recipe.coarse
         self._shared = group.in_step(model.coarse)
         self._augment = CoarseAugmenter(model.task, model.recipe, seed)
-        self.optimiser = Optimiser(model.coarse, model.recipe.optimisation)
+        self.optimiser = Optimiser(
+            model.coarse, model.recipe.optimisation, untrained_outputs=model.has_untrained_outputs
+        )
 
     def step(self, schedule: float) -> torch.Tensor:
         """Learn from one brain, and give the loss."""
@@ -107,11 +109,11 @@ class Trainer:
         group: ProcessGroup = ALONE,
         state: dict[str, Any] | None = None,
     ) -> None:
-        """With the `state` of an earlier trainer, it goes on where that one was."""
+        """Set up training or, with the `state` of an earlier trainer, go on where that one was."""
         self.model, self._bank, self._group, self._teacher = model, bank, group, teacher
         self._settings = settings = model.recipe.optimisation
         self._gentleness = FINE_TUNING_RATE if fine_tuning and settings.schedule == "one_cycle" else 1
-        self._optimiser = Optimiser(model.network, settings)
+        self._optimiser = Optimiser(model.network, settings, untrained_outputs=model.has_untrained_outputs)
         self._shared = group.in_step(model.network)
         self.opponent = _Opponent(model, settings.adversary, group) if settings.adversary else None
         self._count, self.progress = (int(state["count"]), float(state["progress"])) if state else (0, 0.0)
@@ -125,7 +127,6 @@ class Trainer:
             for name, part in self._parts().items():
                 part.load_state_dict(state[name])
         self._upcoming = self.next_batch()
-        torch.backends.cudnn.benchmark = True
 
     def _parts(self) -> dict[str, Any]:
         parts: dict[str, Any] = {"model": self.model, "optimiser": self._optimiser}
@@ -140,23 +141,28 @@ class Trainer:
     def run(self, deadline: float, pixels_to_score: int = 0) -> Iterator[Step]:
         """Train until there is just time to predict `pixels_to_score` before the monotonic `deadline`.
 
-        A resumed run takes only the share of that time that was left. A team follows its leader's clock.
+        A resumed run takes only the share of that time that was left. A process group follows its leader's clock.
         """
         started, first = time.monotonic(), self._count
         steps_to_score = PREDICTION_COST * pixels_to_score / (self._settings.batch * self._settings.patch**2)
         resumed_at = progress = self.progress
-        while progress < 1:
-            yield self.step(progress)
-            spent, available = time.monotonic() - started, deadline - started
-            per_step = spent / (self._count - first)
-            allowed = available - min(available / 2, steps_to_score * per_step) - per_step
-            progress = self._group.share(resumed_at + spent / allowed if allowed > 0 else 1)
+        # Tuning kernels pays only while shapes repeat. The crops that are scored afterwards are ever new.
+        torch.backends.cudnn.benchmark = True
+        try:
+            while progress < 1:
+                yield self.step(progress)
+                spent, available = time.monotonic() - started, deadline - started
+                per_step = spent / (self._count - first)
+                allowed = available - min(available / 2, steps_to_score * per_step) - per_step
+                progress = self._group.share(resumed_at + spent / allowed if allowed > 0 else 1)
+        finally:
+            torch.backends.cudnn.benchmark = False
 
     def next_batch(self) -> Batch:
         return self._augment(self._bank.draw(self._augment.source_size, self.model.device))
 
     def step(self, progress: float) -> Step:
-        """One update, `progress` of the way (0..1) through the schedule."""
+        """Make one update, `progress` of the way (0..1) through the schedule."""
         model, batch, self.progress = self.model, self._upcoming, progress
         settings, schedule = self._settings, self._schedule(progress)
         model.network.train()
@@ -183,7 +189,7 @@ class Trainer:
         return Step(self._count, loss.item(), dict(zip(model.task.regions, dice.tolist(), strict=True)))
 
     def _schedule(self, progress: float) -> float:
-        """The share of the full learning rate."""
+        """Return the share of the full learning rate."""
         if self._settings.schedule == "exponential":
             patches = self._count * self._settings.batch * self._group.size
             return DECAY_PER_EPOCH ** math.floor(patches / self._bank.slice_count)

@@ -1,15 +1,12 @@
 """Where a team stands: each case's state, how much drafts still need changing, what to review, and the models."""
 
 from collections.abc import Iterator
-from datetime import datetime
 
 from vessel_tumor.imaging.names import title_of
 from vessel_tumor.learning.metrics import mean_over_regions, scored_names
 from vessel_tumor.reporting.model_history import Row, version_rows
-from vessel_tumor.store.cases.listing import stamp_of
 from vessel_tumor.store.database import timestamp
 from vessel_tumor.store.labels.record import APPROVED, FLAGGED, VERDICT, LabelRecord
-from vessel_tumor.store.labels.reviews import EffectiveLabel
 from vessel_tumor.store.labels.tags import DRAFT, FINAL, PARTIAL, SET_ASIDE
 from vessel_tumor.store.workspace import Workspace
 
@@ -137,20 +134,12 @@ class Dashboard:
 
     def _held_back(self) -> Iterator[tuple[str, str, str]]:
         """Yields the case id, tag and reason of each label that the last run held back, if it is still as it was."""
-        updated = dict(self._workspace.database.read("SELECT task, updated FROM runs"))
-        for name, run in self._workspace.runs.latest().items():
-            # A run reads its labels first, so one that is saved while it trains is new too.
-            started = updated.get(name, 0) - run.seconds
-            for case_id, why in sorted(run.held_back.items()):
+        for run in self._workspace.runs.latest().values():
+            for case_id, held in sorted(run.held_back.items()):
                 label = self._counted.get(case_id)
-                if label and (case_id, label.tag) not in self._verdicts and self._saved_at(case_id, label) <= started:
-                    yield case_id, label.tag, f"Training holds it back: {why}. If the label is right, approve it."
-
-    def _saved_at(self, case_id: str, label: EffectiveLabel) -> float:
-        if saved_at := self._record(case_id, label.tag).saved_at:
-            return datetime.fromisoformat(saved_at).timestamp()
-        # A label that came with the studies has no record.
-        return max((stamp[1] / 1e9 for path in label.paths if (stamp := stamp_of(path))), default=0)
+                if label and label.state == held.label and (case_id, label.tag) not in self._verdicts:
+                    reason = f"Training holds it back: {held.reason}. If the label is right, approve it."
+                    yield case_id, label.tag, reason
 
     def _why_unsettled(self, case_id: str, tag: str) -> str | None:
         record, verdict = self._records[case_id, tag], self._verdicts.get((case_id, tag))

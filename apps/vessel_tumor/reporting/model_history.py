@@ -8,7 +8,7 @@ from typing import Any
 from vessel_tumor.errors import Refusal
 from vessel_tumor.learning.metrics import as_number
 from vessel_tumor.store.models.cards import Card, Comparison, PatientScores
-from vessel_tumor.store.models.runs import Run
+from vessel_tumor.store.models.runs import AWAITS_ADMIN, NOT_SERVED, NOW_SERVED, Run
 from vessel_tumor.store.models.versions import STARTER, VersionStore
 from vessel_tumor.store.workspace import Workspace
 from vessel_tumor.tasks import Task
@@ -17,9 +17,7 @@ Row = dict[str, Any]
 # By region or class: the rival's Dice, and the version's own.
 Pairs = dict[str, tuple[float, float]]
 # What a run's message says of its version, which a promotion or a rollback can make untrue.
-SERVING_CLAIM = re.compile(r"(\S+) is (now served|kept, but not served)\.")
-# How the verdict ends if only the task's `approval` setting kept a version from being served.
-AWAITS_ADMIN = "waits for an admin."
+SERVING_CLAIM = re.compile(rf"(\S+) is ({NOW_SERVED}|{NOT_SERVED})\.")
 KILLED = "Training was killed, or its machine stopped. Ask again to resume it."
 
 
@@ -101,7 +99,7 @@ def run_rows(workspace: Workspace, jobs: Callable[[], Mapping[str, bool]]) -> li
 
 def _in_hindsight(message: str, served: str | None) -> str:
     """Return a run's message, put right if another version is served than when it ended."""
-    if not (claim := SERVING_CLAIM.search(message)) or (claim[1] == served) == (claim[2] == "now served"):
+    if not (claim := SERVING_CLAIM.search(message)) or (claim[1] == served) == (claim[2] == NOW_SERVED):
         return message
     since = "has been promoted since" if claim[1] == served else f"was served then, but {served} is now"
     verdict = message[claim.end() :]

@@ -92,10 +92,10 @@ def choose_share(
         for fold, weights in zip(folds, trained, strict=True):
             results += _score(fold.scored, model_with(blend(parent, [weights], share))) if fold.scored else []
         found[share] = Validation(task, served_id, results, served)
-    if served and found[BOLD].verdict().serve:
-        if found[BOLD].error < (1 - WORTH_FORGETTING) * found[CAUTIOUS].error:
-            return BOLD, found[BOLD]
-    return CAUTIOUS, found[CAUTIOUS]
+    cautious, bold = found[CAUTIOUS], found.get(BOLD)
+    if bold and bold.verdict().serve and bold.error < (1 - WORTH_FORGETTING) * cautious.error:
+        return BOLD, bold
+    return CAUTIOUS, cautious
 
 
 def validate(task: Task, served_id: str | None, cases: Sequence[ValidationCase], model: Model) -> Validation:
@@ -111,7 +111,7 @@ def final_verdict(
     """
     task, verdict = evidence.task, evidence.verdict()
     if evidence.served_id and not evidence.results:
-        lacking = Verdict(False, "The patients who could test it are all that it has to learn from. Label one more.")
+        lacking = Verdict(False, "It needed all its patients to learn from, so none could test it. Label two more.")
         return too_few_patients(evidence.served_id, patients) if patients < FEWEST_PATIENTS else lacking
     if not verdict.serve or not evidence.served_id:
         return verdict

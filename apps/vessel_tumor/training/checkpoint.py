@@ -12,6 +12,9 @@ from vessel_tumor.learning.training import Trainer
 from vessel_tumor.store.files import replacing, unless_disk_is_full
 from vessel_tumor.training.folds import Weights
 
+# Changes with what a checkpoint holds, so that one from another release is not resumed.
+LAYOUT = 2
+
 
 def load_state(path: Path) -> dict[str, Any]:
     return dict(torch.load(path, map_location="cpu", weights_only=True))
@@ -19,8 +22,8 @@ def load_state(path: Path) -> dict[str, Any]:
 
 class Checkpoint:
     def __init__(self, path: Path, settings: Any) -> None:
-        """`settings` is JSON that covers whatever shapes the weights, beside the labels."""
-        self.path, self._settings = path, json.dumps(settings, sort_keys=True)
+        """Read the checkpoint, if any. `settings` is JSON of whatever shapes the weights, beside the labels."""
+        self.path, self._settings = path, json.dumps([LAYOUT, settings], sort_keys=True)
         try:
             state = load_state(path)
         except (OSError, EOFError, RuntimeError, pickle.UnpicklingError):

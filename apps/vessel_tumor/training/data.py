@@ -23,17 +23,20 @@ from vessel_tumor.store.cases.case import Case
 from vessel_tumor.store.labels.record import APPROVED
 from vessel_tumor.store.models.cards import CaseUse
 from vessel_tumor.store.models.holdouts import Holdout
+from vessel_tumor.store.models.runs import HeldBack
 from vessel_tumor.store.workspace import Workspace
 from vessel_tumor.tasks import Task
 from vessel_tumor.training.examples import Example, read_example
 from vessel_tumor.training.plan import Plan
 from vessel_tumor.training.slips import slip_in
-from vessel_tumor.training.validation import ValidationCase
+from vessel_tumor.training.validation import Cost, ValidationCase
 
 # More patients than this add little certainty, and cost a run its minutes.
 MOST_SCORED_PATIENTS = 12
 # Unlabelled cases on which the two versions are compared, and further ones on which the parent teaches.
 COMPARED_CASES, DISTILLED_CASES = 3, 3
+# How many times as long a candidate takes, since the served version may have an 8-bit copy.
+WITHOUT_8_BITS = 1.5
 
 
 @dataclass(frozen=True)
@@ -64,17 +67,19 @@ class TrainingData:
         *,
         hold_out: bool,
     ) -> None:
-        """`served` is the served version's model. Without `hold_out`, every label trains and none is scored."""
+        """Start empty. `served` is the served version's model. Without `hold_out`, every label trains."""
         self._workspace, self._task, self._plan, self._options = workspace, task, plan, options
         self._folder, self._served, self._hold_out = folder, served, hold_out
         self.bank = PatchBank(folder, plan.recipe, options.seed)
         self.notes: list[str] = []
         self.cases: list[TrainingCase] = []
-        # By case id, why its label waits for a reviewer.
-        self.held_back: dict[str, str] = {}
+        # By case id.
+        self.held_back: dict[str, HeldBack] = {}
         self.unlabelled: list[ValidationCase] = []
         # How many labelled and unlabelled cases were read, if time cut that short.
         self.cases_read: int | None = None
+        # Of the latest case.
+        self._seconds_to_predict = 0.0
         self._scored: list[ValidationCase] = []
         self._learned_patients: set[str] = set()
 
@@ -133,7 +138,7 @@ class TrainingData:
         prediction = None if learned and self._has_learned(label) else self._predict(example.scan)
         traits = traits_of(self._task, example.scan)
         if prediction and (slip := self._slip(case, example, prediction, traits)):
-            self.held_back[case.id] = slip
+            self.held_back[case.id] = HeldBack(reason=slip, label=example.state)
             self.notes.append(f"Held back {case.id} for review: {slip}. If the label is right, approve it.")
             return
         holdout = self._holdout(case, example, patient, learned=learned)
@@ -163,7 +168,10 @@ class TrainingData:
         if self._served and self._plan.rival:
             with suppress(Refusal):
                 require_known_input(self._task, self._plan.rival, scan)
-                return self._served.segment(scan)
+                started = time.monotonic()
+                prediction = self._served.segment(scan)
+                self._seconds_to_predict = time.monotonic() - started
+                return prediction
         return None
 
     def _holdout(self, case: Case, example: Example, patient: str, *, learned: bool) -> Holdout:
@@ -224,8 +232,9 @@ class TrainingData:
             slices = prepared.working_slices(*use.slab)
             depth = min(depth, slices.stop - slices.start + 2 * SLAB_CONTEXT)
         pixels = round(depth * height * width * self._plan.recipe.passes)
+        cost = Cost(seconds=WITHOUT_8_BITS * self._seconds_to_predict) if prediction else Cost(pixels=pixels)
         # A scan that the served version refuses gets no mask from it.
         served = prediction.labels.voxels if prediction else np.zeros_like(example.label.voxels)
         new_classes = prediction.unknown if prediction else frozenset()
         file = self._folder / f"scored-{len(self._scored) + len(self.unlabelled)}.npz"
-        return ValidationCase.write(self._task, use, patient, example, served, new_classes, file, pixels)
+        return ValidationCase.write(self._task, use, patient, example, served, new_classes, file, cost)

@@ -30,13 +30,15 @@ class Example:
     checked: np.ndarray | None = None
     # The classes that the label says nothing of.
     unknown: frozenset[str] = frozenset()
+    # The stored label's `state`, from before it was read.
+    state: str = ""
 
     def has_parts(self, task: Task) -> bool:
-        """Whether the inner regions are labelled, and can be seen."""
+        """Return whether the inner regions are labelled, and can be seen."""
         return task.parts_need not in self.scan.missing and not is_outline(task, self.label.voxels)
 
     def regions(self, task: Task) -> list[np.ndarray | None]:
-        """None for a region that cannot be learned from it."""
+        """Return each region's mask, or None for a region that cannot be learned from this label."""
         inside = [np.isin(np.arange(256), task.values_of(region)) for region in task.regions]
         parts = self.has_parts(task)
         known = [
@@ -47,7 +49,7 @@ class Example:
 
 
 def labelled_cases(workspace: Workspace, task: Task) -> list[Case]:
-    """Those with a label that counts, whole or partial."""
+    """Return the task's cases with a label that counts, whole or partial."""
     cases = [case for case in workspace.studies.refresh().cases.values() if case.task is task]
     labelled = workspace.reviews.counted(cases)
     return [_fetched_if_possible(workspace, case) for case in cases if case.id in labelled]
@@ -58,13 +60,13 @@ def labels_of(workspace: Workspace, task: Task) -> dict[str, EffectiveLabel]:
 
 
 def label_state(workspace: Workspace, task: Task) -> str:
-    """Changes when the labels that training would use do."""
+    """Return a digest that changes when the labels that training would use do."""
     states = sorted((case_id, label.state) for case_id, label in labels_of(workspace, task).items())
     return hashlib.sha256(repr(states).encode()).hexdigest()
 
 
 def _fetched_if_possible(workspace: Workspace, case: Case) -> Case:
-    """One that stays in the archive is refused when it is read, and the others can still be used."""
+    """Fetch a case from the archive. One that stays there is refused when it is read, and the others are used."""
     try:
         return workspace.studies.fetched(case)
     except Refusal:
@@ -76,7 +78,7 @@ def read_example(workspace: Workspace, task: Task, case: Case, like: Task | None
     case.require_fit(task)
     if not (counted := workspace.reviews.counted([case]).get(case.id)):
         raise NotFound(f"{case.id} has no label, or a reviewer has flagged it.")
-    volumes = case.read()
+    state, volumes = counted.state, case.read()
     label = workspace.labels.read(case, counted.tag, volumes)
     if label.task is not task:
         raise Refusal(f"Its label is for the {label.task.name} model, but its name does not say which sequence it is.")
@@ -93,4 +95,5 @@ def read_example(workspace: Workspace, task: Task, case: Case, like: Task | None
     # FSL, for one, names its map of tissue classes t1_seg.
     if has_glioma_classes(task) and np.count_nonzero(volume.voxels) > WHOLE_BRAIN * np.count_nonzero(scan.tissue):
         raise Refusal(f"Its label covers the whole brain, so it is no {task.name} label.")
-    return Example(scan, volume, tuple(sequence.digest() for sequence in volumes.values()), checked, label.unknown)
+    digests = tuple(sequence.digest() for sequence in volumes.values())
+    return Example(scan, volume, digests, checked, label.unknown, state)

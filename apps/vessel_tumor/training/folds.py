@@ -16,6 +16,8 @@ from vessel_tumor.training.validation import ValidationCase
 
 # With this many patients who never train, no other need be left out.
 ENOUGH_HELD_OUT = 4
+# A network that starts afresh gives patients up for testing only if it keeps this many.
+FEWEST_TO_LEARN_FROM = 4
 Weights = Mapping[str, torch.Tensor]
 
 
@@ -46,7 +48,8 @@ def folds_of(data: TrainingData, plan: Plan) -> list[Fold]:
         wanted = [fold(ordered[::2]), fold(ordered[1::2])]
     else:
         # Networks that began apart cannot be averaged, so these patients are lost to training.
-        wanted = [fold(ordered[: max(FEWEST_PATIENTS, len(held_out), len(ordered) // 3)])]
+        tested = ordered[: max(FEWEST_PATIENTS, len(held_out), len(ordered) // 3)]
+        wanted = [fold(tested if len(trained - {*tested}) >= FEWEST_TO_LEARN_FROM else held_out)]
     return wanted if all(data.bank.has_foreground_without(one.left_out) for one in wanted) else [fold(held_out)]
 
 

@@ -34,6 +34,8 @@ class Plan:
     cases: list[Case]
     recipe: Recipe
     parent: Version | None
+    served: Version | None
+    # The served version, if it accepts any of the cases. Otherwise the run makes a first model for such scans.
     rival: Version | None
     notes: list[str]
     # The patients of the task's fixed validation set.
@@ -46,10 +48,10 @@ class Plan:
 
 
 def plan_training(workspace: Workspace, task: Task, options: TrainOptions, without: Collection[str] = ()) -> Plan:
-    """Quick, so that a run which cannot work is refused before it starts."""
+    """Choose a run's cases, recipe and starting weights. It is quick, so a run that cannot work is refused at once."""
     require_room_for(1 if under_torchrun() else options.processes, options.device)
     labelled = [case for case in labelled_cases(workspace, task) if case.id not in without]
-    recipe, rival = task.recipes[options.recipe], workspace.versions.served(task)
+    recipe, served = task.recipes[options.recipe], workspace.versions.served(task)
     cases = [case for case in labelled if can_train_on(task, recipe, case.inputs)]
     if not cases:
         incomplete = f" {len(labelled)} labelled cases lack a sequence." if labelled else ""
@@ -60,8 +62,9 @@ def plan_training(workspace: Workspace, task: Task, options: TrainOptions, witho
     ]
 
     # Angiograms and microscopy cannot share a model. Scans like those already served come first.
-    familiar = [case for case in cases if rival and rival.card.accepts(_grid(case))] or cases
-    if measured := sorted((_grid(case) for case in familiar if _grid(case).measured), key=lambda grid: grid.voxel_ml):
+    familiar = [case for case in cases if served and served.card.accepts(_grid(case))]
+    grids = [_grid(case) for case in familiar or cases]
+    if measured := sorted((grid for grid in grids if grid.measured), key=lambda grid: grid.voxel_ml):
         typical = measured[len(measured) // 2].canonical().spacing
         if options.recipe == "default" and typical.min() < MICROSCOPY_MM:
             recipe = task.recipes.get("microscopy", recipe)
@@ -85,11 +88,11 @@ def plan_training(workspace: Workspace, task: Task, options: TrainOptions, witho
     if options.recipe == "default" and device_named(options.device).type == "cuda":
         recipe = grown_for_gpu(recipe, options.minutes * options.processes, from_scratch=not parent)
     validation = frozenset(case.patient_digest() for case in cases if task.validates_on(case.id))
-    return Plan(cases, recipe, parent, rival, notes, validation)
+    return Plan(cases, recipe, parent, served, served if familiar else None, notes, validation)
 
 
 def _going_on_from(parent: Version, task: Task, recipe: Recipe) -> Recipe:
-    """The recipe with the parent's networks and, if it is the same task's, its rules for making a mask."""
+    """Return the recipe with the parent's networks and, if it is the same task's, its rules for making a mask."""
     trained = parent.card.recipe
     coarse = trained.coarse
     if coarse and recipe.coarse and list(parent.card.own_task.regions) != list(task.regions):
@@ -133,7 +136,7 @@ def grown_for_gpu(recipe: Recipe, gpu_minutes: float, *, from_scratch: bool) -> 
 
 
 def voxel_range(recipe: Recipe, grids: list[Grid]) -> tuple[Triple, Triple] | None:
-    """The voxel sizes that a model trained on these canonical grids accepts."""
+    """Return the voxel sizes that a model trained on these canonical grids accepts."""
     sizes = [grid.spacing for grid in grids if grid.measured]
     if not sizes:
         return None
@@ -146,7 +149,7 @@ def voxel_range(recipe: Recipe, grids: list[Grid]) -> tuple[Triple, Triple] | No
 
 
 def _spacing_range(recipe: Recipe, cases: list[Case], parent: Version | None) -> tuple[Triple, Triple] | None:
-    """The voxel sizes that a model will have learned to work at: about those of these cases, and its parent's."""
+    """Return the voxel sizes that a model will learn to work at: about those of these cases, and its parent's."""
     own = [_grid(case).canonical().spacing for case in cases if _grid(case).measured]
     inherited = parent and parent.card.recipe.preparation.spacing_range
     sizes = [*(size * factor for size in own for factor in ZOOMED), *(inherited or ())]
@@ -166,6 +169,6 @@ def _grid(case: Case) -> Grid:
 
 
 def _weights_fit(trained: Recipe, recipe: Recipe) -> bool:
-    """Whether a run of the recipe can go on from these weights: their input must be scaled and sized alike."""
+    """Return whether a run of the recipe can go on from these weights: their input must be scaled and sized alike."""
     old, new = trained.preparation, recipe.preparation
     return (old.intensity, old.slice_size) == (new.intensity, new.slice_size)

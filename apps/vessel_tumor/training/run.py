@@ -16,14 +16,14 @@ from vessel_tumor.learning.devices import ANY_DEVICE, fallback_reason
 from vessel_tumor.learning.distributed import ALONE, ProcessGroup
 from vessel_tumor.learning.model import Learned, Model
 from vessel_tumor.learning.patches import PatchBank
-from vessel_tumor.learning.quantise import Quantised, cost_in_pixels, quantised
+from vessel_tumor.learning.quantise import Quantised, cost_in_pixels, cost_in_seconds, quantised
 from vessel_tumor.learning.training import Step, Trainer
 from vessel_tumor.options import TrainOptions
 from vessel_tumor.store.accounts.audit import BEGUN, DONE, REFUSED
 from vessel_tumor.store.database import now
 from vessel_tumor.store.files import unless_disk_is_full
 from vessel_tumor.store.models.cards import Card, Slab
-from vessel_tumor.store.models.runs import Run
+from vessel_tumor.store.models.runs import AWAITS_ADMIN, NOT_SERVED, NOW_SERVED, Run
 from vessel_tumor.store.models.versions import Version
 from vessel_tumor.store.workspace import Workspace
 from vessel_tumor.tasks import Task
@@ -36,7 +36,7 @@ from vessel_tumor.training.folds import Fold, Weights, blend, cases_learned, fol
 from vessel_tumor.training.plan import Plan, plan_training, voxel_range
 from vessel_tumor.training.promotion import Verdict
 from vessel_tumor.training.serving import promote
-from vessel_tumor.training.validation import pixels_of
+from vessel_tumor.training.validation import cost_of
 
 # Reading the cases, with the served version's masks of them, ends by this share of the budget.
 READING_SHARE = 0.4
@@ -102,7 +102,7 @@ class _Training:
         self._workspace, self._task, self._options, self._report = workspace, task, options, report
         self._started, self._budget = started, options.minutes * 60
         self._checkpoint_file = checkpoint
-        self._run = Run()
+        self._run = workspace.runs.fresh(task)
         self._notes: list[str] = []
         self._resumed_at = 0.0
 
@@ -153,7 +153,7 @@ class _Training:
         checkpoint.discard()
         served = verdict.serve and self._promote(version)
         reason = verdict.reason + (" The served version was changed meanwhile." if verdict.serve != served else "")
-        message = f"{version.id} is {'now served' if served else 'kept, but not served'}. {reason}"
+        message = f"{version.id} is {NOW_SERVED if served else NOT_SERVED}. {reason}"
         return self.update(status="DONE", message=message, version=version.id, served=served, scores=card.scores)
 
     def _read(self, folder: Path, hold_out: bool, group: ProcessGroup, checkpoint: Checkpoint) -> TrainingData:
@@ -196,16 +196,16 @@ class _Training:
         if verdict.serve and (loss := self._service_lost(card)):
             return Verdict(False, f"{verdict.reason} But {loss}, which is served now.")
         if verdict.serve and self._task.approval:
-            return Verdict(False, f"{verdict.reason} It has earned promotion, which waits for an admin.")
+            return Verdict(False, f"{verdict.reason} It has earned promotion, which {AWAITS_ADMIN}")
         return verdict
 
     def _promote(self, version: Version) -> bool:
         """Serve the version, and return False if an admin has meanwhile chosen another."""
-        audit, task, rival = self._workspace.audit, self._task, self._plan.rival
+        audit, task, served = self._workspace.audit, self._task, self._plan.served
         # The audit trail comes first, so that a kill cannot leave a promotion out of it.
         entry, outcome = audit.record("server:training", "promoted", task.name, version.id, BEGUN), DONE
         try:
-            promote(self._workspace.versions, task, version.id, rival.id if rival else None)
+            promote(self._workspace.versions, task, version.id, served.id if served else None)
         except Conflict:
             outcome = REFUSED
         with unless_disk_is_full():
@@ -215,9 +215,9 @@ class _Training:
     def _service_lost(self, card: Card) -> str | None:
         """Name something that the served version does for a stored case, and this one would not."""
         task, cases = self._task, self._workspace.studies.catalog.cases.values()
-        if not self._plan.rival:
+        if not self._plan.served:
             return None
-        served = self._plan.rival.card
+        served = self._plan.served.card
         for case in (case for case in cases if case.task is task and served.can_use(case.inputs)):
             if not all(map(served.accepts, case.grids.values())):
                 continue
@@ -269,8 +269,7 @@ class _Training:
         if not resume_from and checkpoint.path.exists():
             self._notes.append("An interrupted run had other labels or options, so it was not resumed.")
         finished = list(checkpoint.finished) if resume_from else []
-        seconds = (self._started + self._budget - time.monotonic()) / len(folds)
-        pixels = self._pixels_to_score(data, folds) // len(folds)
+        seconds, pixels = self._time_of_each(folds, data, group.device(self._options.device).type)
         reported, saved = 0.0, time.monotonic()
         for fold in folds[len(finished) :]:
             deadline, earlier_steps = time.monotonic() + seconds, sum(steps for _, steps in finished)
@@ -289,11 +288,17 @@ class _Training:
         group.share(None)
         return trainer, Step(earlier_steps + step.count, step.loss, step.dice), [weights for weights, _ in finished]
 
-    def _pixels_to_score(self, data: TrainingData, folds: Sequence[Fold]) -> int:
+    def _time_of_each(self, folds: Sequence[Fold], data: TrainingData, device_type: str) -> tuple[float, int]:
+        """Return each fold's seconds, and the pixels for whose scoring it must leave time within them."""
+        seconds, recipe = self._started + self._budget - time.monotonic(), self._plan.recipe
         # A blend is scored at two shares of the way, and then with its final weights.
-        times = 3 if self._plan.distils else 1
-        scored = pixels_of(case for fold in folds for case in fold.scored)
-        return times * scored + pixels_of(data.unlabelled) + cost_in_pixels(self._plan.recipe)
+        scored = [case for fold in folds for case in fold.scored] * (3 if self._plan.distils else 1)
+        reserved, pixels = cost_of([*scored, *data.unlabelled])
+        if device_type == "cpu":
+            pixels += cost_in_pixels(recipe)
+        else:
+            reserved += cost_in_seconds(recipe)
+        return max(seconds / 2, seconds - reserved) / len(folds), pixels // len(folds)
 
     def _quantised(self, trainer: Trainer, folder: Path) -> Quantised | None:
         try:

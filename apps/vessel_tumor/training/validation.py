@@ -1,8 +1,9 @@
 """Cases that a run scores models on. They wait on disk, so a label that is edited meanwhile cannot tilt the result."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +14,11 @@ from vessel_tumor.learning.model import Model
 from vessel_tumor.store.models.cards import CaseUse
 from vessel_tumor.tasks import Task
 from vessel_tumor.training.examples import Example
+
+
+class Cost(NamedTuple):
+    seconds: float = 0.0
+    pixels: int = 0
 
 
 @dataclass(frozen=True)
@@ -35,8 +41,8 @@ class ValidationCase:
     unknown: frozenset[str]
     # The classes that the served version does not know.
     new_classes: frozenset[str]
-    # How many pixels scoring it puts through the slice network.
-    pixels: int
+    # What scoring it costs: the seconds that the served version took or, if that gave no mask, its pixels.
+    cost: Cost
 
     @classmethod
     def write(
@@ -48,7 +54,7 @@ class ValidationCase:
         served: np.ndarray,
         new_classes: frozenset[str],
         file: Path,
-        pixels: int,
+        cost: Cost,
     ) -> "ValidationCase":
         """Store an example with the `served` version's mask of it."""
         checked = np.empty(0) if example.checked is None else example.checked
@@ -64,7 +70,7 @@ class ValidationCase:
             example.has_parts(task),
             example.unknown,
             new_classes,
-            pixels,
+            cost,
         )
 
     def score(self, model: Model | None) -> Scored:
@@ -100,5 +106,5 @@ def by_patient(scores: Iterable[tuple[ValidationCase, Scored]]) -> dict[str, Ove
     return pooled
 
 
-def pixels_of(cases: Iterable[ValidationCase]) -> int:
-    return sum(case.pixels for case in cases)
+def cost_of(cases: Sequence[ValidationCase]) -> Cost:
+    return Cost(sum(case.cost.seconds for case in cases), sum(case.cost.pixels for case in cases))

@@ -47,7 +47,7 @@ class Worker:
         threading.Thread(target=self._watch, daemon=True).start()
 
     def progress(self) -> Iterator[Any]:
-        """What the job reports, until it has ended."""
+        """Yield what the job reports, until it has ended."""
         assert self.process.stdout
         for line in self.process.stdout:
             if line.startswith(MARK):

@@ -2,7 +2,7 @@
 
 import torch
 
-from vessel_tumor.learning.augmentation.tools import BatchRandom, mostly_known, sequences_in, smoothed
+from vessel_tumor.learning.augmentation.tools import BatchRandom, any_region, mostly_known, sequences_in, smoothed
 
 FAINTEST_PASTE = 0.6
 # In pixels.
@@ -16,7 +16,7 @@ def paste_lesions(
     """Blend the last patches' lesions into the first ones' healthy tissue, some of them faintly."""
     hosts, donors = slice(count), slice(len(image) - count, None)
     # The seam lies outside the lesion, where it gives no outline away.
-    weight = (4 * smoothed(target[donors, :1], FEATHERING)).clamp_(max=1)
+    weight = (4 * smoothed(any_region(target[donors]), FEATHERING)).clamp_(max=1)
     weight *= _room(image[hosts], target[hosts], image[donors], slices) * mostly_known(hidden[donors])
     strength = random.uniform(FAINTEST_PASTE, 1.1, count, 1, 1, 1).clamp_(max=1)
     image[hosts] = image[hosts].lerp(image[donors], weight * strength * (image[hosts] != 0))
@@ -49,6 +49,6 @@ def seed_lesions(
 
 
 def _room(host: torch.Tensor, host_target: torch.Tensor, donor: torch.Tensor, slices: int) -> torch.Tensor:
-    """Where the donor's tissue meets the host's healthy tissue. Nowhere, if it lacks one of the host's sequences."""
+    """Return where the donor's tissue meets the host's healthy tissue: nowhere, if it lacks a sequence of the host."""
     fits = (sequences_in(donor, slices) | ~sequences_in(host, slices)).all(1)[:, None, None, None]
-    return fits * host.any(1, keepdim=True) * donor.any(1, keepdim=True) * (1 - host_target[:, :1])
+    return fits * host.any(1, keepdim=True) * donor.any(1, keepdim=True) * (1 - any_region(host_target))

@@ -16,7 +16,7 @@ PLAQUE_BRIGHTNESS, PLAQUE_DARKNESS = (1.2, 4.5), (-1.8, 0.0)
 
 
 def with_shaded_slab(images: torch.Tensor, axis: int, random: BatchRandom) -> torch.Tensor:
-    """The images with another gain in some sequences, within a slab along `axis` that may take in the whole image."""
+    """Change the gain of some sequences, within a slab along `axis` that may take in the whole image."""
     size, each = images.shape[axis], (*images.shape[:2], *[1] * (images.ndim - 2))
     place = torch.linspace(0, 1, size, device=images.device).view(size, *[1] * (images.ndim - axis - 1))
     start, width = random.uniform(-0.7, 0.9, *each), random.uniform(0.1, 1.7, *each)
@@ -28,7 +28,7 @@ def with_shaded_slab(images: torch.Tensor, axis: int, random: BatchRandom) -> to
 def with_plaques(
     images: torch.Tensor, room: torch.Tensor, bright: torch.Tensor, sigmas: tuple[float, float], random: BatchRandom
 ) -> torch.Tensor:
-    """The images with scattered spots, as in multiple sclerosis or small-vessel disease.
+    """Return the images with scattered spots, as in multiple sclerosis or small-vessel disease.
 
     `room` is 1 where they may lie. They are bright in the sequences that `bright` marks, and dark in the others.
     `sigmas` is the range of their size, in voxels.

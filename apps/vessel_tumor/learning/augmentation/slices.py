@@ -9,6 +9,7 @@ from vessel_tumor.learning.augmentation.lesions import paste_lesions, seed_lesio
 from vessel_tumor.learning.augmentation.mimics import with_plaques, with_shaded_slab
 from vessel_tumor.learning.augmentation.tools import (
     BatchRandom,
+    any_region,
     mostly_known,
     sequences_in,
     shows_lesions,
@@ -68,7 +69,9 @@ class Augmenter:
         order = torch.randperm(len(image), generator=random.generator, device=self._device)
         if count := round(settings.plaque_share * len(image)):
             chosen = order[:count]
-            room = smoothed(image[chosen].any(1, keepdim=True) * (1 - target[chosen, :1]), PLAQUE_MARGIN).square()
+            room = smoothed(
+                image[chosen].any(1, keepdim=True) * (1 - any_region(target[chosen])), PLAQUE_MARGIN
+            ).square()
             bright = shows_lesions(self._task, self._device).repeat_interleave(self._slices)
             image[chosen] = with_plaques(image[chosen], room, bright, PLAQUE_SIGMAS, random)
         if count := round(settings.shaded_share * len(image)):

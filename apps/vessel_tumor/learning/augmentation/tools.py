@@ -36,22 +36,27 @@ def smoothed(patches: torch.Tensor, sigma: float) -> torch.Tensor:
 
 
 def usable_subsets(task: Task) -> np.ndarray:
-    """Each way to lose sequences and still see the target, as a row that says which are kept."""
+    """Return each way to lose sequences and still see the target, as a row that says which are kept."""
     choices = itertools.product((False, True), repeat=len(task.sequences))
     usable = [kept for kept in choices if not all(kept) and task.can_use([*itertools.compress(task.sequences, kept)])]
     return np.array(usable, bool).reshape(-1, len(task.sequences))
 
 
 def shows_lesions(task: Task, device: torch.device) -> torch.Tensor:
-    """For each sequence, whether a lesion is bright in it."""
+    """Return, for each sequence, whether a lesion is bright in it."""
     return torch.tensor([name in task.needs_one_of for name in task.sequences], device=device)
 
 
 def sequences_in(image: torch.Tensor, slices: int) -> torch.Tensor:
-    """For each patch and sequence, whether it is there. A missing one is all zero."""
+    """Return, for each patch and sequence, whether it is there. A missing one is all zero."""
     return image.unflatten(1, (-1, slices)).flatten(2).any(2)
 
 
+def any_region(target: torch.Tensor) -> torch.Tensor:
+    """Return, as one channel, where a target has any region. Not all of a task's regions lie inside its first."""
+    return target.amax(1, keepdim=True)
+
+
 def mostly_known(hidden: torch.Tensor) -> torch.Tensor:
-    """A cut across checked slices shows only stripes of a lesion, which are no shape to paste or brighten."""
+    """Return which patches are mostly checked. The others show only stripes of a lesion, which are no shape."""
     return hidden[:, :1].mean((2, 3), keepdim=True) < 0.5

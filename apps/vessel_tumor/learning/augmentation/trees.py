@@ -16,7 +16,7 @@ VOXELS_PER_STRIDE = 500
 
 
 def grow_trees(shape: tuple[int, int, int], random: np.random.Generator) -> np.ndarray:
-    """The share of each voxel that lies in a vessel."""
+    """Generate vessel trees, and return the share of each voxel that lies in one."""
     filled = np.zeros(shape, np.float32)
     for position, _, radius in strides(shape, math.prod(shape) // VOXELS_PER_STRIDE, random):
         _stamp(filled, position, radius)

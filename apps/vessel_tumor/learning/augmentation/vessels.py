@@ -40,7 +40,7 @@ class VesselAugmenter:
         return self._cut_off(image, target) if self._settings.cut_off_share else (image, target)
 
     def _unclipped(self, image: torch.Tensor) -> torch.Tensor:
-        """A scanner's vessels grow brighter towards their middle; those of an 8-bit export stop at white."""
+        """Brighten vessels towards their middle, as a scanner does. Those of an 8-bit export stop at white."""
         random, each = self._random, (len(image), 1, 1, 1)
         white = (image / self._knee - 0.97).mul_(20).clamp_(0, 1)
         depth = smoothed(white, SOFTENING) ** random.uniform(1, 3, *each)

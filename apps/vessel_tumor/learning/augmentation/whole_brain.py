@@ -8,7 +8,7 @@ from scipy.spatial.transform import Rotation
 from torch.nn import functional
 
 from vessel_tumor.learning.augmentation.mimics import with_plaques, with_shaded_slab
-from vessel_tumor.learning.augmentation.tools import BatchRandom, shows_lesions, usable_subsets
+from vessel_tumor.learning.augmentation.tools import BatchRandom, any_region, shows_lesions, usable_subsets
 from vessel_tumor.learning.coarse import padded_shape
 from vessel_tumor.learning.patches import Batch
 from vessel_tumor.recipes import Recipe
@@ -37,7 +37,7 @@ class CoarseAugmenter:
         self._random = np.random.default_rng(seed)
 
     def __call__(self, brain: Batch, donor: Batch) -> Batch:
-        """The brain, changed, and perhaps with a copy of the donor's lesion. Each batch holds one."""
+        """Augment the brain, perhaps with a copy of the donor's lesion. Each batch holds one."""
         random, settings = self._random, self._settings
         shape = padded_shape(brain.image.shape[2:], self._stage)
         tilt = Rotation.from_rotvec(random.normal(0, TILT_DEGREES / 1.5, 3), degrees=True).as_matrix()
@@ -47,8 +47,8 @@ class CoarseAugmenter:
         image, target, known = self._warped(brain, shape, centre, matrix)
         tissue = image != 0
         if self._chance(FADED_SHARE):
-            fading = _softened(target[:, :1]) * self._uniform(image, 0, 1 - FAINTEST, len(image[0]), 1, 1, 1)
-            image = image.lerp(image.flip(-1), fading * (1 - target[:, :1].flip(-1)))
+            fading = _softened(any_region(target)) * self._uniform(image, 0, 1 - FAINTEST, len(image[0]), 1, 1, 1)
+            image = image.lerp(image.flip(-1), fading * (1 - any_region(target).flip(-1)))
         if settings.pasted_share and self._chance(PASTED_SHARE):
             for _ in range(random.integers(1, 3)):
                 self._paste(Batch(image, target, known), donor)
@@ -60,7 +60,7 @@ class CoarseAugmenter:
     def _with_mimics(self, image: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
         random = BatchRandom(image.device, int(self._random.integers(1 << 62)))
         if self._chance(self._settings.plaque_share):
-            room = image.any(1, keepdim=True) * (1 - target[:, :1])
+            room = image.any(1, keepdim=True) * (1 - any_region(target))
             for _ in range(PLAQUE_MARGIN):
                 room = _softened(room)
             image = with_plaques(image, room**4, shows_lesions(self._task, image.device), PLAQUE_SIGMAS, random)
@@ -102,13 +102,13 @@ class CoarseAugmenter:
             matrix *= max(1, float(donor.target[0, 0].sum() * 3 / (4 * math.pi)) ** (1 / 3) / radius)
         image, target, known = self._warped(donor, (side,) * 3, centre, matrix)
         distance = torch.cartesian_prod(*[torch.arange(side).to(image) - side // 2] * 3).norm(dim=1).view(*[side] * 3)
-        weight = (2 * _softened(target[:, :1])).clamp_(max=1) * (image != 0).any(1, keepdim=True)
+        weight = (2 * _softened(any_region(target))).clamp_(max=1) * (image != 0).any(1, keepdim=True)
         weight *= ((radius if is_ball else side // 2 - 1) + 0.5 - distance).clamp(0, 1)
         corner = tissue[random.integers(len(tissue))].cpu().numpy() - side // 2
         low, high = corner.clip(0), np.minimum(corner + side, host.image.shape[2:])
         box, inside = _box(low, high), _box(low - corner, high - corner)
         image, target, known, weight = image[inside], target[inside], known[inside], weight[inside]
-        weight *= host.image[box].any(1, keepdim=True) * (1 - host.target[box][:, :1])
+        weight *= host.image[box].any(1, keepdim=True) * (1 - any_region(host.target[box]))
         host.image[box].lerp_(image, weight * min(1, random.uniform(0.6, 1.3)) * (host.image[box] != 0))
         host.target[box].add_(target * weight).clamp_(max=1)
         host.known[box].mul_(1 - (1 - known) * weight).mul_(1 + BALL_WEIGHT * is_ball * weight)

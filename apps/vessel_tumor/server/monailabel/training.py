@@ -15,7 +15,6 @@ from vessel_tumor.learning.metrics import mean_over_regions
 from vessel_tumor.options import TrainOptions
 from vessel_tumor.server.background.jobs import Job, JobQueue
 from vessel_tumor.store.files import unless_disk_is_full
-from vessel_tumor.store.models.runs import Run
 from vessel_tumor.store.workspace import Workspace
 from vessel_tumor.tasks import Task
 from vessel_tumor.training import worker
@@ -72,7 +71,7 @@ class TrainingTask(TrainTask):
     def _supervise(self, job: Job, options: TrainOptions, automatic: bool) -> dict[str, Any]:
         runs, task = self._workspace.runs, self._task
         with runs.exclusive():
-            runs.record(task, Run())
+            runs.record(task, runs.fresh(task))
         order = {"options": options.model_dump(), "processes": options.processes, "automatic": automatic}
         labels, served = label_state(self._workspace, task), self._workspace.versions.served_id(task)
         quiet_seconds = SCORING_SHARE * 60 * options.minutes

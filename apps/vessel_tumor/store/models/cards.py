@@ -18,7 +18,7 @@ Scores = dict[str, float | None]
 
 
 def can_train_on(task: Task, recipe: Recipe, sequences: Collection[str]) -> bool:
-    """Only a recipe that drops sequences can do without one."""
+    """Return whether the sequences are enough. Only a recipe that drops sequences can do without one."""
     return task.can_use(sequences) if recipe.augmentation.dropped_share else {*task.sequences} <= {*sequences}
 
 
@@ -110,7 +110,7 @@ class Card(Settings):
             )
 
     def require_coverage(self, large_gaps: Mapping[str, float]) -> None:
-        """`large_gaps` gives the share of the brain that each short sequence misses."""
+        """Refuse short sequences, unless trained for them. `large_gaps` gives the share of the brain each misses."""
         if large_gaps and not self.recipe.preparation.skip_gaps:
             name, share = next(iter(large_gaps.items()))
             raise Refusal(
@@ -119,7 +119,7 @@ class Card(Settings):
             )
 
     def has_seen(self, scans: Sequence[str], slab: Slab | None = None) -> bool:
-        """`scans` are the digests of a case's sequences. The slab is on the first one's grid."""
+        """Return whether it learned from a case, by its sequences' digests, or from this slab of the first."""
         if scans[0] in self.seen:
             return slab is None or self.seen[scans[0]] != slab
         return any(scan in self.seen for scan in scans)

@@ -37,7 +37,7 @@ class HoldoutStore:
         self._database = database
 
     def settle(self, task: Task, scans: Sequence[str], label: Volume, *, already_learned: bool) -> Holdout:
-        """The part of a case, known by the digests of its sequences and patient. A starter may have learned it.
+        """Return a case's part, by the digests of its sequences and patient, and settle it if it has none yet.
 
         The label lies on the first sequence's canonical grid.
         """
@@ -68,7 +68,7 @@ class HoldoutStore:
 
 
 def _choose_slab(label: np.ndarray) -> Slab | None:
-    """None where the slab and its gap would take most of the label."""
+    """Choose the slices to hold out, or None where they and their gap would take most of the label."""
     per_slice = np.count_nonzero(label, axis=(0, 1))
     total = per_slice.sum()
     if not total:

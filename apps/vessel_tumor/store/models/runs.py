@@ -16,6 +16,16 @@ from vessel_tumor.store.models.cards import Scores
 from vessel_tumor.tasks import Task
 
 DISPLACING_SECONDS = 30
+# The words of a run's message that others look for.
+NOW_SERVED, NOT_SERVED, AWAITS_ADMIN = "now served", "kept, but not served", "waits for an admin."
+
+
+class HeldBack(BaseModel):
+    """A label that does not train until a reviewer approves it."""
+
+    reason: str
+    # The label's `state` when it was read. One that was saved again since has not been judged.
+    label: str
 
 
 class Run(BaseModel):
@@ -30,8 +40,8 @@ class Run(BaseModel):
     version: str | None = None
     served: bool = False
     notes: list[str] = []
-    # By case id, why its label was not trained on until a reviewer approves it.
-    held_back: dict[str, str] = {}
+    # By case id.
+    held_back: dict[str, HeldBack] = {}
 
     def line(self) -> str:
         figures = self.scores or (self.training_dice if self.status == "RUNNING" else {})
@@ -49,7 +59,7 @@ class RunStore:
 
     @contextmanager
     def exclusive(self, wait_seconds: float = 1) -> Iterator[None]:
-        """Held by the one running trainer. The system frees it if the trainer dies."""
+        """Hold the lock of the one running trainer. The system frees it if the trainer dies."""
         try:
             held = FileLock(self._lock_file).acquire(timeout=wait_seconds)
         except Timeout:
@@ -78,19 +88,24 @@ class RunStore:
         return False
 
     def labels_learned(self, task: Task) -> str | None:
-        """The state of the labels that need no further run."""
+        """Return the state of the labels that need no further run."""
         rows = self._database.read("SELECT labels FROM learned WHERE task = ?", task.name)
         return str(rows[0][0]) if rows else None
 
     def note_learned(self, task: Task, labels: str) -> None:
         self._database.write("REPLACE INTO learned VALUES (?, ?)", task.name, labels)
 
+    def fresh(self, task: Task) -> Run:
+        """Return the first state of a run. The last run's held-back labels stay listed until it has read its own."""
+        last = self.latest().get(task.name)
+        return Run(held_back=last.held_back if last else {})
+
     def record(self, task: Task, run: Run) -> None:
         self._ended.pop(task.name, None)
         self._database.write("REPLACE INTO runs VALUES (?, ?, ?)", task.name, time.time(), run.model_dump_json())
 
     def latest(self) -> dict[str, Run]:
-        """By task, the most recently active first."""
+        """Return each task's latest run, the most recently active first."""
         rows = self._database.read("SELECT task, state FROM runs ORDER BY updated DESC")
         runs = {task: Run.model_validate_json(state) for task, state in rows}
         return runs | {task: end for task, (last, end) in list(self._ended.items()) if runs.get(task) == last}
