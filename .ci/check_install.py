@@ -22,6 +22,19 @@ REPOSITORY = Path(__file__).resolve().parents[1]
 PACKAGE = "apps/vessel_tumor"
 PAGES = ("/app/", "/ohif/", "/ohif/mode.js")
 PATIENCE_SECONDS = 300
+FROM_PYTHON = """
+import json, sys, vessel_tumor
+assert not {"torch", "numpy"} & {*sys.modules}, "Importing the package is not light."
+from pathlib import Path
+import nibabel, SimpleITK
+result = vessel_tumor.segment("studies/glioma3", model="tumor")
+result.save("from_python.nii.gz")
+paths = {name: next(Path("studies/glioma3").glob(f"*{name}.nii*")) for name in ("t1", "t1c", "t2", "flair")}
+for read in (nibabel.load, SimpleITK.ReadImage):
+    again = vessel_tumor.segment({name: read(path) for name, path in paths.items()})
+    assert again.volumes_ml == result.volumes_ml, f"{read.__module__} gives other volumes."
+print(json.dumps(result.volumes_ml))
+"""
 # Root may write to anything. In a user namespace of its own it may not, and can still read a Python under /root.
 UNPRIVILEGED = ["unshare", "--map-user=1000", "--map-group=1000"] if os.geteuid() == 0 else []
 
@@ -92,6 +105,7 @@ class Installed:
 
     def __init__(self, environment: Path, home: Path) -> None:
         self._command = [*UNPRIVILEGED, str(environment / "bin" / "vessel-tumor")]
+        self._python = [*UNPRIVILEGED, str(environment / "bin" / "python"), "-I"]
         variables = {"HOME": str(home), "USER": "user", "PATH": os.defpath, "OMP_NUM_THREADS": "1"}
         self._options: dict[str, Any] = {"cwd": home, "env": variables}
         self._session = requests.Session()
@@ -101,6 +115,9 @@ class Installed:
 
     def run(self, words: str, typed: str = "") -> str:
         return output_of(*self._command, *words.split(), input=typed, **self._options)
+
+    def run_python(self, code: str) -> str:
+        return output_of(*self._python, "-c", code, **self._options)
 
     @contextmanager
     def serving(self, studies: str) -> Iterator[psutil.Process]:
@@ -141,6 +158,8 @@ def use(app: Installed) -> None:
     app.run("demo studies")
     report = json.loads(app.run("segment studies/glioma3 --model tumor --output mask.nii.gz"))
     require(any(report["volumes_ml"].values()), f"`segment` found no tumour: {report}")
+    volumes = json.loads(app.run_python(FROM_PYTHON))
+    require(volumes == report["volumes_ml"], f"Python and the command disagree: {volumes}, {report}")
     with app.serving("studies") as server:
         app.ask("POST", "/train/vessel", json={"minutes": 10})
         clicks = {"params": json.dumps({"edema": [[32, 36, 28]]})}

@@ -12,6 +12,7 @@ from vessel_tumor.inference.segment import segment
 from vessel_tumor.learning.distributed import ProcessGroup
 from vessel_tumor.reporting.findings import Findings
 from vessel_tumor.reporting.outputs import Output, is_mask, is_seg, is_unedited_prediction, outputs_of, write_mask
+from vessel_tumor.reporting.probabilities import ModelFindings
 from vessel_tumor.reporting.written_files import is_as_written, replacing_with_digest
 from vessel_tumor.store.cases.case import View
 from vessel_tumor.store.cases.catalog import chosen_sequence
@@ -55,42 +56,58 @@ def plan_masks(
 
     `output` is one mask if it is named like a volume or a DICOM file, and otherwise a folder of them.
     """
-    assignment = inputs.assignment_for(task)
-    order = inputs.stated_order(sequences, assignment.spellings)
     is_file = is_mask(output)
     if not is_file and not output.is_dir() and output.suffix[1:].isalpha():
         raise Refusal(f"The output must be a folder, a DICOM SEG ({SEG_EXTENSION}), {SUPPORTED}.")
     # A tag's folder holds one file for each case.
     masks_only = is_file or output.absolute().parent.name == "labels"
-    extras = _extras(task, also or ("none" if masks_only else "all"))
-    skipped = []
-    if source.is_dir() or source.suffix.lower() == ".zip":
-        catalog = inputs.catalog_of(source.resolve(), order, series, workspace, assignment)
-        cases = [case for case in catalog.cases.values() if case.task is task]
-        if is_file:
-            as_dicom = [case for case in cases if case.study and (series or is_seg(output))]
-            cases = as_dicom or inputs.prefer_converted(cases)
-            if len(cases) > 1:
-                raise Refusal(f"{source} holds {len(cases)} {task.name} cases, so the output must be a folder.")
-        views = [View(case) for case in cases or [inputs.only_case(catalog, task)]]
-        skipped = [] if is_file else catalog.skipped
-    elif split_name(source.name)[1]:
-        if series:
-            raise Refusal(f"{source.name} is not DICOM, so it has no series to choose from.")
-        views = [inputs.view_of_file(source.absolute(), order, assignment)]
-    else:
-        folder = source.parent.resolve()
-        catalog = inputs.catalog_of(folder, order, series, workspace, assignment)
-        views = [inputs.view_of_dicom_file(folder / source.name, catalog)]
-    if chosen := chosen_sequence(sequence):
-        views = [View(view.case, chosen) for view in views]
+    extras = outputs_named(task, also or ("none" if masks_only else "all"))
+    views, skipped = find_views(task, source, workspace, sequences, series)
+    if is_file:
+        views, skipped = narrow_to_one(views, as_dicom=bool(series) or is_seg(output)), []
+        if len(views) > 1:
+            raise Refusal(f"{source} holds {len(views)} {task.name} cases, so the output must be a folder.")
+    views = on_sequence(views, sequence)
     targets = [(view, output if is_file else output / f"{view.case.id}.nii.gz") for view in views]
     # An output folder within the input holds the last run's files.
     own = {_beside(path.resolve(), one) for _, path in targets for one in outputs_of(task)}
     return MaskPlan(targets, [entry for entry in skipped if entry.path not in own], extras)
 
 
-def _extras(task: Task, also: str) -> list[Output]:
+def find_views(
+    task: Task, source: Path, workspace: Workspace, sequences: str | None, series: str
+) -> tuple[list[View], list[Skipped]]:
+    """Return the task's cases in a file, a folder or a zip, and the files there that are of no case."""
+    assignment = inputs.assignment_for(task)
+    order = inputs.stated_order(sequences, assignment.spellings)
+    if source.is_dir() or source.suffix.lower() == ".zip":
+        catalog = inputs.catalog_of(source.resolve(), order, series, workspace, assignment)
+        cases = [case for case in catalog.cases.values() if case.task is task]
+        return [View(case) for case in cases or [inputs.only_case(catalog, task)]], catalog.skipped
+    if split_name(source.name)[1]:
+        if series:
+            raise Refusal(f"{source.name} is not DICOM, so it has no series to choose from.")
+        return [inputs.view_of_file(source.absolute(), order, assignment)], []
+    folder = source.parent.resolve()
+    catalog = inputs.catalog_of(folder, order, series, workspace, assignment)
+    return [inputs.view_of_dicom_file(folder / source.name, catalog)], []
+
+
+def narrow_to_one(views: list[View], *, as_dicom: bool) -> list[View]:
+    """Of a DICOM study and the files made from it, keep the kind that is wanted. Other cases all stay."""
+    cases = [view.case for view in views]
+    kept = [case for case in cases if case.study and as_dicom] or inputs.prefer_converted(cases)
+    return [view for view in views if any(view.case is case for case in kept)]
+
+
+def on_sequence(views: list[View], sequence: str) -> list[View]:
+    """Return the views on the grid of a sequence, if one is named."""
+    chosen = chosen_sequence(sequence)
+    return [View(view.case, chosen) for view in views] if chosen else views
+
+
+def outputs_named(task: Task, also: str) -> list[Output]:
+    """Return the outputs that a list like "report,mesh" names."""
     outputs = outputs_of(task)
     asked = {name.strip().lower() for name in also.split(",")}
     known = [*dict.fromkeys(one.format for one in outputs), "all", "none"]
@@ -137,15 +154,29 @@ def write_masks(
 def _write_case(
     task: Task, view: View, version: Version, path: Path, extras: Collection[Output], device: str, workspace: Workspace
 ) -> dict[str, Any]:
+    require_writable(path, view)
+    return write_files(path, segment_case(task, view, version, device, workspace), extras)
+
+
+def require_writable(path: Path, view: View) -> None:
+    """Raise if the view's mask cannot go to this path."""
     if path.exists() and not is_unedited_prediction(path):
         raise Conflict(f"{path} exists and is not an unedited prediction, so it stays. Choose another output.")
     if is_seg(path):
         require_dicom(view)
+
+
+def segment_case(task: Task, view: View, version: Version, device: str, workspace: Workspace) -> Findings:
     result = segment(task, view, version, device, alignments=workspace.alignments)
     workspace.labels.note_draft(view.case, result.label)
     findings = Findings.of(view, version, result, workspace.alignments)
+    return ModelFindings(**vars(findings), recipe=version.card.recipe)
+
+
+def write_files(path: Path, findings: Findings, extras: Collection[Output]) -> dict[str, Any]:
+    """Write a mask and the files beside it. Return the summary, with what was and was not written."""
     # An earlier result's files, maybe of another patient, must not pass for this one's.
-    for earlier in {_beside(path, output) for output in outputs_of(task)} - {path}:
+    for earlier in {_beside(path, output) for output in outputs_of(findings.task)} - {path}:
         if is_as_written(earlier):
             earlier.unlink()
     with replacing(path) as partial:

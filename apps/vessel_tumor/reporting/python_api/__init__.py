@@ -1,0 +1,1 @@
+"""What `import vessel_tumor` offers to other programs."""
