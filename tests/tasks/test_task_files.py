@@ -29,7 +29,15 @@ PLAIN = new_task("plaque", ["flair"], ["small", "large", "old"], ["ms*"]).text
         ("[labels.old]", "[labels.background]", "another meaning in the viewers"),
         ("[labels.old]", '[labels."Old one"]', "lower-case letters"),
         ('"nnret"', '"unet"', "method: Input should be 'nnret' or 'uur_cgan'"),
-        ("strip = true", "stripp = true", "strip: Field required"),
+        ("strip = true", "stripp = true", "stripp: there is no such key. Write strip"),
+        ("strip = true", "", "strip: it is missing"),
+        ("value = 3", "value = 3\napproval = true", "belongs above the first"),
+        ('["ms*"]', '"ms*"', "cases: it must be a list"),
+        ("value = 3", 'value = 3\ncode = [1, "SCT"]', "labels.old.code: it must be a value, a scheme"),
+        ("[labels.old]", "[labels.large_]", "would mean both large and large_"),
+        ("synonyms = []", 'synonyms = ["big"]', "'big' would mean both small and large"),
+        ("synonyms = []", "other_values = [9]", "9 would mean both small and large"),
+        ("strip = true", 'strip = true\noutline_names = ["ms"]', "outline_names takes a region"),
         ('["flair"]', '["flair", "tof"]', "cannot be listed with other sequences"),
         ('["flair"]', '["flair"]\nneeds_one_of = ["t2"]', "needs_one_of names 't2'"),
         ('"#eb3c32"', '"red"', "labels.small.colour"),
@@ -44,7 +52,7 @@ PLAIN = new_task("plaque", ["flair"], ["small", "large", "old"], ["ms*"]).text
 )
 def test_a_broken_rule_is_stated(old, new, rule):
     with pytest.raises(Refusal, match=rf"plaque\.toml cannot be used: .*{rule}"):
-        parse_task("plaque", PLAIN.replace(old, new, 1))
+        parse_task("plaque", PLAIN.replace(old, new))
 
 
 def test_nested_regions_and_exclusive_classes_together():

@@ -77,14 +77,14 @@ def _new(results: list[CaseScore]) -> list[CaseScore]:
 
 
 def mean_on_new_cases(results: list[CaseScore]) -> dict[str, float]:
-    """Dice per class, over the cases that the version was not trained on. Empty if there are none."""
+    """Return the Dice per class, over the cases that the version was not trained on. Empty if there are none."""
     scores = [result.dice for result in _new(results)]
     names = max(scores, key=len, default={})
     return {name: float(np.mean([as_number(dice[name]) for dice in scores if name in dice])) for name in names}
 
 
 def summarise(task: Task, results: list[CaseScore]) -> Summary | None:
-    """Over the cases that the version was not trained on, if there are any."""
+    """Summarise the cases that the version was not trained on, if there are any."""
     if not (new := _new(results)):
         return None
     cases = [result.measures for result in new]
@@ -96,7 +96,7 @@ def summarise(task: Task, results: list[CaseScore]) -> Summary | None:
 
 
 def summarise_groups(task: Task, results: list[CaseScore], groups: Mapping[str, str]) -> dict[str, Summary | None]:
-    """`groups` gives a group's name by case id."""
+    """Summarise each group apart. `groups` gives a group's name by case id."""
     return {
         group: summarise(task, [result for result in results if groups.get(result.case) == group])
         for group in sorted(set(groups.values()))

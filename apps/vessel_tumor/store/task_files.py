@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from vessel_tumor.errors import NotFound, Refusal
+from vessel_tumor.imaging.names import UNKNOWN, sequence_named
 from vessel_tumor.store.cases.listing import stamp_of
 from vessel_tumor.store.files import replacing
 from vessel_tumor.store.stored_files import StoredFiles
@@ -23,10 +24,9 @@ class TaskFiles:
 
     def all(self) -> Tasks:
         """The tasks as the files now stand. It is the same object for as long as they do not change."""
-        state = [(path, stamp_of(path)) for path in sorted(self.folder.glob("[!.]*.toml"))]
+        state = [(path, stamp_of(path)) for path in self._paths()]
         if state != self._last[0]:
-            if len(state) > MOST_TASKS:
-                raise Refusal(f"A workspace may have at most {MOST_TASKS} task files.")
+            _require_few(len(state))
             self._last = state, BUILT_IN | {path.stem: _read(path) for path, _ in state} | self._borrowed
         return self._last[1]
 
@@ -44,7 +44,13 @@ class TaskFiles:
     def path_of(self, name: str) -> Path:
         return self.folder / f"{name}.toml"
 
+    def _paths(self) -> list[Path]:
+        return sorted(self.folder.glob("[!.]*.toml"))
+
     def write(self, task: Task) -> None:
+        """Store a task's file, unless the workspace could then no longer be opened."""
+        _require_few(len({*self._paths(), self.path_of(task.name)}))
+        _require_known_sequences(task)
         with replacing(self.path_of(task.name)) as path:
             path.write_text(task.text, encoding="utf-8")
 
@@ -54,6 +60,20 @@ def _read(path: Path) -> Task:
         task = parse_task(path.stem, path.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError:
         raise Refusal(f"The task file {path.name} cannot be used: save it as UTF-8.") from None
-    if (built_in := BUILT_IN.get(task.name)) and stands_alone(built_in.sequences[0]) != stands_alone(task.sequences[0]):
-        raise Refusal(f"The task file {path.name} cannot be used: `tof` is the built-in task vessel's alone.")
+    _require_known_sequences(task)
     return task
+
+
+def _require_few(files: int) -> None:
+    if files > MOST_TASKS:
+        raise Refusal(f"A workspace may have at most {MOST_TASKS} task files.")
+
+
+def _require_known_sequences(task: Task) -> None:
+    """Refuse sequences that would take scans from the built-in tasks unasked, or leave those none."""
+    unusable = f"The task file {task.name}.toml cannot be used"
+    if (built_in := BUILT_IN.get(task.name)) and stands_alone(built_in.sequences[0]) != stands_alone(task.sequences[0]):
+        raise Refusal(f"{unusable}: the task vessel must keep the sequence tof, and the task tumor cannot have it.")
+    for name in task.sequences:
+        if (usual := sequence_named(name)) not in (UNKNOWN, name):
+            raise Refusal(f"{unusable}: the sequence {name} is called {usual} here.")

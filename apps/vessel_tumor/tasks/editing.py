@@ -2,7 +2,9 @@
 
 import json
 import re
+import tomllib
 from collections.abc import Sequence
+from contextlib import suppress
 
 from vessel_tumor.errors import Conflict, Refusal
 from vessel_tumor.tasks.schema import NAME, NAME_RULE, Method
@@ -42,8 +44,9 @@ def new_task(
     """A task of exclusive classes. Without a `method`, angiograms get UUr-cGAN and all else NNRET."""
     method = method or ("uur_cgan" if "tof" in sequences else "nnret")
     is_tube = method == "uur_cgan"
+    targets = ", ".join(labels).replace("_", " ").capitalize()
     settings = {
-        "description": f"{', '.join(labels)} in {', '.join(sequences)}".replace("_", " ").capitalize()[:200],
+        "description": f"{targets} in {', '.join(sequences).upper()}"[:200],
         "cases": list(cases),
         "sequences": list(sequences),
         "method": method,
@@ -62,9 +65,26 @@ def new_task(
 
 
 def with_setting(task: Task, key: str, value: object) -> Task:
-    """The task with one top-level key set, in the first line of its file."""
-    rest = re.sub(rf"(?m)^{key} *= *(\[[^\]]*\]|.*).*\n", "", task.text)
-    return parse_task(task.name, f"{key} = {_toml(value)}\n{rest}")
+    """The task with one top-level key set: where its file had the key, or else before the first other key."""
+    statements, line = _statements(task.text), f"{key} = {_toml(value)}\n"
+    keys = [next(iter(tomllib.loads(statement)), None) for statement in statements]
+    if key in keys:
+        statements[keys.index(key)] = line
+    else:
+        statements.insert(next(index for index, other in enumerate(keys) if other), line)
+    return parse_task(task.name, "".join(statements))
+
+
+def _statements(text: str) -> list[str]:
+    """Split valid TOML into its lines, but keep a value that spans several in one piece."""
+    statements, pending = [], ""
+    for line in re.findall(r".*\n|.+", text):
+        pending += line
+        with suppress(tomllib.TOMLDecodeError):
+            tomllib.loads(pending)
+            statements.append(pending)
+            pending = ""
+    return statements
 
 
 def with_class(task: Task, name: str) -> Task:

@@ -2,7 +2,8 @@
 
 import re
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from difflib import get_close_matches
 from itertools import combinations
 from typing import Annotated, Literal
 
@@ -30,6 +31,18 @@ Code = tuple[
     Annotated[str, StringConstraints(pattern=r"^[ -\[\]-~]{1,64}$")],
 ]
 Method = Literal["nnret", "uur_cgan"]
+# What pydantic would give as a pattern, or in Python's words.
+CODE_FORM = (
+    'a value, a scheme and a meaning in ASCII, of up to 16, 16 and 64 characters: ["6574001", "SCT", "Necrosis"]'
+)
+FORMS = {"code": CODE_FORM, "category": CODE_FORM, "colour": 'red, green and blue in hexadecimal: "#eb3c32"'}
+PLAIN_ERRORS = {
+    "missing": "it is missing",
+    "too_short": "it must not be empty",
+    "tuple_type": "it must be a list, in square brackets",
+    "string_type": "it takes text, in quotes",
+    "string_pattern_mismatch": "it must be text on one line",
+}
 
 
 class _Table(BaseModel):
@@ -73,6 +86,12 @@ class TaskFile(_Table):
     regions: dict[str, RegionTable] = Field(default={}, max_length=MOST_CLASSES)
 
 
+def fold_class_name(name: str) -> tuple[str, ...]:
+    """Return a name's words as labels are matched by them: case, separators and British spelling do not count."""
+    plain = name.casefold().replace("tumour", "tumor").replace("nonenhancing", "non enhancing")
+    return tuple(re.findall(r"[^\W_]+", plain))
+
+
 def read_task_file(name: str, text: str) -> TaskFile:
     """Parse and check a task's file. Raises a refusal that states the first rule that it breaks."""
     try:
@@ -81,13 +100,39 @@ def read_task_file(name: str, text: str) -> TaskFile:
         file = TaskFile.model_validate(tomllib.loads(text))
         fault = next(_broken_rules(name, file), None)
     except ValidationError as error:
-        first = error.errors()[0]
-        fault = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+        fault = _describe_error(error)
     except (ValueError, RecursionError) as error:
         fault = f"it is not valid TOML: {error}"
     if fault:
         raise Refusal(f"The task file {name[:64]}.toml cannot be used: {fault}.")
     return file
+
+
+def _describe_error(error: ValidationError) -> str:
+    """State one fault in the file's own terms. A misspelt key comes first, since it also makes another go missing."""
+    first = min(error.errors(), key=lambda one: one["type"] != "extra_forbidden")
+    keys = [key for key in first["loc"] if isinstance(key, str)]
+    if first["type"] == "extra_forbidden":
+        rule = _unknown_key_rule(keys)
+    elif len(keys) != 2 and keys[-1] in FORMS:
+        rule = f"it must be {FORMS[keys[-1]]}"
+    else:
+        rule = PLAIN_ERRORS.get(first["type"], first["msg"])
+    return f"{'.'.join(keys)}: {rule}"
+
+
+def _unknown_key_rule(keys: list[str]) -> str:
+    tables: dict[str, type[_Table]] = {"labels": LabelTable, "regions": RegionTable}
+    known = _keys_of(tables[keys[0]] if len(keys) > 1 else TaskFile)
+    if keys[-1] in _keys_of(TaskFile):
+        return "this key belongs above the first [table] of the file"
+    if similar := get_close_matches(keys[-1], known, 1):
+        return f"there is no such key. Write {similar[0]}, if you meant that"
+    return f"there is no such key. Choose from {', '.join(known)}"
+
+
+def _keys_of(table: type[_Table]) -> list[str]:
+    return [field.alias or name for name, field in table.model_fields.items()]
 
 
 def _broken_rules(name: str, file: TaskFile) -> Iterator[str]:
@@ -96,6 +141,7 @@ def _broken_rules(name: str, file: TaskFile) -> Iterator[str]:
     yield from _broken_sequence_rules(file)
     yield from _broken_class_rules(file)
     yield from _broken_region_rules(file)
+    yield from _ambiguities(file)
 
 
 def _broken_sequence_rules(file: TaskFile) -> Iterator[str]:
@@ -141,3 +187,25 @@ def _broken_region_rules(file: TaskFile) -> Iterator[str]:
     for (first, one), (second, other) in combinations(members.items(), 2):
         if one & other and not (one < other or other < one):
             yield f"the regions {first} and {second} must be apart, or one must lie inside the other"
+    if file.outline_names and not file.regions:
+        yield "outline_names takes a region, whose outline they name"
+
+
+def _ambiguities(file: TaskFile) -> Iterator[str]:
+    """Yield each name, spelling or voxel value that is given two meanings."""
+    tables: dict[str, Appearance] = {**file.labels, **file.regions}
+    added = {name for name, label in file.labels.items() if label.added}
+    # An added class may take a synonym from an older one.
+    kinds: list[tuple[str, Mapping[str, Sequence[object]]]] = [
+        ("name", {name: [name] for name in tables}),
+        ("synonym", {name: table.synonyms for name, table in tables.items() if name not in added}),
+        ("synonym", {name: table.synonyms for name, table in tables.items() if name in added}),
+        ("spelling", file.spellings),
+        ("other value", {name: label.other_values for name, label in file.labels.items()}),
+    ]
+    for kind, entries in kinds:
+        owners: dict[tuple[str, ...], str] = {}
+        for name, words in entries.items():
+            for word in words:
+                if (owner := owners.setdefault(fold_class_name(str(word)), name)) != name:
+                    yield f"the {kind} {word!r} would mean both {owner} and {name}"

@@ -9,7 +9,7 @@ from typing import Literal
 
 from vessel_tumor.recipes import Recipe
 from vessel_tumor.tasks import methods
-from vessel_tumor.tasks.schema import Appearance, Code, Method, TaskFile, read_task_file
+from vessel_tumor.tasks.schema import Appearance, Code, Method, TaskFile, fold_class_name, read_task_file
 
 # For a class that states no colour, by its value.
 PALETTE = (
@@ -136,6 +136,9 @@ def parse_task(name: str, text: str) -> Task:
     labels = dict(sorted(((label, table.value) for label, table in file.labels.items()), key=lambda entry: entry[1]))
     tables: dict[str, Appearance] = {**file.labels, **file.regions}
     palette = {label: PALETTE[(value - 1) % len(PALETTE)] for label, value in labels.items()}
+    added = frozenset(label for label, table in file.labels.items() if table.added)
+    # A class takes its own name from another's synonyms. An added class takes its synonyms too.
+    taken = [*tables, *(synonym for label in added for synonym in tables[label].synonyms)]
     return Task(
         name=name,
         text=text,
@@ -154,11 +157,10 @@ def parse_task(name: str, text: str) -> Task:
         validation=file.validation,
         approval=file.approval,
         labels=labels,
-        added=frozenset(label for label, table in file.labels.items() if table.added),
+        added=added,
         regions=_predicted_regions(file, labels),
-        # A class of its own takes its name back from another's synonyms.
-        synonyms={own: tuple(one for one in table.synonyms if one not in tables) for own, table in tables.items()},
-        outline_names=file.outline_names,
+        synonyms={own: _without(table.synonyms, tables if own in added else taken) for own, table in tables.items()},
+        outline_names=_without(file.outline_names, taken),
         other_values={value: label for label, table in file.labels.items() for value in table.other_values},
         colours={own: table.colour or palette.get(own, OUTLINE_COLOUR) for own, table in tables.items()},
         category=file.category,
@@ -166,12 +168,17 @@ def parse_task(name: str, text: str) -> Task:
     )
 
 
+def _without(names: tuple[str, ...], taken: Collection[str]) -> tuple[str, ...]:
+    folded = {*map(fold_class_name, taken)}
+    return tuple(name for name in names if fold_class_name(name) not in folded)
+
+
 def _matches(case_id: str, patterns: Collection[str]) -> bool:
     return any(fnmatchcase(case_id.casefold(), pattern.casefold()) for pattern in patterns)
 
 
 def _local_code(name: str) -> Code:
-    """A code's value has room for 16 characters, so a long name is cut, and a digest keeps it apart from others."""
+    """Return a DICOM code for a name. Its value has room for 16 characters, so a long name ends in a digest."""
     value = name if len(name) <= 16 else f"{name[:7]}-{zlib.crc32(name.encode()):08x}"
     return value, LOCAL_SCHEME, name.replace("_", " ")
 
