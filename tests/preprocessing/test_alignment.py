@@ -135,7 +135,9 @@ def test_motion_in_the_voxels_and_in_the_header_is_undone(seed):
 def test_a_thick_slice_is_the_mean_of_the_thin_ones(axis):
     thin = Volume(noise(axis, (20, 15, 10)), Grid((20, 15, 10), AFFINE))
     thick = thickened(thin, axis)
-    assert np.allclose(registration.averaged(reoriented(thin, ORIENTATIONS[21]), thick.grid), thick.voxels, atol=1e-3)
+    assert np.allclose(
+        registration.resample_mean(reoriented(thin, ORIENTATIONS[21]), thick.grid), thick.voxels, atol=1e-3
+    )
 
 
 def test_the_cache_changes_nothing_and_follows_content_geometry_and_method(tmp_path, monkeypatch):

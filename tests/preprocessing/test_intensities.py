@@ -62,6 +62,14 @@ def test_the_standard_form_is_the_clean_scan_up_to_scale(change, stripped):
         assert np.abs(found / found.max() - clean / clean.max()).max() < 0.01
 
 
+@pytest.mark.parametrize("stripped", [True, False])
+@pytest.mark.parametrize("offset", [200, 1024])
+def test_raised_air_within_a_frame_of_zeros_becomes_zero(offset, stripped):
+    clean, _ = head(0, stripped=stripped)
+    found = standardise_intensities(Volume((clean + offset) * ~FRAME, GRID)).voxels
+    assert np.abs(found - clean)[~FRAME].max() < 0.01 * clean.max()
+
+
 def test_saturated_vessels_ringing_and_a_crop_without_air_are_left_alone():
     clean, inside = head(0, stripped=True)
     ringing = clean - np.random.default_rng(0).exponential(15, SHAPE) * (ndimage.binary_dilation(inside) & ~inside)

@@ -51,6 +51,24 @@ def test_a_numbering_that_the_scan_contradicts_is_not_used(workspace, studies, a
         submit_label(workspace, workspace.studies.view("p1"), studies / "p1/p1_seg.nii.gz", "final", {})
 
 
+def test_a_cavity_as_bright_as_the_edema_is_not_enhancing_tumour(workspace, studies, add):
+    truth = add("p1", (4, 2, 0))
+    scan = workspace.studies.view("p1").case.read(["t1c"])["t1c"]
+    voxels = np.where(truth == 1, np.median(scan.voxels[truth == 2]), scan.voxels)
+    save(workspace.studies.view("p1").case.sequences["t1c"].path, voxels, scan.grid.affine)
+    with pytest.raises(Refusal, match="does not enhance"):
+        read(Workspace(studies), "p1")
+
+
+def test_two_classes_without_a_contrast_t1_need_a_neighbour_with_three(workspace, studies, add):
+    truth = add("p1", (1, 2, 2))
+    workspace.studies.view("p1").case.sequences["t1c"].path.unlink()
+    with pytest.raises(Refusal, match=r"only 1 and 2.*dataset\.json"):
+        read(Workspace(studies), "p1")
+    add("p22", (1, 2, 4))
+    assert np.array_equal(read(Workspace(studies), "p1"), truth.clip(0, 2))
+
+
 def test_stating_the_numbering_settles_it(workspace, studies, add):
     truth = add("p1", (0, 1, 2))
     describe(studies, {"edema": 1, "enhancing_tumor": 2})
@@ -80,7 +98,7 @@ def test_a_label_that_says_little_is_judged_with_its_neighbours(workspace, add):
 def test_a_named_cavity_is_never_enhancing_tumour(workspace, studies, add, channels):
     truth = add("p1", (0, 2, 4))
     describe(studies, BRATS_2024, **channels)
-    with pytest.raises(Refusal, match="'RC' is not part of a tumor label"):
+    with pytest.raises(Refusal, match=r"'RC' is not part of a tumor label.*task add-label"):
         read(workspace, "p1")
     describe(studies, {"background": [0, 4], "NETC": 1, "SNFH": 2, "ET": 3})
     assert np.array_equal(read(workspace, "p1"), 2 * (truth == 2))

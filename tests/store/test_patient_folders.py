@@ -19,6 +19,7 @@ STUDIES = {
             ("t1_mprage_sag_p2_iso", "t1_mprage_sag_p2_iso_KM", "t2_tse_tra_512", "t2_tirm_tra_dark-fluid"), 5
         )
     ],
+    "Siemens protocols alone": ["t1_mprage_sag_p2", "t1_mprage_sag_KM_p2", "t2_tse_tra", "t2_flair_sag_p3"],
     "GE": ["Ax_T1_FSE_4", "Ax_T1_FSE_+C_9", "Ax_T2_PROPELLER_5", "Ax_T2_FLAIR_6"],
     "GE with T1 FLAIR": ["Ax_T1_FLAIR_4", "Ax_T1_FLAIR_+C_9", "Ax_T2_5", "Ax_T2_FLAIR_6"],
     "GE with BRAVO": ["Ax_FSPGR_BRAVO_3", "Ax_BRAVO_+C_8", "Ax_T2_frFSE_4", "Sag_CUBE_FLAIR_5"],
@@ -88,6 +89,8 @@ def test_a_flat_folder_of_converted_patients(workspace, studies):
         ("001_flair", "002_t2"),
         ("flair_001", "t2_002"),
         ("ax_flair_001", "ax_t2_002"),
+        ("ax_flair_p1", "ax_t2_p2"),
+        ("flair_bet_p1", "t1c_bet_p2", "t1_bet_p2", "t2_bet_p2"),
         ("p1_t2_flair_tra_5", "p2_t2_tse_tra_6"),
         ("sub-01_ses-1_FLAIR", "sub-01_ses-2_T2w"),
         ("p1_flair_baseline", "p1_t2_followup"),
@@ -116,6 +119,10 @@ def test_two_patients_or_visits_are_never_joined(workspace, studies, names):
         ("p1_t1_post_op", "t1"),
         ("p1_T1_postprocessed", "t1"),
         ("p1_t1_post_rt_gd", "t1c"),
+        ("p1_t1_post_craniotomy", "t1"),
+        ("T1W_SE_+K_801", "t1c"),
+        ("T1_SE_GBCA_8", "t1c"),
+        ("p1_pd+t2_tse_tra_6_e2", "t2"),
         ("POST_T1_AX_9", "t1c"),
         ("T1_C3", "t1"),
         ("FLAIR_sub-01", "flair"),
@@ -129,6 +136,18 @@ def test_file_names_have_the_vocabulary_of_descriptions(stem, sequence):
 def test_another_kind_of_image_is_not_taken_for_a_sequence(stem):
     with pytest.raises(Refusal, match="no model here uses"):
         parse_name(stem)
+
+
+def test_a_converted_studys_other_series_are_no_cases(workspace, studies):
+    write(studies / "export", *STUDIES["Siemens"], "p1_ep2d_diff_3scan_trace_20240102090000_9")
+    assert sequences(workspace) == [["flair", "t1", "t1c", "t2"]]
+
+
+@pytest.mark.parametrize(("day", "noted"), [("20240103", False), ("20240601", True)])
+def test_sequences_dated_months_apart_get_a_note(workspace, studies, day, noted):
+    write(studies / "p1", "p1_20240102_flair", f"p1_{day}_t2")
+    (case,) = cases(workspace).values()
+    assert any("2024-01-02 to 2024-06-01" in note for note in case.notes) == noted
 
 
 def test_a_repeated_sequence_is_named(workspace, studies):
@@ -148,6 +167,8 @@ T1_FLAIR = {"RepetitionTime": 2.0, "EchoTime": 0.022, "InversionTime": 0.86, "Sc
         ("p1_T1Gd", {"SeriesDescription": "t1_mprage_tra"}, "t1c"),
         ("p1_12", {"SeriesDescription": "Ax T2 FLAIR", "ImageType": ["ORIGINAL", "PRIMARY", "M"]}, "flair"),
         ("p1_Ax_FLAIR_4", T1_FLAIR, "t1"),
+        ("p1_Ax_FLAIR_4", {key: str(value) for key, value in T1_FLAIR.items()}, "t1"),
+        ("p1_flair", {"Modality": "mri", "SeriesDescription": "flair"}, "flair"),
         ("p1_flair", {"Sources": ["another.nii"]}, "flair"),
         ("p1_t2", {"SeriesDescription": "t1_se_tra"}, "name says T2, but its JSON sidecar T1"),
         ("p1_t1_9", {"SeriesDescription": "t1", "ImageType": ["DERIVED", "SUB"]}, "subtraction"),

@@ -97,11 +97,11 @@ def _level_of_no_signal(padding: list[float], measured: np.ndarray) -> float:
     lowest, darker, dark, sixth, median, bright, brightest = measured[ranks.astype(int)].tolist()
     if lowest == bright:
         return min([lowest, *padding])
+    in_air = sixth - darker < SLACK * (bright - darker)
     # A mask may leave no dark tissue at all, so within one it takes a gross offset to be sure of any.
-    if padding == [0] and 0 < lowest < GROSS_OFFSET * (brightest - lowest):
+    if padding == [0] and not in_air and 0 < lowest < GROSS_OFFSET * (brightest - lowest):
         return 0.0
     # In air, ringing takes a few voxels far under the rest. In tissue, the few darkest are the best guide to 0.
-    in_air = sixth - darker < SLACK * (bright - darker)
     darkest = max(lowest, darker - (sixth - darker)) if in_air else lowest
     slack = SLACK * (bright - darkest)
     levels = [value for value in padding if value <= max(dark + slack, sixth)]

@@ -327,6 +327,7 @@ def classes_of(task: Task, masks: Masks, shape: tuple[int, ...]) -> np.ndarray:
             raise Refusal(
                 f"The segment {name!r} is not part of a {task.name} label. "
                 f"Rename it to one of {', '.join(task.labels)}, or clear it, and submit again. "
+                f"To keep it, add its class with `vessel-tumor task add-label STUDIES {task.name} CLASS`. "
                 'In a dataset.json, list its value under "background" or "ignore".'
             )
         drawn[meaning] = drawn[meaning] | mask if meaning in drawn else mask

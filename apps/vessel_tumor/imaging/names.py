@@ -43,6 +43,8 @@ _SEQUENCE = re.compile(
 _WORD = re.compile(r"[^\W_]+")
 # Letters and then a number, as in C3 or sub-01. The vocabulary would read contrast or a subtraction into those.
 _IDENTIFIER = re.compile(r"(?<![^\W_])(?:sub-[^\W_]+|(?!inv|t[12])[a-z]+\d+)(?![^\W_])", re.IGNORECASE)
+# As dcm2niix names the T2 of a PD/T2 pair.
+_SECOND_ECHO = re.compile(r"_e2$")
 _BEFORE_OR_AFTER = re.compile(rf"{_GAP}+(pre|post)$", re.IGNORECASE)
 _BIDS_ENTITY = re.compile(r"_(acq|ce|rec|run|desc|space)-([a-z0-9]+)", re.IGNORECASE)
 _REGISTERED_TO = re.compile(rf"{_GAP}(?:to|in){_GAP}(?:{_PHRASES})(?:{_GAP}?space)?(?![^\W_])", re.IGNORECASE)
@@ -247,13 +249,13 @@ def _technical_end(text: str) -> str:
     return " ".join(found[start:])
 
 
-def _sequence_of(description: str) -> str | None:
+def _sequence_of(description: str, timed: str | None = None) -> str | None:
     """Return the sequence or other kind of image that the words describe.
 
     None if they say none, or contradict each other.
     """
     wording = wording_of(description)
-    weighting = weighting_of(wording.weightings)
+    weighting = weighting_of(wording.weightings, timed)
     if weighting == "t1" and wording.with_contrast:
         return None if wording.without_contrast else "t1c"
     return weighting
@@ -262,8 +264,9 @@ def _sequence_of(description: str) -> str | None:
 def _describe(phrase: ParsedName, description: str) -> _Description:
     if phrase.sequence == "tof":
         return _Description(phrase)
+    timed = "t2" if _SECOND_ECHO.search(description) else None
     description = _IDENTIFIER.sub(" ", description)
-    sequence = wording_of(description).other_kind or _sequence_of(description)
+    sequence = wording_of(description).other_kind or _sequence_of(description, timed)
     if sequence and sequence not in TITLES:
         return _Description(phrase, sequence)
     if not sequence or (phrase.sequence, sequence) == ("t1c", "t1"):

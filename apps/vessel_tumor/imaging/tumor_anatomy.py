@@ -13,8 +13,10 @@ FEWEST_VOXELS = 200
 # Brightness is a class's median, in standard deviations above the tissue's median.
 CLEARLY_BRIGHTER = 0.5
 PLAINLY_ENHANCED = 1.0
+# Over the edema. Of 20 real gliomas, the faintest had 0.57.
+LEAST_ENHANCEMENT = 0.3
 # The share of a class's voxels that lie on the tumour's surface: this many times the edema's is no core.
-MORE_EXPOSED = 3.0
+MORE_EXPOSED = 2.0
 
 
 def has_glioma_classes(task: Task) -> bool:
@@ -42,8 +44,12 @@ def contradiction(task: Task, label: Volume, contrast_t1: Volume | None) -> str 
                 return f"what would be enhancing tumour is darker on the contrast T1 than what would be {name}"
             if other > PLAINLY_ENHANCED and not enhancing.any():
                 return f"what would be {name} enhances on the contrast T1"
+        if brightness(enhancing) < brightness(edema) + LEAST_ENHANCEMENT:
+            return "what would be enhancing tumour does not enhance on the contrast T1"
     if min(edema.sum(), necrosis.sum()) >= FEWEST_VOXELS:
-        surface = ~ndimage.binary_erosion(classes > 0)
+        # Some collections leave the necrosis unlabelled, as a hole that is closed in most slices.
+        in_slice = ndimage.generate_binary_structure(2, 1)[..., None]
+        surface = ~ndimage.binary_erosion(ndimage.binary_fill_holes(classes > 0, in_slice))
         if surface[necrosis].mean() > MORE_EXPOSED * surface[edema].mean():
             return "what would be necrosis lies round what would be edema"
     return None

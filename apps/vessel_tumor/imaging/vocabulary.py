@@ -73,7 +73,7 @@ _WEIGHTINGS = {
 
 _AGENT = (
     r"(?:[ck]ontrast\w*|contr|cont|con|gd|gad\w*|gdt|km|kl|ks|mdc|mc|cm|ce|c|cte|ctr|civ|iv|pdc|inj\w*|dota\w*|magnevist"
-    r"|multihance|prohance|omniscan|clariscan|elucirem|vueway|enh\w*|контраст\w*|ку)"
+    r"|gbca|multihance|prohance|omniscan|clariscan|elucirem|vueway|enh\w*|контраст\w*|ку)"
 )
 _WITHOUT = r"(?:without|w o|wo|no|non|pre|prae?|before|ohne|vor|sans|avant|sin|sem|antes|senza|zonder|voor"
 _WITHOUT += r"|u[td][ae]n|ss|ilman|bez|przed|без|до)"
@@ -87,12 +87,14 @@ _ENHANCED = _pattern(
     # Alone, MC may be motion correction.
     _AGENT.replace("|mc|", "|"),
     rf"(?:post|pos|p|w|with|mit|nach|avec|apres|con|com|dopo|met|na|med) {_AGENT}",
-    r"post|pos|pg|m km|plus$|with$|增强|造影",
+    r"post|pos|pg|m km|med k|plus$|with$|增强|造影",
 )
 # What else "pre" and "post" may refer to.
 NOT_AN_INJECTION = (
     r"(?:op|oper[a-z]*|surg[a-z]*|chir[a-z]*|cirur[a-z]*|quir[a-z]*|c?rt|rtx|radi[a-z]*|treat[a-z]*|th?erap[a-z]*|tx"
     r"|chemo[a-z]*|biop[a-z]*|rese[ck][a-z]*|proc[a-z]*|scan|sat|fossa|trauma[a-z]*|ictal|embol[a-z]*|coil[a-z]*"
+    r"|[a-z]+(?:otomy|ectomy|ostomy)|interven[a-z]*|ablat[a-z]*|litt|shunt|implant[a-z]*|irrad[a-z]*|rct|rctx|xrt|tmz"
+    r"|temozolomide|avastin|bev[a-z]*|stroke|infarct[a-z]*"
     r"|srs|gamma|gk|mortem|partum|natal|norm[a-z]*|n4|bias|reg|registration|bet|baseline)"
 )
 # Phrases whose words would otherwise read as contrast, or as another kind of image.
@@ -147,6 +149,7 @@ def _normalise(description: str) -> str:
         (r"(?<![a-z])(?:c|ce|km|gd)-(?![a-z0-9])|[\s_(]-(?:c|km|gd)(?![a-z])|(?<![a-z])s/c(?![a-z])", " minus c "),
         (r"(?<![a-z])w[/_]o(?![a-z])", " wo "),
         (r"\+\W*$", " plus"),
+        (r"\+[\s_]?k(?![a-z])", " km "),
         (r"(flair|mprage|f?spgr|bravo|tof(?![a-z]{3})|(?<![a-z])fs(?=gd|gad|km|post|pre|ce?\b))", r" \1 "),
     ):
         text = re.sub(pattern, replacement, text)

@@ -84,7 +84,7 @@ class Catalog:
             raise Refusal(f"Its task, {task.name}, uses none of its sequences. Name it in the `cases` of another.")
         aliases = {stem: sequence for stem, sequence in aliases.items() if not sequence or sequence in sequences}
         label = group.label, group.legend, group.legend_is_certain
-        return Case(case_id, task, sequences, aliases, *label, patient_name=group.patient_key())
+        return Case(case_id, task, sequences, aliases, *label, notes=group.notes, patient_name=group.patient_key())
 
     def study(self, name: str) -> Study:
         """The DICOM study of a case, or the one with this UID or series."""

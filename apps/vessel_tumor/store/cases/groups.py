@@ -8,6 +8,8 @@ from vessel_tumor.imaging.names import UNKNOWN, ParsedName, fold_name, titles, w
 from vessel_tumor.store.cases.case import Source
 from vessel_tumor.store.cases.patient_keys import key_of_files
 
+SHORTEST_DATE = len("20240102")
+
 
 @dataclass(frozen=True)
 class Skipped:
@@ -45,6 +47,7 @@ class FileGroup:
     legend: Legend | None = None
     legend_is_certain: bool = False
     fault: str | None = None
+    notes: tuple[str, ...] = ()
 
     def key_for(self, name: str, *, is_prefix: bool, folder: Path | None = None) -> str:
         place = (folder or self.folder).relative_to(self.root).as_posix()
@@ -68,5 +71,12 @@ def strays(groups: list[FileGroup]) -> list[FileGroup]:
         for group in groups
         if list(group.sequences) == [UNKNOWN]
         and not group.uploaded
-        and (is_patient_folder or any(words(group.name)[:end] in patients for end in range(1, len(words(group.name)))))
+        and (is_patient_folder or not patients.isdisjoint(_owners(words(group.name))))
     ]
+
+
+def _owners(name: tuple[str, ...]) -> list[tuple[str, ...]]:
+    """Return the patients' names that a name may extend. A converter puts the protocol before the study's date."""
+    prefixes = [name[:end] for end in range(1, len(name))]
+    dates = [word for word in name if word.isdigit() and len(word) >= SHORTEST_DATE]
+    return prefixes + [(*prefix, date) for prefix in prefixes for date in dates]

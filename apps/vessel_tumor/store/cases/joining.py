@@ -3,18 +3,26 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import date
 from itertools import combinations
+from pathlib import Path
 
+from vessel_tumor.imaging.formats import split_name
 from vessel_tumor.imaging.names import words
 from vessel_tumor.imaging.vocabulary import is_technical
 from vessel_tumor.store.cases.groups import FileGroup
 from vessel_tumor.tasks import TUMOR
 
+LONGEST_VISIT_DAYS = 7
 _DATE = re.compile(r"(?<!\d)((?:19|20)\d\d)[-.]?([01]\d)[-.]?([0-3]\d)(?:[T_-]?\d{6}(?:\.\d+)?)?(?!\d)")
 # A number after one of these words counts patients or visits, never series.
 _COUNTED = re.compile(r"(?<![a-z])(sub|subj|subject|ses|session|visit|patient|pat|pt|case|id)[\s_.-]+(?=\d)", re.I)
 _SERIES_NUMBER = re.compile(r"[1-9]\d{0,4}[a-z]?")
+_PATIENT_ID = re.compile(r"_(?:p|pt|id)\d+$", re.I)
+# Siemens writes the acceleration as p2 or p3, somewhere after the plane.
+_ACCELERATION = re.compile(r"(?<![a-z])(?:tra|sag|cor)_(?:.*_)?p[2-6]$", re.I)
 
 
 @dataclass(frozen=True)
@@ -38,7 +46,7 @@ class _Owner:
             return [word for word in found if not is_technical(word) or (len(word) == 1 and not name.has_protocol)]
 
         before, after = personal(name.before), personal(name.after)
-        if name.has_protocol:
+        if name.has_protocol and not any(map(_ends_with_patient_id, group.files)):
             # What follows a sequence is the rest of its protocol's name, but for a padded number.
             after = [word for word in after if re.fullmatch(r"0\d+|(sub|ses|pat|case|visit|tp)[a-z]*\d+", word)]
         elif any(map(_has_digit, before)):
@@ -67,6 +75,11 @@ class _Owner:
         if len(self.group.sequences) == len(other.group.sequences) == 1:
             differing = {word for word in differing if not word.isdigit()}
         return bool(differing)
+
+
+def _ends_with_patient_id(path: Path) -> bool:
+    stem = split_name(path.name)[0]
+    return bool(_PATIENT_ID.search(stem)) and not _ACCELERATION.search(stem)
 
 
 def _has_digit(word: str) -> bool:
@@ -98,6 +111,7 @@ def join_sequences(groups: list[FileGroup], labelled: Collection[str]) -> list[F
         # Two cases that each have a label stay two, or one label would be lost.
         if len(parts) > 1 and with_labels < 2 and (whole_folder or _is_named_alike(study)):
             whole = _joined(parts)
+            whole.notes = _notes_on_dates(study)
             # Where a sequence comes twice, the joined case is unusable, and says why.
             if not whole.fault or whole.keys[0] in labelled or (_is_one_study(parts) and not with_labels):
                 parts = [whole]
@@ -131,6 +145,17 @@ def _is_one_study(parts: list[FileGroup]) -> bool:
     counts = Counter(sequence for part in parts for sequence in part.sequences)
     needed = [counts[sequence] for sequence in TUMOR.needs_one_of]
     return all(part.parsed.has_protocol for part in parts) and max(needed, default=0) == 1
+
+
+def _notes_on_dates(study: list[_Owner]) -> tuple[str, ...]:
+    """Return a warning if the names of one case's files are dated as two visits' would be."""
+    days = []
+    for owner in study:
+        with suppress(ValueError):
+            days += [date(*map(int, parts)) for parts in owner.dates[:1]]
+    if not days or (max(days) - min(days)).days <= LONGEST_VISIT_DAYS:
+        return ()
+    return (f"Its files are dated {min(days)} to {max(days)}. If those are two visits, give each its own folder.",)
 
 
 def _contains(name: tuple[str, ...], part: tuple[str, ...]) -> bool:

@@ -1,6 +1,7 @@
 """The JSON files that dcm2niix writes beside its scans, which hold the header's facts under DICOM's names."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -75,11 +76,14 @@ def _header(fields: dict[str, Any]) -> Any:
     from pydicom.datadict import dictionary_VR
 
     values: dict[str, Any] = {name: fields[name] for name in TEXTS if isinstance(fields.get(name), str)}
+    if "Modality" in values:
+        values["Modality"] = values["Modality"].upper().replace("MRI", "MR")
     if isinstance(kinds := fields.get("ImageType"), list):
         values["ImageType"] = list(map(str, kinds))
     for name, scale in NUMBERS.items():
-        if type(fields.get(name)) in (int, float):
-            values[name] = float(fields[name]) * scale
+        # Some tools write numbers as text.
+        with suppress(ValueError):
+            values[name] = float(str(fields.get(name))) * scale
     header = Dataset()
     for name, value in values.items():
         header.add(DataElement(name, dictionary_VR(name), value, validation_mode=config.IGNORE))

@@ -58,7 +58,9 @@ class Numbering:
             return
         if folder not in self._doubts:
             labels = self._collections[folder]
-            self._doubts[folder] = self._doubt_of_values(labels) or self._doubt_of_scans(labels)
+            self._doubts[folder] = (
+                self._doubt_of_values(labels) or self._lack_of_evidence(labels) or self._doubt_of_scans(labels)
+            )
         if doubt := self._doubts[folder]:
             raise Refusal(f"The numbering of the labels in its folder is in doubt: {doubt}. {STATE_THE_NUMBERING}")
 
@@ -79,6 +81,14 @@ class Numbering:
     def _doubt_of_values(self, labels: list[Labelled]) -> str | None:
         own = labels[0][0].task.labels.values()
         return next((doubt for value, doubt in self._clashes(labels) if value not in own), None)
+
+    def _lack_of_evidence(self, labels: list[Labelled]) -> str | None:
+        """Return the doubt about labels of just 1 and 2, which only a contrast T1 tells from HD-GLIO's."""
+        if not has_glioma_classes(labels[0][0].task) or any("t1c" in case.sequences for case, _ in labels):
+            return None
+        if {value for _, path in labels for value in self._values(path)} != {1, 2}:
+            return None
+        return "they hold only 1 and 2, and there is no contrast T1 to show whether 2 is edema or enhancing tumour"
 
     def _values(self, path: Path) -> list[int]:
         def read() -> list[int]:
