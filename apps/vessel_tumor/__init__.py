@@ -6,8 +6,11 @@ __version__ = "0.6.0"
 # Each name's module is loaded on first use: torch takes seconds, and every command imports this package.
 # __init__.pyi gives type checkers the same names.
 _MODULES = {
+    "Changes": "reporting.python_api.measuring",
     "Refusal": "errors",
     "Result": "reporting.python_api.result",
+    "compare": "reporting.python_api.measuring",
+    "measure": "reporting.python_api.measuring",
     "segment": "reporting.python_api.segmenting",
 }
 __all__ = list(_MODULES)

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from vessel_tumor import __version__
-from vessel_tumor.cli import data, models, segmenting, serving, studies, tasks, training, users
+from vessel_tumor.cli import data, measuring, models, segmenting, serving, studies, tasks, training, users
 from vessel_tumor.cli.terminal import printable
 from vessel_tumor.errors import Refusal, SystemFault
 from vessel_tumor.failures import admin_message
@@ -18,7 +18,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (serving, studies, tasks, segmenting, training, models, data, users):
+    for module in (serving, studies, tasks, segmenting, measuring, training, models, data, users):
         module.register(commands)
     return parser
 

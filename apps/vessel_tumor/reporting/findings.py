@@ -13,7 +13,7 @@ from vessel_tumor.imaging.geometry import Volume
 from vessel_tumor.imaging.masks import crop_to_mask
 from vessel_tumor.imaging.morphometry.centrelines import centreline_mm
 from vessel_tumor.imaging.morphometry.lesions import largest_lesions
-from vessel_tumor.imaging.names import title_of
+from vessel_tumor.imaging.names import title_of, titles
 from vessel_tumor.imaging.pictures import grey_levels
 from vessel_tumor.inference.segment import Segmentation
 from vessel_tumor.preprocessing.alignment import Aligned, align
@@ -25,6 +25,25 @@ RESEARCH_ONLY = "Research software, not a medical device. Do not use it for diag
 MOST_LESIONS = 3
 # A row's name and value.
 Row = tuple[str, str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DrawnLabel(Segmentation):
+    """A person's label in the place of a model's mask."""
+
+    # Empty if it is not known.
+    author: str
+    file: Path
+
+    def summary(self) -> dict[str, Any]:
+        """Return what is told of a mask, with the person in the model's place."""
+        summary = super().summary()
+        # A part alone, such as enhancing tumour, does not give the volume of a region round it.
+        undrawn = self.label.unknown - self.label.task.added
+        regions = self.label.task.regions
+        volumes = {name: ml for name, ml in summary["volumes_ml"].items() if not undrawn & {*regions.get(name, ())}}
+        drawn_by = {"name": self.author or None, "file": self.file.name}
+        return summary | {"model_version": None, "uncertainty": None, "volumes_ml": volumes, "drawn_by": drawn_by}
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +64,20 @@ class Findings:
     @property
     def task(self) -> Task:
         return self.result.label.task
+
+    @property
+    def origin(self) -> str:
+        """Whose mask it is, in a few words."""
+        if isinstance(self.result, DrawnLabel):
+            return f"label drawn by {self.result.author or 'a person'}"
+        return f"mask by the {self.task.name} model, version {self.result.model_version}"
+
+    @property
+    def remarks(self) -> list[str]:
+        """How the mask came about, as sentences."""
+        if isinstance(self.result, DrawnLabel):
+            return self.result.notes
+        return [f"Made by a model from {titles(list(self.result.inputs))}, and checked by nobody.", *self.result.notes]
 
     @cached_property
     def mask(self) -> Volume:
@@ -75,14 +108,14 @@ class Findings:
         regions = [name for name in self.task.regions if name in summary["volumes_ml"]]
         if self.task.measures == "centrelines":
             marked = Volume(self._marked.voxels > 0, self._marked.grid)
-            summary["length_mm"] = _round_measure(centreline_mm(marked)) if measured else None
+            summary["length_mm"] = round_measure(centreline_mm(marked)) if measured else None
         else:
             summary["lesions"] = {name: self._lesions(name) if measured else None for name in regions}
         return summary
 
     def _lesions(self, region: str) -> dict[str, Any]:
         count, largest = largest_lesions(self.region(region), MOST_LESIONS)
-        sizes = [{name: _round_measure(value) for name, value in asdict(lesion).items()} for lesion in largest]
+        sizes = [{name: round_measure(value) for name, value in asdict(lesion).items()} for lesion in largest]
         return {"count": count, "largest": sizes}
 
     def legend(self) -> dict[str, str]:
@@ -96,11 +129,11 @@ class Findings:
             return {"Measures": [("None", "the file states no voxel size")]}
         volumes = self.summary["volumes_ml"]
         rows = [
-            (title_of(name), f"{_format_measure(volumes[name])} ml" if name in volumes else "not assessed")
+            (title_of(name), f"{format_measure(volumes[name])} ml" if name in volumes else "not assessed")
             for name in dict.fromkeys((*self.task.regions, *self.task.labels))
         ]
         if self.task.measures == "centrelines":
-            return {"Volume": rows, "Length": [("Centre lines", f"{_format_measure(self.summary['length_mm'])} mm")]}
+            return {"Volume": rows, "Length": [("Centre lines", f"{format_measure(self.summary['length_mm'])} mm")]}
         return {"Volumes": rows, "Largest diameters": list(self._diameters())}
 
     def _diameters(self) -> Iterator[Row]:
@@ -115,16 +148,18 @@ class Findings:
                 rank = "largest" if is_inner else number
                 which = f", {rank} of {lesions['count']}" if lesions["count"] > 1 else ""
                 longest, axial, across = (
-                    _format_measure(one[f"{kind}_mm"]) for kind in ("longest", "axial", "perpendicular")
+                    format_measure(one[f"{kind}_mm"]) for kind in ("longest", "axial", "perpendicular")
                 )
                 yield title_of(name) + which, f"{longest} mm in 3D, axial {axial} by {across} mm"
 
 
-def _round_measure(value: float) -> float:
+def round_measure(value: float) -> float:
+    """Round to four significant digits."""
     return float(f"{value:.4g}")
 
 
-def _format_measure(value: float) -> str:
+def format_measure(value: float) -> str:
+    """Write a size with as many digits as a reader can use."""
     if value >= 100:
         return f"{value:.0f}"
     return f"{value:.1f}" if value >= 1 else f"{value:.2g}"

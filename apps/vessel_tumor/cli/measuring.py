@@ -1,0 +1,134 @@
+"""Measuring people's labels, and comparing a patient's visits."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+from vessel_tumor.cli.shared import Commands, chosen_version, operator, predicting, stored
+from vessel_tumor.cli.terminal import printable, with_progress
+from vessel_tumor.store.locations import location_of
+from vessel_tumor.store.workspace import workspace_near
+from vessel_tumor.tasks import Task
+
+
+def _task(args: argparse.Namespace, near: Path) -> Task:
+    """Return the task that a command names. It needs no trained version."""
+    with workspace_near(args.models_from or args.studies or near, args.workspace, None) as workspace:
+        return workspace.tasks.named(args.model)
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
+
+
+def measure(args: argparse.Namespace) -> int:
+    from vessel_tumor.reporting.drawn_labels import LabelChoice, studies_round
+    from vessel_tumor.reporting.measure_files import require_apart, write_measures
+    from vessel_tumor.reporting.outputs import is_mask
+    from vessel_tumor.reporting.segment_files import STAYS, plan_masks
+    from vessel_tumor.reporting.spreadsheet import write_table
+
+    task, choice = _task(args, args.input), LabelChoice(args.label, args.label_names, args.drawn_by)
+    with studies_round(args.input, args.studies, None if args.models_from else args.workspace) as studies:
+        require_apart(studies, args.input, args.output)
+        plan = plan_masks(task, args.input, args.output, studies, args.sequences, "", args.series, args.also)
+        outcomes = write_measures(plan, studies, choice, lambda cases: with_progress(cases, len(cases), "Measuring"))
+        for report in outcomes.reports:
+            studies.audit.record(operator(), "measured", report["case"], task.name)
+    remarks = []
+    for report in outcomes.reports:
+        print(json.dumps(report))
+        remarks += [f"{report['case']}: {notice['text']}" for notice in report["notices"]]
+        remarks += [
+            f"Not written: {name}: {why}" for name, why in report["not_written"].items() if args.also or why == STAYS
+        ]
+    remarks += [f"Not measured: {name}: {reason}" for name, reason in outcomes.failures.items()]
+    if not is_mask(args.output):
+        remarks.append(f"The measures are in {write_table(args.output, task, outcomes.reports, outcomes.failures)}")
+    for remark in remarks:
+        print(printable(remark), file=sys.stderr)
+    return int(bool(outcomes.failures))
+
+
+def compare(args: argparse.Namespace) -> int:
+    from vessel_tumor.reporting.follow_up.comparison import compare_visits, require_comparable
+    from vessel_tumor.reporting.follow_up.files import VisitReader, require_folder, write_comparison
+    from vessel_tumor.reporting.follow_up.visits import parse_dates
+
+    sources, task = [args.before, args.after, *args.later], _task(args, args.before)
+    require_comparable(task, len(sources), args.region, args.repeats)
+    require_folder(args.output)
+    dated = list(zip(sources, parse_dates(args.dates, len(sources)), strict=True))
+    reader = VisitReader(
+        task,
+        lambda: chosen_version(args, args.studies or args.before)[1],
+        args.use,
+        args.device,
+        args.sequences,
+        args.label_names,
+        args.studies,
+        None if args.models_from else args.workspace,
+        operator(),
+    )
+    visits = [reader.read(*one) for one in with_progress(dated, len(dated), "Reading")]
+    summary = write_comparison(args.output, compare_visits(visits, args.region, args.repeats, args.device))
+    print(json.dumps(summary))
+    remarks = [warning["text"] for warning in summary["warnings"]]
+    for number, visit in enumerate(visits, 1):
+        remarks.append(f"Visit {number}: {visit.findings.view.case.id}, {visit.findings.origin}")
+        remarks += [f"Visit {number}: {notice['text']}" for notice in visit.findings.result.notices]
+    for remark in (*remarks, f"The report is {summary['files'][0]}"):
+        print(printable(remark), file=sys.stderr)
+    return 0
+
+
+def register(commands: Commands) -> None:
+    labelled = argparse.ArgumentParser(add_help=False)
+    labelled.add_argument(
+        "--studies", type=Path, help="the studies whose labels count (default: those round the scans)"
+    )
+    labelled.add_argument(
+        "--label-names",
+        type=_names,
+        default=(),
+        metavar="CLASSES",
+        help="what a label's values 1, 2, ... mean, if its file does not say, such as enhancing_tumor",
+    )
+    labelled.add_argument("--sequences", help="the order of numbered files or 4D channels, such as flair,t1,t1c,t2")
+
+    command = commands.add_parser(
+        "measure", parents=[labelled], help="write the measures and reports of people's labels"
+    )
+    command.add_argument(
+        "input", type=Path, metavar="INPUT", help="a file, a patient's folder, a folder of cases or a zip"
+    )
+    command.add_argument("--model", required=True, help="vessel, tumor or a task of your own")
+    command.add_argument("--output", type=Path, required=True, help="a folder, or a file for one case")
+    command.add_argument("--label", type=Path, metavar="FILE", help="the label, if it is not the case's own")
+    command.add_argument("--drawn-by", default="", metavar="NAME", help="who drew it (default: as the studies record)")
+    command.add_argument("--also", metavar="OUTPUTS", help="what to write beside each label, as for segment")
+    command.add_argument("--series", default="", help="which DICOM series to use, such as flair=7,t1=none")
+    command.add_argument("--models-from", type=location_of, metavar="STUDIES", help="use the task defined there")
+    command.add_argument("--workspace", type=Path, help="where state is kept (default: STUDIES/.vessel_tumor)")
+    command.set_defaults(run=measure)
+
+    command = commands.add_parser(
+        "compare", parents=[predicting, stored, labelled], help="report what changed between a patient's visits"
+    )
+    command.add_argument("before", type=Path, metavar="BEFORE", help="the earliest visit: a file, a folder or a zip")
+    command.add_argument("after", type=Path, metavar="AFTER", help="the next visit")
+    command.add_argument("later", type=Path, nargs="*", default=[], metavar="LATER", help="further visits, in order")
+    command.add_argument("--output", type=Path, required=True, help="a folder")
+    command.add_argument(
+        "--dates", type=_names, default=(), help="one for each visit, such as 2026-01-15,2026-03-31 (default: DICOM's)"
+    )
+    command.add_argument("--region", help="the region whose lesions are listed (default: the outermost)")
+    command.add_argument(
+        "--use",
+        choices=("auto", "labels", "model"),
+        default="auto",
+        help="whose masks to compare (default: a person's label where one counts, else the model's mask)",
+    )
+    command.add_argument("--repeats", type=int, default=4, help="how often each visit is moved to find the noise")
+    command.set_defaults(run=compare)

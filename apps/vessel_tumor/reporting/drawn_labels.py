@@ -1,0 +1,183 @@
+"""People's labels as findings, to be measured and reported as a model's masks are."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from vessel_tumor.errors import NotFound, Refusal
+from vessel_tumor.imaging.formats.header import Notes
+from vessel_tumor.imaging.geometry import Volume, resampled
+from vessel_tumor.imaging.intensities import standardise_intensities
+from vessel_tumor.imaging.labels import Label, meaning_of, read_label
+from vessel_tumor.imaging.masks import reaches_edge
+from vessel_tumor.inference import notices
+from vessel_tumor.preprocessing.alignment import Aligned, align
+from vessel_tumor.reporting.findings import DrawnLabel, Findings
+from vessel_tumor.reporting.outputs import is_seg, is_unedited_prediction
+from vessel_tumor.store.cases.case import Case, View
+from vessel_tumor.store.cases.datasets import FILE_NAME
+from vessel_tumor.store.cases.dicom_cases import series_identifiers
+from vessel_tumor.store.database import INDEX
+from vessel_tumor.store.labels.numbering import require_plausible
+from vessel_tumor.store.labels.record import APPROVED
+from vessel_tumor.store.labels.seg_labels import seg_in
+from vessel_tumor.store.labels.store import was_drawn_on
+from vessel_tumor.store.labels.tags import FINAL
+from vessel_tumor.store.locations import default_workspace
+from vessel_tumor.store.workspace import Workspace, visiting
+
+
+class DrawnNotes(Notes, total=False):
+    """What the header of a label's copy says."""
+
+    drawn_by: str
+
+
+class NoLabel(NotFound):
+    """No person's label of the whole scan counts for the case."""
+
+
+@dataclass(frozen=True)
+class LabelChoice:
+    """What a user says of a label."""
+
+    # In place of the case's own.
+    file: Path | None = None
+    # What the values 1, 2, … mean, in a file that does not say.
+    names: Sequence[str] = ()
+    author: str = ""
+
+
+@contextmanager
+def studies_round(source: Path, studies: Path | None = None, folder: Path | None = None) -> Iterator[Workspace]:
+    """Yield the workspace whose labels count for the scans in `source`, and `folder` if that is where it is kept.
+
+    Unless `studies` names them, those are the nearest with a workspace, final labels or a dataset.json.
+    """
+    if not source.exists():
+        raise NotFound(f"{source} does not exist.")
+    if folder and not (folder / INDEX).exists():
+        raise NotFound(f"{folder} is not a workspace.")
+    source = source.absolute()
+    own = source if source.is_dir() or source.suffix.lower() == ".zip" else source.parent
+    places = [own, *own.parents]
+    kept = (
+        place for place in places if (default_workspace(place) / INDEX).exists() or (place / "labels" / FINAL).is_dir()
+    )
+    found = studies or next(kept, None)
+    if folder and not found:
+        # Opened for another folder, a workspace would give its cases new ids.
+        raise Refusal(f"Say with --studies which studies {folder} is the workspace of.")
+    described = (place for place in places if (place / FILE_NAME).is_file())
+    with visiting(found or next(described, own), folder, None) as workspace:
+        yield workspace
+
+
+def label_findings(workspace: Workspace, view: View, choice: LabelChoice | None = None) -> Findings:
+    """Return the findings of the label that counts for a case, or of the chosen file.
+
+    They lie on the sequence that the label was drawn on. `NoLabel` is raised if the case has none.
+    """
+    choice = choice or LabelChoice()
+    case = _as_stored(workspace, view.case)
+    tag, path = ("", choice.file) if choice.file else _counted(workspace, case)
+    volumes = case.read()
+    if choice.file or choice.names:
+        label = _read_file(workspace, case, path, choice.names, volumes)
+    else:
+        label = workspace.labels.read(case, tag, volumes)
+    if label.task.name != case.task.name:
+        raise Refusal(f"{path.name} is a label of the task {label.task.name}, and not of {case.task.name}.")
+    if label.checked is not None:
+        raise NoLabel(f"The label of {case.id} covers only some slices, so it has no volume. Finish it first.")
+    record = workspace.labels.records.get(case.id, tag)
+    author = choice.author or record.author
+    if case.legend and not (label.unnamed or label.notes or choice.names or is_seg(path)):
+        label = _without_unlisted(label, [name for name, _ in case.legend])
+    aligned = _align(case, label.sequence, volumes, workspace.alignments)
+    approval = ", and approved" if record.status == APPROVED else ""
+    notes = [
+        f"Drawn by a person ({author or 'name not recorded'}), not by a model{approval}. The label is {path.name}."
+    ]
+    if label.unknown:
+        notes.append(f"The label says nothing of {', '.join(sorted(label.unknown))}, so that was not assessed.")
+    warnings = [*notices.thick_slices({label.sequence: label.volume.grid})]
+    if case.task.measures == "lesions" and reaches_edge(label.volume.voxels):
+        text = "The label reaches the edge of the scan. What is not shown may be missing from it."
+        warnings.append(notices.Notice(kind="cut_off", text=text))
+    scan = label.sequence, volumes[label.sequence].digest()
+    header = DrawnNotes(labels=label.names, scan=scan, model_version=None, drawn_by=author or "a person")
+    inputs = {
+        name: series_identifiers(source.series) if source.series else None
+        for name, source in zip(case.inputs, case.sequences.values(), strict=True)
+    }
+    on_scan = resampled(label.volume, case.grids[label.sequence], labels=True)
+    result = DrawnLabel(
+        replace(label, volume=on_scan, notes=header),
+        "",
+        0.0,
+        inputs,
+        [*notes, *case.notes],
+        warnings,
+        author=author,
+        file=path,
+    )
+    return Findings(View(view.case, label.sequence), result, aligned)
+
+
+def _as_stored(workspace: Workspace, case: Case) -> Case:
+    """Return a case under the id, and with the label, that the studies know its scans by."""
+
+    def scans(one: Case) -> set[object]:
+        return {source.series.uid if source.series else source.path.resolve() for source in one.sequences.values()}
+
+    own = scans(case)
+    stored = (one for one in workspace.studies.catalog.cases.values() if scans(one) & own)
+    if not (found := next((one for one in stored if one.task.name == case.task.name), None)):
+        return case
+    return replace(found, task=case.task, sequences=case.sequences, study=case.study)
+
+
+def _counted(workspace: Workspace, case: Case) -> tuple[str, Path]:
+    if counted := workspace.reviews.counted([case]).get(case.id):
+        return counted.tag, counted.paths[0]
+    why = "has only a label that a reviewer flagged" if workspace.labels.find([case], FINAL) else "has no label"
+    raise NoLabel(f"{case.id} {why}. Name one with --label, or use `vessel-tumor segment` for the model's mask.")
+
+
+def _read_file(workspace: Workspace, case: Case, path: Path, names: Sequence[str], volumes: dict[str, Volume]) -> Label:
+    if not path.is_file():
+        raise NotFound(f"The label {path} does not exist.")
+    if is_seg(path):
+        return workspace.labels.read_seg(case, seg_in(path))
+    stated = [(name, [value]) for value, name in enumerate(names, 1)]
+    label = read_label(path, [case.task], case.grids, stated=stated or None, possible=case.legend)
+    # A mask that `segment` wrote keeps its notes when a person corrects it, and only its digest tells.
+    if label.notes.get("model_version") and ("mask" not in label.notes or is_unedited_prediction(path)):
+        raise Refusal(f"{path.name} is a model's mask, not a person's label. `vessel-tumor segment` measures those.")
+    if not was_drawn_on(case, label.notes, volumes):
+        raise Refusal(f"{path.name} was drawn on another scan than {case.id}.")
+    require_plausible(case, label, volumes)
+    return _without_unlisted(label, names) if names else label
+
+
+def _without_unlisted(label: Label, names: Sequence[str]) -> Label:
+    """Return the label as silent on the classes that its legend leaves out, and that it does not hold."""
+    task = label.task
+    if label.names == task.outline or not (meanings := {*filter(None, (meaning_of(task, name) for name in names))}):
+        return label
+    listed = meanings.union(*(task.regions.get(name, ()) for name in meanings))
+    absent = {name for name in task.labels.keys() - listed if not (label.volume.voxels == task.labels[name]).any()}
+    return replace(label, unknown=label.unknown | absent)
+
+
+def _align(case: Case, drawn_on: str, volumes: dict[str, Volume], cache: Path) -> Aligned:
+    """Register the sequences for display. No model reads them, so the skull stays and a misfit is left out."""
+    task = replace(case.task, strip=False)
+    try:
+        if drawn_on in (aligned := align(task, volumes, cache)).volumes:
+            return aligned
+    except Refusal:
+        pass
+    return Aligned(task, {drawn_on: standardise_intensities(volumes[drawn_on])})

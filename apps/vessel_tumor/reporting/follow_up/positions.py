@@ -1,0 +1,52 @@
+"""Laying one visit's head on another's."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from vessel_tumor.imaging.geometry import Volume
+from vessel_tumor.preprocessing.alignment import LARGEST_BRAIN_ML
+from vessel_tumor.preprocessing.registration import Fit, WorkingImage, register
+from vessel_tumor.preprocessing.skull import SequenceProfile
+from vessel_tumor.reporting.findings import Findings
+
+
+def register_visits(earlier: Findings, later: Findings) -> Fit | None:
+    """Return the rigid motion from the earlier mask's world to the later one's, or None if they are not one head."""
+    for names in _sequence_pairs(earlier, later):
+        scans = [_in_masks_world(visit, name) for visit, name in zip((earlier, later), names, strict=True)]
+        profiles = [SequenceProfile(scan) for scan in scans]
+        images = [WorkingImage.of(profile, profile.has_skull(LARGEST_BRAIN_ML)) for profile in profiles]
+        if images[0].has_skull != images[1].has_skull:
+            images = [_strip(image, name) for image, name in zip(images, names, strict=True)]
+        if fit := register(*images):
+            return fit
+    return None
+
+
+def _sequence_pairs(earlier: Findings, later: Findings) -> Iterator[tuple[str, str]]:
+    """Yield the sequences to try: each that both visits have or, if they share none, the masks' own."""
+    shared = shared_sequences(earlier, later)
+    yield from ((name, name) for name in shared)
+    if not shared:
+        yield earlier.view.sequence, later.view.sequence
+
+
+def shared_sequences(first: Findings, *others: Findings) -> list[str]:
+    """List the sequences that every visit has, with that of the first one's mask in front."""
+    names = dict.fromkeys((first.view.sequence, *first.aligned.volumes))
+    return [name for name in names if all(name in other.aligned.volumes for other in others)]
+
+
+def _in_masks_world(visit: Findings, name: str) -> Volume:
+    """Return a sequence where the mask lies: the head may have moved between a visit's sequences."""
+    return visit.aligned.shown(name, visit.view.sequence)
+
+
+def _strip(image: WorkingImage, name: str) -> WorkingImage:
+    from vessel_tumor.preprocessing.brain_extraction import extract_brain
+
+    if not image.has_skull:
+        return image
+    head = np.where(image.unblanked, image.volume.voxels, np.nan)
+    return image.strip_to(extract_brain({name: head}, LARGEST_BRAIN_ML))

@@ -1,0 +1,53 @@
+"""What `vessel-tumor measure` says of a person's label."""
+
+import json
+
+import nibabel as nib
+import numpy as np
+import pydicom
+import pytest
+
+import vessel_tumor
+from data_support import judge, submit
+from dicom_support import save_dicom_tumor
+from support import save, save_tumor
+from vessel_tumor.imaging.formats import read_header, write_volume
+
+
+def test_the_label_that_counts_is_measured_and_named_as_its_author_s(run, studies, workspace, tmp_path):
+    label = save_tumor(studies, "p1", 1)
+    corrected = label.voxels.copy()
+    corrected[2:5, 2:5, 2:5] = 2
+    submit(workspace, "p1", label, voxels=corrected, client_id="Ada")
+    command = ("measure", studies / "p1_flair.nii.gz", "--model", "tumor", "--output")
+    told = json.loads(run(*command, tmp_path / "out", "--also", "report"))
+    assert told["volumes_ml"]["whole_tumor"] == pytest.approx(np.count_nonzero(corrected) * label.grid.voxel_ml, 1e-5)
+    assert (told["drawn_by"]["name"], told["model_version"], told["uncertainty"]) == ("Ada", None, None)
+    assert read_header(tmp_path / "out" / "p1.nii.gz").notes["model_version"] is None
+    assert b'"drawn_by": "Ada"' in nib.load(told["output"]).header.extensions[0].get_content()
+    assert "Drawn by a person (Ada)" in (tmp_path / "out" / "tumor-measures.csv").read_text()
+    assert "lies in the studies" in run(*command, studies / "out", status=1)
+    judge(workspace, "p1", "flagged")
+    assert "flagged" in run(*command, tmp_path / "out", status=1)
+
+
+def test_a_named_file_is_measured_unless_it_is_a_model_s_or_ambiguous(studies, tmp_path):
+    label = save_tumor(studies, "p1", 1, labelled=False)
+    with pytest.raises(vessel_tumor.Refusal, match="has no label"):
+        vessel_tumor.measure(studies)
+    write_volume(draft := tmp_path / "draft.nii.gz", label, {"model_version": "starter"})
+    with pytest.raises(vessel_tumor.Refusal, match="a model's mask"):
+        vessel_tumor.measure(studies, label=draft)
+    part = nib.Nifti1Image((label.voxels == 3).astype(np.uint8), label.grid.affine)
+    with pytest.raises(vessel_tumor.Refusal, match="only the value 1"):
+        vessel_tumor.measure(studies, label=part)
+    result = vessel_tumor.measure(studies, label=part, label_names=["enhancing_tumor"])
+    assert result.volumes_ml == {"enhancing_tumor": pytest.approx(part.get_fdata().sum() * label.grid.voxel_ml, 1e-5)}
+    assert [*result.summary["lesions"]] == ["enhancing_tumor"]
+
+
+def test_a_dicom_copy_is_marked_as_manual(run, studies, tmp_path):
+    *_, label = save_dicom_tumor(studies, 2)
+    file = save(tmp_path / "label.nii.gz", label.voxels, label.grid.affine)
+    run("measure", studies, "--model", "tumor", "--label", file, "--output", tmp_path / "copy.dcm")
+    assert {one.SegmentAlgorithmType for one in pydicom.dcmread(tmp_path / "copy.dcm").SegmentSequence} == {"MANUAL"}
