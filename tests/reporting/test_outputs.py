@@ -2,14 +2,17 @@
 
 import csv
 import json
+from base64 import b64decode
+from xml.etree import ElementTree
 
+import nibabel as nib
 import numpy as np
 import pytest
 import tifffile
 
 from dicom_support import save_dicom_tumor
 from harness import voxels_of
-from support import itk_voxels, save_tumor, save_vessels
+from support import ORIENTATIONS, itk_voxels, save, save_tumor, save_vessels, tilted
 from vessel_tumor.admin.demo import vessel_phantom
 from vessel_tumor.learning.prepare import Prepared
 
@@ -94,3 +97,41 @@ def test_no_file_of_another_patient_stays_beside_a_mask_and_a_tags_folder_gets_m
     assert [path.name for path in tmp_path.glob("out/[!.]*")] == ["mask.nii.gz"]
     run("segment", studies, "--model", "vessel", "--output", studies / "labels/original")
     assert [path.name for path in studies.glob("labels/original/p1*")] == ["p1.nii.gz"]
+
+
+def test_probabilities_agree_with_the_mask_name_their_channels_and_pass_for_no_scan(run, studies):
+    save_tumor(studies, "p1", 1, labelled=False)
+    command = ("segment", studies, "--model", "tumor", "--output", studies / "out", "--also")
+    line = json.loads(run(*command, "probabilities"))
+    mask, image = map(nib.load, line["files"])
+    named = json.loads(image.header.extensions[0].content)["vessel_tumor"]["channels"]
+    assert named == line["channels"] == ["whole_tumor", "tumor_core", "enhancing_tumor"]
+    assert np.array_equal(image.affine, mask.affine)
+    regions = np.stack([np.isin(mask.dataobj, values) for values in ([1, 2, 3], [1, 3], [3])], axis=-1)
+    assert np.array_equal(image.get_fdata() > 0.5, regions)
+    assert len(np.unique(image.dataobj)) > 100
+    assert "p1_probabilities.nii.gz: It is a model's prediction" in run("check", studies)
+    (studies / "p1_t1c.nii.gz").unlink()
+    outline = json.loads(run(*command, "probabilities"))
+    assert outline["channels"] == ["whole_tumor"]
+    assert np.array_equal(voxels_of(outline["files"][1]) > 0.5, voxels_of(outline["output"]) > 0)
+
+
+def test_centre_lines_lie_in_the_mask_and_match_their_table(run, studies, tmp_path):
+    scan = vessel_phantom(1, (48, 48, 48))[0]
+    save(studies / "angio1.nii.gz", scan.voxels, tilted(scan.grid.affine), ORIENTATIONS[9])
+    output = ("--output", tmp_path / "mask.nii.gz", "--also", "centrelines")
+    line = json.loads(run("segment", studies, "--model", "vessel", *output))
+    file = ElementTree.parse(tmp_path / "mask_centrelines.vtp")
+    arrays = {
+        array.get("Name"): np.frombuffer(b64decode(array.text), array.get("type").lower(), offset=4)
+        for array in file.iter("DataArray")
+    }
+    assert bytes(map(int, file.find(".//Array[@Name='SPACE']").text.split())) == b"LPS\0"
+    ras, mask = arrays["Points"].reshape(-1, 3) * (-1, -1, 1), nib.load(line["output"])
+    voxels = np.rint(nib.affines.apply_affine(np.linalg.inv(mask.affine), ras)).astype(int)
+    assert mask.get_fdata()[tuple(voxels.T)].mean() > 0.95
+    table = np.genfromtxt(tmp_path / "mask_branches.csv", delimiter=",", names=True, ndmin=1)
+    assert table["length_mm"].sum() == pytest.approx(line["length_mm"], rel=1e-3)
+    assert table["radius_mm"] == pytest.approx(arrays["radius_mm"], rel=1e-4)
+    assert table["end_r_mm"] == pytest.approx(ras[arrays["connectivity"][arrays["offsets"] - 1], 0], abs=1e-3)

@@ -79,6 +79,17 @@ def test_a_draft_with_slicers_default_options(server, model, case, scan, extensi
         assert result["volumes_ml"][name] == pytest.approx(expected, rel=1e-4)
 
 
+def test_probabilities_come_in_place_of_the_mask_and_agree_with_it(server):
+    mask, _ = mask_of(server, "tumor", "glioma3")
+    image, result = mask_of(server, "tumor", "glioma3", {"probabilities": True})
+    regions = np.stack([np.isin(mask.dataobj, TUMOR.values_of(name)) for name in result["channels"]], axis=-1)
+    assert np.array_equal(image.get_fdata() > 0.5, regions)
+    assert np.array_equal(image.affine, mask.affine)
+    assert not result["notes"]
+    send = {"files": {"params": (None, json.dumps({"probabilities": True, "result_extension": ".mha"}))}}
+    assert "come as NIfTI" in refusal(server.request("POST", "/infer/tumor?image=glioma3", **send))
+
+
 def test_a_request_as_ohif_sends_it(server):
     params = {"result_extension": ".nrrd", "result_dtype": "uint8", "result_compress": False, "device": ["cpu"]}
     send = {"files": {"params": (None, json.dumps(params))}}

@@ -81,8 +81,8 @@ def register(commands: Commands) -> None:
     command.add_argument(
         "--also",
         metavar="OUTPUTS",
-        help="what to write beside each mask: any of report,nifti,nrrd,dicom,mesh, or all or none "
-        "(default: all in a folder, none beside a file)",
+        help="what to write beside each mask: any of report,nifti,nrrd,dicom,mesh,centrelines,probabilities, "
+        "or all or none (default: all but probabilities in a folder, none beside a file)",
     )
     command.add_argument("--sequences", help="the order of numbered files or 4D channels, such as flair,t1,t1c,t2")
     command.add_argument("--sequence", default="", help="the sequence whose grid the mask lies on")

@@ -13,6 +13,8 @@ from vessel_tumor.imaging.formats import read_channels, split_name, write_volume
 from vessel_tumor.imaging.morphometry.surface import stl_of
 from vessel_tumor.imaging.names import title_of
 from vessel_tumor.reporting.findings import Findings
+from vessel_tumor.reporting.probabilities import recipe_of, write_probabilities
+from vessel_tumor.reporting.vessel_tree import write_branch_table, write_centrelines
 from vessel_tumor.store.labels.seg_labels import SEG_EXTENSION, is_own_draft, write_label_as_seg
 from vessel_tumor.tasks import Task
 
@@ -27,8 +29,20 @@ class Output:
     write: Callable[[Path, Findings], None]
 
 
+def _write_probabilities(path: Path, findings: Findings) -> None:
+    write_probabilities(path, findings.result, recipe_of(findings))
+
+
+# It is large, and so written only when asked for.
+PROBABILITIES = Output("probabilities", "Probabilities (NIfTI)", "_probabilities.nii.gz", _write_probabilities)
+
+
 def outputs_of(task: Task) -> list[Output]:
-    """List the files that a result of this task can be written as."""
+    """List the files that a result of this task can be written as, but for `PROBABILITIES`."""
+    tree = [
+        Output("centrelines", "Centre lines (.vtp)", "_centrelines.vtp", write_centrelines),
+        Output("centrelines", "Branches (CSV)", "_branches.csv", write_branch_table),
+    ]
     return [
         Output("report", "Report (PDF)", ".pdf", _write_report),
         Output("nifti", "NIfTI", ".nii.gz", write_mask),
@@ -38,6 +52,7 @@ def outputs_of(task: Task) -> list[Output]:
             Output("mesh", f"{title_of(region)} surface (STL)", f"_{region}.stl", partial(_write_mesh, region))
             for region in task.regions
         ),
+        *(tree if task.measures == "centrelines" else ()),
     ]
 
 

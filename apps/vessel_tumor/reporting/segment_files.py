@@ -11,8 +11,16 @@ from vessel_tumor.inference import inputs
 from vessel_tumor.inference.segment import segment
 from vessel_tumor.learning.distributed import ProcessGroup
 from vessel_tumor.reporting.findings import Findings
-from vessel_tumor.reporting.outputs import Output, is_mask, is_seg, is_unedited_prediction, outputs_of, write_mask
-from vessel_tumor.reporting.probabilities import ModelFindings
+from vessel_tumor.reporting.outputs import (
+    PROBABILITIES,
+    Output,
+    is_mask,
+    is_seg,
+    is_unedited_prediction,
+    outputs_of,
+    write_mask,
+)
+from vessel_tumor.reporting.probabilities import ModelFindings, assessed_regions
 from vessel_tumor.reporting.written_files import is_as_written, replacing_with_digest
 from vessel_tumor.store.cases.case import View
 from vessel_tumor.store.cases.catalog import chosen_sequence
@@ -61,7 +69,8 @@ def plan_masks(
         raise Refusal(f"The output must be a folder, a DICOM SEG ({SEG_EXTENSION}), {SUPPORTED}.")
     # A tag's folder holds one file for each case.
     masks_only = is_file or output.absolute().parent.name == "labels"
-    extras = outputs_named(task, also or ("none" if masks_only else "all"))
+    usual = [] if masks_only else outputs_of(task)
+    extras = outputs_named(task, also) if also else usual
     views, skipped = find_views(task, source, workspace, sequences, series)
     if is_file:
         views, skipped = narrow_to_one(views, as_dicom=bool(series) or is_seg(output)), []
@@ -70,7 +79,7 @@ def plan_masks(
     views = on_sequence(views, sequence)
     targets = [(view, output if is_file else output / f"{view.case.id}.nii.gz") for view in views]
     # An output folder within the input holds the last run's files.
-    own = {_beside(path.resolve(), one) for _, path in targets for one in outputs_of(task)}
+    own = {_beside(path.resolve(), one) for _, path in targets for one in outputs_named(task, "all")}
     return MaskPlan(targets, [entry for entry in skipped if entry.path not in own], extras)
 
 
@@ -108,7 +117,7 @@ def on_sequence(views: list[View], sequence: str) -> list[View]:
 
 def outputs_named(task: Task, also: str) -> list[Output]:
     """Return the outputs that a list like "report,mesh" names."""
-    outputs = outputs_of(task)
+    outputs = [*outputs_of(task), PROBABILITIES]
     asked = {name.strip().lower() for name in also.split(",")}
     known = [*dict.fromkeys(one.format for one in outputs), "all", "none"]
     if not asked <= {*known}:
@@ -176,7 +185,7 @@ def segment_case(task: Task, view: View, version: Version, device: str, workspac
 def write_files(path: Path, findings: Findings, extras: Collection[Output]) -> dict[str, Any]:
     """Write a mask and the files beside it. Return the summary, with what was and was not written."""
     # An earlier result's files, maybe of another patient, must not pass for this one's.
-    for earlier in {_beside(path, output) for output in outputs_of(findings.task)} - {path}:
+    for earlier in {_beside(path, output) for output in outputs_named(findings.task, "all")} - {path}:
         if is_as_written(earlier):
             earlier.unlink()
     with replacing(path) as partial:
@@ -190,7 +199,8 @@ def write_files(path: Path, findings: Findings, extras: Collection[Output]) -> d
                 files.append(str(target))
             except Refusal as refusal:
                 not_written[target.name] = str(refusal)
-    return findings.summary | {"files": files, "not_written": not_written}
+    channels = {"channels": assessed_regions(findings.result)} if str(_beside(path, PROBABILITIES)) in files else {}
+    return findings.summary | channels | {"files": files, "not_written": not_written}
 
 
 def _write_extra(path: Path, output: Output, findings: Findings) -> None:

@@ -21,6 +21,7 @@ from vessel_tumor.inference.drafts import Drafter, draft_cases
 from vessel_tumor.inference.segment import Segmentation, store_draft
 from vessel_tumor.learning.devices import device_names
 from vessel_tumor.options import InferOptions
+from vessel_tumor.reporting.probabilities import assessed_regions, write_probabilities
 from vessel_tumor.server.background.jobs import Job
 from vessel_tumor.server.monailabel.unknown_options import notes_on_unknown
 from vessel_tumor.store.cases.case import View
@@ -29,6 +30,7 @@ from vessel_tumor.store.labels.mask_cache import MaskCache
 from vessel_tumor.store.labels.record import annotator_of
 from vessel_tumor.store.labels.seg_labels import SEG_EXTENSION, require_dicom, write_label_as_seg
 from vessel_tumor.store.labels.tags import DRAFT, FINAL, checked_tag
+from vessel_tumor.store.models.versions import Version
 from vessel_tumor.store.workspace import Workspace
 from vessel_tumor.tasks import Task
 from vessel_tumor.training import worker
@@ -57,6 +59,19 @@ class ResultOptions(InferOptions):
         elif asked and f".{asked}" not in MODULES:
             raise Refusal(f"result_extension must be one of: {', '.join(MODULES)}, {SEG_EXTENSION}.")
         return f".{asked}" if asked else split_name(view.source.path.name)[1] or ".nii.gz"
+
+
+class SegmentOptions(ResultOptions):
+    # In place of the mask.
+    probabilities: bool = False
+
+    def extension(self, view: View) -> str:
+        if not self.probabilities:
+            return super().extension(view)
+        extension = super().extension(view) if self.result_extension else ".nii.gz"
+        if MODULES.get(extension) != "nifti":
+            raise Refusal("Probabilities come as NIfTI: result_extension must be .nii.gz or .nii.")
+        return extension
 
 
 class BatchOptions(ResultOptions):
@@ -106,6 +121,7 @@ class DraftingTask(InferTask):
     """A model that works from a case's draft. Routes call `run`, and so does a stock request."""
 
     SUFFIX, TYPE, PURPOSE = "", InferType.SEGMENTATION, ""
+    OPTIONS: type[ResultOptions] = ResultOptions
 
     def __init__(self, workspace: Workspace, drafter: Drafter, task: Task) -> None:
         super().__init__(self.TYPE, self.labels_of(task), 3, self.PURPOSE or task.description)
@@ -159,7 +175,7 @@ class DraftingTask(InferTask):
 
     def _resolve(self, given: InferenceInput) -> InferenceRequest:
         workspace, params = self._workspace, given.params
-        options = ResultOptions.parse(params)
+        options = self.OPTIONS.parse(params)
         view, grid = self._find_scan(given, options.series)
         stored = bool(grid or not given.source)
         masks = workspace.mask_cache if stored else MaskCache(given.masks)
@@ -168,12 +184,17 @@ class DraftingTask(InferTask):
             view, grid = View(view.case, sequence), None
         path = given.output / (secrets.token_hex(8) + options.extension(view))
         notes = notes_on_unknown(
-            params, [*ResultOptions.model_fields, "sequences", *self.config()], workspace.tasks.all()
+            params, [*self.OPTIONS.model_fields, "sequences", *self.config()], workspace.tasks.all()
         )
         return InferenceRequest(options, view, grid or view.grid, stored, viewer, path, notes)
 
-    def _draft(self, asked: InferenceRequest, *, evidence: bool = False) -> Segmentation:
-        version, device = self._workspace.versions.get(self._task, asked.options.version), asked.options.device
+    def _draft(
+        self, asked: InferenceRequest, version: Version | None = None, *, evidence: bool = False
+    ) -> Segmentation:
+        version, device = (
+            version or self._workspace.versions.get(self._task, asked.options.version),
+            asked.options.device,
+        )
         draft = self._drafter.draft(self._task, asked.view, version, device, stored=asked.stored, evidence=evidence)
         return replace(draft, notes=[*draft.notes, *asked.notes])
 
@@ -183,6 +204,8 @@ class DraftingTask(InferTask):
 
 
 class Segmenter(DraftingTask):
+    OPTIONS = SegmentOptions
+
     def __init__(self, workspace: Workspace, drafter: Drafter, task: Task, make_ready: Callable[[View], None]) -> None:
         super().__init__(workspace, drafter, task)
         self._make_ready = make_ready
@@ -191,19 +214,25 @@ class Segmenter(DraftingTask):
         return {"version": self._workspace.versions.choices(self._task), "device": device_names(), "series": ""}
 
     def run(self, given: InferenceInput) -> Answer:
-        options = ResultOptions.parse(given.params)
+        options = SegmentOptions.parse(given.params)
         tag = options.draft_tag() if options.save_label else None
         if tag and given.source:
             raise Refusal("save_label needs a stored case. Upload the scan to /datastore/image first.")
         asked = self._resolve(given)
-        result = self._draft(asked)
+        # The version is fixed first: the mask and the recipe must be of one, even if another is served meanwhile.
+        version = self._workspace.versions.get(self._task, options.version)
+        result = self._draft(asked, version, evidence=options.probabilities)
         self._note_sent(asked, result)
         if not result.evidence:
             # The draft was waiting, and clicks may follow.
             self._make_ready(asked.view)
         if tag:
             store_draft(self._workspace, asked.view.case, result, tag)
-        return asked.write_mask(result), result.summary() | {"sequence": asked.view.sequence}
+        summary = result.summary() | {"sequence": asked.view.sequence}
+        if options.probabilities:
+            write_probabilities(asked.path, result.on(asked.grid), version.card.recipe)
+            return str(asked.path), summary | {"channels": assessed_regions(result)}
+        return asked.write_mask(result), summary
 
     def _case_ids(self, images: str | list[str]) -> list[str]:
         """The ids that are listed, or those of the task's cases that are `all`, `labeled` or `unlabeled`."""
