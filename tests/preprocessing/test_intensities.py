@@ -70,6 +70,13 @@ def test_raised_air_within_a_frame_of_zeros_becomes_zero(offset, stripped):
     assert np.abs(found - clean)[~FRAME].max() < 0.01 * clean.max()
 
 
+def test_the_even_brain_of_a_stripped_angiogram_is_not_taken_for_air():
+    random, (_, inside) = np.random.default_rng(0), head(0, stripped=True)
+    voxels = random.normal(100, 3, SHAPE) + 250 * (random.random(SHAPE) < 0.04)
+    volume = Volume((voxels * inside).astype(np.int16), GRID)
+    assert standardise_intensities(volume) is volume
+
+
 def test_saturated_vessels_ringing_and_a_crop_without_air_are_left_alone():
     clean, inside = head(0, stripped=True)
     ringing = clean - np.random.default_rng(0).exponential(15, SHAPE) * (ndimage.binary_dilation(inside) & ~inside)

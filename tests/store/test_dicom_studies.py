@@ -23,6 +23,7 @@ from vessel_tumor.imaging.dicom.seg_writer import write_seg
 from vessel_tumor.imaging.geometry import Grid, Volume, resampled
 from vessel_tumor.options import TrainOptions
 from vessel_tumor.reporting.outputs import is_unedited_prediction
+from vessel_tumor.store.models import holdouts
 from vessel_tumor.store.workspace import Workspace, visiting
 from vessel_tumor.tasks import TUMOR
 from vessel_tumor.training.plan import plan_training
@@ -149,7 +150,9 @@ def test_a_labelled_series_keeps_its_place_when_another_arrives(workspace, studi
     assert workspace.studies.choose_series(study, "flair=auto").chosen == {"flair": series["flair"]}
 
 
-def test_a_patients_studies_are_held_out_together_whichever_series_are_chosen(workspace, studies, train):
+def test_a_patients_studies_are_held_out_together_whichever_series_are_chosen(workspace, studies, train, monkeypatch):
+    monkeypatch.setattr(holdouts, "FIRST_HELD_OUT", 5)
+
     def add(seed, patient):
         study, _, label = save_dicom_tumor(studies / str(seed), seed, ["t1c", "flair"], PatientID=patient, **SMALL)
         save_seg(studies / f"{seed}.dcm", studies / f"{seed}/flair", by_class(label.voxels))

@@ -148,3 +148,22 @@ def test_a_fixed_validation_set_is_all_that_is_scored_and_never_trains(workspace
     card = latest(workspace)
     assert sorted(use.case for use in card.scored_on) == ["val1", "val2"]
     assert sorted(use.case for use in card.trained_on) == ["p1", "p2"]
+
+
+def test_a_class_that_was_not_learned_is_named_and_one_that_was_removed_does_not_block_training(
+    workspace, studies, train, run
+):
+    run("task", "add-label", studies, "tumor", "cavity")
+    before, task = TUMOR, workspace.tasks.named("tumor")
+    (studies / "dataset.json").write_text(json.dumps({"labels": dict(task.labels)}))
+    for number in range(2):
+        save_relabelled(
+            studies, number, lambda label: np.where(np.roll(label, 8, 0) > label * 9, 4, label).astype(np.uint8)
+        )
+    assert "It has not learned cavity" in " ".join(train(1, task, trust_labels=True).notes)
+    workspace.versions.serve(task, "v1")
+    notes = segment(task, workspace.studies.view("p0"), workspace.versions.get(task)).notes
+    assert any("failed to find cavity" in note for note in notes)
+    assert workspace.versions.get(task).card.classes_lost_by(before) == {"cavity"}
+    workspace.tasks.path_of("tumor").unlink()
+    assert plan_training(workspace, workspace.tasks.named("tumor"), TrainOptions()).rival is None

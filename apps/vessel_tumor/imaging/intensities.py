@@ -30,6 +30,8 @@ AIR_REACH, REACH, STRIPPED_REACH = 1.0, 2.5, 6.0
 DARK_TAIL = 2.1
 # Against the range of the tissue's values.
 GROSS_OFFSET = 0.75
+# Of the range of values.
+TISSUE_OVER_AIR = 0.25
 
 
 def standardise_intensities(volume: Volume) -> Volume:
@@ -93,13 +95,15 @@ def _level_of_no_signal(padding: list[float], measured: np.ndarray) -> float:
     It is 0 or a padding value, whichever lies closer under the darkest voxels. If neither is near, it is those voxels'
     level.
     """
-    ranks = np.array([0, 0.005, 0.05, 1 / 6, 0.5, 0.99, 0.999]) * len(measured)
-    lowest, darker, dark, sixth, median, bright, brightest = measured[ranks.astype(int)].tolist()
+    ranks = np.array([0, 0.005, 0.05, 1 / 6, 0.5, 0.88, 0.99, 0.999]) * len(measured)
+    lowest, darker, dark, sixth, median, upper, bright, brightest = measured[ranks.astype(int)].tolist()
     if lowest == bright:
         return min([lowest, *padding])
     in_air = sixth - darker < SLACK * (bright - darker)
+    # A stripped angiogram's brain is as even as air, but nothing large stands above it.
+    shows_air = in_air and upper - darker > TISSUE_OVER_AIR * (bright - darker)
     # A mask may leave no dark tissue at all, so within one it takes a gross offset to be sure of any.
-    if padding == [0] and not in_air and 0 < lowest < GROSS_OFFSET * (brightest - lowest):
+    if padding == [0] and not shows_air and 0 < lowest < GROSS_OFFSET * (brightest - lowest):
         return 0.0
     # In air, ringing takes a few voxels far under the rest. In tissue, the few darkest are the best guide to 0.
     darkest = max(lowest, darker - (sixth - darker)) if in_air else lowest

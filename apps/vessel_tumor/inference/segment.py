@@ -214,6 +214,8 @@ def segment(
     if prediction.unknown:
         unlearned = ", ".join(sorted(prediction.unknown))
         caveats.append(f"Version {version.id} has not learned {unlearned}, so that was not assessed.")
+    if missed := ", ".join(card.unlearned):
+        caveats.append(f"Version {version.id} failed to find {missed} when it was tested. The mask may lack that.")
     notes = [*caveats, *case.notes, *aligned.notes, *_header_notes(case)]
     return Segmentation(label, version.id, prediction.uncertainty, inputs, notes, warnings, prediction.evidence)
 

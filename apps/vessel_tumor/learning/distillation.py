@@ -6,6 +6,7 @@ from torch.nn import functional
 from vessel_tumor.learning.devices import mixed_precision
 from vessel_tumor.learning.model import Model
 from vessel_tumor.learning.patches import Batch
+from vessel_tumor.learning.transfer import added_regions
 from vessel_tumor.tasks import Task
 
 # Against the recipe's own cross-entropy. A label's errors also cost Dice, which the teacher's do not.
@@ -21,11 +22,17 @@ class Teacher:
             for index, name in enumerate(model.task.regions)
         ]
         self._known = torch.tensor(known, device=model.device)
+        self._added = torch.tensor(added_regions(trained_for, model.task), device=model.device)
 
     def disagreement(self, logits: torch.Tensor, batch: Batch) -> torch.Tensor:
         """Return the cross-entropy of the logits with the teacher's probabilities, where the label says nothing."""
-        taught = self._known.repeat_interleave(logits.shape[1] // len(self._known))
-        weight = (1 - batch.known).clamp(min=0) * taught.view(-1, *[1] * (logits.ndim - 2))
+        slices = logits.shape[1] // len(self._known)
+        silence = (1 - batch.known).clamp(min=0)
+        if self._model.has_untrained_outputs:
+            # Learning a class that was added should change nothing else, so the teacher speaks wherever that is not.
+            added = batch.target.unflatten(1, (-1, slices))[:, self._added].amax(1)
+            silence = 1 - added.repeat(1, len(self._known), *[1] * (logits.ndim - 2))
+        weight = silence * self._known.repeat_interleave(slices).view(-1, *[1] * (logits.ndim - 2))
         if not weight.any():
             return logits.new_zeros(())
         network = self._model.network if logits.ndim == 4 else self._model.coarse

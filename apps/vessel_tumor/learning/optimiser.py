@@ -9,8 +9,8 @@ from vessel_tumor.learning.muon import Muon, suits_muon
 from vessel_tumor.learning.transfer import LAST_LAYER
 from vessel_tumor.recipes import Optimisation
 
-# At a trained network's gentle rate, the weights of a class that was added would hardly leave zero.
-UNTRAINED_OUTPUT_RATE = 15
+# At a trained network's gentle rate, the weights of a class that was added would hardly move.
+UNTRAINED_OUTPUT_RATE = 8
 
 
 class Optimiser:
@@ -25,7 +25,7 @@ class Optimiser:
                 (kernels if settings.optimiser == "muon" and suits_muon(parameter) else others).append(parameter)
         self._network = network
         self._muon = Muon(kernels, settings.weight_decay)
-        groups = [{"params": others}, {"params": outputs, "weight_decay": 0.0}]
+        groups: list[dict[str, Any]] = [{"params": others}, {"params": outputs, "weight_decay": 0.0}]
         self._adam = torch.optim.AdamW(groups, weight_decay=settings.weight_decay, fused=True)
 
     def descend(self, loss: torch.Tensor, rate: float) -> None:

@@ -12,8 +12,8 @@ from vessel_tumor.tasks import Task
 # The layers that meet the sequences, and those that give the regions. UUr-cGAN's second stage also takes the first's.
 FIRST_LAYER = re.compile(r"(encoder\.0\.0|stem\.0)\.weight$")
 LAST_LAYER = re.compile(r"output\.(weight|bias)$")
-# A class that joins known ones starts with this logit everywhere.
-NEW_CLASS_LOGIT = -5.0
+# A class that joins known ones starts as an unlikely copy of the outermost region. Zero weights learn too slowly.
+NEW_CLASS_LOGIT = -8.0
 
 
 def transferred(
@@ -36,7 +36,8 @@ def transferred(
             tensor = torch.cat(parts, 1)
         elif LAST_LAYER.search(name):
             tensor = _picked(tensor, 0, len(source.regions), regions)
-            tensor[is_new.repeat_interleave(len(tensor) // len(regions))] = NEW_CLASS_LOGIT if "bias" in name else 0
+            if name.endswith("bias"):
+                tensor += NEW_CLASS_LOGIT * is_new.repeat_interleave(len(tensor) // len(regions))
         result[name] = tensor
     return result
 

@@ -35,7 +35,7 @@ class Plan:
     recipe: Recipe
     parent: Version | None
     served: Version | None
-    # The served version, if it accepts any of the cases. Otherwise the run makes a first model for such scans.
+    # The served version, unless it refuses all the cases or has a class that the task lost. Then this is a first model.
     rival: Version | None
     notes: list[str]
     # The patients of the task's fixed validation set.
@@ -88,7 +88,8 @@ def plan_training(workspace: Workspace, task: Task, options: TrainOptions, witho
     if options.recipe == "default" and device_named(options.device).type == "cuda":
         recipe = grown_for_gpu(recipe, options.minutes * options.processes, from_scratch=not parent)
     validation = frozenset(case.patient_digest() for case in cases if task.validates_on(case.id))
-    return Plan(cases, recipe, parent, served, served if familiar else None, notes, validation)
+    rival = served if served and familiar and not served.card.classes_lost_by(task) else None
+    return Plan(cases, recipe, parent, served, rival, notes, validation)
 
 
 def _going_on_from(parent: Version, task: Task, recipe: Recipe) -> Recipe:

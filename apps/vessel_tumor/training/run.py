@@ -146,6 +146,8 @@ class _Training:
         verdict = final_verdict(evidence, model, data.unlabelled, patients, is_scored=not plan.distils)
         card = self._card(model, step, cases, evidence)
         verdict = self._unless_blocked(verdict, card)
+        if missed := ", ".join(card.unlearned):
+            self._notes.append(f"It has not learned {missed}. Label more of that, or train for longer.")
 
         last = {"notes": [*self._notes, verdict.reason], "int8_dice_lost": int8.dice_lost if int8 else None}
         card = card.model_copy(update=last)

@@ -15,6 +15,7 @@ from vessel_tumor.tasks import BUILT_IN, Task, parse_task
 # A range of canonical axial slices.
 Slab = tuple[int, int]
 Scores = dict[str, float | None]
+UNLEARNED_DICE = 0.05
 
 
 def can_train_on(task: Task, recipe: Recipe, sequences: Collection[str]) -> bool:
@@ -89,9 +90,19 @@ class Card(Settings):
         """The task as the networks know it, whatever has become of its file."""
         return BUILT_IN[self.task] if self.task_file is None else parse_task(self.task, self.task_file)
 
+    @property
+    def unlearned(self) -> list[str]:
+        """The classes that its labels marked, and that it all but missed on held-out data."""
+        scores = {name: self.scores.get(name) for name in self.labels}
+        return [name for name, dice in scores.items() if dice is not None and dice < UNLEARNED_DICE]
+
+    def classes_lost_by(self, task: Task) -> set[str]:
+        """Return the classes that the version paints, and the task no longer has."""
+        return self.own_task.names.keys() - task.names.keys()
+
     def require_classes(self, task: Task) -> None:
         """Refuse a task that has lost a class which the version paints."""
-        if lost := self.own_task.names.keys() - task.names.keys():
+        if lost := self.classes_lost_by(task):
             raise Conflict(
                 f"The version {self.id} paints {', '.join(sorted(lost))}, which the task {task.name} does not have. "
                 "Put that back in the task's file, or train a version for the task as it is."
