@@ -22,7 +22,7 @@ from vessel_tumor.admin.demo import tumor_phantom, vessel_phantom
 from vessel_tumor.admin.patients import patient_of
 from vessel_tumor.imaging.labels import Label
 from vessel_tumor.options import ServerOptions
-from vessel_tumor.reporting.dashboard import standing
+from vessel_tumor.reporting.dashboard import team_view
 from vessel_tumor.server.api import create_api
 from vessel_tumor.server.routes import page as page_routes
 from vessel_tumor.server.service import Service
@@ -140,7 +140,7 @@ def test_each_case_has_the_state_and_annotator_of_the_label_that_counts(studies,
         case = workspace.studies.view(name).case
         workspace.labels.save(case, "final", Label(VESSEL, volume, case.reference), {"annotator": f"annotator{seed}"})
         workspace.labels.update_info(case, "final", {"segmentationMeta": {"status": verdict}})
-    assert [(row["state"], row["annotator"]) for row in standing(workspace)["cases"]] == [
+    assert [(row["state"], row["annotator"]) for row in team_view(workspace)["cases"]] == [
         ("labelled", "annotator0"),
         ("approved", "annotator1"),
         ("flagged", "annotator2"),

@@ -14,7 +14,7 @@ PER_SEQUENCE = len(QUANTILES) + 3
 
 
 def features_of(channels: Sequence[np.ndarray | None], grid: Grid) -> np.ndarray:
-    """The voxel size and the amount of tissue and, per sequence, its contrast, grain and asymmetry.
+    """Return the voxel size and the amount of tissue and, per sequence, its contrast, grain and asymmetry.
 
     None of them depends on the scanner's intensity scale or offset. Each channel has canonical axes, or is None if the
     scan lacks it. They need not be registered; `grid` is the first one's.

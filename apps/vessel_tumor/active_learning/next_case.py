@@ -60,7 +60,7 @@ class Picker:
         return ranking
 
     def is_nearly_ready(self, strategy: str, model: str) -> bool:
-        """Whether the strategy lacks what it ranks by, but for a few cases only."""
+        """Return whether the strategy lacks what it ranks by, but for a few cases only."""
         workspace = self._workspace
         if len(everything := workspace.studies.last_catalog.cases) > FEW_CASES:
             return False
@@ -153,7 +153,7 @@ class Picker:
         return Pick(view.made_right_handed() if options.right_handed else view, reason, skipped, reservation)
 
     def scores(self) -> dict[str, float]:
-        """The served versions' expected error on the unlabelled cases that have a score."""
+        """Return the served versions' expected error on the unlabelled cases that have a score."""
         served = {name: self._workspace.versions.served_id(task) for name, task in self._workspace.tasks.all().items()}
         cases = {case.id: case for case in self._needs_label(self._workspace.studies.catalog.cases)}
         return {

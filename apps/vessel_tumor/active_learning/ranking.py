@@ -13,7 +13,7 @@ FARTHEST = 3.0
 
 
 def coverage_gain(candidates: np.ndarray, covered: np.ndarray) -> np.ndarray:
-    """For each candidate's features, how much nearer its label would bring the candidates to a labelled scan.
+    """Return how much nearer each candidate's label would bring the candidates to a labelled scan.
 
     With nothing `covered`, the most typical scan gains most. An outlier helps only itself, and gains little.
     """
@@ -29,7 +29,10 @@ def coverage_gain(candidates: np.ndarray, covered: np.ndarray) -> np.ndarray:
 
 
 def percentile_ranks(scores: np.ndarray) -> np.ndarray:
-    """Each score's place from 0 to 1, so that unlike scores can be added. One that is NaN stands in the middle."""
+    """Return each score's place from 0 to 1, so that unlike scores can be added.
+
+    One that is NaN stands in the middle.
+    """
     places = (rankdata(scores, nan_policy="omit") - 0.5) / max(1, np.count_nonzero(~np.isnan(scores)))
     return np.nan_to_num(places, nan=0.5)
 

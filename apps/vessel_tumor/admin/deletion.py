@@ -94,7 +94,7 @@ def _rows(workspace: Workspace, marks: DeletionMarks) -> Iterator[tuple[str, lis
 
 
 def trained_on(workspace: Workspace, marks: DeletionMarks) -> list[tuple[str, str, str]]:
-    """The task and id of each version that has learned from the patient, and how."""
+    """Return the task and id of each version that has learned from the patient, and how."""
     found = []
     for task in workspace.tasks.all().values():
         starter, learned = workspace.versions.starter(task), set[str]()
@@ -175,7 +175,7 @@ def _sweep(workspace: Workspace, marks: DeletionMarks) -> None:
 
 
 def follow_up(workspace: Workspace) -> None:
-    """For a server: delete what requests under way have cached since, and finish a deletion that was cut off."""
+    """Delete what a server's requests have cached since, and finish a deletion that was cut off."""
     before = time.time() - SETTLING_SECONDS
     if (marks := workspace.deletions.unsettled(before)).digests:
         with suppress(Timeout), workspace.no_deletion().acquire(timeout=0):

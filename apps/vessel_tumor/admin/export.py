@@ -156,7 +156,7 @@ def _scale(case: Case) -> str:
 
 
 def _is_plain(name: str, task: Task) -> bool:
-    """Whether no word of it would be read as a label's, a mask's or another sequence's."""
+    """Return whether no word of it would be read as a label's, a mask's or another sequence's."""
     with suppress(Refusal):
         parsed = parse_name(name)
         fitting = (UNKNOWN, *filter(stands_alone, task.sequences))

@@ -124,7 +124,7 @@ def apply_clicks(
         mask = read_label(current, [task], {"": session.grid}, stated=legend).volume.voxels
     else:
         own = session.draft.label
-        shown = session.viewer.shown() or CachedMask(own.volume, own.sequence, {})
+        shown = session.viewer.last_mask() or CachedMask(own.volume, own.sequence, {})
         mask = session.on_viewer_grid(Label(task, shown.volume, shown.sequence)).volume.voxels
         clicks = [click for click in clicks if click not in shown.facts.get("spent", ())]
         session.viewer.note_clicks(shown, clicks)

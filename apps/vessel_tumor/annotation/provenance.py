@@ -28,7 +28,7 @@ def record_label(workspace: Workspace, case: Case, tag: str, label: Label, sent:
     record = LabelRecord(annotator, extra=from_client(sent))
     if tag == PARTIAL and label.checked is None:
         raise Refusal(f"The tag {PARTIAL!r} is for labels that say which slices were checked.")
-    if label.framed and (last := viewer.shown()) and last.facts.get("model_version"):
+    if label.framed and (last := viewer.last_mask()) and last.facts.get("model_version"):
         # Slicer keeps the marks when a plain draft replaces the corrections under them.
         raise Conflict(
             "A new draft has replaced the label since the slices were suggested. "

@@ -18,7 +18,7 @@ class ViewerState:
     case: Case
     annotator: str
 
-    def shown(self) -> CachedMask | None:
+    def last_mask(self) -> CachedMask | None:
         """Returns the mask on show. Its facts may list its last `clicks`, and those `spent`, whose effect it holds."""
         return self.mask_cache.last_for(self.case, "shown", self.annotator)
 
@@ -29,7 +29,7 @@ class ViewerState:
         self.mask_cache.put(self.case, slots, self.annotator, self._cached(mask, sequence, **facts))
 
     def has_draft_of_replaced_scan(self) -> bool:
-        """Whether the last draft that the viewer was sent lay on a scan that the case no longer has."""
+        """Return whether the last draft that the viewer was sent lay on a scan that the case no longer has."""
         for key in (self.annotator, ANYONE):
             if facts := self.mask_cache.outdated(self.case, "sent", key):
                 return bool(facts.get("scan")) and not was_drawn_on(self.case, Notes(scan=facts["scan"]))
@@ -39,7 +39,7 @@ class ViewerState:
 
     def take_back(self, mask: Volume, sequence: str) -> None:
         """Note a mask that came from the viewer. Slicer goes on sending the points whose effect is in it."""
-        facts = shown.facts if (shown := self.shown()) else {}
+        facts = shown.facts if (shown := self.last_mask()) else {}
         spent = [*facts.get("spent", ()), *facts.get("clicks", ())]
         self.mask_cache.put(self.case, ("shown",), self.annotator, self._cached(mask, sequence, spent=spent))
 

@@ -21,7 +21,7 @@ def overview(workspace: Workspace) -> dict[str, list[Row]]:
     return {part.__name__: list(part()) for part in parts}
 
 
-def standing(workspace: Workspace) -> Row:
+def team_view(workspace: Workspace) -> Row:
     """Returns what the web page's team view shows."""
     board = Dashboard(workspace)
     return {"states": STATES} | {part.__name__: list(part()) for part in (board.cases, board.models, board.to_settle)}

@@ -20,7 +20,7 @@ class Health:
         self._rested = 0.0
 
     def fault(self) -> str | None:
-        """What is damaged, with the way to recover. None if nothing is."""
+        """Return what is damaged, with the way to recover. None if nothing is."""
         with self._lock:
             if time.monotonic() >= self._rested:
                 started = time.thread_time()

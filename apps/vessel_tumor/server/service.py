@@ -130,7 +130,7 @@ class Service:
             folders.expire()
 
     def info(self) -> dict[str, Any]:
-        """The answer to /info, in a stock server's shape."""
+        """Return the answer to /info, in a stock server's shape."""
         # Clients show only the first entry of train_stats, so the latest run leads.
         trainers = self.trainers
         latest_first = dict.fromkeys(name for name in (*self.workspace.runs.latest(), *trainers) if name in trainers)
@@ -152,7 +152,7 @@ class Service:
         return bool(self.training.current) or self.workspace.runs.in_progress()
 
     def label_names(self) -> list[str]:
-        """The names of all classes and marks, with the commonest task's first.
+        """Return the names of all classes and marks, with the commonest task's first.
 
         Slicer fills segments and sends clicks only for these. On a new sample it runs the model that owns the first.
         """

@@ -23,7 +23,7 @@ class Titles:
 
     @classmethod
     def of(cls, workspace: Workspace, request: Request, who: Caller, params: dict[str, Any]) -> "Titles":
-        """The titles of a request's sender, who is known by account, or else Client ID, or else machine."""
+        """Return the titles of a request's sender, who is known by account, or else Client ID, or else machine."""
         name = who.name or annotator_of({"client_id": params.get("client_id")})
         return cls(workspace, f"name {name}" if name else f"host {request.client and request.client.host}")
 
@@ -41,7 +41,7 @@ class Titles:
         self.workspace.upload_titles.forget(self.sender, title)
 
     def resolve(self, title: str) -> tuple[str, str]:
-        """The image id that the title stands for, and the session that holds it, if it is not stored."""
+        """Return the image id that the title stands for, and the session that holds it, if it is not stored."""
         upload = self.workspace.upload_titles.find(self.sender, title)
         if not upload or upload.session:
             return title, upload.session if upload else ""

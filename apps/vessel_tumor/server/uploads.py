@@ -96,7 +96,7 @@ def _volume_name(upload: UploadFile) -> str:
 
 
 def _path_in_tree(upload: UploadFile) -> str:
-    """The file's path within the folder that was sent. Empty for a hidden file, such as .DS_Store."""
+    """Return the file's path within the folder that was sent. Empty for a hidden file, such as .DS_Store."""
     parts = re.split(r"[/\\]", upload.filename or "")
     if len(parts) > DEEPEST_FOLDER:
         raise Refusal(f"A file lies more than {DEEPEST_FOLDER} folders deep. Choose the study's own folder.")

@@ -21,7 +21,7 @@ class OpenLock:
 
     @contextmanager
     def alone(self) -> Iterator[bool]:
-        """Whether nobody else has it open. If so, newcomers wait."""
+        """Yield whether nobody else has the workspace open. If so, newcomers wait."""
         try:
             fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             alone = True

@@ -100,7 +100,7 @@ class Database:
                 _apply(connection, formats, found)
 
     def _create(self, mode: int) -> None:
-        """The file appears with its tables or not at all, so one without them has been emptied."""
+        """Create the database. The file appears with its tables or not at all, so one without them has been emptied."""
         path = self._path
         with FileLock(path.with_name("creation.lock")):
             if path.exists():
@@ -158,7 +158,7 @@ class Database:
 
     @contextmanager
     def writing(self) -> Iterator[sqlite3.Connection]:
-        """One writer at a time, across threads and processes. An error undoes the transaction."""
+        """Open a transaction. One writer at a time, across threads and processes. An error undoes the transaction."""
         with self._connected() as connection:
             connection.execute("BEGIN IMMEDIATE")
             yield connection

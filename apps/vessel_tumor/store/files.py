@@ -54,7 +54,7 @@ def copy_durably(source: Path, target: Path) -> None:
 
 
 def staged_copy(source: Path | None, target: Path) -> Path:
-    """A durable copy, or an empty file, under a hidden name beside the target."""
+    """Make a durable copy, or an empty file, under a hidden name beside the target."""
     staged = unfinished(target)
     try:
         staged.touch()
@@ -95,7 +95,7 @@ def remove_idle(folder: Path, seconds: float) -> None:
 
 
 def safe_name(name: str) -> str:
-    """A user's text, checked for use as one file name."""
+    """Return a user's text, checked for use as one file name."""
     name = unicodedata.normalize("NFC", name)
     if not name.strip() or name.startswith(".") or re.search(r"[/\\\x00-\x1f\x7f\ud800-\udfff]", name):
         raise Refusal(f"{name!r} cannot name a file: it is empty, starts with a dot, or has a slash or control code.")

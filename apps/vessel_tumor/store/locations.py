@@ -52,7 +52,7 @@ def default_workspace(studies: Location) -> Path:
 
 
 def writable_root(studies: Path, workspace: Path) -> Path:
-    """Where labels and uploads go: into the studies or, if those are read-only or ever were, into the workspace."""
+    """Return where labels and uploads go: the studies or, if those are read-only or ever were, the workspace."""
     apart = workspace / "studies"
     places = [place for place in (studies, studies / "labels") if place.exists()]
     return studies if not apart.exists() and all(os.access(place, os.W_OK) for place in places) else apart

@@ -13,7 +13,7 @@ NETWORK_TYPES = re.compile(
 
 
 def network_type(path: Path) -> str | None:
-    """The type of the network file system that holds the path, which need not exist. None for a local one."""
+    """Return the type of the network file system that holds the path, which need not exist. None for a local one."""
     place = path.resolve()
     try:
         lines = MOUNT_TABLE.read_bytes().splitlines()
@@ -26,5 +26,5 @@ def network_type(path: Path) -> str | None:
 
 
 def _unescaped(point: bytes) -> Path:
-    """The table writes a space as an octal code."""
+    """Return the path that the mount table means. The table writes a space as an octal code."""
     return Path(os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), point)))

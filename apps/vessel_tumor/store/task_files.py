@@ -23,7 +23,7 @@ class TaskFiles:
         self._borrowed: dict[str, Task] = {}
 
     def all(self) -> Tasks:
-        """The tasks as the files now stand. It is the same object for as long as they do not change."""
+        """Return the tasks as the files now stand. It is the same object for as long as they do not change."""
         state = [(path, stamp_of(path)) for path in self._paths()]
         if state != self._last[0]:
             _require_few(len(state))

@@ -14,10 +14,10 @@ BUILT_IN = {task.name: task for task in (VESSEL, TUMOR)}
 
 
 def stands_alone(sequence: str) -> bool:
-    """Whether a scan is a case by itself, as an angiogram or an unnamed volume is, and never one of a set."""
+    """Return whether a scan is a case by itself, as an angiogram or an unnamed volume is, and never one of a set."""
     return sequence in ("tof", "unknown")
 
 
 def default_task(sequence: str) -> Task:
-    """The built-in task that a scan goes to unless a team's task claims its case."""
+    """Return the built-in task that a scan goes to unless a team's task claims its case."""
     return VESSEL if stands_alone(sequence) else TUMOR

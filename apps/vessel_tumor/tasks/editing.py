@@ -41,7 +41,7 @@ def _class_table(name: str, value: int, *more: str) -> str:
 def new_task(
     name: str, sequences: Sequence[str], labels: Sequence[str], cases: Sequence[str], method: Method | None = None
 ) -> Task:
-    """A task of exclusive classes. Without a `method`, angiograms get UUr-cGAN and all else NNRET."""
+    """Return a task of exclusive classes. Without a `method`, angiograms get UUr-cGAN and all else NNRET."""
     method = method or ("uur_cgan" if "tof" in sequences else "nnret")
     is_tube = method == "uur_cgan"
     targets = ", ".join(labels).replace("_", " ").capitalize()
@@ -65,7 +65,7 @@ def new_task(
 
 
 def with_setting(task: Task, key: str, value: object) -> Task:
-    """The task with one top-level key set: where its file had the key, or else before the first other key."""
+    """Return the task with one top-level key set: where its file had the key, or else before the first other key."""
     statements, line = _statements(task.text), f"{key} = {_toml(value)}\n"
     keys = [next(iter(tomllib.loads(statement)), None) for statement in statements]
     if key in keys:
@@ -88,7 +88,7 @@ def _statements(text: str) -> list[str]:
 
 
 def with_class(task: Task, name: str) -> Task:
-    """The task with one more exclusive class. The rest of its file stays as it was written."""
+    """Return the task with one more exclusive class. The rest of its file stays as it was written."""
     if name in task.colours:
         raise Conflict(f"The task {task.name} already has {name}.")
     return parse_task(

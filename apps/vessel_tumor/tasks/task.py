@@ -82,7 +82,7 @@ class Task:
         return _matches(case_id, self.validation)
 
     def can_use(self, sequences: Collection[str]) -> bool:
-        """Whether a case with these sequences shows the target."""
+        """Return whether a case with these sequences shows the target."""
         if self.needs_one_of:
             return any(name in sequences for name in self.needs_one_of)
         return all(name in sequences for name in self.sequences)
@@ -99,7 +99,7 @@ class Task:
         return {**self.labels, **self.outline}
 
     def values_of(self, name: str) -> list[int]:
-        """The voxel values of a region or a class."""
+        """Return the voxel values of a region or a class."""
         members = {name, *self.regions.get(name, ())}
         return [value for label, value in self.names.items() if label in members]
 
@@ -115,7 +115,7 @@ class Task:
         return [index for index, parent in enumerate(self.parents) if parent is None]
 
     def shell_value(self, region: str) -> int:
-        """The value of a voxel that lies in this region and in none inside it."""
+        """Return the value of a voxel that lies in this region and in none inside it."""
         own = {*self.regions[region]}
         inner = {label for labels in self.regions.values() if {*labels} < own for label in labels}
         (label,) = own - inner
@@ -131,7 +131,7 @@ class Task:
 
 @cache
 def parse_task(name: str, text: str) -> Task:
-    """The task in a TOML file's text. Raises a refusal that states the first rule that it breaks."""
+    """Parse a TOML file's text. Raises a refusal that states the first rule that it breaks."""
     file = read_task_file(name, text)
     labels = dict(sorted(((label, table.value) for label, table in file.labels.items()), key=lambda entry: entry[1]))
     tables: dict[str, Appearance] = {**file.labels, **file.regions}

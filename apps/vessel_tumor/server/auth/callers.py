@@ -57,12 +57,12 @@ class Caller:
         raise Forbidden(f"{what} needs the role {role}, and {self.name} has the role {self.role}.")
 
     def signed(self, params: dict[str, Any]) -> dict[str, Any]:
-        """The parameters with the account's name as `client_id`, so that nobody works under another's."""
+        """Return the parameters with the account's name as `client_id`, so that nobody works under another's."""
         return params | {"client_id": self.name} if self.token else params
 
 
 def cookie_name(request: Request) -> str:
-    """The login cookie's name. It holds the port, since a browser shares cookies between a host's ports."""
+    """Return the login cookie's name. It holds the port, since a browser shares cookies between a host's ports."""
     return "vessel_tumor" + re.sub(r"\D", "", request.headers.get("host", "").rpartition(":")[2])
 
 
@@ -79,7 +79,10 @@ class Callers:
         return self._accounts.in_use
 
     def identify(self, scope: Scope) -> Caller | None:
-        """The caller, or None if not signed in. Strips any secret from the scope's address, which may be logged."""
+        """Return the caller, or None if not signed in.
+
+        Strips any secret from the scope's address, which may be logged.
+        """
         in_address, ticket = _take_personal_prefix(scope), _take_ticket(scope)
         if not self.need_accounts():
             return Caller(Role.ADMIN, "local")
@@ -99,13 +102,13 @@ class Callers:
         return None
 
     def with_ticket(self, caller: Caller, image: str) -> str:
-        """An id that opens this one scan for a few minutes: Slicer downloads by id, and leaves its token out."""
+        """Return an id that opens this one scan for a few minutes: Slicer downloads by id, and leaves its token out."""
         ticket = secrets.token_hex(16)
         self._tickets[ticket] = caller.secret, image
         return f"{image}@t-{ticket}"
 
     def ticketed(self, caller: Caller) -> dict[str, str]:
-        """Each id with a ticket that the caller was given, and its plain id."""
+        """Return each id with a ticket that the caller was given, and its plain id."""
         return {
             f"{image}@t-{ticket}": image for ticket, (secret, image) in self._tickets.items() if secret == caller.secret
         }

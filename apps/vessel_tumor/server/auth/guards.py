@@ -69,7 +69,7 @@ def _why_not_local(scope: Scope, headers: Headers) -> str | None:
 
 
 def _lacks_tls(scope: Scope, headers: Headers, plain_http: PlainHttp) -> bool:
-    """Whether the request crossed a network in the clear, against the admin's wish."""
+    """Return whether the request crossed a network in the clear, against the admin's wish."""
     if scope["scheme"] == "https" or plain_http is True:
         return False
     # From a trusted proxy, uvicorn has put these two headers into the scope.
@@ -86,7 +86,7 @@ def _lacks_tls(scope: Scope, headers: Headers, plain_http: PlainHttp) -> bool:
 
 
 def objection(scope: Scope, *, accounts: bool, plain_http: PlainHttp = False) -> str | None:
-    """Why the request is not answered, or None if it is."""
+    """Return why the request is not answered, or None if it is."""
     headers = Headers(scope=scope)
     if not accounts and (reason := _why_not_local(scope, headers)):
         return f"{reason} {ONLY_LOCAL}"

@@ -13,7 +13,7 @@ class PeriodicJob:
     """Calls `work` again and again, with a pause after each round. Each has its own thread, and holds up no other."""
 
     def __init__(self, activity: str, work: Callable[[], None], pause_seconds: float, *, quote: bool = False) -> None:
-        """With `quote`, the log gets a refusal's text, which must then name no patient."""
+        """Set up the job. With `quote`, the log gets a refusal's text, which must then name no patient."""
         self._activity, self._work, self._pause_seconds = activity, work, pause_seconds
         self._quote, self._woken = quote, threading.Event()
         self.has_run = threading.Event()

@@ -150,7 +150,7 @@ class StudiesDatastore(Datastore):
         return self._file_of(self._studies.view(image_id))
 
     def _file_of(self, view: View) -> str:
-        """A 3D file that Slicer can open: the scan itself where possible."""
+        """Return a 3D file that Slicer can open: the scan itself where possible."""
         if _is_viewable(view):
             return str(view.source.path)
         views = self.workspace.folder / "views"

@@ -30,7 +30,7 @@ UNCHANGED = "The served model is unchanged."
 
 
 def options_by_model(models: Collection[str], params: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """Each model's options: those that are nested under its name, over those that are not nested."""
+    """Return each model's options: those that are nested under its name, over those that are not nested."""
     if malformed := [name for name in models if not isinstance(params.get(name) or {}, dict)]:
         raise Refusal(f"The options under {malformed[0]!r} must be a JSON object.")
     shared = {key: value for key, value in params.items() if key not in models}
@@ -60,7 +60,7 @@ class TrainingTask(TrainTask):
         return self._queue.submit(self.job(request)).result()
 
     def job(self, params: dict[str, Any], *, automatic: bool = False) -> Job:
-        """A job that trains with these options. A run that cannot work is refused at once."""
+        """Return a job that trains with these options. A run that cannot work is refused at once."""
         options = TrainOptions.parse({key: params[key] for key in params.keys() - {"client_id", "model"}})
         plan_training(self._workspace, self._task, options)
         if not self._queue.current:

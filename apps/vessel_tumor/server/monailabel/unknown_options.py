@@ -16,7 +16,7 @@ LONGEST_NAME = 40
 
 
 def notes_on_unknown(params: Mapping[str, Any], options: Iterable[str], tasks: Tasks) -> list[str]:
-    """A note that names the keys which are neither `options` nor a client's own. No note if there are none."""
+    """Return a note that names the keys which are neither `options` nor a client's own. No note if there are none."""
     offered = dict.fromkeys(options)
     # Clicks come under the labels' names, and Slicer sends an empty list for each other segment.
     labels = [name for task in tasks.values() for name in task.names]

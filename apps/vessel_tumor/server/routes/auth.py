@@ -29,7 +29,7 @@ def _wants_html(request: Request) -> bool:
 
 
 def opens_a_page(request: Request) -> bool:
-    """Whether a browser will show the answer as a page."""
+    """Return whether a browser will show the answer as a page."""
     return _wants_html(request) and (request.method == "GET" or request.scope["path"] in ACCOUNT_FORMS)
 
 
@@ -72,7 +72,7 @@ def _token_of(who: Caller) -> Token:
 
 
 def _own_account(who: Caller) -> Account:
-    """The caller's account, which becomes the subject of the audit entry."""
+    """Return the caller's account, which becomes the subject of the audit entry."""
     who.subject = who.name
     return _token_of(who).account
 

@@ -61,7 +61,7 @@ def setting(service: Served, who: Who) -> dict[str, Any]:
 
 
 def _case_row(case: Case, root: Path) -> dict[str, str]:
-    """A row of the case list. It gives a DICOM case's folder, since its id is a UID that nobody knows."""
+    """Return a row of the case list. It gives a DICOM case's folder, since its id is a UID that nobody knows."""
     path = case.sequences[case.reference].path
     folder = path.parent.relative_to(root).as_posix() if case.study and path.is_relative_to(root) else "."
     return {
@@ -83,7 +83,7 @@ def cases(service: Served, search: str = "") -> dict[str, Any]:
 
 
 def _scans_in(upload: Path) -> Path:
-    """The folder of an upload's files. It names a case whose files name no patient, so no two are alike."""
+    """Return the folder of an upload's files. It names a case whose files name no patient, so no two are alike."""
     return upload / f"upload-{upload.name[-6:]}"
 
 
@@ -166,7 +166,7 @@ def facts(service: Served, who: Who, result: str) -> dict[str, Any]:
 def picture(
     service: Served, who: Who, result: str, sequence: str, plane: str, index: int | None = None, overlay: bool = True
 ) -> Response:
-    """A slice or, without an index, a projection."""
+    """Return a slice or, without an index, a projection."""
     return Response(
         _open_result(service, who, result).png(sequence, plane, index, overlay=overlay), media_type="image/png"
     )

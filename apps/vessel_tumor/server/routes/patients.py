@@ -34,7 +34,7 @@ def preview(service: Served, case: str, related: bool = False) -> dict[str, Any]
 @router.delete("/patient")
 @needs(ADMIN, did="asked to delete patient")
 def delete(service: Served, who: Who, case: str, confirm: int, related: bool | None = None) -> dict[str, Any]:
-    """`confirm` is the number of `cases` that the preview gave."""
+    """Delete a patient. `confirm` is the number of `cases` that the preview gave."""
     workspace = service.workspace
     patient = patient_of(workspace, [case], lookalikes=bool(related))
     if patient.lookalikes and related is None:

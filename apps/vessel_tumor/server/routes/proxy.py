@@ -32,7 +32,10 @@ def _client(service: Service) -> DicomWeb:
 
 
 def _case_of(service: Service, study: str) -> str:
-    """For the audit trail, which gets no search's other words: they may be a patient's name."""
+    """Return the case id that a request names.
+
+    For the audit trail, which gets no search's other words: they may be a patient's name.
+    """
     if not re.fullmatch(r"[\d.]+", study):
         return ""
     ids = case_ids(study)
@@ -72,7 +75,10 @@ def store(
     content_type: Annotated[str, Header()] = "",
     x_label_checked: Annotated[bool, Header()] = False,
 ) -> Response:
-    """A correction becomes the label first, so that it is safe even if the archive fails."""
+    """Store a SEG in the archive.
+
+    A correction becomes the label first, so that it is safe even if the archive fails.
+    """
     client = _client(service)
     if not STORE_PATH.fullmatch(address):
         raise NotFound("That is not where DICOMweb stores objects.")

@@ -63,7 +63,7 @@ def team(service: Served) -> dict[str, Any]:
 @router.get("/app/team")
 @needs(REVIEWER, saw="team")
 def team_view(service: Served) -> dict[str, Any]:
-    return dashboard.standing(service.workspace)
+    return dashboard.team_view(service.workspace)
 
 
 @router.get("/app/training")

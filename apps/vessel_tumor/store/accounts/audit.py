@@ -64,7 +64,7 @@ class AuditTrail:
         self.settle(entry, subject, detail, DONE)
 
     def latest(self, limit: int, who: str = "", subject: str = "", since: str = "") -> list[AuditEntry]:
-        """The last entries that match, oldest first."""
+        """Return the last entries that match, oldest first."""
         query = """
             SELECT * FROM entries WHERE ? COLLATE NOCASE IN ('', who) AND ? IN ('', subject) AND at >= ?
             ORDER BY id DESC LIMIT ?"""

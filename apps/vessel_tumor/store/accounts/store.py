@@ -61,7 +61,7 @@ class Token(NamedTuple):
 
 
 def key_of(name: str) -> str:
-    """The key of an account's name, which ignores case, spacing and Unicode form."""
+    """Return the key of an account's name, which ignores case, spacing and Unicode form."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split()).encode(errors="replace").decode()
 
 
@@ -120,7 +120,7 @@ class Accounts:
         return self._in_use
 
     def token(self, secret: str) -> Token | None:
-        """The unexpired token with this secret, as of the last `catch_up`."""
+        """Return the unexpired token with this secret, as of the last `catch_up`."""
         found = self._tokens.get(_digest(secret))
         return found if found and found.expires > time.time() else None
 
@@ -133,7 +133,7 @@ class Accounts:
         return [Account(name, Role[role]) for name, role in self._database.read(query)] if self._path.exists() else []
 
     def locked(self) -> list[Account]:
-        """The accounts that cannot be used until an admin opens them."""
+        """Return the accounts that cannot be used until an admin opens them."""
         query = "SELECT name, role FROM accounts WHERE password IS NOT NULL AND locked ORDER BY key"
         return [Account(name, Role[role]) for name, role in self._database.read(query)] if self._path.exists() else []
 
@@ -192,11 +192,14 @@ class Accounts:
         self._read_for = ()
 
     def password_stamp(self, name: str) -> str:
-        """A text that changes whenever the name's password is set, by any process."""
+        """Return a text that changes whenever the name's password is set, by any process."""
         return _digest(repr(self._database.read("SELECT password FROM accounts WHERE key = ?", key_of(name))))
 
     def verified(self, name: str, password: str) -> Account | None:
-        """The account, if the password opens it. Takes as long for an unknown or locked one as for a wrong password."""
+        """Return the account, if the password opens it.
+
+        Takes as long for an unknown or locked one as for a wrong password.
+        """
         query = "SELECT name, role, password FROM accounts WHERE key = ? AND NOT locked"
         rows = self._database.read(query, key_of(name))
         name, role, hashed = rows[0] if rows else ("", "", None)

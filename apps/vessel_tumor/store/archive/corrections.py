@@ -24,7 +24,7 @@ class Corrections:
         return bool(self._database.read("SELECT 1 FROM segs_read WHERE study = ? AND state = ?", study, state))
 
     def refusals(self) -> dict[str, str]:
-        """By UID: why a segmentation in the archive is not a label."""
+        """Return, by UID, why each segmentation in the archive is not a label."""
         return dict(self._database.read("SELECT uid, refusal FROM segs WHERE refusal IS NOT NULL"))
 
     def mark_read(self, study: str, state: str) -> None:

@@ -82,7 +82,7 @@ def _why_not_stored(response: requests.Response, count: int) -> str | None:
 
 
 def search_filter() -> dict[str, str]:
-    """The admin's further search keys. The launcher fills in CT for the modality, so that key is ignored."""
+    """Return the admin's further search keys. The launcher fills in CT for the modality, so that key is ignored."""
     try:
         return {key: str(text) for key, text in json.loads(os.environ.get(SEARCH_FILTER, "{}")).items()} | {
             "Modality": "MR"
@@ -122,7 +122,7 @@ class DicomWeb:
         raise ArchiveFault(f"The archive at {self._host} {cause}.") from None
 
     def request(self, service: Service, method: str, path: str, **arguments: Any) -> requests.Response:
-        """The whole reply, whatever its status."""
+        """Send a request, and return the whole reply, whatever its status."""
         prefix = os.environ.get(f"MONAI_LABEL_{service.upper()}_PREFIX", "").strip("/")
         url = "/".join(filter(None, (self._url, prefix, path)))
         response = self._send(method, url, **arguments)
@@ -172,7 +172,7 @@ class DicomWeb:
         return self.matches("wado", f"{path}/metadata")
 
     def search(self, path: str, keys: Mapping[str, Any], identifier: str = SERIES_UID) -> list[Match]:
-        """Every page. An archive may give fewer matches than asked for and still have more."""
+        """Return the matches of every page. An archive may give fewer than asked for and still have more."""
         found: dict[str, Match] = {}
         offset = 0
         while True:

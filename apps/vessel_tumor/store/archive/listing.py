@@ -70,7 +70,7 @@ class ArchiveListing:
         return self._entries("WHERE study = ?", study)
 
     def study_of(self, uid: str) -> str | None:
-        """For a study's or a series' UID."""
+        """Return the study's UID, for its own or a series' UID."""
         return next((entry.study for entry in self._entries("WHERE ?1 IN (uid, study)", uid)), None)
 
     def _entries(self, condition: str, *values: str) -> list[ListedSeries]:
@@ -78,7 +78,7 @@ class ArchiveListing:
         return [ListedSeries(*row) for row in self._database.read(query, *values)]
 
     def search_all(self) -> dict[str, list[Match]]:
-        """By study: the MR series and segmentations that the archive holds now."""
+        """Return, by study, the MR series and segmentations that the archive holds now."""
         studies = defaultdict(list)
         for match in self._client.search("series", FIELDS | search_filter()):
             studies[value(match, STUDY_UID)].append(match)

@@ -191,7 +191,7 @@ class Archive:
             self._listing.record(uid, listed.values())
 
     def _labelled(self) -> set[str]:
-        """The folder names of the studies that have a label."""
+        """Return the folder names of the studies that have a label."""
         return self._labels.studies_with_labels((FINAL, PARTIAL))
 
     def _copy(self, entry: ListedSeries) -> Path:

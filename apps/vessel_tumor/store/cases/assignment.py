@@ -37,7 +37,7 @@ class TaskAssignment:
         return tuple(found.items())
 
     def task_of(self, case_id: str, sequences: Collection[str], *, has_label_file: bool = False) -> Task:
-        """The task of a case with these sequences.
+        """Return the task of a case with these sequences.
 
         Saved labels keep a case in its task. Otherwise it goes to the task that claims its id, or else to the built-in
         one, unless a label file was read as another task's before.
@@ -61,7 +61,7 @@ class TaskAssignment:
 
 
 def _fits(task: Task, sequences: Collection[str]) -> bool:
-    """Whether the task takes some of these sequences. One that has only one also takes an unnamed volume."""
+    """Return whether the task takes some of these sequences. One that has only one also takes an unnamed volume."""
     if UNKNOWN in sequences:
         return len(task.sequences) == 1
     return any(name in sequences for name in task.sequences)

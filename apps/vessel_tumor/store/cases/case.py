@@ -58,7 +58,7 @@ class Study:
     assignment: TaskAssignment = field(default_factory=TaskAssignment, compare=False)
 
     def sequence_of(self, series: Series) -> str:
-        """What a person chose it as, else what a task's file spells it as, else what its header says."""
+        """Return what a person chose it as, else what a task's file spells it as, else what its header says."""
         spelled = find_spelling(series.description, self.assignment.spellings)
         chosen = (sequence for sequence, uid in self.chosen.items() if uid == series.uid)
         return next(chosen, spelled[1] if spelled else series.sequence)

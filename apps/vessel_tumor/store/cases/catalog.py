@@ -74,7 +74,7 @@ class Catalog:
                 self._by_name[fold_name(case.id)] = View(case)
 
     def _case_of(self, case_id: str, group: FileGroup, aliases: Mapping[str, str | None]) -> Case:
-        """The group's files as a case of its task, with the sequences that the task uses."""
+        """Return the group's files as a case of its task, with the sequences that the task uses."""
         if group.fault:
             raise Refusal(group.fault)
         if len({stands_alone(sequence) for sequence in group.sequences}) != 1:
@@ -87,14 +87,14 @@ class Catalog:
         return Case(case_id, task, sequences, aliases, *label, notes=group.notes, patient_name=group.patient_key())
 
     def study(self, name: str) -> Study:
-        """The DICOM study of a case, or the one with this UID or series."""
+        """Return the DICOM study of a case, or the one with this UID or series."""
         by_uid = (study for study in self.dicom_studies if study.uid == name)
         if study := self._of_series.get(name) or next(by_uid, None) or self.view(name).case.study:
             return study
         raise Refusal(f"{name} did not come as DICOM, so it has no series to choose from.")
 
     def view(self, name: str) -> View:
-        """By case id, by `case@sequence` or `case_sequence`, by one of the case's files, or by a series' UID."""
+        """Find a case by id, `case@sequence` or `case_sequence`, by one of its files, or by a series' UID."""
         case_name, _, sequence = name.rpartition(SEQUENCE_MARK)
         if found := self._by_name.get(fold_name(name)):
             return found
@@ -116,7 +116,7 @@ class Catalog:
         raise NotFound(f"There is no case {name!r} in the studies.")
 
     def knows(self, name: str) -> bool:
-        """Whether the name means a case, usable or not."""
+        """Return whether the name means a case, usable or not."""
         try:
             self.view(name)
         except Refusal as refusal:
@@ -169,7 +169,7 @@ class Catalog:
 
 
 def chosen_sequence(text: str) -> str | None:
-    """A client's choice of sequence in any spelling; None for no choice."""
+    """Return a client's choice of sequence in any spelling; None for no choice."""
     if text in ("", "default"):
         return None
     return text if (sequence := sequence_named(text)) == UNKNOWN else sequence
@@ -183,14 +183,17 @@ def _stems(group: FileGroup) -> dict[str, str | None]:
 
 
 def _sequences_for(task: Task, sources: Mapping[str, Source]) -> dict[str, Source]:
-    """The sources that the task uses, in its order. An unnamed volume is its only sequence, unless it must prove so."""
+    """Return the sources that the task uses, in its order.
+
+    An unnamed volume is its only sequence, unless it must prove so.
+    """
     if UNKNOWN in sources:
         return {UNKNOWN if stands_alone(task.sequences[0]) else task.sequences[0]: sources[UNKNOWN]}
     return {name: sources[name] for name in task.sequences if name in sources}
 
 
 def _by_key(groups: list[FileGroup], labelled: Collection[str]) -> dict[str, FileGroup]:
-    """Each group by its own key, unless its files were labelled under another: a label's case keeps its id."""
+    """Return each group by its own key, unless its files were labelled under another: a label's case keeps its id."""
     taken = {group.keys[0] for group in groups}
     keyed = {}
     for group in groups:

@@ -43,12 +43,12 @@ def case_id(study_uid: str, task: Task) -> str:
 
 
 def case_ids(study_uid: str) -> list[str]:
-    """The ids of both cases that a study may hold, the angiogram's last."""
+    """Return the ids of both cases that a study may hold, the angiogram's last."""
     return [case_id(study_uid, task) for task in (TUMOR, VESSEL)]
 
 
 def tasks_of(study: Study) -> list[Task]:
-    """The tasks of a study's cases. A case that cannot be given one is left out."""
+    """Return the tasks of a study's cases. A case that cannot be given one is left out."""
     found = dict.fromkeys(study.sequence_of(series) for series in study.series)
     tasks = []
     for alone in (True, False):

@@ -29,14 +29,14 @@ def _without(deleted: DeletionMarks, instances: "list[Instance]") -> "list[Insta
 
 
 def _members(path: Path) -> set[str]:
-    """Of a zip, but for its folders and what only describes the rest."""
+    """Return a zip's members, but for its folders and what only describes the rest."""
     with zipfile.ZipFile(path) as archive:
         names = [PurePosixPath(entry.filename) for entry in archive.infolist() if not entry.is_dir()]
     return {str(name) for name in names if name.name != "DICOMDIR" and not name.name.startswith(".")}
 
 
 def can_read_dicom() -> bool:
-    """A bare training host has no DICOM library."""
+    """Return whether pydicom is installed. A bare training host has no DICOM library."""
     return importlib.util.find_spec("pydicom") is not None
 
 
@@ -45,7 +45,7 @@ class DicomIndex:
     FILES = (StoredFiles("dicom-headers.sqlite*"),)
 
     def __init__(self, file: Path | None = None) -> None:
-        """With a `file`, which is safe to delete, the headers outlive the process."""
+        """Start the index. With a `file`, which is safe to delete, the headers outlive the process."""
         self._file, self._is_checked = file, False
         self._known: dict[Path, tuple[Stamp, list[Instance] | str]] = {}
         self._last: tuple[tuple[Listing, DeletionMarks], Contents] | None = None
@@ -73,11 +73,11 @@ class DicomIndex:
             return contents
 
     def holds_dicom(self, path: Path) -> bool:
-        """For a file whose contents have been asked for."""
+        """Return whether a file that was already read holds DICOM."""
         return bool(self._known[path][1])
 
     def holding(self, deleted: DeletionMarks, listing: Listing) -> dict[Path, bool]:
-        """Those of the files read so far that hold these patients' studies, and whether they hold nothing else."""
+        """Return the files read so far that hold these patients' studies, and whether they hold nothing else."""
         found = {}
         for path, stamp in listing.items() if deleted.digests else ():
             known, held = self._known.get(path, ((), ""))
@@ -88,7 +88,7 @@ class DicomIndex:
         return found
 
     def _connect(self) -> sqlite3.Connection:
-        """A damaged file is begun again: all of it can be read anew."""
+        """Open the stored headers. A damaged file is begun again: all of it can be read anew."""
         if self._file and not self._is_checked:
             try:
                 with closing(sqlite3.connect(self._file, LOCK_WAIT_SECONDS)) as connection:

@@ -229,7 +229,7 @@ class Discovery:
 
 
 def _names_of(paths: list[Path], spellings: Spellings) -> dict[Path, ParsedName | Refusal]:
-    """What each file's name says, read together with the names beside it."""
+    """Return what each file's name says, read together with the names beside it."""
     stems: dict[Path, list[str]] = defaultdict(list)
     for path in paths:
         stems[path.parent].append(split_name(path.name)[0])

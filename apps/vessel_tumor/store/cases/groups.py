@@ -63,7 +63,7 @@ class FileGroup:
 
 
 def strays(groups: list[FileGroup]) -> list[FileGroup]:
-    """The unnamed volumes among a patient's sequences in one folder. They are not angiograms of their own."""
+    """Return the unnamed volumes among a patient's sequences in one folder. They are not angiograms of their own."""
     patients = {words(group.name) for group in groups if group.is_prefix and len(group.sequences) > 1}
     is_patient_folder = patients in ({()}, {words(groups[0].folder.name)})
     return [

@@ -55,7 +55,7 @@ class _Owner:
         return cls(group, (*before, *after), telling, tuple(_DATE.findall(name.patient)))
 
     def is_other_than(self, other: "_Owner") -> bool:
-        """Whether the two names, or their sidecars, plainly speak of two patients or visits."""
+        """Return whether the two names, or their sidecars, plainly speak of two patients or visits."""
         if len({self.group.study, other.group.study} - {""}) > 1:
             return True
         own, theirs = _lacking(self.telling, other.telling), _lacking(other.telling, self.telling)
@@ -87,7 +87,10 @@ def _has_digit(word: str) -> bool:
 
 
 def _lacking(own: frozenset[str], others: frozenset[str]) -> set[str]:
-    """The words that the others do not have. SPM puts a letter or two before the name of a file that it writes."""
+    """Return the words that the others do not have.
+
+    SPM puts a letter or two before the name of a file that it writes.
+    """
 
     def is_same(one: str, other: str) -> bool:
         short, long = sorted((one, other), key=len)
@@ -97,7 +100,7 @@ def _lacking(own: frozenset[str], others: frozenset[str]) -> set[str]:
 
 
 def join_sequences(groups: list[FileGroup], labelled: Collection[str]) -> list[FileGroup]:
-    """The groups of one folder, with those of one study joined. Labels were saved under the `labelled` keys."""
+    """Return the groups of one folder, with those of one study joined. Labels were saved under the `labelled` keys."""
     is_part = [group.is_prefix and bool(group.sequences) and not (group.fault or group.uploaded) for group in groups]
     owners = [_Owner.of(group) for group, joinable in zip(groups, is_part, strict=True) if joinable]
     studies: dict[object, list[_Owner]] = defaultdict(list)
@@ -120,7 +123,7 @@ def join_sequences(groups: list[FileGroup], labelled: Collection[str]) -> list[F
 
 
 def _is_one_patient(owners: list[_Owner]) -> bool:
-    """Whether a folder has one of each sequence, or some of them under its own name, and no name says otherwise."""
+    """Return whether a folder has one of each sequence, or some under its own name, and no name says otherwise."""
     counts = Counter(sequence for owner in owners for sequence in owner.group.sequences)
     if not counts or max(counts.values()) > 1 or any(a.is_other_than(b) for a, b in combinations(owners, 2)):
         return False
@@ -135,13 +138,13 @@ def _is_one_patient(owners: list[_Owner]) -> bool:
 
 
 def _is_named_alike(owners: list[_Owner]) -> bool:
-    """For names with the same personal words: whether that shows them to be one patient's."""
+    """Return whether names with the same personal words are shown by that to be one patient's."""
     shared = owners[0].words
     return bool(shared) or all(owner.group.parsed.has_protocol or not owner.dates for owner in owners)
 
 
 def _is_one_study(parts: list[FileGroup]) -> bool:
-    """For parts that repeat a sequence: whether a converter wrote them from one study, which repeated a T1."""
+    """Return whether a converter wrote parts that repeat a sequence from one study, which repeated a T1."""
     counts = Counter(sequence for part in parts for sequence in part.sequences)
     needed = [counts[sequence] for sequence in TUMOR.needs_one_of]
     return all(part.parsed.has_protocol for part in parts) and max(needed, default=0) == 1

@@ -103,7 +103,7 @@ def _is_for_labels(folder: Path) -> bool:
 
 
 def _is_renumbered(label: tuple[str, ...], group: FileGroup) -> bool:
-    """Whether a label's name is like the group's but for its numbers, as p2 is like p1."""
+    """Return whether a label's name is like the group's but for its numbers, as p2 is like p1."""
 
     def pattern(name: tuple[str, ...]) -> str:
         return re.sub(r"\d+", "0", "".join(name))

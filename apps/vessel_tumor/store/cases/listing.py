@@ -28,13 +28,13 @@ def stamp_of(path: Path) -> Stamp:
 
 
 def home_of(path: Path, root: Path) -> Path:
-    """The folder that a file belongs to. Some downloads wrap each file in a folder of its own name."""
+    """Return the folder that a file belongs to. Some downloads wrap each file in a folder of its own name."""
     is_wrapped = path.parent != root and path.parent.name in (path.name, split_name(path.name)[0])
     return path.parent.parent if is_wrapped else path.parent
 
 
 def list_files(root: Path, ignored: Path | None = None) -> dict[Path, Stamp]:
-    """Every visible file, but for the tagged labels in root/labels, which the label store reads."""
+    """Return every visible file, but for the tagged labels in root/labels, which the label store reads."""
     listing: dict[Path, Stamp] = {}
     # Each folder that is still to be walked, and where it really is. Resolving them all would double the time.
     pending = [(root, root.resolve())]
@@ -59,7 +59,7 @@ def list_files(root: Path, ignored: Path | None = None) -> dict[Path, Stamp]:
 
 
 def _leads_back(target: Path, real: Path, folder: Path, root: Path) -> bool:
-    """Whether a linked folder contains a folder that the walk is already in."""
+    """Return whether a linked folder contains a folder that the walk is already in."""
     if target.parent == real:
         return False
     above = (place for place in (folder, *folder.parents) if place.is_relative_to(root))
@@ -83,7 +83,7 @@ class HeaderCache:
         return found
 
     def with_stand_in(self, path: Path, file: Path) -> "HeaderCache":
-        """A copy that answers for a path not yet written, listed with an empty stamp."""
+        """Return a copy that answers for a path not yet written, listed with an empty stamp."""
         copy = HeaderCache()
         copy._known = {**self._known, path: ((), read_header(file))}
         return copy

@@ -32,7 +32,7 @@ class Sidecar:
     study: str = ""
 
     def sequence_beside(self, named: str) -> str:
-        """The sequence of a scan whose name says `named`. Raises where the two cannot both be right."""
+        """Return the sequence of a scan whose name says `named`. Raises where the two cannot both be right."""
         if self.unused:
             raise Refusal(f"Going by its JSON sidecar: {self.unused}")
         if named == UNKNOWN or (named, self.sequence) in REFINEMENTS:
@@ -48,7 +48,7 @@ def sidecar_path(scan: Path) -> Path:
 
 
 def sidecar_of(scan: Path, listing: Listing) -> Sidecar:
-    """An empty one if the scan has none."""
+    """Read a scan's sidecar, or return an empty one if it has none."""
     stamp = listing.get(path := sidecar_path(scan))
     return _read(path, stamp) if stamp and stamp[0] <= MOST_BYTES else Sidecar()
 
@@ -71,7 +71,7 @@ def _read(path: Path, _stamp: Stamp) -> Sidecar:
 
 
 def _header(fields: dict[str, Any]) -> Any:
-    """The DICOM header that a sidecar's fields came from."""
+    """Return the DICOM header that a sidecar's fields came from."""
     from pydicom import DataElement, Dataset, config
     from pydicom.datadict import dictionary_VR
 

@@ -118,7 +118,7 @@ class Studies:
             return self._catalog
 
     def _discover(self, listing: Listing, headers: HeaderCache, *new_uploads: Path) -> list[Discovery]:
-        """The cases under each root."""
+        """Return the cases under each root."""
         assignment = TaskAssignment.read(self._database, self._tasks.all())
         labelled = {key for key, case_id in self.remembered_ids().items() if case_id in assignment.with_history}
         uploads = {*self.uploaded_files(), *new_uploads}
@@ -187,11 +187,11 @@ class Studies:
         return study
 
     def uploaded_files(self) -> dict[Path, str]:
-        """The files that clients sent, with their checksums."""
+        """Return the files that clients sent, with their checksums."""
         return {self.writable_root / name: checksum for name, checksum in self._database.read("SELECT * FROM uploads")}
 
     def tried_with(self, target: Path, file: Path) -> Catalog:
-        """The catalog as it would be if the file were uploaded to `target`."""
+        """Return the catalog as it would be if the file were uploaded to `target`."""
         assert self._listing is not None
         headers = self._headers.with_stand_in(target, file)
         discoveries = self._discover({**self._listing, target: ()}, headers, target)

@@ -29,12 +29,12 @@ MOST_NUMBERS_TRIED = 100
 
 
 def file_stem(title: str) -> str:
-    """A volume's title as a file's name. A series' description may hold a slash."""
+    """Return a volume's title as a file's name. A series' description may hold a slash."""
     return safe_name(title.replace("/", "_") if _SERIES_TITLE.match(title) else title)
 
 
 def holds(view: View, volume: Volume) -> bool:
-    """Whether the volume is the view's own scan, or with no sequence chosen, any of the case's."""
+    """Return whether the volume is the view's own scan, or with no sequence chosen, any of the case's."""
     names = [view.chosen] if view.chosen else view.case.sequences
     alike = [name for name in names if same_voxels(view.case.grids[name], volume.grid)]
     return bool(alike) and any(own.digest() == volume.digest() for own in view.case.read(alike).values())
@@ -94,7 +94,7 @@ class Uploads:
         return None
 
     def _names_for(self, stem: str) -> Iterator[str]:
-        """Its own name, if that says whose it is; that of the latest numbered namesake's sequence; and new ones."""
+        """Yield an upload's possible names: its own, if that says whose it is; the latest namesake's; and new ones."""
         name = self._parse(stem)
         is_one_of_several = not stands_alone(name.sequence)
         if not _SERIES_TITLE.match(stem) and (name.patient or not is_one_of_several):
@@ -109,7 +109,7 @@ class Uploads:
             yield f"{stem}_upload{count}"
 
     def _is_free(self, before: Catalog, target: Path, file: Path, volume: Volume | None) -> bool:
-        """Whether the scan can lie at `target`: it joins no other patient, takes over no label and harms no case."""
+        """Return whether the scan can lie at `target`: it joins no other patient, takes no label and harms no case."""
         stem = split_name(target.name)[0]
         names = {fold_name(stem), fold_name(self._parse(stem).patient)}
         if os.path.lexists(target) or before.knows(stem) or names & self._orphaned_labels(before):
@@ -130,7 +130,7 @@ class Uploads:
         return True
 
     def _orphaned_labels(self, catalog: Catalog) -> set[str]:
-        """The folded names of the labels whose scans are gone. They must not pass to a new one."""
+        """Return the folded names of the labels whose scans are gone. They must not pass to a new one."""
         stems = {stem for tag in self._labels.tags() for stem in self._labels.files(tag)}
         return stems - {fold_name(case_id) for case_id in catalog.cases}
 
@@ -155,13 +155,13 @@ class Uploads:
             self._studies.refresh()
 
     def includes(self, case: Case) -> bool:
-        """Whether all of a case's scans were uploaded, and are still as they came."""
+        """Return whether all of a case's scans were uploaded, and are still as they came."""
         checksums = self._studies.uploaded_files()
         sources = case.sequences.values()
         return not case.study and all(checksums.get(source.path) == sha256(source.path) for source in sources)
 
 
 def _view_of(catalog: Catalog, path: Path) -> View:
-    """The case that a file belongs to, on that file's sequence if it is one of several."""
+    """Return the case that a file belongs to, on that file's sequence if it is one of several."""
     case_id, group = next(entry for entry in catalog.groups.items() if path in entry[1].files)
     return View(catalog.cases[case_id], group.files[path] if group.is_prefix else None)

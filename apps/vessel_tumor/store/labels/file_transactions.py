@@ -67,7 +67,7 @@ class FileTransactions:
                 self._catch_up(connection)
 
     def staged(self) -> set[Path]:
-        """The files of moves that were committed."""
+        """Return the files of moves that were committed."""
         return {self._move(*row).staged for row in self._database.read("SELECT * FROM moves")}
 
     @contextmanager

@@ -46,7 +46,7 @@ def folder_name(case_id: str) -> str:
 
 
 def _renumbering(case: Case, stored: Mapping[str, np.ndarray]) -> np.ndarray:
-    """The task's present value for each value of a stored mask, since adding a class moves those after the classes."""
+    """Return the task's present value for each of a stored mask's. Adding a class moves those after the classes."""
     names = stored["names"].tolist() if "names" in stored else marked_names(default_task(case.reference))
     present = marked_names(case.task)
     return np.array([0, *(present.get(name, 0) for name in names)], np.uint8)
@@ -98,7 +98,7 @@ class MaskCache:
         return self.get(case, slot, annotator) or self.get(case, slot, ANYONE)
 
     def outdated(self, case: Case, slot: Slot, key: str) -> dict[str, Any] | None:
-        """The facts of a mask that was made before the case's files changed, if there is one."""
+        """Return the facts of a mask that was made before the case's files changed, if there is one."""
         with suppress(*UNREADABLE), np.load(self._path(case, slot, key)) as stored:
             stamp, _, facts = json.loads(str(stored["about"]))
             return facts if stamp != case.stamp else None

@@ -35,7 +35,7 @@ def require_plausible(case: Case, label: Label, volumes: Mapping[str, Volume] | 
 
 class Numbering:
     def __init__(self, labels: Sequence[Labelled], memo: Memo) -> None:
-        """`labels` are all the label files of one task that have no names."""
+        """Settle the numbering. `labels` are all the label files of one task that have no names."""
         self._memo = memo
         # A label's collection is the nearest folder that holds another one too: most patients have their own folder.
         counts = Counter(folder for _, path in labels for folder in path.parents)
@@ -48,7 +48,7 @@ class Numbering:
         self._doubts: dict[Path, str | None] = {}
 
     def has_own_values(self, path: Path) -> bool:
-        """Whether the label's folder uses a value for the task's own class of that value, and not for another."""
+        """Return whether the label's folder uses a value for the task's own class of that value, not for another."""
         labels = self._collections.get(self._folders.get(path, path))
         return bool(labels and any(value in labels[0][0].task.labels.values() for value, _ in self._clashes(labels)))
 
@@ -65,7 +65,7 @@ class Numbering:
             raise Refusal(f"The numbering of the labels in its folder is in doubt: {doubt}. {STATE_THE_NUMBERING}")
 
     def _clashes(self, labels: list[Labelled]) -> Iterator[tuple[int, str]]:
-        """Each other value of a class that the labels hold beside the class's own, with the words to say so."""
+        """Yield each other value of a class that the labels hold beside the class's own, with the words to say so."""
         task = labels[0][0].task
         if (holders := self._holders.get(labels[0][1])) is None:
             found = {value: case.id for case, path in reversed(labels) for value in self._values(path)}

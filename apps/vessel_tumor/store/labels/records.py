@@ -49,7 +49,10 @@ class LabelRecords:
     def add_to_history(
         self, connection: sqlite3.Connection, key: Key, file: str, record: LabelRecord, *, again: bool
     ) -> None:
-        """A file that is already in the history is listed only if it was saved `again`."""
+        """List a file in a label's history.
+
+        A file that is already in the history is listed only if it was saved `again`.
+        """
         query = "SELECT 1 FROM label_history WHERE case_id = ? AND tag = ? AND file = ?"
         if again or not connection.execute(query, (*key, file)).fetchone():
             row = *key, file, now(), json.dumps(record.to_json())

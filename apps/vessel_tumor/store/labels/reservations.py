@@ -22,7 +22,7 @@ class ReservationStore:
         self._database = database
 
     def current(self) -> dict[str, Reservation]:
-        """By case id, the oldest first."""
+        """Return the reservations by case id, the oldest first."""
         rows = self._database.read("SELECT * FROM reservations WHERE until > ? ORDER BY until", time.time())
         return {case_id: Reservation(annotator, until) for case_id, annotator, until in rows}
 
@@ -50,5 +50,5 @@ class ReservationStore:
             connection.execute("REPLACE INTO skips VALUES (?, ?, ?)", (annotator, case_id, time.time()))
 
     def skipped(self, annotator: str) -> dict[str, float]:
-        """When each case was skipped."""
+        """Return when each case was skipped."""
         return dict(self._database.read("SELECT case_id, at FROM skips WHERE annotator = ?", annotator))

@@ -81,6 +81,6 @@ class Reviews:
         return kept
 
     def refused(self) -> list[tuple[Path, str, str, str, str]]:
-        """Each kept file that is still there, with its case id, tag, time and reason."""
+        """Return each kept file that is still there, with its case id, tag, time and reason."""
         rows = self._database.read("SELECT * FROM refused ORDER BY at")
         return [(self._refused / name, *rest) for name, *rest in rows if (self._refused / name).exists()]

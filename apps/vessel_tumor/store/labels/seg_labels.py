@@ -1,5 +1,6 @@
 """DICOM segmentation objects as labels, and labels as segmentation objects."""
 
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
@@ -23,7 +24,7 @@ UNKNOWN_DRAFT = (
 
 
 def label_of_seg(case: Case, seg: Seg) -> Label:
-    """A segment's name decides its class or, where that names none, its code."""
+    """Convert a SEG to a label. A segment's name decides its class or, where that names none, its code."""
     from vessel_tumor.imaging.dicom.seg_reader import read_seg
 
     task = case.task
@@ -39,7 +40,9 @@ def label_of_seg(case: Case, seg: Seg) -> Label:
         # Resampling alone would change its voxels.
         if not draft_marks.same_grid(digests, seg.draft_digests):
             raise Refusal(UNKNOWN_DRAFT)
-    by_code = {code[:2]: name for name, code in task.codes.items()}
+    # A code that several classes share names none of them.
+    uses = Counter(code[:2] for code in task.codes.values())
+    by_code = {code[:2]: name for name, code in task.codes.items() if uses[code[:2]] == 1}
     masks = [
         (meaning_of(task, one.label) or by_code.get(one.code or ("", "")) or one.label, one.mask) for one in segments
     ]

@@ -55,7 +55,7 @@ def _parsed(index: Path, _stamp: Stamp) -> Mapping[str, StockCase] | None:
 
 
 def entries_in(folder: Path) -> Mapping[str, StockCase] | None:
-    """By the stock server's id, which is a file's stem. None if the index is damaged."""
+    """Return the stock server's entries by its ids, which are files' stems. None if the index is damaged."""
     index = folder / STOCK_INDEX
     return _parsed(index, stamp) if (stamp := stamp_of(index)) else {}
 
@@ -79,7 +79,7 @@ def is_prediction(label: Path) -> bool:
 
 
 def current_among(labels: list[Path]) -> list[Path]:
-    """A label saved again in another format leaves the old file behind."""
+    """Return the files that the stock index names. A label saved again in another format leaves the old file behind."""
     with suppress(Refusal):
         if len(labels) > 1 and len({split_name(path.name)[0] for path in labels}) == 1:
             record = record_of(labels[0])
@@ -88,7 +88,7 @@ def current_among(labels: list[Path]) -> list[Path]:
 
 
 def values_corrected(edit: Path) -> dict[int, str]:
-    """For an edit in the Reviewer, whose segments have lost their names: the values of the label that it opened."""
+    """Return the values of the label that the Reviewer opened, since its edit's segments have lost their names."""
     entry = (entries_in(edit.parents[2]) or {}).get(stem := split_name(edit.name)[0])
     if entry and (final := entry.labels.get("final")) and split_name(final.ext)[1] == final.ext:
         with suppress(Refusal):

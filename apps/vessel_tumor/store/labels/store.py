@@ -45,7 +45,7 @@ def possible_tasks(case: Case) -> list[Task]:
 
 
 def was_drawn_on(case: Case, notes: Notes, volumes: Mapping[str, Volume] | None = None) -> bool:
-    """False if a label's notes name a scan that is not among the case's."""
+    """Return False if a label's notes name a scan that is not among the case's."""
     if "scan" not in notes:
         return True
     named, digest = notes["scan"]
@@ -102,7 +102,7 @@ class LabelStore:
         return sorted({FINAL, *found}, key=tag_order)
 
     def files(self, tag: str) -> Files:
-        """The tag's files by folded stem."""
+        """Return the tag's files by folded stem."""
         own = self._files_in(self._folder / tag)
         return own if len(self.folders) == 1 else self._files_in(self.folders[0] / tag) | own
 
@@ -113,7 +113,7 @@ class LabelStore:
         return files
 
     def find(self, cases: Iterable[Case], tag: str) -> dict[str, list[Path]]:
-        """Each labelled case's files. More than one is an ambiguity, which reading refuses."""
+        """Return each labelled case's files. More than one is an ambiguity, which reading refuses."""
         files = self.files(tag)
         found = {}
         for case in cases:
@@ -180,7 +180,7 @@ class LabelStore:
         return "scan" not in notes or self._memo.answer(question, lambda: was_drawn_on(case, notes))
 
     def was_replaced_under(self, case: Case, path: Path) -> bool:
-        """Whether a label was drawn on a scan that the case no longer has."""
+        """Return whether a label was drawn on a scan that the case no longer has."""
         with suppress(Refusal):
             return case.fetched and not self._is_on_scan(case, _notes(path))
         return False
@@ -409,7 +409,7 @@ class LabelStore:
         return not self._is_draft(path) and (tag != DRAFT or bool(_notes(path)))
 
     def _recorded_legend(self, case: Case, tag: str, path: Path) -> Legend | None:
-        """The names that a server kept for a file which has none of its own."""
+        """Return the names that a server kept for a file which has none of its own."""
         # Editing one of this store's files in another program drops the names in its header.
         if path.parent.parent in self.folders and (names := self.records.get(case.id, tag).extra.get("label_info")):
             return slicer_legend(names)
