@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import ndimage
 from scipy.spatial import KDTree
-from skimage.morphology import skeletonize
 
 from vessel_tumor.annotation.clicks.gestures import (
     TOUCHING,
@@ -20,6 +19,7 @@ from vessel_tumor.annotation.clicks.gestures import (
     sample_channels,
     voxel_size,
 )
+from vessel_tumor.imaging.morphometry.centrelines import skeleton
 from vessel_tumor.learning.evidence import CERTAIN, Evidence
 from vessel_tumor.learning.prepare import Box, bounding_box
 
@@ -139,7 +139,7 @@ def _false_branch(local: _Neighbourhood, vouched: np.ndarray) -> np.ndarray:
     A seed inside a vessel takes its stretch between forks. One on the dim wall only trims that wall.
     """
     piece = joined_to(local.mask, local.seeds)
-    line = skeletonize(piece)
+    line = skeleton(piece)
     if not line.any():
         return piece & local.near(local.seeds)
     points, voxels = np.argwhere(line), np.argwhere(piece)
@@ -171,7 +171,7 @@ def _stretches(line: np.ndarray, chosen: np.ndarray) -> np.ndarray:
     bump[pieces[neighbours == 1]] = True
     bump &= np.bincount(pieces[line], minlength=count + 1) < SHORTEST_BRANCH
     bump[0] = bump[pieces[tuple(chosen.T)]] = False
-    pruned = skeletonize(line & ~bump[pieces])
+    pruned = skeleton(line & ~bump[pieces])
     pieces = _cut_at_forks(pruned)[0]
     lost = line & ~pruned
     if lost.any() and pruned.any():
