@@ -110,7 +110,7 @@ def test_the_command_registers_three_visits_and_writes_one_page(run, tmp_path):
         save_visit(tmp_path / "v2", 1, motion, [(old, 8)]),
         save_visit(tmp_path / "v3", 1, motion, [(old, 16), ((-25, 0, 10), 7)], (2.5, 2.5, 4)),
     ]
-    options = (*ENHANCING, "--output", tmp_path / "out", "--dates", "2026-01-15,2026-04-01,2026-03-01")
+    options = (*ENHANCING, "--repeats", 2, "--output", tmp_path / "out", "--dates", "2026-01-15,2026-04-01,2026-03-01")
     told = json.loads(run("compare", *visits, *options))
     grown, new = told["lesions"]
     assert (told["region"], grown["status"], new["status"]) == ("enhancing_tumor", "grown", "new")

@@ -12,6 +12,7 @@ from data_support import judge, submit
 from dicom_support import save_dicom_tumor
 from support import save, save_tumor
 from vessel_tumor.imaging.formats import read_header, write_volume
+from vessel_tumor.reporting.drawn_labels import LABEL_EXISTS
 
 
 def test_the_label_that_counts_is_measured_and_named_as_its_author_s(run, studies, workspace, tmp_path):
@@ -27,6 +28,8 @@ def test_the_label_that_counts_is_measured_and_named_as_its_author_s(run, studie
     assert b'"drawn_by": "Ada"' in nib.load(told["output"]).header.extensions[0].get_content()
     assert "Drawn by a person (Ada)" in (tmp_path / "out" / "tumor-measures.csv").read_text()
     assert "lies in the studies" in run(*command, studies / "out", status=1)
+    segmented = json.loads(run("segment", *command[1:], tmp_path / "mask.nii.gz"))
+    assert segmented["notes"][-1] == LABEL_EXISTS
     judge(workspace, "p1", "flagged")
     assert "flagged" in run(*command, tmp_path / "out", status=1)
 

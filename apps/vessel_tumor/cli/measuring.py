@@ -43,9 +43,11 @@ def measure(args: argparse.Namespace) -> int:
         remarks += [
             f"Not written: {name}: {why}" for name, why in report["not_written"].items() if args.also or why == STAYS
         ]
-    remarks += [f"Not measured: {name}: {reason}" for name, reason in outcomes.failures.items()]
+    root = args.input.resolve() if args.input.is_dir() else args.input.resolve().parent
+    failures = {entry.name_under(root): entry.reason for entry in plan.skipped} | outcomes.failures
+    remarks += [f"Not measured: {name}: {reason}" for name, reason in failures.items()]
     if not is_mask(args.output):
-        remarks.append(f"The measures are in {write_table(args.output, task, outcomes.reports, outcomes.failures)}")
+        remarks.append(f"The measures are in {write_table(args.output, task, outcomes.reports, failures)}")
     for remark in remarks:
         print(printable(remark), file=sys.stderr)
     return int(bool(outcomes.failures))

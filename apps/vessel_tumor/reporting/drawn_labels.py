@@ -1,11 +1,12 @@
 """People's labels as findings, to be measured and reported as a model's masks are."""
 
+import sqlite3
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from vessel_tumor.errors import NotFound, Refusal
+from vessel_tumor.errors import NotFound, Refusal, SystemFault
 from vessel_tumor.imaging.formats.header import Notes
 from vessel_tumor.imaging.geometry import Volume, resampled
 from vessel_tumor.imaging.intensities import standardise_intensities
@@ -23,9 +24,11 @@ from vessel_tumor.store.labels.numbering import require_plausible
 from vessel_tumor.store.labels.record import APPROVED
 from vessel_tumor.store.labels.seg_labels import seg_in
 from vessel_tumor.store.labels.store import was_drawn_on
-from vessel_tumor.store.labels.tags import FINAL
+from vessel_tumor.store.labels.tags import FINAL, PARTIAL
 from vessel_tumor.store.locations import default_workspace
 from vessel_tumor.store.workspace import Workspace, visiting
+
+LABEL_EXISTS = "A person's label of this case exists, and this is not it. `vessel-tumor measure` gives its measures."
 
 
 class DrawnNotes(Notes, total=False):
@@ -59,19 +62,40 @@ def studies_round(source: Path, studies: Path | None = None, folder: Path | None
         raise NotFound(f"{source} does not exist.")
     if folder and not (folder / INDEX).exists():
         raise NotFound(f"{folder} is not a workspace.")
-    source = source.absolute()
-    own = source if source.is_dir() or source.suffix.lower() == ".zip" else source.parent
-    places = [own, *own.parents]
-    kept = (
-        place for place in places if (default_workspace(place) / INDEX).exists() or (place / "labels" / FINAL).is_dir()
-    )
-    found = studies or next(kept, None)
+    places = _places_round(source)
+    found = studies or _kept_studies(places)
     if folder and not found:
         # Opened for another folder, a workspace would give its cases new ids.
         raise Refusal(f"Say with --studies which studies {folder} is the workspace of.")
     described = (place for place in places if (place / FILE_NAME).is_file())
-    with visiting(found or next(described, own), folder, None) as workspace:
+    with visiting(found or next(described, places[0]), folder, None) as workspace:
         yield workspace
+
+
+def _places_round(source: Path) -> list[Path]:
+    """List the folders that scans lie in, the nearest first. A zip counts as one."""
+    source = source.resolve() if source.is_dir() else source.parent.resolve() / source.name
+    own = source if source.is_dir() or source.suffix.lower() == ".zip" else source.parent
+    return [own, *own.parents]
+
+
+def _kept_studies(places: Sequence[Path]) -> Path | None:
+    """Return the first place that has a workspace or final labels."""
+    marks = ((place, default_workspace(place) / INDEX, place / "labels" / FINAL) for place in places)
+    return next((place for place, index, labels in marks if index.exists() or labels.is_dir()), None)
+
+
+def ids_with_labels(source: Path, cases: Sequence[Case]) -> set[str]:
+    """Return the ids of those of the cases in `source` that have a person's label, by their files' names alone."""
+    if not (studies := _kept_studies(_places_round(source))):
+        return {case.id for case in cases if case.label_file or any(not seg.by_model for seg in case.segs)}
+    # It only makes a remark, so studies that cannot be opened must not cost the mask.
+    with suppress(Refusal, SystemFault, OSError, sqlite3.Error), visiting(studies, None, None) as workspace:
+        stored = _as_stored(workspace, cases)
+        counted = workspace.reviews.counted(stored)
+        whole = {case_id for case_id, label in counted.items() if label.tag != PARTIAL}
+        return {case.id for case, known in zip(cases, stored, strict=True) if known.id in whole}
+    return set()
 
 
 def label_findings(workspace: Workspace, view: View, choice: LabelChoice | None = None) -> Findings:
@@ -80,7 +104,7 @@ def label_findings(workspace: Workspace, view: View, choice: LabelChoice | None 
     They lie on the sequence that the label was drawn on. `NoLabel` is raised if the case has none.
     """
     choice = choice or LabelChoice()
-    case = _as_stored(workspace, view.case)
+    (case,) = _as_stored(workspace, [view.case])
     tag, path = ("", choice.file) if choice.file else _counted(workspace, case)
     volumes = case.read()
     if choice.file or choice.names:
@@ -126,17 +150,19 @@ def label_findings(workspace: Workspace, view: View, choice: LabelChoice | None 
     return Findings(View(view.case, label.sequence), result, aligned)
 
 
-def _as_stored(workspace: Workspace, case: Case) -> Case:
-    """Return a case under the id, and with the label, that the studies know its scans by."""
+def _as_stored(workspace: Workspace, cases: Sequence[Case]) -> list[Case]:
+    """Return the cases under the ids, and with the labels, that the studies know their scans by."""
 
-    def scans(one: Case) -> set[object]:
-        return {source.series.uid if source.series else source.path.resolve() for source in one.sequences.values()}
+    def scans(case: Case) -> list[tuple[str, object]]:
+        sources = case.sequences.values()
+        return [(case.task.name, source.series.uid if source.series else source.path.resolve()) for source in sources]
 
-    own = scans(case)
-    stored = (one for one in workspace.studies.catalog.cases.values() if scans(one) & own)
-    if not (found := next((one for one in stored if one.task.name == case.task.name), None)):
-        return case
-    return replace(found, task=case.task, sequences=case.sequences, study=case.study)
+    stored = {scan: case for case in workspace.studies.catalog.cases.values() for scan in scans(case)}
+    found = [next((stored[scan] for scan in scans(case) if scan in stored), case) for case in cases]
+    return [
+        replace(known, task=case.task, sequences=case.sequences, study=case.study)
+        for case, known in zip(cases, found, strict=True)
+    ]
 
 
 def _counted(workspace: Workspace, case: Case) -> tuple[str, Path]:

@@ -1,7 +1,7 @@
 """Segmenting files on disk into files on disk."""
 
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from vessel_tumor.imaging.formats import SUPPORTED, split_name
 from vessel_tumor.inference import inputs
 from vessel_tumor.inference.segment import segment
 from vessel_tumor.learning.distributed import ProcessGroup
+from vessel_tumor.reporting.drawn_labels import LABEL_EXISTS, ids_with_labels
 from vessel_tumor.reporting.findings import Findings
 from vessel_tumor.reporting.outputs import (
     PROBABILITIES,
@@ -41,6 +42,8 @@ class MaskPlan:
     skipped: list[Skipped]
     # What goes beside each mask.
     extras: list[Output]
+    # The ids of the cases that have a person's label.
+    labelled: Collection[str] = ()
 
 
 @dataclass(frozen=True)
@@ -80,7 +83,8 @@ def plan_masks(
     targets = [(view, output if is_file else output / f"{view.case.id}.nii.gz") for view in views]
     # An output folder within the input holds the last run's files.
     own = {_beside(path.resolve(), one) for _, path in targets for one in outputs_named(task, "all")}
-    return MaskPlan(targets, [entry for entry in skipped if entry.path not in own], extras)
+    labelled = ids_with_labels(source, [view.case for view in views])
+    return MaskPlan(targets, [entry for entry in skipped if entry.path not in own], extras, labelled)
 
 
 def find_views(
@@ -107,6 +111,14 @@ def narrow_to_one(views: list[View], *, as_dicom: bool) -> list[View]:
     cases = [view.case for view in views]
     kept = [case for case in cases if case.study and as_dicom] or inputs.prefer_converted(cases)
     return [view for view in views if any(view.case is case for case in kept)]
+
+
+def only_view(task: Task, source: Path, workspace: Workspace, sequences: str | None, series: str = "") -> View:
+    """Return the one case of a file, a folder or a zip."""
+    views = narrow_to_one(find_views(task, source, workspace, sequences, series)[0], as_dicom=bool(series))
+    if len(views) > 1:
+        raise Refusal(f"{source} holds {len(views)} {task.name} cases. Give one case's folder or file.")
+    return views[0]
 
 
 def on_sequence(views: list[View], sequence: str) -> list[View]:
@@ -149,7 +161,7 @@ def write_masks(
     outcomes: dict[str, dict[str, Any] | str] = {}
     for view, path in track(share) if group.leads else share:
         try:
-            summary = _write_case(task, view, version, path, plan.extras, own_device, workspace)
+            summary = _write_case(task, view, version, path, plan, own_device, workspace)
             outcomes[view.id] = {"case": view.case.id, "output": str(path)} | summary
         except Refusal as refusal:
             outcomes[view.id] = str(refusal)
@@ -161,10 +173,11 @@ def write_masks(
 
 
 def _write_case(
-    task: Task, view: View, version: Version, path: Path, extras: Collection[Output], device: str, workspace: Workspace
+    task: Task, view: View, version: Version, path: Path, plan: MaskPlan, device: str, workspace: Workspace
 ) -> dict[str, Any]:
     require_writable(path, view)
-    return write_files(path, segment_case(task, view, version, device, workspace), extras)
+    findings = segment_case(task, view, version, device, workspace, has_label=view.case.id in plan.labelled)
+    return write_files(path, findings, plan.extras)
 
 
 def require_writable(path: Path, view: View) -> None:
@@ -175,8 +188,12 @@ def require_writable(path: Path, view: View) -> None:
         require_dicom(view)
 
 
-def segment_case(task: Task, view: View, version: Version, device: str, workspace: Workspace) -> Findings:
+def segment_case(
+    task: Task, view: View, version: Version, device: str, workspace: Workspace, *, has_label: bool = False
+) -> Findings:
     result = segment(task, view, version, device, alignments=workspace.alignments)
+    if has_label:
+        result = replace(result, notes=[*result.notes, LABEL_EXISTS])
     workspace.labels.note_draft(view.case, result.label)
     findings = Findings.of(view, version, result, workspace.alignments)
     return ModelFindings(**vars(findings), recipe=version.card.recipe)

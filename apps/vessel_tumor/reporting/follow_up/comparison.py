@@ -20,6 +20,8 @@ from vessel_tumor.reporting.follow_up.visits import Visit
 from vessel_tumor.tasks import Task
 
 REPEATS = 4
+# A label needs no model to be repeated, so its noise is found from this many times as many.
+LABEL_REPEATS_EACH = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,4 +130,4 @@ def _register(visits: Sequence[Visit]) -> list[Fit]:
 def _repeats(visit: Visit, device: str, count: int) -> Iterator[Repeat]:
     if visit.version:
         return repeats_of_model(visit.findings, visit.version, device, count)
-    return repeats_of_label(visit.findings.mask, count)
+    return repeats_of_label(visit.findings.mask, LABEL_REPEATS_EACH * count)

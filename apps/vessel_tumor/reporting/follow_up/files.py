@@ -12,11 +12,9 @@ from vessel_tumor.reporting.drawn_labels import LabelChoice, NoLabel, label_find
 from vessel_tumor.reporting.follow_up.comparison import Comparison
 from vessel_tumor.reporting.follow_up.visits import Visit, study_date
 from vessel_tumor.reporting.outputs import is_mask
-from vessel_tumor.reporting.segment_files import find_views, narrow_to_one, segment_case
+from vessel_tumor.reporting.segment_files import only_view, segment_case
 from vessel_tumor.reporting.written_files import is_as_written, replacing_with_digest
-from vessel_tumor.store.cases.case import View
 from vessel_tumor.store.models.versions import Version
-from vessel_tumor.store.workspace import Workspace
 from vessel_tumor.tasks import Task
 
 Use = Literal["auto", "labels", "model"]
@@ -55,14 +53,6 @@ class VisitReader:
                         raise
             version = self.version()
             return Visit(segment_case(self.task, view, version, self.device, studies), version, date)
-
-
-def only_view(task: Task, source: Path, workspace: Workspace, sequences: str | None, series: str = "") -> View:
-    """Return the one case of a file, a folder or a zip."""
-    views = narrow_to_one(find_views(task, source, workspace, sequences, series)[0], as_dicom=bool(series))
-    if len(views) > 1:
-        raise Refusal(f"{source} holds {len(views)} {task.name} cases. Give one case's folder or file.")
-    return views[0]
 
 
 def require_folder(output: Path) -> None:

@@ -49,6 +49,7 @@ def _draw_pictures(sheet: Sheet, count: int, pictures: LinkedPictures) -> None:
     visits = [0, *range(max(1, count - MOST_PICTURES + 1), count)]
     cuts = [(lesion, plane) for plane in PLANES.values() for lesion in pictures.lesions(2)][:2]
     step = min(PICTURE, (WIDTH - 2 * MARGIN) / len(visits))
+    sheet.top -= GAP / 2
     for lesion, plane in cuts:
         sheet.top -= step + GAP
         for column, visit in enumerate(visits):
@@ -117,7 +118,7 @@ def _relative(change: Change) -> str:
         return ""
     noise = 100 * change.noise / change.before
     digits = 0 if noise >= 10 else 1
-    return f"{change.percent:+.{digits}f}% (±{noise:.{digits}f}%)"
+    return f"{change.percent:+z.{digits}f}% (±{noise:.{digits}f}%)"
 
 
 def _lines(comparison: Comparison, size: float) -> Iterator[Line]:
@@ -144,7 +145,7 @@ def _lines(comparison: Comparison, size: float) -> Iterator[Line]:
             f"Visit {number}{date}: {visit.findings.view.case.id}, {visit.findings.origin}{unchecked}.", size
         )
     yield from paragraph(
-        "The noise is what moving the head and resampling alone can change; a change within it is called stable. "
+        "The noise is what moving the head and resampling alone can change; a volume within it is called stable. "
         "Another reader or scanner adds more. The product is of the longest axial diameter and its perpendicular, "
         "which may cross necrosis or a cavity.",
         size,

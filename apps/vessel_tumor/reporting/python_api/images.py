@@ -37,7 +37,7 @@ def as_files(source: Source, task: Task, sequences: str | None, folder: Path) ->
     if isinstance(source, str | os.PathLike):
         return Path(source)
     if not isinstance(source, Mapping):
-        _write(source, folder, CASE)
+        write_image(source, folder, CASE)
         if len(task.sequences) > 1 and not sequences:
             raise Refusal(
                 f"An image does not say which sequence it is. Give a mapping from {', '.join(task.sequences)} to "
@@ -54,11 +54,12 @@ def as_files(source: Source, task: Task, sequences: str | None, folder: Path) ->
         if name in seen:
             raise Refusal(f"The mapping gives {name} twice.")
         seen.add(name)
-        _write(image, folder, f"{CASE}_{name}")
+        write_image(image, folder, f"{CASE}_{name}")
     return folder
 
 
-def _write(image: object, folder: Path, stem: str) -> None:
+def write_image(image: object, folder: Path, stem: str) -> None:
+    """Put an image, or a link to its file, into a folder under that name."""
     if isinstance(image, str | os.PathLike):
         path = Path(image)
         if not path.exists():

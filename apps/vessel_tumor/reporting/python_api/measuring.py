@@ -15,10 +15,11 @@ from nibabel.filebasedimages import FileBasedImage
 from vessel_tumor.reporting.drawn_labels import LabelChoice, label_findings, studies_round
 from vessel_tumor.reporting.follow_up.comparison import REPEATS, Comparison, compare_visits, require_comparable
 from vessel_tumor.reporting.follow_up.differences import Difference
-from vessel_tumor.reporting.follow_up.files import Use, VisitReader, only_view, write_comparison
+from vessel_tumor.reporting.follow_up.files import Use, VisitReader, write_comparison
 from vessel_tumor.reporting.follow_up.visits import parse_dates
-from vessel_tumor.reporting.python_api.images import PathName, Source, _write, as_files, is_itk
+from vessel_tumor.reporting.python_api.images import PathName, Source, as_files, is_itk, write_image
 from vessel_tumor.reporting.python_api.result import Result
+from vessel_tumor.reporting.segment_files import only_view
 from vessel_tumor.store.locations import Location, location_of
 from vessel_tumor.store.models.versions import SHIPPED_STARTERS
 from vessel_tumor.store.workspace import workspace_near
@@ -99,7 +100,7 @@ def measure(
             task = models.tasks.named(model)
         path = as_files(source, task, sequences, Path(scans))
         if label is not None and not isinstance(label, str | os.PathLike):
-            _write(label, Path(apart), "label")
+            write_image(label, Path(apart), "label")
             label = next(Path(apart).iterdir())
         with studies_round(path, _path(studies), None if models_from else state) as found:
             view = only_view(task, path, found, sequences, series)

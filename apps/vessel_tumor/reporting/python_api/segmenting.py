@@ -10,10 +10,10 @@ import nibabel as nib
 import SimpleITK as sitk
 from nibabel.filebasedimages import FileBasedImage
 
-from vessel_tumor.errors import Refusal
+from vessel_tumor.reporting.drawn_labels import ids_with_labels
 from vessel_tumor.reporting.python_api.images import PathName, Source, as_files, is_itk
 from vessel_tumor.reporting.python_api.result import Result
-from vessel_tumor.reporting.segment_files import find_views, narrow_to_one, on_sequence, segment_case
+from vessel_tumor.reporting.segment_files import on_sequence, only_view, segment_case
 from vessel_tumor.store.locations import location_of
 from vessel_tumor.store.models.versions import SHIPPED_STARTERS
 from vessel_tumor.store.workspace import workspace_near
@@ -67,8 +67,6 @@ def segment(
             chosen = models.versions.get(task, version)
         path = as_files(source, task, sequences, folder)
         with workspace_near(path, None if models_from else state, None) as caches:
-            views = narrow_to_one(find_views(task, path, caches, sequences, series)[0], as_dicom=bool(series))
-            if len(views) > 1:
-                raise Refusal(f"{path} holds {len(views)} {task.name} cases. Give one case's folder or file.")
-            (view,) = on_sequence(views, sequence)
-            return Result(segment_case(task, view, chosen, device, caches), itk=is_itk(source))
+            (view,) = on_sequence([only_view(task, path, caches, sequences, series)], sequence)
+            has_label = bool(ids_with_labels(path, [view.case]))
+            return Result(segment_case(task, view, chosen, device, caches, has_label=has_label), itk=is_itk(source))
