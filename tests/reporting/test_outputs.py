@@ -12,9 +12,11 @@ import tifffile
 
 from dicom_support import save_dicom_tumor
 from harness import voxels_of
+from orthanc import Orthanc
 from support import ORIENTATIONS, itk_voxels, save, save_tumor, save_vessels, tilted
 from vessel_tumor.admin.demo import vessel_phantom
 from vessel_tumor.learning.prepare import Prepared
+from vessel_tumor.reporting.drawn_labels import LABEL_EXISTS
 
 
 def table_in(path):
@@ -135,3 +137,39 @@ def test_centre_lines_lie_in_the_mask_and_match_their_table(run, studies, tmp_pa
     assert table["length_mm"].sum() == pytest.approx(line["length_mm"], rel=1e-3)
     assert table["radius_mm"] == pytest.approx(arrays["radius_mm"], rel=1e-4)
     assert table["end_r_mm"] == pytest.approx(ras[arrays["connectivity"][arrays["offsets"] - 1], 0], abs=1e-3)
+
+
+def test_a_persons_label_is_noted_wherever_it_lies_and_an_address_is_no_output(run, studies, tmp_path, monkeypatch):
+    for number in (1, 2, 3):
+        save_vessels(studies / "scans", f"p{number}", number, labelled=number < 3, shape=(24, 24, 24))
+    command = ("segment", studies / "scans", "--model", "vessel", "--also", "none", "--output")
+
+    def noted():
+        lines = map(json.loads, run(*command, tmp_path / "out").splitlines())
+        return [line["case"] for line in lines if LABEL_EXISTS in line["notes"]]
+
+    assert noted() == ["p1", "p2"]
+    (studies / "labels/final").mkdir(parents=True)
+    (studies / "scans/p2_seg.nii.gz").rename(studies / "labels/final/p2.nii.gz")
+    assert noted() == ["p1", "p2"]
+    monkeypatch.chdir(tmp_path)
+    assert "not an address" in run(*command, "http://127.0.0.1/dicom-web", status=1)
+    assert not (tmp_path / "http:").exists()
+
+
+def test_an_archives_cases_are_fetched_and_segmented(archive_programs, run, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
+    (first, series, _), (second, *_) = (
+        save_dicom_tumor(tmp_path / f"in/{seed}", seed, shape=(40, 44, 24)) for seed in (1, 2)
+    )
+    options = ("--model", "tumor", "--also", "none", "--output")
+    from_files = json.loads(run("segment", tmp_path / "in/1", *options, tmp_path / "mask.nii.gz"))
+    with Orthanc(tmp_path / "orthanc") as pacs:
+        assert "holds no tumor case" in run("segment", pacs.url, *options, tmp_path / "out", status=1)
+        pacs.store(tmp_path / "in")
+        lines = map(json.loads, run("segment", pacs.url, *options, tmp_path / "out").splitlines())
+        volumes = {line["case"]: line["volumes_ml"] for line in lines}
+        one = json.loads(run("segment", pacs.url, "--case", series["t1c"], *options, tmp_path / "one.dcm"))
+    assert volumes.keys() == {first, second}
+    assert volumes[first] == one["volumes_ml"] == from_files["volumes_ml"]
+    assert not list(tmp_path.glob("data/**/*.zip"))

@@ -2,7 +2,9 @@
 
 import argparse
 import json
+import re
 import sys
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from vessel_tumor.cli.shared import (
@@ -15,19 +17,45 @@ from vessel_tumor.cli.shared import (
     stored,
 )
 from vessel_tumor.cli.terminal import printable, with_progress
-from vessel_tumor.store.workspace import workspace_near
+from vessel_tumor.errors import Refusal
+from vessel_tumor.store.locations import location_of
+from vessel_tumor.store.workspace import Workspace, visiting, workspace_near
+
+
+def output_path(text: str) -> Path:
+    """Return the path that `--output` names. As a path, an address would make a folder named like `http:`."""
+    if re.match(r"\s*[a-z][a-z\d+.-]+://", text, re.IGNORECASE):
+        raise Refusal(
+            "--output is a file or a folder on this machine, not an address. "
+            "For an archive, write a DICOM SEG (.dcm) and send that."
+        )
+    return Path(text)
+
+
+def _workspace(args: argparse.Namespace) -> AbstractContextManager[Workspace]:
+    """Open the workspace that holds the input's choices and caches."""
+    folder = None if args.models_from else args.workspace
+    if isinstance(args.input, str):
+        return visiting(args.input, folder, None)
+    return workspace_near(args.input, folder, None)
+
+
+def _folder_of(source: Path) -> Path:
+    return source.resolve() if source.is_dir() else source.resolve().parent
 
 
 def segment(args: argparse.Namespace) -> int:
     from vessel_tumor.learning.distributed import join_process_group
     from vessel_tumor.reporting import segment_files
+    from vessel_tumor.reporting.drawn_labels import LABEL_EXISTS
     from vessel_tumor.reporting.outputs import is_mask
     from vessel_tumor.reporting.spreadsheet import write_table
 
+    output = output_path(args.output)
     task, version = chosen_version(args, args.input)
-    with workspace_near(args.input, None if args.models_from else args.workspace, None) as workspace:
+    with _workspace(args) as workspace:
         plan = segment_files.plan_masks(
-            task, args.input, args.output, workspace, args.sequences, args.sequence, args.series, args.also
+            task, args.input, output, workspace, args.sequences, args.sequence, args.series, args.also, args.case
         )
         if (status := relaunch_in_parallel(args)) is not None:
             return status
@@ -48,6 +76,8 @@ def segment(args: argparse.Namespace) -> int:
     for report in outcomes.reports:
         print(json.dumps(report))
         remarks = [f"{report['case']}: {notice['text']}" for notice in report["notices"]]
+        if LABEL_EXISTS in report["notes"]:
+            remarks.append(f"{report['case']}: {LABEL_EXISTS}")
         # Unless it was asked for by name, a file that this result cannot have needs no remark.
         remarks += [
             f"Not written: {name}: {reason}"
@@ -56,12 +86,11 @@ def segment(args: argparse.Namespace) -> int:
         ]
         for remark in remarks:
             print(printable(remark), file=sys.stderr)
-    root = args.input.resolve() if args.input.is_dir() else args.input.resolve().parent
-    failures = {entry.name_under(root): entry.reason for entry in plan.skipped} | outcomes.failures
+    failures = {entry.name_under(_folder_of(args.input)): entry.reason for entry in plan.skipped} | outcomes.failures
     for name, reason in failures.items():
         print(printable(f"Not segmented: {name}: {reason}"), file=sys.stderr)
-    if not is_mask(args.output):
-        table = write_table(args.output, task, outcomes.reports, failures)
+    if not is_mask(output):
+        table = write_table(output, task, outcomes.reports, failures)
         print(printable(f"The measures are in {table}"), file=sys.stderr)
     return int(bool(outcomes.failures))
 
@@ -73,16 +102,24 @@ def register(commands: Commands) -> None:
         help="write masks, measures and reports for one case or many",
     )
     command.add_argument(
-        "input", type=Path, metavar="INPUT", help="a file, a patient's folder, a folder of cases or a zip"
+        "input",
+        type=location_of,
+        metavar="INPUT",
+        help="a file, a patient's folder, a folder of cases, a zip or a DICOMweb URL",
     )
-    command.add_argument(
-        "--output", type=Path, required=True, help="a file for one case (.dcm for DICOM SEG), else a folder"
-    )
+    command.add_argument("--output", required=True, help="a file for one case (.dcm for DICOM SEG), else a folder")
     command.add_argument(
         "--also",
         metavar="OUTPUTS",
         help="what to write beside each mask: any of report,nifti,nrrd,dicom,mesh,centrelines,probabilities, "
         "or all or none (default: all but probabilities in a folder, none beside a file)",
+    )
+    command.add_argument(
+        "--case",
+        action="append",
+        default=[],
+        metavar="UID",
+        help="of an archive, only this study or series; may be repeated",
     )
     command.add_argument("--sequences", help="the order of numbered files or 4D channels, such as flair,t1,t1c,t2")
     command.add_argument("--sequence", default="", help="the sequence whose grid the mask lies on")

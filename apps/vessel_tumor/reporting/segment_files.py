@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from vessel_tumor.errors import Conflict, Refusal
+from vessel_tumor.errors import Conflict, NotFound, Refusal
 from vessel_tumor.imaging.formats import SUPPORTED, split_name
 from vessel_tumor.inference import inputs
 from vessel_tumor.inference.segment import segment
@@ -28,6 +28,7 @@ from vessel_tumor.store.cases.catalog import chosen_sequence
 from vessel_tumor.store.cases.groups import Skipped
 from vessel_tumor.store.files import replacing, sha256
 from vessel_tumor.store.labels.seg_labels import SEG_EXTENSION, require_dicom
+from vessel_tumor.store.locations import Location
 from vessel_tumor.store.models.versions import Version
 from vessel_tumor.store.workspace import Workspace
 from vessel_tumor.tasks import Task
@@ -55,17 +56,19 @@ class Outcomes:
 
 def plan_masks(
     task: Task,
-    source: Path,
+    source: Location,
     output: Path,
     workspace: Workspace,
     sequences: str | None,
     sequence: str,
     series: str,
     also: str | None = None,
+    cases: Collection[str] = (),
 ) -> MaskPlan:
     """Find the cases in `source`, and choose the file that each one's mask goes to.
 
-    `output` is one mask if it is named like a volume or a DICOM file, and otherwise a folder of them.
+    `output` is one mask if it is named like a volume or a DICOM file, and otherwise a folder of them. `cases` chooses
+    among an archive's, and `workspace` is then that archive's.
     """
     is_file = is_mask(output)
     if not is_file and not output.is_dir() and output.suffix[1:].isalpha():
@@ -74,7 +77,16 @@ def plan_masks(
     masks_only = is_file or output.absolute().parent.name == "labels"
     usual = [] if masks_only else outputs_of(task)
     extras = outputs_named(task, also) if also else usual
-    views, skipped = find_views(task, source, workspace, sequences, series)
+    if isinstance(source, str):
+        if sequences or series:
+            raise Refusal("An archive's series are used as they are listed, so it takes no --sequences or --series.")
+        views, skipped = _archived_views(task, workspace, cases), list[Skipped]()
+        labelled = workspace.labels.finished({view.case.id: view.case for view in views})
+    elif cases:
+        raise Refusal("--case chooses within an archive. Give that case's own folder or file as the input.")
+    else:
+        views, skipped = find_views(task, source, workspace, sequences, series)
+        labelled = ids_with_labels(source, [view.case for view in views])
     if is_file:
         views, skipped = narrow_to_one(views, as_dicom=bool(series) or is_seg(output)), []
         if len(views) > 1:
@@ -83,7 +95,6 @@ def plan_masks(
     targets = [(view, output if is_file else output / f"{view.case.id}.nii.gz") for view in views]
     # An output folder within the input holds the last run's files.
     own = {_beside(path.resolve(), one) for _, path in targets for one in outputs_named(task, "all")}
-    labelled = ids_with_labels(source, [view.case for view in views])
     return MaskPlan(targets, [entry for entry in skipped if entry.path not in own], extras, labelled)
 
 
@@ -104,6 +115,16 @@ def find_views(
     folder = source.parent.resolve()
     catalog = inputs.catalog_of(folder, order, series, workspace, assignment)
     return [inputs.view_of_dicom_file(folder / source.name, catalog)], []
+
+
+def _archived_views(task: Task, workspace: Workspace, names: Collection[str]) -> list[View]:
+    """Return the named cases of the workspace's archive or else, without fetching them, all of the task's."""
+    if names:
+        return list({view.case.id: view for view in map(workspace.studies.view, names)}.values())
+    workspace.catch_up()
+    if views := [View(case) for case in workspace.studies.refresh().cases.values() if case.task is task]:
+        return views
+    raise NotFound(f"The archive holds no {task.name} case.")
 
 
 def narrow_to_one(views: list[View], *, as_dicom: bool) -> list[View]:
@@ -175,6 +196,9 @@ def write_masks(
 def _write_case(
     task: Task, view: View, version: Version, path: Path, plan: MaskPlan, device: str, workspace: Workspace
 ) -> dict[str, Any]:
+    if workspace.archive:
+        # Only so many copies are kept, so each case is fetched when its turn comes.
+        view = replace(view, case=workspace.studies.view(view.case.id).case)
     require_writable(path, view)
     findings = segment_case(task, view, version, device, workspace, has_label=view.case.id in plan.labelled)
     return write_files(path, findings, plan.extras)
