@@ -23,6 +23,18 @@ VIEWPORT = (
     "services.cornerstoneViewportService.getCornerstoneViewport(services.viewportGridService.getActiveViewportId())"
 )
 
+SLOW_FRAMES = """{
+    const { open, send } = XMLHttpRequest.prototype;
+    XMLHttpRequest.prototype.open = function (method, address, ...rest) {
+        this.isFrame = String(address).includes("/frames/");
+        return open.call(this, method, address, ...rest);
+    };
+    XMLHttpRequest.prototype.send = function (body) {
+        const delay = this.isFrame && Number(sessionStorage.frameDelay);
+        delay ? setTimeout(() => send.call(this, body), delay) : send.call(this, body);
+    };
+}"""
+
 
 @contextmanager
 def chromium():
@@ -39,6 +51,7 @@ class Viewer:
     def __init__(self, context, url):
         self.page, self.url = context.new_page(), url
         self.questions, self.answers, self.requests = [], [], []
+        self.page.add_init_script(SLOW_FRAMES)
         self.page.on("dialog", self._answer)
         self.page.on("request", lambda request: self.requests.append(request.url))
 
@@ -61,11 +74,40 @@ class Viewer:
     def leave(self):
         """For the study list, with no name and no work."""
         self.page.unroute_all()
+        self.delay_frames(0)
         self.answers = [True]
         self.open()
         self.page.get_by_text("Study List", exact=True).wait_for()
         self.give_name("")
         self.questions, self.answers = [], []
+
+    def delay_frames(self, milliseconds):
+        self.page.evaluate("(delay) => { sessionStorage.frameDelay = delay; }", milliseconds)
+
+    def kept_work(self):
+        """How many studies have unsaved work in the browser's database."""
+        return self.page.evaluate(
+            """async () => {
+            if (!(await indexedDB.databases()).some(({ name }) => name === "vessel-tumor")) return 0;
+            const done = (request) => new Promise((resolve) => (request.onsuccess = () => resolve(request.result)));
+            const database = await done(indexedDB.open("vessel-tumor"));
+            const count = await done(database.transaction("unsaved").objectStore("unsaved").count());
+            database.close();
+            return count; }"""
+        )
+
+    def voxel_counts(self):
+        """How many voxels of the label on the screen hold each value but 0."""
+        counts = self.page.evaluate(
+            """() => { const counts = {}, [label] = services.segmentationService.getSegmentations();
+            for (const id of label.representationData.Labelmap.imageIds) {
+                for (const value of cornerstone.cache.getImage(id).voxelManager.getScalarData()) {
+                    if (value) counts[value] = (counts[value] ?? 0) + 1;
+                }
+            }
+            return counts; }"""
+        )
+        return {int(value): count for value, count in counts.items()}
 
     def give_name(self, name):
         self.part("name").fill(name)
@@ -129,6 +171,11 @@ class Viewer:
         self.page.get_by_role("menuitem", name="Rename").click()
         self._fill_in(name)
         expect(self.segments).to_contain_text(name)
+
+    def delete_segment(self, position):
+        self.segments.nth(position).hover()
+        self.segments.nth(position).locator("[aria-haspopup=menu]").click()
+        self.page.get_by_role("menuitem", name="Delete").click()
 
     def export_seg(self):
         self.page.locator("[aria-haspopup=menu]:has(+ [role=combobox])").click()

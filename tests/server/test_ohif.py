@@ -256,7 +256,7 @@ def assert_a_click_spares_strokes_and_ticked_slices(viewer, server, series, scan
     label = label_of(server, series, scan)
     assert (label[distance == 0] == 1).all()
     assert np.array_equal(label[distance > BRUSH_MM + 1], flooded[distance > BRUSH_MM + 1])
-    viewer.do("Take back the last click")
+    viewer.do("Undo")
     assert viewer.do("Save label") == SAVED
     assert_painted(label_of(server, series, scan), before, distance, 1)
 
@@ -353,7 +353,7 @@ def test_the_tumor_loop_by_slices_and_clicks_on_an_oblique_descending_series(vie
         viewer.click(apply_affine(scan.affine, voxel))
         expect(viewer.part("message")).to_contain_text(outcome)
     viewer.keep_screenshot("tumor_clicked")
-    viewer.do("Take back the last click")
+    viewer.do("Undo")
     assert viewer.do("Save whole volume", answer=True) == SAVED
     label = label_of(server, series["t1c"], scan)
     assert_painted(np.where(checked, label, draft), draft, distance, 2)
@@ -462,6 +462,125 @@ def test_a_study_without_contrast_whose_series_must_be_chosen(viewer, server, sc
     viewer.press("8: t2_tse_gap")
     assert "no label can be drawn on it" in viewer.do("Label this series")
     expect(viewer.segments).to_have_count(0)
+
+
+def assert_one_history_holds_every_edit(viewer, scan, draft):
+    """Leaves a stroke of edema on the draft."""
+    states = [viewer.voxel_counts()]
+
+    def note_edit():
+        wait_for(lambda: viewer.voxel_counts() != states[-1])
+        states.append(viewer.voxel_counts())
+
+    viewer.segments.nth(1).click()
+    viewer.choose_tool("Brush")
+    stroke_beside(viewer, scan, draft)
+    note_edit()
+    viewer.choose_tool("Eraser")
+    stroke_beside(viewer, scan, draft == 0)
+    note_edit()
+    viewer.press("Remove")
+    viewer.click(apply_affine(scan.affine, deepest(draft == 2, scan)))
+    assert wait_for(lambda: viewer.message().startswith("Removed"))
+    note_edit()
+    viewer.tick(ticked := viewer.shown_number())
+    viewer.delete_segment(1)
+    note_edit()
+    assert 2 not in states[-1]
+
+    for key, order in (("Control+z", states[-2::-1]), ("Control+Shift+z", states[1:]), ("Control+z", states[-2:0:-1])):
+        for state in order:
+            viewer.page.keyboard.press(key)
+            said = viewer.message()
+            assert viewer.voxel_counts() == state
+            if ticked and state == states[2]:
+                assert said == f"Undone. Changed, and so no longer ticked: {ticked}."
+                ticked = None
+    assert viewer.segment_names() == ["necrotic_core", "edema", "enhancing_tumor"]
+    assert viewer.segment_colours()["edema"] == BUILT_IN["tumor"].colours["edema"]
+
+
+def save_as_colleague(server, series, scan, mask, path):
+    nib.save(nib.Nifti1Image(mask, scan.affine), path)
+    params = {"client_id": MARKUP, "label_info": [{"name": name} for name in BUILT_IN["tumor"].labels]}
+    form = {"data": {"params": json.dumps(params)}, "files": {"label": (path.name, path.read_bytes())}}
+    server.request("PUT", "/datastore/label", params={"image": series}, **form).raise_for_status()
+
+
+def test_no_work_is_lost_to_a_slip_a_reload_or_a_colleague(viewer, server, scans, add_study, tmp_path):
+    images = acquired(scans, ["t1c", "flair", "tumor"], "LPS")
+    study, series = add_study(images)
+    scan, own = images["t1c"], series["t1c"]
+    viewer.open("label", study)
+    assert viewer.message() == DRAFTED
+    draft = draft_of(server, "tumor", own, scan)
+    assert_one_history_holds_every_edit(viewer, scan, draft)
+    painted = viewer.voxel_counts()
+
+    # Slices can be ticked again after MPR.
+    viewer.choose_tool("Layout")
+    viewer.page.get_by_text("MPR", exact=True).click()
+    expect(viewer.part("tick")).to_be_disabled()
+    viewer.choose_tool("Layout")
+    viewer.choose_tool("Layout-0-0")
+    viewer.part("tick").check()
+    number = viewer.shown_number()
+    assert viewer.listed_slices("ticked") == [number]
+    assert_overlay_shows(viewer, scan, draft, images["tumor"])
+
+    # The stroke and the tick outlast a reload, and show although frames are slow.
+    viewer.delay_frames(500)
+    viewer.answers = [True]
+    viewer.page.reload()
+    assert viewer.message() == "Your unsaved changes are back."
+    assert (viewer.voxel_counts(), viewer.listed_slices("ticked")) == (painted, [number])
+    assert_overlay_shows(viewer, scan, draft, images["tumor"])
+    viewer.delay_frames(0)
+
+    # Another series offers no slices that could not be saved.
+    assert viewer.do("Save 1 ticked slice", answer=True).startswith("Saved 1 ticked slice")
+    viewer.show("2: t2_tirm_tra_dark-fluid", series["flair"])
+    assert viewer.do("Label this series", answer=True).startswith("The case's label is on t1c")
+    assert viewer.do("Suggest slices").startswith("No suggestions. The case's label is on t1c")
+    assert not viewer.listed_slices("unchecked")
+    expect(viewer.part("tick")).to_be_disabled()
+    wait_for(lambda: not viewer.kept_work())
+    viewer.show("1: " + SEQUENCES["t1c"][0], own)
+    viewer.do("Label this series")
+
+    # A colleague's newer label is replaced only on this person's word.
+    theirs = draft * (np.indices(draft.shape)[0] % 8 > 0).astype(np.uint8)
+    save_as_colleague(server, own, scan, theirs, tmp_path / "theirs.nii.gz")
+    viewer.answers = [True, False]
+    viewer.part("whole").click()
+    assert viewer.message().startswith(f"Not saved. {MARKUP} saved a label of this case at ")
+    assert viewer.questions[-1].endswith("which you have not seen. Replace it with yours?")
+    assert np.array_equal(label_of(server, own, scan), theirs)
+    viewer.keep_screenshot("colleague")
+    assert viewer.do("Reopen") == "This is the case's saved label."
+
+    # A deleted segment leaves nothing behind, not even on a slice that was brushed.
+    viewer.choose_tool("Brush")
+    stroke_beside(viewer, scan, draft)
+    viewer.delete_segment(0)
+    assert viewer.do("Save label") == SAVED
+    assert np.array_equal(label_of(server, own, scan), theirs * (theirs != 1))
+    save_as_colleague(server, own, scan, theirs, tmp_path / "theirs.nii.gz")
+    assert viewer.do("Save label", answer=True) == SAVED
+    assert not (label_of(server, own, scan) == 1).any()
+
+
+def test_a_run_that_is_no_job_of_this_server_is_shown(viewer, server):
+    info = server.client.info()
+    viewer.open()
+    viewer.page.route("**/train/?", lambda route: route.fulfill(status=404, json={}))
+    viewer.page.route("**/info/?", lambda route: route.fulfill(json=info))
+    for run, text in (
+        ({"status": "RUNNING", "progress": 0.42, "message": "Training"}, "tumor, 42%: Training"),
+        ({"status": "ERROR", "message": "Training was cut off."}, "tumor: Training was cut off."),
+    ):
+        info["train_stats"] = {"tumor": run}
+        expect(viewer.part("training")).to_have_text(text)
 
 
 def test_a_seg_exported_from_the_stock_segmentation_mode_counts_where_it_was_drawn(viewer, server, scans, add_study):

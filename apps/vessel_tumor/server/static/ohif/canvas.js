@@ -2,11 +2,23 @@
 
 import { centreOf, nearest, sameGrid, stackOf, voxelAt } from "./grid.js";
 
+const FRAME_PATIENCE_MILLISECONDS = 15000;
+
 export const titleOf = (series) => `${series.SeriesNumber ?? "?"}: ${series.SeriesDescription}`;
 
 // Put off, the jump would leave OHIF's slice number behind.
 export const jumpTo = (viewport, imageIndex) =>
   cornerstone.utilities.jumpToSlice(viewport.element, { imageIndex, debounceLoading: false });
+
+/** Waits until a stack shows the slice that it was sent to, or until the frame seems lost. */
+async function frameShown(viewport) {
+  const deadline = Date.now() + FRAME_PATIENCE_MILLISECONDS;
+  const isWaiting = () =>
+    !viewport.isDisabled && viewport.getCornerstoneImage()?.imageId !== viewport.getCurrentImageId();
+  while (viewport.type === "stack" && isWaiting() && Date.now() < deadline) {
+    await new Promise((resolve) => setTimeout(resolve, 20));
+  }
+}
 
 function fullestSlice({ voxels, grid: { shape } }) {
   const area = shape[0] * shape[1];
@@ -78,13 +90,50 @@ export class Canvas {
     const { segments } = this.#segmentation;
     const slices = this.#slices();
     const area = slices[0].length;
-    const made = changes.filter(([at, from]) => {
+    const made = changes.filter(([at, from, to]) => {
       const slice = Math.floor(at / area);
-      return !spared.has(slice) && slices[slice][at % area] === from && !segments[from]?.locked;
+      // The segment may have been deleted while the server worked.
+      if (spared.has(slice) || (to && !segments[to])) return false;
+      return slices[slice][at % area] === from && !segments[from]?.locked;
     });
     for (const [at, , to] of made) slices[Math.floor(at / area)][at % area] = to;
-    cornerstoneTools.segmentation.triggerSegmentationEvents.triggerSegmentationDataModified(this.#id);
+    this.#redraw();
     return made;
+  }
+
+  /** Gives these places their `values`, and the label the segments in `names`. Returns the slices that it wrote on. */
+  write(places, { values, names }) {
+    const { segmentationService } = this.#services;
+    for (const value of Object.keys(this.#segmentation.segments)) {
+      if (!(value in names)) segmentationService.removeSegment(this.#id, Number(value));
+    }
+    for (const [value, label] of Object.entries(names)) {
+      const segment = this.#segmentation.segments[value];
+      if (segment?.label === label) continue;
+      if (segment) segmentationService.setSegmentLabel(this.#id, Number(value), label);
+      else segmentationService.addSegment(this.#id, { segmentIndex: Number(value), label });
+    }
+    const [slices, written] = [this.#slices(), new Set()];
+    const area = slices[0].length;
+    places.forEach((at, index) => {
+      const slice = Math.floor(at / area);
+      slices[slice][at % area] = values[index];
+      written.add(slice);
+    });
+    this.#redraw();
+    return [...written];
+  }
+
+  /** OHIF itself clears a deleted segment only where the brush has been, on each slice that the brush has touched. */
+  clear(value) {
+    for (const pixels of this.#slices()) {
+      for (let at = pixels.indexOf(value); at >= 0; at = pixels.indexOf(value, at)) pixels[at] = 0;
+    }
+    this.#redraw();
+  }
+
+  #redraw() {
+    cornerstoneTools.segmentation.triggerSegmentationEvents.triggerSegmentationDataModified(this.#id);
   }
 
   isShownIn(viewportId) {
@@ -174,17 +223,31 @@ export class Canvas {
     if (!this.liesOn(displaySetService.getDisplaySetByUID(shown))) {
       return segmentationService.clearSegmentationRepresentations(viewportId);
     }
+    const imageIndex = viewport.type === "stack" ? viewport.getImageIds().indexOf(this.#firstImage) : -1;
+    if (imageIndex >= 0) {
+      this.#firstImage = null;
+      await jumpTo(viewport, imageIndex);
+    }
+    // A label that is added while a frame is on its way is never drawn, and resets the camera between two slices.
+    const id = this.#id;
+    await frameShown(viewport);
+    const isSameView =
+      viewport === cornerstoneViewportService.getCornerstoneViewport(viewportId) &&
+      shown === viewportGridService.getDisplaySetsUIDsForViewport(viewportId)?.[0];
+    if (!isSameView || id !== this.#id || !this.#segmentation) return;
     if (!this.isShownIn(viewportId)) {
+      // MPR gives the label a volume over the same pixels, for whose sake OHIF would reformat this view too.
+      if (viewport.type === "stack") delete this.#segmentation.representationData.Labelmap.volumeId;
       await segmentationService.addSegmentationRepresentation(viewportId, {
         segmentationId: this.#id,
         type: "Labelmap",
       });
       this.#colourSegments(viewportId);
     }
-    const imageIndex = viewport.type === "stack" ? viewport.getImageIds().indexOf(this.#firstImage) : -1;
-    if (imageIndex >= 0) {
-      this.#firstImage = null;
-      await jumpTo(viewport, imageIndex);
-    }
+  }
+
+  /** OHIF does not try again if it failed to draw the label on one slice. */
+  redrawIfMissing() {
+    if (this.#stack?.getActors().length === 1) this.#redraw();
   }
 }

@@ -57,7 +57,7 @@ async function nextCase(work, skipping) {
     return say(skipping ? "No other case is free." : "This case is still yours. Finish it, or press Skip.");
   }
   if (!stillAgreed()) return say("Your changes are kept.");
-  work.abandon();
+  await work.abandon();
   const query = { StudyInstanceUIDs: StudyInstanceUID, initialSeriesInstanceUID: SeriesInstanceUID };
   // A new page frees the last study's memory.
   location.assign(`/ohif/${ROUTE}?${new URLSearchParams(query)}`);

@@ -16,6 +16,8 @@ export class Checklist {
   ticked = [];
   // Once it is, only the person's word makes the whole volume count.
   inUse = false;
+  // Why no slice of this series can be saved alone, or "".
+  obstacle = "";
 
   constructor(canvas, changed) {
     this.#canvas = canvas;
@@ -50,11 +52,21 @@ export class Checklist {
     this.restart({ suggested: this.#suggested, stored: this.checked });
   }
 
+  /** Takes the tick off these slices. Returns those that had one, as "3, 7-9". */
+  untick(slices) {
+    const lost = this.ticked.filter((slice) => slices.includes(slice));
+    this.ticked = this.ticked.filter((slice) => !lost.includes(slice));
+    return this.#inWords(lost);
+  }
+
   /** Of these edited slices, those that a save would leave out, as "3, 7-9". Empty if there are none. */
   leftOut(edited) {
-    const unticked = this.inUse ? edited.filter((slice) => !this.ticked.includes(slice)) : [];
+    return this.#inWords(this.inUse && !this.obstacle ? edited.filter((slice) => !this.ticked.includes(slice)) : []);
+  }
+
+  #inWords(slices) {
     const runs = [];
-    for (const number of ascending(unticked.map((slice) => this.#canvas.numberOf(slice)))) {
+    for (const number of ascending(slices.map((slice) => this.#canvas.numberOf(slice)))) {
       if (runs.at(-1)?.at(-1) === number - 1) runs.at(-1)[1] = number;
       else runs.push([number]);
     }
@@ -83,7 +95,7 @@ export class Checklist {
   }
 
   followViewport() {
-    this.#shown = this.#canvas.shownSlice;
+    this.#shown = this.obstacle ? null : this.#canvas.shownSlice;
     const isShown = this.#shown !== null;
     Object.assign(part("tick"), { disabled: !isShown, checked: this.ticked.includes(this.#shown) });
     part("ticking").textContent = `Slice ${isShown ? `${this.#canvas.numberOf(this.#shown)} ` : ""}checked`;

@@ -22,19 +22,12 @@ function changesBetween(sent, answer) {
 export class Clicks {
   #canvas;
   #checklist;
-  #made = [];
+  #history;
 
-  constructor(canvas, checklist) {
+  constructor(canvas, checklist, history) {
     this.#canvas = canvas;
     this.#checklist = checklist;
-  }
-
-  get canTakeBack() {
-    return this.#made.length > 0;
-  }
-
-  forget() {
-    this.#made = [];
+    this.#history = history;
   }
 
   /** With no `segment`, it removes. */
@@ -44,20 +37,12 @@ export class Clicks {
     say(segment ? `Adding to ${segment}…` : "Removing…");
     const answer = await server.click(task, this.#canvas.series.SeriesInstanceUID, sent, voxel, segment);
     if (!sameGrid(answer.grid, sent.grid)) throw new Error("OHIF and the server place the slices differently.");
+    // What was painted meanwhile is a step of its own.
+    this.#history.note();
     const changes = this.#carryOut(changesBetween(sent, answer), voxel[2]);
     if (!changes.length) return say("The click changed nothing.");
-    this.#made.push({ changes, slice: voxel[2] });
+    this.#history.note(voxel[2]);
     say(`${segment ? "Added" : "Removed"} ${changes.length} voxel${changes.length === 1 ? "" : "s"}.`);
-  }
-
-  takeBack() {
-    const { changes, slice } = this.#made.pop();
-    this.#carryOut(
-      changes.map(([at, from, to]) => [at, to, from]),
-      slice,
-    );
-    this.#canvas.showSlice(slice);
-    say("The click is taken back.");
   }
 
   /** A click reaches into slices that are not on show, and those that a person has checked must stay as checked. */

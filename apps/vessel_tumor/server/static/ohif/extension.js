@@ -64,7 +64,11 @@ function guardStockDrafts({ segmentationService, uiNotificationService }) {
   };
 }
 
-const viewportOptions = { viewportType: "stack", toolGroupId: "default", initialImageOptions: { preset: "middle" } };
+export const STACK_VIEWPORT = {
+  viewportType: "stack",
+  toolGroupId: "default",
+  initialImageOptions: { preset: "middle" },
+};
 
 /** Unlike OHIF's default, it does not copy a segmentation to viewports that show other series. */
 const protocol = {
@@ -78,11 +82,11 @@ const protocol = {
       ],
     },
   },
-  defaultViewport: { viewportOptions, displaySets: [{ id: "scan", matchedDisplaySetsIndex: -1 }] },
+  defaultViewport: { viewportOptions: STACK_VIEWPORT, displaySets: [{ id: "scan", matchedDisplaySetsIndex: -1 }] },
   stages: [
     {
       viewportStructure: { layoutType: "grid", properties: { rows: 1, columns: 1 } },
-      viewports: [{ viewportOptions, displaySets: [{ id: "scan" }] }],
+      viewports: [{ viewportOptions: STACK_VIEWPORT, displaySets: [{ id: "scan" }] }],
     },
   ],
 };

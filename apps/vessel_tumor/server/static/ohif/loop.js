@@ -5,7 +5,10 @@ import { showStanding } from "./cases.js";
 import { Checklist, counted } from "./checklist.js";
 import { Clicks } from "./clicks.js";
 import { sameGrid, voxelAt } from "./grid.js";
+import { History } from "./history.js";
 import { attempt, part, say, showFacts } from "./panel.js";
+import { Recovery } from "./recovery.js";
+import { crossedWith, savesOf, stampsOf, unseenSave } from "./saves.js";
 import { SeriesList } from "./series.js";
 import * as server from "./server.js";
 
@@ -50,6 +53,10 @@ export class Loop {
   #canvas = null;
   #checklist = null;
   #clicks = null;
+  #history = null;
+  #recovery = null;
+  // The stamps of the saves that the label on the screen builds on.
+  #seen = [];
   // The label as it was last drafted, loaded or saved, and whether that is a model's work.
   #origin = null;
 
@@ -67,12 +74,12 @@ export class Loop {
     return this.#canvas.series.SeriesInstanceUID;
   }
 
-  /** What `resume` needs, or null if nothing would be lost. */
+  /** What `#resume` needs, or null if nothing would be lost. */
   get unsaved() {
     const mask = this.#origin && this.#canvas.read();
     if (!mask || (!this.#checklist.ticked.length && same(mask, this.#origin.mask))) return null;
     const { colours } = this.#canvas;
-    return { image: this.#image, mask, origin: this.#origin, slices: this.#checklist.state, colours };
+    return { image: this.#image, mask, origin: this.#origin, slices: this.#checklist.state, colours, seen: this.#seen };
   }
 
   mayDiscard() {
@@ -89,7 +96,11 @@ export class Loop {
     };
   }
 
-  async open(uid) {
+  /** Shows the study's unsaved work, which is `rescued` or else kept in the browser. With none, opens the series. */
+  async open(uid, rescued) {
+    this.#recovery = new Recovery(this.list.all[0].StudyInstanceUID);
+    const work = this.list.withUid(rescued?.image) ? rescued : await this.#recovery.find();
+    if (this.list.withUid(work?.image)) return this.#resume(work);
     const series = this.list.withUid(uid ?? (await server.usualSeries(this.list.all[0].StudyInstanceUID)));
     if (!series) throw new Error("The study has no such series, or OHIF cannot show it.");
     await this.workOn(series);
@@ -100,7 +111,9 @@ export class Loop {
     this.#canvas?.remove();
     this.#canvas = canvas;
     this.#checklist = new Checklist(canvas, () => this.refresh());
-    this.#clicks = new Clicks(canvas, this.#checklist);
+    this.#history = new History(canvas, this.#checklist);
+    this.#clicks = new Clicks(canvas, this.#checklist, this.#history);
+    this.#seen = [];
     showFacts([]);
     this.list.show(series);
     part("title").textContent = `on series ${titleOf(series)}`;
@@ -111,13 +124,32 @@ export class Loop {
     this.#moveTo(series);
     say("Opening the case…");
     const found = await this.#case();
-    const stored = await server.labelInfo(this.#image, "final");
+    const saves = await this.#saves();
+    const stored = saves.whole;
+    this.#seen = stampsOf(saves);
     if (!stored) return this.#draftOrShowPartial(found);
     await this.#begin(await this.#stored(found, "final"), false);
     if (stored.sequence && stored.sequence !== found.sequence) {
       showFacts([`It was drawn on ${stored.sequence}, and is resampled. Saving here replaces it with this copy.`]);
     }
     say("This is the case's saved label.");
+  }
+
+  /** Discards the work, and shows the case as it is saved now. */
+  async reopen() {
+    if (this.mayDiscard()) await this.workOn(this.list.withUid(this.#image));
+  }
+
+  /** Looks up the case's saves. The server adds single slices only to a label of the same series. */
+  async #saves() {
+    const saves = await savesOf(this.#image);
+    const { sequence, SeriesInstanceUID: uid } = saves.whole ?? saves.partial ?? {};
+    const other = uid !== this.#image && this.list.withUid(uid);
+    this.#checklist.obstacle = other
+      ? `The case's label is on ${sequence}, series ${titleOf(other)}. ` +
+        "Check slices there, or save the whole volume here."
+      : "";
+    return saves;
   }
 
   async #stored(found, tag) {
@@ -146,15 +178,18 @@ export class Loop {
     showFacts([`The task ${task} has no model yet. It is trained on the labels that you save.`]);
   }
 
-  async resume({ image, mask, origin, slices, colours }) {
+  async #resume({ image, mask, origin, slices, colours, seen }) {
     this.#moveTo(this.list.withUid(image));
     this.#canvas.colours = colours;
     await this.#canvas.replace(mask);
-    this.#origin = origin;
+    [this.#origin, this.#seen] = [origin, seen];
     this.#checklist.restart(slices);
+    this.#history.restart();
     this.refresh();
     // The work is back even if the server is not.
-    await this.#case().catch(() => {});
+    const [, saves] = await Promise.all([this.#case(), this.#saves()]).catch(() => []);
+    this.refresh();
+    showFacts([saves && unseenSave(saves, seen)].filter(Boolean));
     say("Your unsaved changes are back.");
   }
 
@@ -175,13 +210,13 @@ export class Loop {
     await this.#canvas.replace(mask);
     this.#origin = { mask, byModel };
     this.#checklist.restart(slices);
-    this.#clicks.forget();
+    this.#history.restart();
     this.refresh();
   }
 
   /** The record of the case's partial label, unless it has a whole one. */
   async #partial() {
-    const [partial, whole] = await Promise.all(["partial", "final"].map((tag) => server.labelInfo(this.#image, tag)));
+    const { whole, partial } = await this.#saves();
     return whole ? null : partial;
   }
 
@@ -205,10 +240,13 @@ export class Loop {
       this.#checklist.inUse ||= Boolean(await this.#partial());
     }
     if (!stillAgreed()) return say("Your changes are kept.");
-    await this.#begin(mask, true, { suggested: result.suggested_slices, stored: result.checked_before });
+    const { obstacle } = this.#checklist;
+    const slices = { suggested: result.suggested_slices, stored: result.checked_before };
+    await this.#begin(mask, true, obstacle ? {} : slices);
+    if (partial) this.#seen = stampsOf({ partial });
     part("model").value = task;
-    const elsewhere = partial && partial.sequence !== result.sequence;
-    showFacts([...(elsewhere ? [`Its slices were checked on ${partial.sequence}.`] : []), ...factsOf(result)]);
+    showFacts(factsOf(result));
+    if (partial && obstacle) return say(obstacle);
     say(
       partial
         ? `This case has ${counted(result.checked_before, "checked")}. The others are the model's draft.`
@@ -229,6 +267,8 @@ export class Loop {
   async suggestSlices() {
     if (!this.#canvas?.read()) throw new Error(NO_LABEL);
     say("Choosing slices…");
+    await this.#saves();
+    if (this.#checklist.obstacle) throw new Error(this.#checklist.obstacle);
     const { result, mask } = await server.slicesAlone(await this.#task(), this.#image);
     if (!sameGrid(mask.grid, this.#canvas.grid)) throw new Error("OHIF and the server place the slices differently.");
     this.#checklist.suggest(result.suggested_slices);
@@ -249,9 +289,23 @@ export class Loop {
     }, "Nothing changed.");
   }
 
-  takeBackClick() {
-    this.#clicks.takeBack();
+  /** Makes what was edited until now one step of the history. */
+  endEdit() {
+    this.#history?.note();
+  }
+
+  undo() {
+    this.#history?.undo();
     this.refresh();
+  }
+
+  redo() {
+    this.#history?.redo();
+    this.refresh();
+  }
+
+  clearSegment(value) {
+    this.#canvas.clear(value);
   }
 
   /** Gives what to say, or null if the person thought better of it. */
@@ -264,7 +318,7 @@ export class Loop {
   async #saveWhole(mask) {
     const question = this.#doubtAbout(mask);
     if (question && !confirm(question)) return null;
-    await this.#send(mask);
+    if (!(await this.#send(mask))) return null;
     this.#origin = { mask, byModel: false };
     this.#checklist.restart({ inUse: false });
     this.refresh();
@@ -282,11 +336,12 @@ export class Loop {
   }
 
   async #saveTicked(mask) {
-    const { ticked } = this.#checklist;
-    if (!ticked.length) throw new Error("No slice is ticked. Tick those that you have checked.");
+    const { ticked, obstacle } = this.#checklist;
+    if (!ticked.length) throw new Error(obstacle || "No slice is ticked. Tick those that you have checked.");
     const leftOut = this.#checklist.leftOut(differingSlices(mask, this.#origin.mask));
     if (leftOut && !confirm(`Edited but not ticked: ${leftOut}. Save without these slices?`)) return null;
-    const { tag } = await this.#send(mask, ticked);
+    const tag = await this.#send(mask, ticked);
+    if (!tag) return null;
     this.#origin = { ...this.#origin, mask: laidOver(this.#origin.mask, mask, ticked) };
     this.#checklist.noteSaved();
     this.refresh();
@@ -294,22 +349,43 @@ export class Loop {
     return `Saved ${counted(ticked, "ticked")}, and no others. ${outcome}`;
   }
 
+  /** Gives the tag that the label went under, or null if the person would not replace someone's newer save. */
   async #send(mask, slices) {
     say("Saving…");
-    const answer = await server.save(this.#image, mask, slices);
-    showFacts(answer.note ? [answer.note] : []);
-    return answer;
+    const before = await savesOf(this.#image);
+    const unseen = unseenSave(before, this.#seen);
+    if (unseen && !confirm(`${unseen} Replace ${slices ? "your ticked slices in it" : "it"} with yours?`)) {
+      say(`Not saved. ${unseen} Reopen shows it, and discards your changes.`, "fault");
+      return null;
+    }
+    const { tag, note } = await server.save(this.#image, mask, slices);
+    // The label is stored, whether or not this answer comes.
+    const after = await this.#saves().catch(() => null);
+    const crossed = after && crossedWith(before, after);
+    // After a few slices, the rest of a colleague's label is still not on the screen.
+    if (after && !crossed && !(unseen && slices)) this.#seen = stampsOf(after);
+    const warning = crossed && `${crossed} saved this case at the same moment. Reopen shows which label counts.`;
+    showFacts([warning, note].filter(Boolean));
+    return tag;
   }
 
   removeLabel() {
     this.#canvas?.remove();
     this.#checklist?.restart();
-    this.#clicks?.forget();
+    this.#history?.restart();
     this.refresh();
+  }
+
+  /** Lets go of the study. The browser's copy of the work goes too, unless it is to be kept. */
+  async close({ keep = false } = {}) {
+    const recovery = this.#recovery;
+    this.#recovery = null;
+    if (!keep) await recovery?.forget();
   }
 
   sliceChanged() {
     this.#checklist?.followViewport();
+    this.#canvas?.redrawIfMissing();
   }
 
   async viewportChanged(viewportId) {
@@ -325,10 +401,18 @@ export class Loop {
     this.list.markShown();
     part("unsaved").hidden = !unsaved;
     if (unsaved && part("message").className === "done") say("");
-    part("undo").disabled = !this.#clicks?.canTakeBack;
+    part("undo").disabled = !this.#history?.canUndo;
+    part("redo").disabled = !this.#history?.canRedo;
+    this.#keep(unsaved);
     this.#checklist?.show(unsaved ? differingSlices(unsaved.mask, unsaved.origin.mask) : []);
     part("elsewhere").hidden = !shown || shown === this.#canvas?.series;
     part("caution").textContent = shown && this.#canvas ? this.#cautionAbout(shown) : "";
+  }
+
+  async #keep(unsaved) {
+    if (!this.#recovery) return;
+    if (!unsaved) this.#recovery.forget();
+    part("unkept").hidden = !unsaved || (await this.#recovery.keep(unsaved));
   }
 
   #cautionAbout(shown) {

@@ -2,8 +2,10 @@
 
 import { ROUTE, showProgress, showStanding, startCasesSection } from "./cases.js";
 import { addClickTools } from "./clicks.js";
+import { STACK_VIEWPORT } from "./extension.js";
 import { Loop } from "./loop.js";
 import { attempt, panel, part, say, showFacts } from "./panel.js";
+import { startRecovery } from "./recovery.js";
 import * as server from "./server.js";
 import { startTrainingSection } from "./training.js";
 
@@ -12,6 +14,9 @@ const STROKE_PAUSE_MILLISECONDS = 300;
 let loop = null;
 // Unsaved work, while the study that it belongs to opens again.
 let rescued = null;
+// As the server last gave them.
+let tasks = null;
+let isPointerDown = false;
 
 function save(whole) {
   attempt(async () => {
@@ -25,11 +30,23 @@ function save(whole) {
 
 const startEmpty = () => attempt(() => loop.startEmpty());
 
+function undoByKey(event) {
+  const action = { z: event.shiftKey ? "redo" : "undo", y: "redo" }[event.key?.toLowerCase()];
+  // A text field has a history of its own.
+  const isTyping = event.target.matches?.("textarea, input:not([type=checkbox], [type=range])");
+  if (!loop || !action || !(event.ctrlKey || event.metaKey) || event.altKey || isTyping || isPointerDown) return;
+  event.preventDefault();
+  attempt(() => loop?.[action]());
+}
+
 function startPanel() {
   document.body.prepend(panel);
   part("draft").onclick = () => attempt(() => loop.draft(), "No draft.");
   part("empty").onclick = startEmpty;
-  part("undo").onclick = () => attempt(() => loop.takeBackClick());
+  part("reopen").onclick = () => attempt(() => loop.reopen());
+  part("undo").onclick = () => attempt(() => loop.undo());
+  part("redo").onclick = () => attempt(() => loop.redo());
+  addEventListener("keydown", undoByKey);
   part("suggest").onclick = () => attempt(() => loop.suggestSlices(), "No suggestions.");
   part("save").onclick = () => save();
   part("whole").onclick = () => save(true);
@@ -37,12 +54,17 @@ function startPanel() {
   addEventListener("beforeunload", (event) => (rescued || loop?.unsaved) && event.preventDefault());
   // A page that was left for the next case is of no use when Back revives it.
   addEventListener("pageshow", (event) => event.persisted && location.reload());
+  // Without it the panel warns that no copy is kept, and all else works.
+  attempt(async () => startRecovery((await server.me()).name).catch(() => {}));
   attempt(async () => {
     const models = Object.keys(await server.tasks());
     startTrainingSection(models);
     await startCasesSection(models, {
       askToDiscard: () => (loop ? loop.askToDiscard() : () => true),
-      abandon: () => (loop = null),
+      abandon: async () => {
+        await loop?.close();
+        loop = null;
+      },
     });
   });
 }
@@ -62,29 +84,92 @@ function override(target, own) {
 
 /** There is only one label: OHIF's ways to add, store and delete one lead here, and it brings back none itself. */
 function takeOverSegmentations({ commandsManager, servicesManager }) {
+  const { segmentationService } = servicesManager.services;
+  const { addSegment, removeSegment } = segmentationService;
   return [
     override(commandsManager.getContext("SEGMENTATION"), { storeSegmentation: { commandFn: () => save() } }),
     override(commandsManager.getContext("CORNERSTONE"), {
       createLabelmapForViewport: { commandFn: startEmpty },
       deleteSegmentation: { commandFn: () => loop.mayDiscard() && loop.removeLabel() },
     }),
-    override(servicesManager.services.segmentationService, { getPresentation: () => [] }),
+    override(segmentationService, {
+      getPresentation: () => [],
+      removeSegment(id, value) {
+        loop?.clearSegment(value);
+        removeSegment.call(this, id, value);
+      },
+      // Once the last segment is deleted, OHIF would number the next one minus infinity.
+      addSegment(id, settings = {}) {
+        const segmentIndex = Math.max(0, ...Object.keys(this.getSegmentation(id).segments)) + 1;
+        addSegment.call(this, id, { segmentIndex, ...settings });
+      },
+    }),
   ];
+}
+
+/** OHIF would keep MPR's views, where no slice can be ticked, in the next layout. Returns what undoes it. */
+function leaveMprWithItsLayout({ commandsManager, servicesManager }) {
+  const { viewportGridService } = servicesManager.services;
+  const { setLayout } = viewportGridService;
+  const commands = commandsManager.getContext("DEFAULT");
+  const stock = commands.setViewportGridLayout;
+  let isAsked = false;
+  const asStack = (viewport) => {
+    if ((viewport?.viewportOptions?.viewportType ?? "stack") === "stack") return viewport;
+    const { displaySetInstanceUIDs } = viewport;
+    return { displaySetInstanceUIDs, displaySetOptions: [{}], viewportOptions: structuredClone(STACK_VIEWPORT) };
+  };
+  const undoings = [
+    // Only a grid from the layout button: a double click that enlarges one of MPR's views also sets a layout.
+    override(commands, {
+      setViewportGridLayout: {
+        ...stock,
+        commandFn: (grid) => {
+          isAsked = true;
+          return stock.commandFn(grid);
+        },
+      },
+    }),
+    override(viewportGridService, {
+      setLayout(layout) {
+        const findOrCreateViewport = (...place) => asStack(layout.findOrCreateViewport(...place));
+        const chosen = isAsked ? { ...layout, findOrCreateViewport } : layout;
+        isAsked = false;
+        return setLayout.call(this, chosen);
+      },
+    }),
+  ];
+  return () => undoings.forEach((undo) => undo());
 }
 
 function watch({ cornerstoneViewportService, viewportGridService, segmentationService }) {
   let timer;
   const refreshSoon = () => {
     clearTimeout(timer);
-    timer = setTimeout(() => loop?.refresh(), STROKE_PAUSE_MILLISECONDS);
+    timer = setTimeout(() => {
+      if (!isPointerDown) loop?.endEdit();
+      loop?.refresh();
+    }, STROKE_PAUSE_MILLISECONDS);
   };
+  const listening = new AbortController();
+  // STACK_NEW_IMAGE does not bubble, and OHIF stops some of the pointer's events.
+  const listen = (name, listener) =>
+    document.addEventListener(name, listener, { capture: true, signal: listening.signal });
+  // A stroke is one step however long it rests, and two quick strokes are two.
+  listen("pointerdown", () => {
+    isPointerDown = true;
+    loop?.endEdit();
+  });
+  for (const name of ["pointerup", "pointercancel"]) {
+    listen(name, () => {
+      isPointerDown = false;
+      refreshSoon();
+    });
+  }
+  listen(cornerstone.Enums.Events.STACK_NEW_IMAGE, () => loop?.sliceChanged());
   const on = (service, event, listener) => service.subscribe(service.EVENTS[event], listener).unsubscribe;
-  const { STACK_NEW_IMAGE } = cornerstone.Enums.Events;
-  const followSlice = () => loop?.sliceChanged();
-  // It does not bubble.
-  document.addEventListener(STACK_NEW_IMAGE, followSlice, true);
   return [
-    () => document.removeEventListener(STACK_NEW_IMAGE, followSlice, true),
+    () => listening.abort(),
     on(cornerstoneViewportService, "VIEWPORT_DATA_CHANGED", ({ viewportId }) => loop?.viewportChanged(viewportId)),
     on(viewportGridService, "ACTIVE_VIEWPORT_ID_CHANGED", refreshSoon),
     on(segmentationService, "SEGMENTATION_DATA_MODIFIED", refreshSoon),
@@ -115,6 +200,7 @@ async function modeFactory({ loadModules }) {
       narrowBrushes(ohif.servicesManager.services.toolbarService);
       undoings = [
         ...takeOverSegmentations(ohif),
+        leaveMprWithItsLayout(ohif),
         ...watch(ohif.servicesManager.services),
         addClickTools(ohif, (...click) => loop?.click(...click)),
       ];
@@ -123,21 +209,21 @@ async function modeFactory({ loadModules }) {
     onSetupRouteComplete(ohif) {
       attempt(async () => {
         // Asked for each study, since a task may be defined or edited while the page is open.
-        loop = new Loop(ohif, await server.tasks());
+        tasks = await server.tasks().catch((error) => tasks ?? Promise.reject(error));
+        loop = new Loop(ohif, tasks);
         await loop.list.firstShown();
         part("case").hidden = part("study").hidden = false;
         loop.refresh();
-        if (!loop.list.withUid(rescued?.image)) {
-          return loop.open(new URL(address).searchParams.get("initialSeriesInstanceUID"));
-        }
-        await loop.resume(rescued);
-        rescued = null;
+        await loop.open(new URL(address).searchParams.get("initialSeriesInstanceUID"), rescued);
+        if (loop?.list.withUid(rescued?.image)) rescued = null;
       });
     },
 
     onModeExit(ohif) {
       // OHIF leaves for its study list, or goes back, without asking. The work is taken along and brought back.
-      if (loop && !loop.mayDiscard()) {
+      const keep = Boolean(loop) && !loop.mayDiscard();
+      loop?.close({ keep });
+      if (keep) {
         rescued = loop.unsaved;
         setTimeout(() => {
           history.pushState(history.state, "", address);

@@ -22,12 +22,14 @@ const LAYOUT = `
       <div class="vt-row">
         <button id="vt-draft">New draft</button>
         <button id="vt-empty">Start empty</button>
+        <button id="vt-reopen" title="Show the case as it is saved now">Reopen</button>
       </div>
       <div class="vt-row">
         <span>Click to</span>
         <button id="vt-add" title="Click a missed part to add it to the active segment">Add</button>
         <button id="vt-remove" title="Click a false part to remove it">Remove</button>
-        <button id="vt-undo" title="Take back" aria-label="Take back the last click" disabled>↶</button>
+        <button id="vt-undo" title="Undo (Ctrl+Z)" aria-label="Undo" disabled>↶</button>
+        <button id="vt-redo" title="Redo (Ctrl+Shift+Z)" aria-label="Redo" disabled>↷</button>
       </div>
       <div class="vt-row">
         <button id="vt-suggest">Suggest slices</button>
@@ -40,6 +42,7 @@ const LAYOUT = `
       </div>
     </fieldset>
     <p id="vt-unsaved" class="vt-warning" hidden>Unsaved changes</p>
+    <p id="vt-unkept" class="vt-warning" hidden>This browser keeps no copy of them, so a reload would lose them.</p>
     <p id="vt-unticked" class="vt-warning"></p>
   </section>
   <div id="vt-message" role="status"></div>
