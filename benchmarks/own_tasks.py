@@ -145,7 +145,7 @@ def own_task(bench: Bench) -> Result:
 
 
 def added_class(bench: Bench) -> Result:
-    result = cavity_added(bench.data, bench.fresh("added-class"), bench.minutes(4))
+    result = cavity_added(bench.data, bench.fresh("added-class"), bench.minutes(5))
     lost = [
         figure(f"{name.capitalize()} lost", old - result["after"][name], most=0.01)
         for name, old in result["before"].items()

@@ -32,7 +32,7 @@ def test_segment_takes_a_folder_a_file_or_many_cases(run, demo, tmp_path):
     run("segment", demo, "--model", "tumor", "--output", tmp_path / "all", "--also", "none")
     assert result["volumes_ml"]["whole_tumor"] > 0
     assert np.allclose(itk_affine(tmp_path / "one.nrrd"), itk_affine(demo / "glioma3/glioma3_t1c.nii.gz"))
-    assert sorted(path.name for path in (tmp_path / "all").glob("g*")) == [f"glioma{n}.nii.gz" for n in range(1, 7)]
+    assert sorted(path.name for path in (tmp_path / "all").glob("g*")) == [f"glioma{n}.nii.gz" for n in range(1, 9)]
     for other in ("two.nii.gz", "all/glioma3.nii.gz"):
         assert np.array_equal(voxels_of(tmp_path / other), itk_voxels(tmp_path / "one.nrrd"))
     assert not (demo / ".vessel_tumor").exists()
@@ -47,7 +47,7 @@ def test_segment_never_overwrites_a_label_and_its_mask_never_counts_as_one(run, 
     mask = studies / "glioma3/glioma3_seg.nii.gz"
     again = ("segment", mask.parent, "--model", "tumor", "--output", mask)
     assert run(*again) == run(*again)
-    assert "12 cases, 4 labelled" in run("check", studies)
+    assert "16 cases, 8 labelled" in run("check", studies)
     drafted = nib.load(mask)
     nib.save(nib.Nifti1Image(voxels_of(mask).clip(0, 2), drafted.affine, drafted.header), mask)
     assert "not an unedited prediction" in run(*again, status=1)

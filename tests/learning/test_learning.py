@@ -18,7 +18,7 @@ from vessel_tumor.learning.augmentation.tools import BatchRandom
 from vessel_tumor.learning.metrics import Overlap, expected_errors, mean_over_regions
 from vessel_tumor.learning.model import Model
 from vessel_tumor.learning.patches import Batch
-from vessel_tumor.learning.prepare import Prepared, _resized, prepare
+from vessel_tumor.learning.prepare import Prepared, prepare, resize
 from vessel_tumor.learning.slicewise import probabilities
 from vessel_tumor.learning.training import Trainer
 from vessel_tumor.networks.uur_cgan import Discriminator
@@ -295,7 +295,7 @@ def test_painting_a_box_equals_resampling_the_whole(seed):
     spot += torch.from_numpy(random.uniform(0.2, 1, spot.shape))
     labels, expected = np.zeros((2, *np.add(covered, 5)[::-1]), np.uint8)
     prepared.paint(labels, probability, 0.3, 2)
-    expected.T[prepared.box] = 2 * (_resized(probability, tuple(covered)) > 0.3)
+    expected.T[prepared.box] = 2 * (resize(probability, tuple(covered)) > 0.3)
     assert np.array_equal(labels, expected)
 
 

@@ -714,3 +714,15 @@ def test_an_annotator_signs_in_and_loses_no_work_when_the_login_ends(running, sc
     assert label_info(server, series["tof"], "final")["annotator"] == "annotator1"
     trail = server.request("GET", "/audit/", params={"user": "annotator1", "subject": f"{study}_tof"}).json()
     assert {"saw archive", "segmented", "saved label"} <= {entry["action"] for entry in trail}
+
+    # Signing out leaves no work in the browser, although this tab stays open.
+    viewer.delete_segment(0)
+    wait_for(viewer.kept_work)
+    with viewer.page.context.new_page() as other:
+        other.goto(f"{server.url}/auth/account")
+        other.get_by_role("button", name="Sign out").click()
+        other.wait_for_url("**/auth/login")
+        viewer.part("tick").check()
+        expect(viewer.part("unkept")).to_be_visible()
+        assert not viewer.kept_work()
+        sign_in(other, "/auth/account")

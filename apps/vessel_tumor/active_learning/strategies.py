@@ -82,12 +82,12 @@ class CaseRanking:
             return f"{STRATEGIES[self._strategy]}."
         own, served = self.assessment(case.id), self._workspace.versions.served_id(case.task)
         total = sum(count for (task, _), count in self._by_version.items() if task == case.task.name)
-        error = "It has no score"
+        error = "The model has not looked at it yet"
         if own.uncertainty is not None:
             error = f"{own.version} expects an error of {own.uncertainty:.2f}"
         doubt = f"{error}; {self._by_version[case.task.name, served]} of {total} unlabelled cases are scored."
         doubt = doubt if served else "No model is served."
-        likeness = "Its features are not known yet."
+        likeness = "It has not been compared with the other cases yet."
         if own.features:
             likeness = f"It stands for the unlabelled cases better than {self._typical[case.id]:.0%} of them."
         return {"uncertainty": doubt, "diversity": likeness, "auto": f"{doubt} {likeness}"}[self._strategy]

@@ -30,7 +30,7 @@ class Prepared:
 
     def to_working(self, mask: np.ndarray) -> torch.Tensor:
         """Resample a mask from the scan's grid, as each working voxel's covered share."""
-        return _resized(_tensor(mask.T[self.box]), tuple(self.image.shape[1:]))
+        return resize(_tensor(mask.T[self.box]), tuple(self.image.shape[1:]))
 
     def paint(self, labels: np.ndarray, probability: torch.Tensor, threshold: float, value: int) -> None:
         """Set the labels, which lie on the scan's grid, where a working-grid probability exceeds the threshold."""
@@ -40,7 +40,7 @@ class Prepared:
         covered = labels.T[self.box]
         if any(old > 2 * new for old, new in zip(found.shape, covered.shape, strict=True)):
             # A thick slice takes the average over its depth.
-            covered[(_resized(probability, covered.shape) > threshold).numpy()] = value
+            covered[(resize(probability, covered.shape) > threshold).numpy()] = value
             return
         # Only the box round the finds is resampled.
         near = bounding_box(found, 1)
@@ -94,7 +94,7 @@ def prepare(scan: Scan, settings: Preparation) -> Prepared:
             voxels = _glow(voxels)
         else:
             voxels = _masked_range(voxels.numpy(), microscopy=bool(scan.grid.spacing.min() < MICROSCOPY_MM))
-        image[index] = _resized(voxels, shape)
+        image[index] = resize(voxels, shape)
     return Prepared(image, box, scan.grid.spacing[::-1] * inside.shape / shape)
 
 
@@ -119,7 +119,7 @@ def _interpolated(voxels: torch.Tensor, axis: int, positions: torch.Tensor) -> t
     return voxels.index_select(axis, below).lerp_(voxels.index_select(axis, above), weight)
 
 
-def _resized(voxels: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+def resize(voxels: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
     if tuple(voxels.shape) == shape:
         return voxels
     batch = voxels.float()[None, None]

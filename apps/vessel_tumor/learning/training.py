@@ -165,7 +165,8 @@ class Trainer:
         """Make one update, `progress` of the way (0..1) through the schedule."""
         model, batch, self.progress = self.model, self._upcoming, progress
         settings, schedule = self._settings, self._schedule(progress)
-        model.network.train()
+        # Norms that took their statistics from a few new cases would forget all the others.
+        model.network.train(not self._teacher)
         with mixed_precision(model.device):
             logits = self._shared(batch.image).float().contiguous()
         model.network.eval()

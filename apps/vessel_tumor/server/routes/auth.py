@@ -20,6 +20,8 @@ Field = Annotated[str, Form()]
 HOME, ACCOUNT = "/app/", "/auth/account"
 ACCOUNT_FORMS = ("/auth/logout", "/auth/password", "/auth/address", "/auth/revoke")
 ENDED = "Your login had ended, so that was not done. Sign in, and try again."
+# OHIF keeps unsaved work in the browser, and none of it may outlast a sign-out.
+CLEAR_STORAGE = {"Clear-Site-Data": '"storage"'}
 # Browsers take two slashes, or a backslash, for another site.
 OWN_ADDRESS = re.compile(r"/(?!/)[!-\[\]-~]*")
 
@@ -36,7 +38,7 @@ def opens_a_page(request: Request) -> bool:
 def to_login(request: Request) -> Response:
     """Send a browser that is not signed in to the login page, and from there back to where it was."""
     if request.scope["path"] == "/auth/logout":
-        return RedirectResponse("/auth/login", 303)
+        return RedirectResponse("/auth/login", 303, CLEAR_STORAGE)
     if request.method != "GET":
         return RedirectResponse(f"/auth/login?{urlencode({'next': ACCOUNT, 'ended': 'true'})}", 303)
     query = request.scope["query_string"].decode("latin-1")
@@ -144,7 +146,7 @@ def login(
 def logout(service: Served, who: Who, request: Request) -> Response:
     if (own := _token_of(who)).kind == "login":
         service.workspace.accounts.revoke([own])
-    response = RedirectResponse("/auth/login", 303)
+    response = RedirectResponse("/auth/login", 303, CLEAR_STORAGE)
     response.delete_cookie(cookie_name(request))
     return response
 

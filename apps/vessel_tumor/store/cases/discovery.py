@@ -35,7 +35,7 @@ from vessel_tumor.store.cases.sidecars import sidecar_of
 from vessel_tumor.tasks import stands_alone
 
 # Files that travel with scans and need no remark.
-COMPANIONS = (".json", ".txt", ".md", ".csv", ".tsv", ".pdf", ".stl", "thumbs.db", "desktop.ini")
+COMPANIONS = (".json", ".txt", ".md", ".csv", ".tsv", ".pdf", ".stl", ".vtp", "thumbs.db", "desktop.ini")
 OTHER_BIDS_FOLDERS = {"func", "fmap", "perf", "dwi", "pet"}
 NUMBERED = re.compile(r"(.+)_(000\d)")
 

@@ -18,8 +18,8 @@ function transact(action) {
 /** Opens the work of one account, which is "" on a server without accounts, and drops anyone's that is too old. */
 export async function startRecovery(account) {
   owner = account;
-  // Signing out does not clear the browser's storage, so an account's work would stay behind.
-  if (account) return;
+  // Over plain HTTP from another machine, browsers ignore the header by which signing out clears their storage.
+  if (account && !isSecureContext) return;
   database = await new Promise((resolve, reject) => {
     const request = indexedDB.open("vessel-tumor");
     request.onupgradeneeded = () => request.result.createObjectStore(STORE).createIndex("time", "time");
