@@ -10,6 +10,7 @@ import torch
 import accuracy
 import comparisons
 import effort
+import follow_up
 import hospitals
 import own_tasks
 import raw_studies
@@ -33,6 +34,8 @@ PARTS = {
         hospitals.controls,
         hospitals.partial_studies,
         second_lesions.second_lesions,
+        follow_up.follow_up_labels,
+        follow_up.follow_up_masks,
         thin_vessels.rendered_tree,
         thin_vessels.unseen_angiogram,
         accuracy.fast_path,
