@@ -17,6 +17,7 @@ from vessel_tumor.store.labels.record import APPROVED
 from vessel_tumor.store.workspace import Workspace
 from vessel_tumor.tasks import TUMOR
 from vessel_tumor.training import run as retraining
+from vessel_tumor.training.examples import label_state
 from vessel_tumor.training.plan import plan_training
 from vessel_tumor.training.run import retrain
 
@@ -78,7 +79,9 @@ def test_slips_are_held_back_until_a_reviewer_approves_them(workspace, studies, 
     assert all(words in held_back[f"p{number}"].reason for number, words in enumerate(SLIPS))
     assert [use.case for use in latest(workspace).trained_on] == ["p9"]
 
+    before = label_state(workspace, TUMOR)
     workspace.labels.update_info(workspace.studies.view("p0").case, "final", {"segmentationMeta": {"status": APPROVED}})
+    assert label_state(workspace, TUMOR) != before
     assert sorted(train(1).held_back) == ["p1", "p2", "p3"]
     assert not train(1, trust_labels=True).held_back
 

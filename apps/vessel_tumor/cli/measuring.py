@@ -5,6 +5,7 @@ import json
 import sys
 from pathlib import Path
 
+from vessel_tumor.cli.results import output_path, print_results
 from vessel_tumor.cli.shared import Commands, chosen_version, operator, predicting, stored
 from vessel_tumor.cli.terminal import printable, with_progress
 from vessel_tumor.store.locations import location_of
@@ -25,31 +26,17 @@ def _names(text: str) -> list[str]:
 def measure(args: argparse.Namespace) -> int:
     from vessel_tumor.reporting.drawn_labels import LabelChoice, studies_round
     from vessel_tumor.reporting.measure_files import require_apart, write_measures
-    from vessel_tumor.reporting.outputs import is_mask
-    from vessel_tumor.reporting.segment_files import STAYS, plan_masks
-    from vessel_tumor.reporting.spreadsheet import write_table
+    from vessel_tumor.reporting.segment_files import plan_masks
 
+    output = output_path(args.output)
     task, choice = _task(args, args.input), LabelChoice(args.label, args.label_names, args.drawn_by)
     with studies_round(args.input, args.studies, None if args.models_from else args.workspace) as studies:
-        require_apart(studies, args.input, args.output)
-        plan = plan_masks(task, args.input, args.output, studies, args.sequences, "", args.series, args.also)
+        require_apart(studies, args.input, output)
+        plan = plan_masks(task, args.input, output, studies, args.sequences, "", args.series, args.also)
         outcomes = write_measures(plan, studies, choice, lambda cases: with_progress(cases, len(cases), "Measuring"))
         for report in outcomes.reports:
             studies.audit.record(operator(), "measured", report["case"], task.name)
-    remarks = []
-    for report in outcomes.reports:
-        print(json.dumps(report))
-        remarks += [f"{report['case']}: {notice['text']}" for notice in report["notices"]]
-        remarks += [
-            f"Not written: {name}: {why}" for name, why in report["not_written"].items() if args.also or why == STAYS
-        ]
-    root = args.input.resolve() if args.input.is_dir() else args.input.resolve().parent
-    failures = {entry.name_under(root): entry.reason for entry in plan.skipped} | outcomes.failures
-    remarks += [f"Not measured: {name}: {reason}" for name, reason in failures.items()]
-    if not is_mask(args.output):
-        remarks.append(f"The measures are in {write_table(args.output, task, outcomes.reports, failures)}")
-    for remark in remarks:
-        print(printable(remark), file=sys.stderr)
+    print_results(args, task, plan, outcomes, "measured")
     return int(bool(outcomes.failures))
 
 
@@ -58,9 +45,10 @@ def compare(args: argparse.Namespace) -> int:
     from vessel_tumor.reporting.follow_up.files import VisitReader, require_folder, write_comparison
     from vessel_tumor.reporting.follow_up.visits import parse_dates
 
+    output = output_path(args.output)
     sources, task = [args.before, args.after, *args.later], _task(args, args.before)
     require_comparable(task, len(sources), args.region, args.repeats)
-    require_folder(args.output)
+    require_folder(output)
     dated = list(zip(sources, parse_dates(args.dates, len(sources)), strict=True))
     reader = VisitReader(
         task,
@@ -74,7 +62,7 @@ def compare(args: argparse.Namespace) -> int:
         operator(),
     )
     visits = [reader.read(*one) for one in with_progress(dated, len(dated), "Reading")]
-    summary = write_comparison(args.output, compare_visits(visits, args.region, args.repeats, args.device))
+    summary = write_comparison(output, compare_visits(visits, args.region, args.repeats, args.device))
     print(json.dumps(summary))
     remarks = [warning["text"] for warning in summary["warnings"]]
     for number, visit in enumerate(visits, 1):
@@ -106,7 +94,7 @@ def register(commands: Commands) -> None:
         "input", type=Path, metavar="INPUT", help="a file, a patient's folder, a folder of cases or a zip"
     )
     command.add_argument("--model", required=True, help="vessel, tumor or a task of your own")
-    command.add_argument("--output", type=Path, required=True, help="a folder, or a file for one case")
+    command.add_argument("--output", required=True, help="a folder, or a file for one case")
     command.add_argument("--label", type=Path, metavar="FILE", help="the label, if it is not the case's own")
     command.add_argument("--drawn-by", default="", metavar="NAME", help="who drew it (default: as the studies record)")
     command.add_argument("--also", metavar="OUTPUTS", help="what to write beside each label, as for segment")
@@ -121,7 +109,7 @@ def register(commands: Commands) -> None:
     command.add_argument("before", type=Path, metavar="BEFORE", help="the earliest visit: a file, a folder or a zip")
     command.add_argument("after", type=Path, metavar="AFTER", help="the next visit")
     command.add_argument("later", type=Path, nargs="*", default=[], metavar="LATER", help="further visits, in order")
-    command.add_argument("--output", type=Path, required=True, help="a folder")
+    command.add_argument("--output", required=True, help="a folder")
     command.add_argument(
         "--dates", type=_names, default=(), help="one for each visit, such as 2026-01-15,2026-03-31 (default: DICOM's)"
     )

@@ -1,12 +1,9 @@
 """Segmenting without a server."""
 
 import argparse
-import json
-import re
-import sys
 from contextlib import AbstractContextManager
-from pathlib import Path
 
+from vessel_tumor.cli.results import output_path, print_results
 from vessel_tumor.cli.shared import (
     Commands,
     chosen_version,
@@ -16,20 +13,9 @@ from vessel_tumor.cli.shared import (
     relaunch_in_parallel,
     stored,
 )
-from vessel_tumor.cli.terminal import printable, with_progress
-from vessel_tumor.errors import Refusal
+from vessel_tumor.cli.terminal import with_progress
 from vessel_tumor.store.locations import location_of
 from vessel_tumor.store.workspace import Workspace, visiting, workspace_near
-
-
-def output_path(text: str) -> Path:
-    """Return the path that `--output` names. As a path, an address would make a folder named like `http:`."""
-    if re.match(r"\s*[a-z][a-z\d+.-]+://", text, re.IGNORECASE):
-        raise Refusal(
-            "--output is a file or a folder on this machine, not an address. "
-            "For an archive, write a DICOM SEG (.dcm) and send that."
-        )
-    return Path(text)
 
 
 def _workspace(args: argparse.Namespace) -> AbstractContextManager[Workspace]:
@@ -40,16 +26,9 @@ def _workspace(args: argparse.Namespace) -> AbstractContextManager[Workspace]:
     return workspace_near(args.input, folder, None)
 
 
-def _folder_of(source: Path) -> Path:
-    return source.resolve() if source.is_dir() else source.resolve().parent
-
-
 def segment(args: argparse.Namespace) -> int:
     from vessel_tumor.learning.distributed import join_process_group
     from vessel_tumor.reporting import segment_files
-    from vessel_tumor.reporting.drawn_labels import LABEL_EXISTS
-    from vessel_tumor.reporting.outputs import is_mask
-    from vessel_tumor.reporting.spreadsheet import write_table
 
     output = output_path(args.output)
     task, version = chosen_version(args, args.input)
@@ -73,25 +52,7 @@ def segment(args: argparse.Namespace) -> int:
             return 0
         for report in outcomes.reports:
             workspace.audit.record(operator(), "segmented", report["case"], f"{task.name} {version.id}")
-    for report in outcomes.reports:
-        print(json.dumps(report))
-        remarks = [f"{report['case']}: {notice['text']}" for notice in report["notices"]]
-        if LABEL_EXISTS in report["notes"]:
-            remarks.append(f"{report['case']}: {LABEL_EXISTS}")
-        # Unless it was asked for by name, a file that this result cannot have needs no remark.
-        remarks += [
-            f"Not written: {name}: {reason}"
-            for name, reason in report["not_written"].items()
-            if args.also or reason == segment_files.STAYS
-        ]
-        for remark in remarks:
-            print(printable(remark), file=sys.stderr)
-    failures = {entry.name_under(_folder_of(args.input)): entry.reason for entry in plan.skipped} | outcomes.failures
-    for name, reason in failures.items():
-        print(printable(f"Not segmented: {name}: {reason}"), file=sys.stderr)
-    if not is_mask(output):
-        table = write_table(output, task, outcomes.reports, failures)
-        print(printable(f"The measures are in {table}"), file=sys.stderr)
+    print_results(args, task, plan, outcomes, "segmented")
     return int(bool(outcomes.failures))
 
 

@@ -167,10 +167,7 @@ class Model:
         return regions[:count]
 
     def _paint(self, labels: np.ndarray, prepared: Prepared, regions: torch.Tensor, foreground: torch.Tensor) -> None:
-        """Paint each region over those round it, and over earlier ones beside it where it is likelier, or likely.
-
-        A class that was added takes voxels which older labels, and so the weights, still give to another.
-        """
+        """Paint each region over those round it, and over those beside it where it is likelier than they are."""
         task, name_of = self.task, {value: name for name, value in self.task.labels.items()}
         # By parent: the highest probability among its regions so far.
         likeliest: dict[int | None, torch.Tensor] = {}
@@ -178,7 +175,7 @@ class Model:
             torch.minimum(probability, foreground if parent is None else regions[parent], out=probability)
             shown, threshold = (foreground, self.recipe.outline) if parent is None else (probability, 0.5)
             if parent in likeliest:
-                shown = torch.minimum(shown, threshold + probability - likeliest[parent].clamp(max=0.5))
+                shown = torch.minimum(shown, threshold + probability - likeliest[parent])
                 probability = torch.maximum(probability, likeliest[parent])
             likeliest[parent] = probability
             prepared.paint(labels, shown, threshold, self.serving.labels[name_of[task.shell_value(region)]])

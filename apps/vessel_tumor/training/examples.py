@@ -12,6 +12,7 @@ from vessel_tumor.imaging.scan import Scan
 from vessel_tumor.imaging.tumor_anatomy import has_glioma_classes
 from vessel_tumor.preprocessing.alignment import align
 from vessel_tumor.store.cases.case import Case
+from vessel_tumor.store.labels.record import APPROVED
 from vessel_tumor.store.labels.reviews import EffectiveLabel
 from vessel_tumor.store.workspace import Workspace
 from vessel_tumor.tasks import Task
@@ -61,7 +62,13 @@ def labels_of(workspace: Workspace, task: Task) -> dict[str, EffectiveLabel]:
 
 def label_state(workspace: Workspace, task: Task) -> str:
     """Return a digest that changes when the labels that training would use do."""
-    states = sorted((case_id, label.state) for case_id, label in labels_of(workspace, task).items())
+    labels = labels_of(workspace, task)
+    counted = {(case_id, label.tag) for case_id, label in labels.items()}
+    states = sorted((case_id, label.state) for case_id, label in labels.items())
+    # An approval lets in a label that was held back.
+    states += sorted(
+        key for key, verdict in workspace.reviews.verdicts().items() if verdict == APPROVED and key in counted
+    )
     return hashlib.sha256(repr(states).encode()).hexdigest()
 
 
