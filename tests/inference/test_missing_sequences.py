@@ -17,8 +17,10 @@ from vessel_tumor.learning.model import Model
 from vessel_tumor.learning.patches import Batch
 from vessel_tumor.learning.training import Trainer
 from vessel_tumor.recipes import Augmentation
+from vessel_tumor.store.models import holdouts
 from vessel_tumor.store.workspace import Workspace
 from vessel_tumor.tasks import TUMOR
+from vessel_tumor.training import data
 from vessel_tumor.training.examples import Example
 
 POOL_PATIENT = "glioma/pool/Brats18_2013_11_1"
@@ -118,13 +120,18 @@ def test_a_version_gives_only_what_its_labels_taught_it(workspace, studies, trai
         segment(TUMOR, workspace.studies.view("p3"), version)
 
 
-def test_outlines_alone_do_not_replace_a_version_that_gives_the_classes(workspace, studies, train, tmp_path):
+def test_outlines_alone_do_not_replace_a_version_that_gives_the_classes(
+    workspace, studies, train, tmp_path, monkeypatch
+):
+    # The served version is untrained, so the shift on p1 would be the reason that is given.
+    monkeypatch.setattr(data, "COMPARED_CASES", 0)
     save_tumor(studies, "p1", 1)
     train(2)
     workspace.versions.serve(TUMOR, "v1")
     (studies / "p1_seg.nii.gz").unlink()
-    outline(workspace, tmp_path, "p2", save_tumor(studies, "p2", 2, labelled=False))
-    run = train(60)
+    for seed in range(2, 8):
+        outline(workspace, tmp_path, f"p{seed}", save_tumor(studies, f"p{seed}", seed, labelled=False))
+    run = train(100, start_from="scratch")
     assert not run.served and "would give no classes for p1" in run.message
 
 
@@ -142,7 +149,8 @@ def test_a_version_trained_without_dropping_needs_every_sequence(workspace, stud
         segment(TUMOR, workspace.studies.view("p1"), version)
 
 
-def test_a_held_out_patient_stays_out_when_its_contrast_scan_arrives(workspace, studies, train, tmp_path):
+def test_a_held_out_patient_stays_out_when_its_contrast_scan_arrives(workspace, studies, train, tmp_path, monkeypatch):
+    monkeypatch.setattr(holdouts, "FIRST_HELD_OUT", 5)
     for seed in range(5):
         save_tumor(studies, f"p{seed}", seed)
         (studies / f"p{seed}_t1c.nii.gz").rename(tmp_path / f"p{seed}_t1c.nii.gz")

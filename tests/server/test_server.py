@@ -19,7 +19,7 @@ from monailabel.client.client import MONAILabelClientException
 
 from harness import Server, dice, slices_reversed, voxels_of
 from support import ORIENTATIONS, SEQUENCES, itk_affine, itk_voxels, noise, save, save_tumor, save_vessels, tilted
-from vessel_tumor.admin.demo import tumor_phantom, vessel_phantom
+from vessel_tumor.admin.demo import demo_angiogram, tumor_phantom, vessel_phantom
 from vessel_tumor.tasks import TUMOR
 
 NIFTI = {"result_extension": ".nii.gz"}
@@ -102,7 +102,7 @@ def test_a_request_as_ohif_sends_it(server):
 @pytest.mark.parametrize("model", ["tumor", "vessel"])
 @pytest.mark.parametrize(("name", "orientation", "degrees"), [("las", 4, 0), ("sagittal", 27, 0), ("oblique", 41, 14)])
 def test_the_mask_is_the_same_in_world_space_however_the_scan_is_stored(server, model, name, orientation, degrees):
-    sequences = tumor_phantom(3)[0] if model == "tumor" else {"tof": vessel_phantom(3)[0]}
+    sequences = tumor_phantom(3)[0] if model == "tumor" else {"tof": demo_angiogram(3)[0]}
     for sequence, volume in sequences.items():
         affine = tilted(volume.grid.affine, (degrees, -degrees, degrees))
         stored = save(server.studies / f"{name}1_{sequence}.nii.gz", volume.voxels, affine, ORIENTATIONS[orientation])
