@@ -75,7 +75,7 @@ def new_hospital(bench: Bench) -> Result:
         figure("Share of the error removed", removed, least=0.1),
         figure("Most lost in any region", max(before[name] - one[name] for one in after for name in before), most=0.01),
     ]
-    return {"figures": figures, "before": before, "runs": runs}
+    return {"figures": figures, "before": before, "seeds": runs}
 
 
 def _spoiled(example: Example, stranger: Example) -> Iterator[tuple[str, np.ndarray]]:
