@@ -13,15 +13,18 @@ from vessel_tumor.reporting.findings import Findings
 
 def register_visits(earlier: Findings, later: Findings) -> Fit | None:
     """Return the rigid motion from the earlier mask's world to the later one's, or None if they are not one head."""
-    for names in _sequence_pairs(earlier, later):
-        scans = [_in_masks_world(visit, name) for visit, name in zip((earlier, later), names, strict=True)]
-        profiles = [SequenceProfile(scan) for scan in scans]
-        images = [WorkingImage.of(profile, profile.has_skull(LARGEST_BRAIN_ML)) for profile in profiles]
-        if images[0].has_skull != images[1].has_skull:
-            images = [_strip(image, name) for image, name in zip(images, names, strict=True)]
-        if fit := register(*images):
-            return fit
-    return None
+    fits = (register_sequences(earlier, own, later, other) for own, other in _sequence_pairs(earlier, later))
+    return next(filter(None, fits), None)
+
+
+def register_sequences(first: Findings, first_sequence: str, second: Findings, second_sequence: str) -> Fit | None:
+    """Return the rigid motion from the first mask's world to the second's, as one sequence of each shows it."""
+    scans = _in_masks_world(first, first_sequence), _in_masks_world(second, second_sequence)
+    profiles = [SequenceProfile(scan) for scan in scans]
+    fixed, moving = (WorkingImage.of(profile, profile.has_skull(LARGEST_BRAIN_ML)) for profile in profiles)
+    if fixed.has_skull != moving.has_skull:
+        fixed, moving = _strip(fixed, first_sequence), _strip(moving, second_sequence)
+    return register(fixed, moving)
 
 
 def _sequence_pairs(earlier: Findings, later: Findings) -> Iterator[tuple[str, str]]:
