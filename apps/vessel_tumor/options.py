@@ -76,5 +76,8 @@ class ServerOptions(Options):
     train_minutes: float = Field(default=TrainOptions().minutes, gt=0, le=LONGEST_RUN_MINUTES)
     reserve_minutes: float = Field(default=240.0, gt=0, le=LONGEST_RUN_MINUTES)
     draft_ahead: bool = True
+    # Whether each study that the archive gains is segmented and its result sent there, once it has not grown so long.
+    auto_send: bool = False
+    send_minutes: float = Field(default=15.0, gt=0, le=LONGEST_RUN_MINUTES)
     # Whether other machines may sign in without TLS. "localhost" is for a container: only if they ask for that name.
     plain_http: PlainHttp = False

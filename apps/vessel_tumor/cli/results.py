@@ -20,7 +20,7 @@ def output_path(text: str) -> Path:
     if re.match(r"\s*[a-z][a-z\d+.-]+://", text, re.IGNORECASE):
         raise Refusal(
             "--output is a file or a folder on this machine, not an address. "
-            "For an archive, write a DICOM SEG (.dcm) and send that."
+            "`segment ADDRESS --send` also stores its results in that archive."
         )
     return Path(text)
 
@@ -38,6 +38,8 @@ def print_results(args: argparse.Namespace, task: Task, plan: "MaskPlan", outcom
             _remark(f"{report['case']}: {notice['text']}")
         if LABEL_EXISTS in report["notes"]:
             _remark(f"{report['case']}: {LABEL_EXISTS}")
+        if "not_sent" in report:
+            _remark(f"Not sent: {report['case']}: {report['not_sent']}")
         for name, reason in report["not_written"].items():
             # Unless it was asked for by name, a file that this result cannot have needs no remark.
             if args.also or reason == STAYS:

@@ -2,6 +2,7 @@
 
 import argparse
 from contextlib import AbstractContextManager
+from dataclasses import replace
 
 from vessel_tumor.cli.results import output_path, print_results
 from vessel_tumor.cli.shared import (
@@ -14,6 +15,7 @@ from vessel_tumor.cli.shared import (
     stored,
 )
 from vessel_tumor.cli.terminal import with_progress
+from vessel_tumor.errors import Refusal
 from vessel_tumor.store.locations import location_of
 from vessel_tumor.store.workspace import Workspace, visiting, workspace_near
 
@@ -29,7 +31,10 @@ def _workspace(args: argparse.Namespace) -> AbstractContextManager[Workspace]:
 def segment(args: argparse.Namespace) -> int:
     from vessel_tumor.learning.distributed import join_process_group
     from vessel_tumor.reporting import segment_files
+    from vessel_tumor.reporting.sending import SENT
 
+    if args.send and not isinstance(args.input, str):
+        raise Refusal("--send stores results in the archive that the scans came from. Give its address as the input.")
     output = output_path(args.output)
     task, version = chosen_version(args, args.input)
     with _workspace(args) as workspace:
@@ -41,7 +46,7 @@ def segment(args: argparse.Namespace) -> int:
         with join_process_group() as group:
             outcomes = segment_files.write_masks(
                 task,
-                plan,
+                replace(plan, send=args.send),
                 version,
                 args.device,
                 workspace,
@@ -52,8 +57,10 @@ def segment(args: argparse.Namespace) -> int:
             return 0
         for report in outcomes.reports:
             workspace.audit.record(operator(), "segmented", report["case"], f"{task.name} {version.id}")
+            if "sent" in report:
+                workspace.audit.record(operator(), SENT, report["case"], f"{task.name} {version.id}")
     print_results(args, task, plan, outcomes, "segmented")
-    return int(bool(outcomes.failures))
+    return int(bool(outcomes.failures) or any("not_sent" in report for report in outcomes.reports))
 
 
 def register(commands: Commands) -> None:
@@ -82,6 +89,7 @@ def register(commands: Commands) -> None:
         metavar="UID",
         help="of an archive, only this study or series; may be repeated",
     )
+    command.add_argument("--send", action="store_true", help="also store each mask in that archive, as a DICOM SEG")
     command.add_argument("--sequences", help="the order of numbered files or 4D channels, such as flair,t1,t1c,t2")
     command.add_argument("--sequence", default="", help="the sequence whose grid the mask lies on")
     command.add_argument("--series", default="", help="which DICOM series to use, such as flair=7,t1=none")

@@ -37,6 +37,10 @@ def register(commands: Commands) -> None:
     command.add_argument("--reserve-minutes", help="how long a case stays its annotator's (default: 240)")
     command.add_argument("--draft-ahead", metavar="on|off", help="score and draft in the background (default: on)")
     command.add_argument(
+        "--auto-send", metavar="on|off", help="segment an archive's new studies and send the results (default: off)"
+    )
+    command.add_argument("--send-minutes", help="how long after a study's last new image (default: 15)")
+    command.add_argument(
         "--plain-http", metavar="on|off|localhost", help="let other machines sign in without TLS (default: off)"
     )
     command.set_defaults(run=serve)

@@ -22,6 +22,7 @@ from vessel_tumor.reporting.outputs import (
     write_mask,
 )
 from vessel_tumor.reporting.probabilities import ModelFindings, assessed_regions
+from vessel_tumor.reporting.sending import send_result
 from vessel_tumor.reporting.written_files import is_as_written, replacing_with_digest
 from vessel_tumor.store.cases.case import View
 from vessel_tumor.store.cases.catalog import chosen_sequence
@@ -45,6 +46,8 @@ class MaskPlan:
     extras: list[Output]
     # The ids of the cases that have a person's label.
     labelled: Collection[str] = ()
+    # Whether each mask also goes to the archive that its scans came from.
+    send: bool = False
 
 
 @dataclass(frozen=True)
@@ -201,7 +204,11 @@ def _write_case(
         view = replace(view, case=workspace.studies.view(view.case.id).case)
     require_writable(path, view)
     findings = segment_case(task, view, version, device, workspace, has_label=view.case.id in plan.labelled)
-    return write_files(path, findings, plan.extras)
+    summary = write_files(path, findings, plan.extras)
+    try:
+        return summary | ({"sent": send_result(workspace, view, findings.result)} if plan.send else {})
+    except Refusal as refusal:
+        return summary | {"not_sent": str(refusal)}
 
 
 def require_writable(path: Path, view: View) -> None:

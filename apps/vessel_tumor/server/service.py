@@ -24,6 +24,7 @@ from vessel_tumor.options import ServerOptions
 from vessel_tumor.server.auth.callers import Callers
 from vessel_tumor.server.auth.logins import Logins
 from vessel_tumor.server.background.archive_watch import PATIENCE_SECONDS, watch_archive
+from vessel_tumor.server.background.auto_sending import AutoSending
 from vessel_tumor.server.background.auto_training import AutoTraining
 from vessel_tumor.server.background.jobs import Job, JobQueue
 from vessel_tumor.server.background.scheduler import PeriodicJob
@@ -70,6 +71,7 @@ class Service:
         self._scorer = BackgroundScorer(self.datastore, picker, case_scorer, self._is_training)
         self._models: tuple[Tasks, dict[str, DraftingTask]] | None = None
         self.auto_training = AutoTraining(workspace, lambda: self.trainers, self.training, options)
+        self._auto_sending = AutoSending(workspace, self.drafter, options)
         self.strategies = {name: NextSample(name, workspace, picker, self.drafter, self._scorer) for name in STRATEGIES}
         workspace.runs.close_unfinished("ERROR", "Training was cut off when the server stopped.")
         remove_idle(workspace.scratch, ABANDONED_SECONDS)
@@ -179,6 +181,7 @@ class Service:
         logger.info("The networks run on %s", device_named("auto"))
         self._scorer.start(drafting=self.options.draft_ahead)
         self.auto_training.start()
+        self._auto_sending.start()
         PeriodicJob("Removing idle uploads", self._expire_uploads, SECONDS_BETWEEN_SWEEPS).start()
         found = workspace.studies.catalog
         logger.info("%d cases; %d files skipped (`vessel-tumor check` says why)", len(found.cases), len(found.skipped))

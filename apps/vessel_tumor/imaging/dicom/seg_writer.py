@@ -32,6 +32,7 @@ ARTIFICIAL_INTELLIGENCE = Code("123110", "DCM", "Artificial Intelligence")
 # Viewers list these after the scanner's series.
 SERIES_NUMBER = 9000
 LONG_STRING = 64
+DRAFT_TITLE = "Model draft"
 
 # Present in every SEG, if only empty. A value that does not fit its pattern is left out.
 REQUIRED_FIELDS = {
@@ -79,7 +80,7 @@ def write_seg(
     first_present = next(index for index, frame in enumerate(series.frames) if frame)
     has_frame = _frames_to_store(voxels, values, first_present)
     slices = np.flatnonzero(has_frame.any(axis=1)).tolist()
-    kind = "Label" if model_version is None else "Model draft"
+    kind = "Label" if model_version is None else DRAFT_TITLE
     title = f"{kind}, {task.name}: {remark}" if remark else f"{kind}, {task.name}"
     title = re.sub(r"[\\\s]+", " ", title)[:LONG_STRING]
     seg = hd.seg.Segmentation(

@@ -25,7 +25,7 @@ from vessel_tumor.imaging.formats.header import Header
 from vessel_tumor.imaging.geometry import Grid
 from vessel_tumor.imaging.names import UNKNOWN, find_spelling
 from vessel_tumor.store.archive.corrections import Corrections
-from vessel_tumor.store.archive.dicomweb import DicomWeb, Match
+from vessel_tumor.store.archive.dicomweb import SERIES_UID, DicomWeb, Match, value
 from vessel_tumor.store.archive.listing import SEG, ArchiveListing, ListedSeries
 from vessel_tumor.store.cases.assignment import TaskAssignment
 from vessel_tumor.store.cases.case import Case, Source, Study
@@ -167,6 +167,18 @@ class Archive:
             finally:
                 self._asked[uid] = time.monotonic()
         return self._fetch(uid, also)
+
+    def studies_now(self) -> set[str]:
+        """Ask the archive for the UIDs of its studies."""
+        return {*self._listing.search_all()}
+
+    def series_now(self, study: str) -> set[str]:
+        """Ask the archive for the UIDs of a study's MR series and segmentations."""
+        return {value(match, SERIES_UID) for match in self._listing.search_study(study)}
+
+    def seg_descriptions(self, study: str) -> list[str]:
+        """Return the series descriptions of a study's segmentations, as last listed."""
+        return [entry.description for entry in self._listing.of_study(study) if entry.modality == SEG]
 
     def _record(
         self,
