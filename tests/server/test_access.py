@@ -35,8 +35,11 @@ ROUTES = {
         GET /datastore/image, HEAD /datastore/image, GET /datastore/image/info, GET /proxy/dicom/{address:path},
         GET /app/, GET /app/files/{name}, GET /app/setting, GET /app/cases, POST /app/uploads,
         POST /app/uploads/{upload}, POST /app/results, GET /app/results/{result}, GET /app/results/{result}/picture,
-        GET /app/results/{result}/files/{name},
-        GET /ohif, GET /ohif/tasks.json, GET /ohif/usual-series.json, GET /ohif/{address:path}""",
+        GET /app/results/{result}/files/{name}, POST /app/results/{result}/send,
+        GET /ohif, GET /ohif/tasks.json, GET /ohif/usual-series.json, GET /ohif/{address:path},
+        GET /ohif/series.json, GET /ohif/grid.json, GET /ohif/registered.json, GET /ohif/dicomweb/studies,
+        GET /ohif/dicomweb/studies/{study}/series, GET /ohif/dicomweb/studies/{study}/metadata,
+        GET /ohif/dicomweb/studies/{study}/series/{series}/instances/{instance}/frames/1""",
     Role.ANNOTATOR: """
         GET /datastore/, POST /reload, PUT /datastore/image/info,
         GET /datastore/label, HEAD /datastore/label, PUT /datastore/label, GET /datastore/label/info,

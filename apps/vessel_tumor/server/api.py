@@ -16,14 +16,17 @@ from vessel_tumor.server.info_cache import InfoCache
 from vessel_tumor.server.routes import (
     auth,
     datastore,
+    dicomweb,
     general,
     infer,
     jobs,
+    labelling,
     lead,
     models,
     page,
     patients,
     proxy,
+    sending,
     team,
     viewer,
 )
@@ -39,7 +42,24 @@ STATUS = {
     errors.Busy: 429,
     errors.ArchiveFault: 502,
 }
-ROUTES = (general, auth, infer, datastore, team, jobs, models, proxy, viewer, page, lead, patients)
+# The viewer takes every other address under /ohif/, so it comes after those that have one there.
+ROUTES = (
+    general,
+    auth,
+    infer,
+    datastore,
+    team,
+    jobs,
+    models,
+    proxy,
+    dicomweb,
+    labelling,
+    viewer,
+    page,
+    sending,
+    lead,
+    patients,
+)
 
 
 async def _answer_refusal(request: Request, error: Exception) -> Response:

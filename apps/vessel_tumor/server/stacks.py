@@ -2,6 +2,7 @@
 
 import hashlib
 import threading
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -98,13 +99,17 @@ class Stacks:
     def study_uid_of(self, case: Case) -> str:
         return self.study_uid("dicom", case.study.uid) if case.study else self.study_uid("case", case.id)
 
+    def study_uid_onto(self, view: View) -> str:
+        """Return the UID for the copies on a view's voxels. OHIF loads a study once, so it changes with the case."""
+        return f"{self.study_uid('onto', view.id)}.{zlib.crc32(view.case.stamp.encode())}"
+
     def is_own(self, study_uid: str) -> bool:
         return study_uid.startswith(self._root)
 
     def meaning(self, study_uid: str) -> tuple[str, str]:
         """Return the kind and the name that a study's UID was made from."""
         with suppress(ValueError, OverflowError):
-            number = int(study_uid.removeprefix(self._root))
+            number = int(study_uid.removeprefix(self._root).partition(".")[0])
             kind, name = number.to_bytes(-(-number.bit_length() // 8)).decode(errors="surrogatepass").split(" ", 1)
             return kind, name
         raise NotFound("This server has no such study. Open the case from the study list.")
@@ -139,7 +144,7 @@ class Stacks:
             moved, own = aligned.shown(sequence, onto.sequence), shown_grid(View(case, sequence))
             same_grid = own.shape == grid.shape and np.allclose(own.affine, grid.affine, rtol=0, atol=SAME_PLACE_MM)
             if not (same_grid and np.array_equal(moved.voxels, aligned.volumes[sequence].canonical().voxels)):
-                copies.append(self._registered(self.study_uid("onto", onto.id), onto, sequence))
+                copies.append(self._registered(self.study_uid_onto(onto), onto, sequence))
                 self.slices(copies[-1], moved)
         return [image_of(case, sequence) for sequence in aligned.volumes], copies
 

@@ -46,6 +46,7 @@ def _instances(stack: Stack, subject: str) -> list[Attributes]:
     affine, (columns, rows, count), spacing = LPS @ stack.grid.affine, stack.grid.shape, stack.grid.spacing
     shared = _series(stack) | _attributes(
         PatientName={"Alphabetic": subject},
+        PatientID=subject,
         SOPClassUID=MRImageStorage,
         FrameOfReferenceUID=uid_of(stack.study_uid),
         ImageOrientationPatient=(affine[:3, :2] / spacing[:2]).T.ravel(),

@@ -96,7 +96,7 @@ def registered(service: Served, image: str) -> dict[str, Any]:
         images, copies = stacks.register(view)
     return {
         "images": images,
-        "study": stacks.study_uid("onto", view.id),
+        "study": stacks.study_uid_onto(view),
         "copies": {one.uid: one.image for one in copies},
     }
 

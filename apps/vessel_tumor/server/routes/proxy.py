@@ -27,7 +27,7 @@ INERT = {"Content-Security-Policy": "sandbox", "X-Content-Type-Options": "nosnif
 
 def _client(service: Service) -> DicomWeb:
     if not service.workspace.archive:
-        raise NotFound("OHIF needs a DICOMweb archive: start the server with --studies URL.")
+        raise NotFound("This server's studies are no DICOMweb archive.")
     return service.workspace.archive.client
 
 

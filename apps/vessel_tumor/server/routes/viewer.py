@@ -1,25 +1,19 @@
 """MONAI Label's build of OHIF, with this app's settings and its labelling mode."""
 
+import json
 import re
 import zlib
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import monailabel
 from fastapi import Response
 from fastapi.responses import FileResponse, RedirectResponse
 
-from vessel_tumor.annotation.provenance import transfer_label
 from vessel_tumor.errors import NotFound
-from vessel_tumor.imaging.checked import whole_slices
-from vessel_tumor.imaging.geometry import Volume, resampled
-from vessel_tumor.server.auth.access import ANNOTATOR, CLINICIAN, guarded_router, needs
+from vessel_tumor.server.auth.access import CLINICIAN, guarded_router, needs
 from vessel_tumor.server.routes import Served
-from vessel_tumor.store.cases.dicom_cases import case_ids, series_identifiers
-from vessel_tumor.store.database import timestamp
-from vessel_tumor.store.labels.tags import FINAL, PARTIAL
+from vessel_tumor.server.routes.labelling import address_of
 
 router = guarded_router(include_in_schema=False)
 BUNDLED = Path(monailabel.__file__).parent / "endpoints" / "static" / "ohif"
@@ -74,6 +68,11 @@ MENDS = {
     MAIN_SCRIPT: {
         # The SEG writer sorts the images by position but not the mask's slices, which mirrors most series' masks.
         "return b[0] - a[0];": "return 0;",
+        # These modes store in an archive, or name a scan by its UID there. Elsewhere, work in them would be lost.
+        "appConfig.loadedModes.push(mode);": """
+            if (hasArchive || !["segmentation", "monai-label"].includes(mode.routeName)) {
+                appConfig.loadedModes.push(mode);
+            }""",
         '}[chunkId] + ".js";': f'}}[chunkId] + ".js" + (chunkId == 3933 ? "{_query_for(PANEL_MENDS)}" : "");',
     },
 }
@@ -104,53 +103,11 @@ def start_page() -> RedirectResponse:
     return RedirectResponse("/ohif/")
 
 
-@router.get("/ohif/tasks.json")
-@needs(CLINICIAN)
-def tasks(service: Served) -> dict[str, Any]:
-    """The stock /info lacks the sequences, and leaves out a task that has no model yet."""
-    return {
-        name: {"sequences": task.sequences, "names": task.names, "colours": task.colours}
-        for name, task in service.workspace.tasks.all().items()
-    }
-
-
-@router.get("/ohif/usual-series.json")
-@needs(CLINICIAN)
-def usual_series(service: Served, study: str) -> str:
-    """The UID of the series to open a study on: the one that its label was drawn on, or else its case's first."""
-    for case_id in case_ids(study):
-        with suppress(NotFound):
-            view = service.workspace.studies.view(case_id)
-            records = [service.workspace.labels.records.get(view.case.id, tag) for tag in (FINAL, PARTIAL)]
-            drawn_on = records[0].sequence or records[1].sequence or ""
-            if series := view.case.sequences.get(drawn_on, view.source).series:
-                return str(series_identifiers(series)["SeriesInstanceUID"])
-    raise NotFound("No series of this study is known as one that a model uses. Say what they are under Choose series.")
-
-
-@router.get("/ohif/reservation.json")
-@needs(ANNOTATOR)
-def reservation(service: Served, image: str) -> dict[str, str] | None:
-    """Who holds a case, which the page knows only by its series."""
-    workspace = service.workspace
-    held = workspace.reservations.current().get(workspace.studies.catalog.view(image).case.id)
-    return {"annotator": held.annotator, "until": timestamp(held.until)} if held else None
-
-
-@router.get("/ohif/checked-slices.json")
-@needs(ANNOTATOR, saw="label")
-def checked_slices(service: Served, image: str) -> list[int]:
-    """The slices of the partial label, for when no model gives a draft to go on with."""
-    workspace, view = service.workspace, service.workspace.studies.view(image)
-    label = transfer_label(workspace, view.case, workspace.labels.read(view.case, PARTIAL), view.sequence)
-    if label.checked is None:
-        return list(range(view.grid.shape[2]))
-    return whole_slices(resampled(Volume(label.checked, label.volume.grid), view.grid, labels=True).voxels, 2)
-
-
 @router.get("/ohif/{address:path}")
 @needs(CLINICIAN)
-def viewer_file(address: str) -> Response:
+def viewer_file(service: Served, address: str, case: str = "") -> Response:
+    if case and not address:
+        return RedirectResponse(address_of(service.workspace, case), 303)
     # An address without an extension is one of the viewer's own pages.
     path = _files().get(address if "." in address else "index.html")
     if not path:
@@ -162,5 +119,7 @@ def viewer_file(address: str) -> Response:
         # These keep their names from one release to the next.
         text = FROM_OTHER_HOSTS.sub("", path.read_text(encoding="utf-8"))
         text = text.replace(MAIN_SCRIPT, MAIN_SCRIPT + _query_for(MENDS[MAIN_SCRIPT]))
+        if path.name == "app-config.js":
+            text = f"const hasArchive = {json.dumps(bool(service.workspace.archive))};\n{text}"
         return Response(text, media_type=media_type, headers=headers | {"Cache-Control": "no-cache"})
     return FileResponse(path, media_type=media_type, headers=headers)

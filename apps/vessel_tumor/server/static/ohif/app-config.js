@@ -1,4 +1,10 @@
-// OHIF's settings. It imports the extension and the mode from their addresses.
+// OHIF's settings. It imports the extension and the mode from their addresses. The server defines `hasArchive`.
+
+const dataSource = (sourceName, configuration) => ({
+  sourceName,
+  namespace: "@ohif/extension-default.dataSourcesModule.dicomweb",
+  configuration: { imageRendering: "wadors", thumbnailRendering: "wadors", ...configuration },
+});
 
 window.config = {
   routerBasename: "/ohif/",
@@ -10,20 +16,16 @@ window.config = {
   investigationalUseDialog: { option: "never" },
   extensions: ["/ohif/extension.js"],
   modes: ["/ohif/mode.js"],
-  defaultDataSourceName: "archive",
+  defaultDataSourceName: hasArchive ? "archive" : "cases",
   dataSources: [
-    {
-      sourceName: "archive",
-      namespace: "@ohif/extension-default.dataSourcesModule.dicomweb",
-      configuration: {
-        qidoRoot: "/proxy/dicom/qido",
-        wadoRoot: "/proxy/dicom/wado",
-        imageRendering: "wadors",
-        thumbnailRendering: "wadors",
-        qidoSupportsIncludeField: true,
-        supportsWildcard: true,
-      },
-    },
+    dataSource("archive", {
+      qidoRoot: "/proxy/dicom/qido",
+      wadoRoot: "/proxy/dicom/wado",
+      qidoSupportsIncludeField: true,
+      supportsWildcard: true,
+    }),
+    // The server's own: a folder's cases, and any case's registered sequences.
+    dataSource("cases", { qidoRoot: "/ohif/dicomweb", wadoRoot: "/ohif/dicomweb" }),
   ],
 };
 

@@ -1,24 +1,9 @@
 // One label as an OHIF segmentation, on the series that it is drawn on.
 
 import { centreOf, nearest, sameGrid, stackOf, voxelAt } from "./grid.js";
+import { frameShown, jumpTo } from "./viewports.js";
 
-const FRAME_PATIENCE_MILLISECONDS = 15000;
-
-export const titleOf = (series) => `${series.SeriesNumber ?? "?"}: ${series.SeriesDescription}`;
-
-// Put off, the jump would leave OHIF's slice number behind.
-export const jumpTo = (viewport, imageIndex) =>
-  cornerstone.utilities.jumpToSlice(viewport.element, { imageIndex, debounceLoading: false });
-
-/** Waits until a stack shows the slice that it was sent to, or until the frame seems lost. */
-async function frameShown(viewport) {
-  const deadline = Date.now() + FRAME_PATIENCE_MILLISECONDS;
-  const isWaiting = () =>
-    !viewport.isDisabled && viewport.getCornerstoneImage()?.imageId !== viewport.getCurrentImageId();
-  while (viewport.type === "stack" && isWaiting() && Date.now() < deadline) {
-    await new Promise((resolve) => setTimeout(resolve, 20));
-  }
-}
+export const titleOf = (series) => [series.SeriesNumber, series.SeriesDescription].filter(Boolean).join(": ");
 
 function fullestSlice({ voxels, grid: { shape } }) {
   const area = shape[0] * shape[1];
@@ -43,6 +28,7 @@ export class Canvas {
     this.#services = servicesManager.services;
     this.#archive = extensionManager.getActiveDataSource()[0];
     this.series = series;
+    this.image = series.image;
     this.grid = this.#gridOf(series);
     if (!this.grid) {
       throw new Error(
@@ -169,10 +155,7 @@ export class Canvas {
     // A slow draft must not land on whichever study is open by then.
     if (!displaySetService.getActiveDisplaySets().includes(this.series)) throw new Error("The study was closed.");
     if (!sameGrid(mask.grid, this.grid)) {
-      throw new Error(
-        `The mask is not shown, because OHIF and the server place the slices of series ${titleOf(this.series)} ` +
-          "differently. Label another series, or use 3D Slicer.",
-      );
+      throw new Error(`The label lies on other voxels than series ${titleOf(this.series)} now has. Press Reopen.`);
     }
     this.remove();
     const segments = Object.entries(mask.names).map(([value, label], at) => [value, { label, active: at === 0 }]);
@@ -202,7 +185,29 @@ export class Canvas {
   /** Only the server registers series, so the label is shown on those alone that share its voxels. */
   liesOn(series) {
     const grid = series === this.series ? this.grid : this.#gridOf(series);
-    return series.StudyInstanceUID === this.series.StudyInstanceUID && Boolean(grid) && sameGrid(grid, this.grid);
+    const isOfStudy = (series.original ?? series).StudyInstanceUID === this.series.StudyInstanceUID;
+    return isOfStudy && Boolean(grid) && sameGrid(grid, this.grid);
+  }
+
+  /** Gives a registered copy this series' slice numbers and exact positions, without which OHIF shows no label. */
+  adopt(copy) {
+    if (!this.liesOn(copy)) return false;
+    this.#gridOf(copy).imageIds.forEach((imageId, slice) => {
+      const plane = cornerstone.metaData.get("imagePlaneModule", this.grid.imageIds[slice]);
+      Object.assign(
+        copy.images.find((image) => image.imageId === imageId),
+        {
+          ImagePositionPatient: plane.imagePositionPatient,
+          ImageOrientationPatient: plane.imageOrientationPatient,
+          FrameOfReferenceUID: plane.frameOfReferenceUID,
+          // Or OHIF would warn of several patients.
+          PatientID: this.series.instance.PatientID,
+          InstanceNumber: this.numberOf(slice),
+        },
+      );
+    });
+    copy.images.sort((a, b) => a.InstanceNumber - b.InstanceNumber);
+    return true;
   }
 
   #colourSegments(viewportId) {
@@ -223,8 +228,8 @@ export class Canvas {
     if (!this.liesOn(displaySetService.getDisplaySetByUID(shown))) {
       return segmentationService.clearSegmentationRepresentations(viewportId);
     }
-    const imageIndex = viewport.type === "stack" ? viewport.getImageIds().indexOf(this.#firstImage) : -1;
-    if (imageIndex >= 0) {
+    if (this.#firstImage && viewport.type === "stack" && viewportId === viewportGridService.getActiveViewportId()) {
+      const imageIndex = nearest(viewport.getImageIds(), centreOf(this.#firstImage));
       this.#firstImage = null;
       await jumpTo(viewport, imageIndex);
     }

@@ -3,14 +3,11 @@
 import { attempt, options, part, say, showFacts } from "./panel.js";
 import * as server from "./server.js";
 
-export const ROUTE = "label";
 const NAME = "vt-name";
 const PICK = "vt-pick";
-// What the server says of the open case's series, and the id that it is reserved under if it is this person's.
+// The id of the open case, and the id that it is reserved under if it is this person's.
 let open = null;
 let reservedAs = null;
-
-const sameCase = (a, b) => Boolean(a && b) && a.StudyInstanceUID === b.StudyInstanceUID && a.task === b.task;
 
 export async function showProgress() {
   const info = await server.info();
@@ -19,12 +16,12 @@ export async function showProgress() {
   return info;
 }
 
-/** Says why the open case was picked, and warns if someone else holds it. `found` is null once it is closed. */
-export async function showStanding(found) {
-  open = found;
+/** Says why the open case was picked, and warns if someone else holds it. `image` is null once it is closed. */
+export async function showStanding(image) {
+  const { case: id = null, held } = image ? await server.reservation(image) : {};
+  open = id;
   const kept = JSON.parse(sessionStorage.getItem(PICK));
-  const pick = sameCase(kept, found) ? kept : null;
-  const held = found && (await server.reservation(found.id));
+  const pick = id && kept?.id === id ? kept : null;
   // A reservation without a name is known by its time.
   const isOwn = held && (held.annotator === server.client.id || held.until === pick?.reserved_until);
   reservedAs = isOwn ? held.annotator : null;
@@ -41,26 +38,25 @@ async function nextCase(work, skipping) {
   const stillAgreed = work.askToDiscard();
   if (!stillAgreed) return say("Your changes are kept.");
   say("Choosing a case…");
-  if (skipping && open) await server.skip(open.id, reservedAs ?? server.client.id);
+  if (skipping && open) await server.skip(open, reservedAs ?? server.client.id);
   // A case that OHIF cannot open must be skippable too, or its holder would be handed it for ever.
   const sample = await server.nextCase(part("strategy").value, part("wanted").value, skipping && !open);
   if (!sample.id) {
     showFacts(Object.entries(sample.skipped ?? {}).map(([id, reason]) => `Skipped ${id}: ${reason}`));
     return say(sample.reason);
   }
-  const { StudyInstanceUID, SeriesInstanceUID, task, reason, reserved_until } = sample;
-  if (!StudyInstanceUID) throw new Error("OHIF needs a DICOMweb archive. Give its address as --studies.");
-  const stays = sameCase(sample, open);
-  sessionStorage.setItem(PICK, JSON.stringify({ StudyInstanceUID, task, reason: stays ? "" : reason, reserved_until }));
+  const { reason, reserved_until } = sample;
+  const { case: id } = await server.reservation(sample.id);
+  const stays = id === open;
+  sessionStorage.setItem(PICK, JSON.stringify({ id, reason: stays ? "" : reason, reserved_until }));
   if (stays) {
     await showStanding(open);
     return say(skipping ? "No other case is free." : "This case is still yours. Finish it, or press Skip.");
   }
   if (!stillAgreed()) return say("Your changes are kept.");
   await work.abandon();
-  const query = { StudyInstanceUIDs: StudyInstanceUID, initialSeriesInstanceUID: SeriesInstanceUID };
   // A new page frees the last study's memory.
-  location.assign(`/ohif/${ROUTE}?${new URLSearchParams(query)}`);
+  location.assign(`/ohif/?${new URLSearchParams({ case: sample.id })}`);
   await new Promise(() => {});
 }
 

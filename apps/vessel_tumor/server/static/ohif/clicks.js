@@ -1,6 +1,5 @@
 // Correcting a label by clicks, each of which the server carries out on the mask as it is on the screen.
 
-import { sameGrid } from "./grid.js";
 import { part, say } from "./panel.js";
 import * as server from "./server.js";
 
@@ -35,8 +34,7 @@ export class Clicks {
     const sent = this.#canvas.read();
     if (!sent) throw new Error("There is no label. Press New draft or Start empty.");
     say(segment ? `Adding to ${segment}…` : "Removing…");
-    const answer = await server.click(task, this.#canvas.series.SeriesInstanceUID, sent, voxel, segment);
-    if (!sameGrid(answer.grid, sent.grid)) throw new Error("OHIF and the server place the slices differently.");
+    const answer = await server.click(task, this.#canvas, sent, voxel, segment);
     // What was painted meanwhile is a step of its own.
     this.#history.note();
     const changes = this.#carryOut(changesBetween(sent, answer), voxel[2]);

@@ -101,7 +101,7 @@ export default {
     guardStockDrafts(servicesManager.services);
     allowEmptySegments(servicesManager.services.segmentationService);
     appConfig.httpErrorHandler = (error) => {
-      const notice = { id: "archive", type: "error", title: "The archive failed", message: reasonOf(error) };
+      const notice = { id: "archive", type: "error", title: "The scan did not load", message: reasonOf(error) };
       servicesManager.services.uiNotificationService.show({ ...notice, duration: 15000 });
     };
     // OHIF would register it only when a mode opens.

@@ -8,7 +8,7 @@ const times = (a, factor) => a.map((value) => value * factor);
 const dot = (a, b) => a[0] * b[0] + a[1] * b[1] + a[2] * b[2];
 const cross = (a, b) => [a[1] * b[2] - a[2] * b[1], a[2] * b[0] - a[0] * b[2], a[0] * b[1] - a[1] * b[0]];
 
-function pointOf({ origin, steps }, index) {
+export function pointOf({ origin, steps }, index) {
   return origin.map(
     (start, axis) =>
       start +
@@ -52,6 +52,36 @@ function fits(part, grid, firstSlice) {
 
 export function sameGrid(first, second) {
   return first.shape[2] === second.shape[2] && fits(first, second, 0);
+}
+
+/** The slice of `grid` that is this slice of `own`, whose voxels are the same in another order. */
+export const sliceOn = (grid, own, slice) => voxelAt(grid, pointOf(own, [0, 0, slice]))[2];
+
+/** The mask with its voxels in the order of `grid`. Null unless both have the same voxels and the same slices. */
+export function rearranged(mask, grid) {
+  const own = mask.grid;
+  if (sameGrid(own, grid)) return { ...mask, grid };
+  const start = indexOf(own, grid.origin).map(Math.round);
+  const steps = grid.steps.map((step) => indexOf({ ...own, origin: [0, 0, 0] }, step).map(Math.round));
+  const sizes = steps.map((step) => Math.abs(dot(step, own.shape)));
+  const turned = {
+    shape: sizes,
+    origin: pointOf(own, start),
+    steps: steps.map((step) => pointOf({ ...own, origin: [0, 0, 0] }, step)),
+  };
+  const ends = [[0, 0, 0], sizes.map((size) => size - 1)].map((index) => voxelAt(own, pointOf(turned, index)));
+  const isTurn = steps.every((step) => dot(step, step) === 1) && steps[2][2] !== 0;
+  if (!isTurn || ends.includes(null) || !sameGrid(turned, grid)) return null;
+  const strides = [1, own.shape[0], own.shape[0] * own.shape[1]];
+  const [first, along, down, up] = [start, ...steps].map((index) => dot(index, strides));
+  const [from, voxels, [columns, rows, slices]] = [mask.voxels, new Uint8Array(mask.voxels.length), sizes];
+  for (let slice = 0, at = 0; slice < slices; slice++) {
+    for (let row = 0; row < rows; row++) {
+      const rowStart = first + slice * up + row * down;
+      for (let column = 0; column < columns; column++) voxels[at++] = from[rowStart + column * along];
+    }
+  }
+  return { ...mask, voxels, grid };
 }
 
 function gridOfImage(imageId) {

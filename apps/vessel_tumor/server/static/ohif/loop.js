@@ -4,7 +4,7 @@ import { Canvas, titleOf } from "./canvas.js";
 import { showStanding } from "./cases.js";
 import { Checklist, counted } from "./checklist.js";
 import { Clicks } from "./clicks.js";
-import { sameGrid, voxelAt } from "./grid.js";
+import { voxelAt } from "./grid.js";
 import { History } from "./history.js";
 import { attempt, part, say, showFacts } from "./panel.js";
 import { Recovery } from "./recovery.js";
@@ -13,6 +13,7 @@ import { SeriesList } from "./series.js";
 import * as server from "./server.js";
 
 const NO_LABEL = "There is no label. Press New draft or Start empty.";
+const SCAN_CHANGED = "The scan's file has changed since you made these changes. Check that they still fit it.";
 
 const areaOf = ({ grid }) => grid.shape[0] * grid.shape[1];
 
@@ -63,15 +64,12 @@ export class Loop {
   constructor(ohif, tasks) {
     this.#ohif = ohif;
     this.#tasks = tasks;
-    this.list = new SeriesList(
-      ohif.servicesManager.services,
-      [...new Set(Object.values(tasks).flatMap((task) => task.sequences))],
-    );
+    this.list = new SeriesList(ohif);
   }
 
   get #image() {
     if (!this.#canvas) throw new Error("Show a series and press Label this series first.");
-    return this.#canvas.series.SeriesInstanceUID;
+    return this.#canvas.image;
   }
 
   /** What `#resume` needs, or null if nothing would be lost. */
@@ -96,11 +94,12 @@ export class Loop {
     };
   }
 
-  /** Shows the study's unsaved work, which is `rescued` or else kept in the browser. With none, opens the series. */
-  async open(uid, rescued) {
+  /** Shows the study's unsaved work, if the browser has kept any. With none, opens the series. */
+  async open(uid) {
+    await this.list.name([...new Set(Object.values(this.#tasks).flatMap((task) => task.sequences))]);
     this.#recovery = new Recovery(this.list.all[0].StudyInstanceUID);
-    const work = this.list.withUid(rescued?.image) ? rescued : await this.#recovery.find();
-    if (this.list.withUid(work?.image)) return this.#resume(work);
+    const work = await this.#recovery.find();
+    if (this.list.withImage(work?.image)) return this.#resume(work);
     const series = this.list.withUid(uid ?? (await server.usualSeries(this.list.all[0].StudyInstanceUID)));
     if (!series) throw new Error("The study has no such series, or OHIF cannot show it.");
     await this.workOn(series);
@@ -115,7 +114,7 @@ export class Loop {
     this.#clicks = new Clicks(canvas, this.#checklist, this.#history);
     this.#seen = [];
     showFacts([]);
-    this.list.show(series);
+    this.list.restart(canvas);
     part("title").textContent = `on series ${titleOf(series)}`;
     this.refresh();
   }
@@ -137,14 +136,15 @@ export class Loop {
 
   /** Discards the work, and shows the case as it is saved now. */
   async reopen() {
-    if (this.mayDiscard()) await this.workOn(this.list.withUid(this.#image));
+    if (this.mayDiscard()) await this.workOn(this.list.withImage(this.#image));
   }
 
   /** Looks up the case's saves. The server adds single slices only to a label of the same series. */
   async #saves() {
     const saves = await savesOf(this.#image);
     const { sequence, SeriesInstanceUID: uid } = saves.whole ?? saves.partial ?? {};
-    const other = uid !== this.#image && this.list.withUid(uid);
+    const drawnOn = this.list.all.find((series) => (uid ? series.image === uid : series.sequence === (sequence ?? "")));
+    const other = drawnOn !== this.#canvas.series && drawnOn;
     this.#checklist.obstacle = other
       ? `The case's label is on ${sequence}, series ${titleOf(other)}. ` +
         "Check slices there, or save the whole volume here."
@@ -153,7 +153,7 @@ export class Loop {
   }
 
   async #stored(found, tag) {
-    const { voxels, grid } = await server.label(this.#image, tag);
+    const { voxels, grid } = await server.label(this.#canvas, tag);
     const offered = (name, value) => name in found.label_names || voxels.includes(value);
     return { voxels, grid, names: server.namesByValue(this.#tasks[found.task].names, offered) };
   }
@@ -163,7 +163,7 @@ export class Loop {
       await this.draft();
     } catch (error) {
       if (!this.#checklist.inUse) return this.#startWithoutModel(found.task, error);
-      const stored = await server.checkedSlices(this.#image);
+      const stored = await server.checkedSlices(this.#canvas);
       await this.#begin(await this.#stored(found, "partial"), true, { stored });
       showFacts([`No draft. ${error.message}`]);
       say(`This is the saved label, with ${counted(stored, "checked")}. The others are unchecked.`);
@@ -179,7 +179,7 @@ export class Loop {
   }
 
   async #resume({ image, mask, origin, slices, colours, seen }) {
-    this.#moveTo(this.list.withUid(image));
+    this.#moveTo(this.list.withImage(image));
     this.#canvas.colours = colours;
     await this.#canvas.replace(mask);
     [this.#origin, this.#seen] = [origin, seen];
@@ -189,7 +189,9 @@ export class Loop {
     // The work is back even if the server is not.
     const [, saves] = await Promise.all([this.#case(), this.#saves()]).catch(() => []);
     this.refresh();
-    showFacts([saves && unseenSave(saves, seen)].filter(Boolean));
+    const isSameScan = mask.grid.imageIds[0] === this.#canvas.grid.imageIds[0];
+    showFacts([saves && unseenSave(saves, seen), !isSameScan && SCAN_CHANGED].filter(Boolean));
+    this.#register();
     say("Your unsaved changes are back.");
   }
 
@@ -197,8 +199,8 @@ export class Loop {
     const found = await server.caseOf(this.#image);
     this.#canvas.colours = this.#tasks[found.task]?.colours ?? {};
     part("model").value = found.task;
-    part("choose").open ||= found.doubts.length > 0;
-    await showStanding(found);
+    part("choose").open ||= found.doubts?.length > 0;
+    await showStanding(this.#image);
     return found;
   }
 
@@ -212,6 +214,12 @@ export class Loop {
     this.#checklist.restart(slices);
     this.#history.restart();
     this.refresh();
+    this.#register();
+  }
+
+  /** Nobody waits for it, and it follows the draft, whose registration it shares. Without it, a caution shows. */
+  #register() {
+    this.list.register(this.#canvas).then(() => this.refresh(), console.warn);
   }
 
   /** The record of the case's partial label, unless it has a whole one. */
@@ -234,14 +242,13 @@ export class Loop {
     const partial = await this.#partial().catch((error) => (chosenTask ? null : Promise.reject(error)));
     this.#checklist.inUse ||= Boolean(partial);
     const series = choices.map((pair) => pair.join("=")).join(",");
-    const { result, mask } = await (partial ? server.draftWithSlices : server.draft)(task, this.#image, series);
+    const { result, mask, slices } = await (partial ? server.draftWithSlices : server.draft)(task, this.#canvas, series);
     if (chosenTask) {
       await this.#case();
       this.#checklist.inUse ||= Boolean(await this.#partial());
     }
     if (!stillAgreed()) return say("Your changes are kept.");
     const { obstacle } = this.#checklist;
-    const slices = { suggested: result.suggested_slices, stored: result.checked_before };
     await this.#begin(mask, true, obstacle ? {} : slices);
     if (partial) this.#seen = stampsOf({ partial });
     part("model").value = task;
@@ -249,7 +256,7 @@ export class Loop {
     if (partial && obstacle) return say(obstacle);
     say(
       partial
-        ? `This case has ${counted(result.checked_before, "checked")}. The others are the model's draft.`
+        ? `This case has ${counted(slices.stored, "checked")}. The others are the model's draft.`
         : "This is the model's draft. Correct it, then save.",
     );
   }
@@ -269,9 +276,8 @@ export class Loop {
     say("Choosing slices…");
     await this.#saves();
     if (this.#checklist.obstacle) throw new Error(this.#checklist.obstacle);
-    const { result, mask } = await server.slicesAlone(await this.#task(), this.#image);
-    if (!sameGrid(mask.grid, this.#canvas.grid)) throw new Error("OHIF and the server place the slices differently.");
-    this.#checklist.suggest(result.suggested_slices);
+    const { slices } = await server.slicesAlone(await this.#task(), this.#canvas);
+    this.#checklist.suggest(slices.suggested);
     this.refresh();
     say("Correct each of these slices, and tick it. Only ticked slices are saved.");
   }
@@ -390,7 +396,7 @@ export class Loop {
 
   async viewportChanged(viewportId) {
     this.refresh();
-    await this.list.restorePlace(viewportId);
+    await this.list.settle(viewportId);
     await this.#canvas?.overlay(viewportId);
     this.sliceChanged();
   }
@@ -416,6 +422,7 @@ export class Loop {
   }
 
   #cautionAbout(shown) {
+    if (this.list.isRegistered(shown)) return "";
     const own = `The label is drawn on series ${titleOf(this.#canvas.series)}`;
     return this.#canvas.liesOn(shown)
       ? `${own}. It is shown here unregistered, so it is off if the patient moved.`

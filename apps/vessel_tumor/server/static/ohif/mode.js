@@ -1,6 +1,6 @@
 // The labelling mode: OHIF's Segmentation mode, with this app's panel in place of its list of series.
 
-import { ROUTE, showProgress, showStanding, startCasesSection } from "./cases.js";
+import { showProgress, showStanding, startCasesSection } from "./cases.js";
 import { addClickTools } from "./clicks.js";
 import { STACK_VIEWPORT } from "./extension.js";
 import { Loop } from "./loop.js";
@@ -9,13 +9,12 @@ import { startRecovery } from "./recovery.js";
 import * as server from "./server.js";
 import { startTrainingSection } from "./training.js";
 
+const ROUTE = "label";
 const BRUSH_RADIUS_MM = 3;
 const STROKE_PAUSE_MILLISECONDS = 300;
 let loop = null;
-// Unsaved work, while the study that it belongs to opens again.
-let rescued = null;
-// As the server last gave them.
-let tasks = null;
+// Where the open study is.
+let address = null;
 let isPointerDown = false;
 
 function save(whole) {
@@ -30,13 +29,39 @@ function save(whole) {
 
 const startEmpty = () => attempt(() => loop.startEmpty());
 
+// A text field or a drop-down has its own use for keys.
+const isTyping = ({ target }) => target.matches?.("textarea, select, input:not([type=checkbox], [type=range])");
+
 function undoByKey(event) {
   const action = { z: event.shiftKey ? "redo" : "undo", y: "redo" }[event.key?.toLowerCase()];
-  // A text field has a history of its own.
-  const isTyping = event.target.matches?.("textarea, input:not([type=checkbox], [type=range])");
-  if (!loop || !action || !(event.ctrlKey || event.metaKey) || event.altKey || isTyping || isPointerDown) return;
+  if (!loop || !action || !(event.ctrlKey || event.metaKey) || event.altKey || isTyping(event) || isPointerDown) return;
   event.preventDefault();
   attempt(() => loop?.[action]());
+}
+
+function switchByKey(event) {
+  const isPlain = !(event.ctrlKey || event.metaKey || event.altKey || event.repeat);
+  if (event.key?.toLowerCase() !== "s" || !isPlain || isTyping(event) || isPointerDown) return;
+  loop?.list.showNext(event.shiftKey ? -1 : 1);
+}
+
+/** OHIF would leave for its study list, or go back, without asking. Returns whether the event was stopped. */
+function askBeforeLeaving(event) {
+  if (!loop) return false;
+  if (loop.mayDiscard()) {
+    loop.close();
+    return false;
+  }
+  event.stopImmediatePropagation();
+  return true;
+}
+
+/** It must come before OHIF's router starts to listen. */
+function guardWaysOut() {
+  const isReturn = ({ target }) => target.closest?.("[data-cy=return-to-work-list]");
+  addEventListener("click", (event) => isReturn(event) && askBeforeLeaving(event), { capture: true });
+  addEventListener("popstate", (event) => askBeforeLeaving(event) && history.pushState(history.state, "", address));
+  addEventListener("beforeunload", (event) => loop?.unsaved && event.preventDefault());
 }
 
 function startPanel() {
@@ -47,11 +72,12 @@ function startPanel() {
   part("undo").onclick = () => attempt(() => loop.undo());
   part("redo").onclick = () => attempt(() => loop.redo());
   addEventListener("keydown", undoByKey);
+  addEventListener("keydown", switchByKey);
   part("suggest").onclick = () => attempt(() => loop.suggestSlices(), "No suggestions.");
   part("save").onclick = () => save();
   part("whole").onclick = () => save(true);
   part("move").onclick = () => attempt(() => loop.mayDiscard() && loop.workOn(loop.list.shown));
-  addEventListener("beforeunload", (event) => (rescued || loop?.unsaved) && event.preventDefault());
+  guardWaysOut();
   // A page that was left for the next case is of no use when Back revives it.
   addEventListener("pageshow", (event) => event.persisted && location.reload());
   // Without it the panel warns that no copy is kept, and all else works.
@@ -166,7 +192,12 @@ function watch({ cornerstoneViewportService, viewportGridService, segmentationSe
       refreshSoon();
     });
   }
-  listen(cornerstone.Enums.Events.STACK_NEW_IMAGE, () => loop?.sliceChanged());
+  const { STACK_NEW_IMAGE, CAMERA_MODIFIED } = cornerstone.Enums.Events;
+  listen(STACK_NEW_IMAGE, () => loop?.sliceChanged());
+  // A camera passes through other states while OHIF sets it, so it is read afterwards.
+  for (const name of [STACK_NEW_IMAGE, CAMERA_MODIFIED]) {
+    listen(name, ({ detail }) => queueMicrotask(() => loop?.list.follow(detail.viewportId)));
+  }
   const on = (service, event, listener) => service.subscribe(service.EVENTS[event], listener).unsubscribe;
   return [
     () => listening.abort(),
@@ -181,7 +212,7 @@ async function modeFactory({ loadModules }) {
   const [segmentation] = await loadModules(["@ohif/mode-segmentation"]);
   const stock = segmentation.modeFactory({});
   const { id, props } = stock.routes[0].layoutTemplate({});
-  let address, undoings;
+  let undoings;
   startPanel();
   return {
     ...stock,
@@ -209,27 +240,17 @@ async function modeFactory({ loadModules }) {
     onSetupRouteComplete(ohif) {
       attempt(async () => {
         // Asked for each study, since a task may be defined or edited while the page is open.
-        tasks = await server.tasks().catch((error) => tasks ?? Promise.reject(error));
-        loop = new Loop(ohif, tasks);
+        loop = new Loop(ohif, await server.tasks());
         await loop.list.firstShown();
         part("case").hidden = part("study").hidden = false;
         loop.refresh();
-        await loop.open(new URL(address).searchParams.get("initialSeriesInstanceUID"), rescued);
-        if (loop?.list.withUid(rescued?.image)) rescued = null;
+        await loop.open(new URL(address).searchParams.get("initialSeriesInstanceUID"));
       });
     },
 
     onModeExit(ohif) {
-      // OHIF leaves for its study list, or goes back, without asking. The work is taken along and brought back.
-      const keep = Boolean(loop) && !loop.mayDiscard();
-      loop?.close({ keep });
-      if (keep) {
-        rescued = loop.unsaved;
-        setTimeout(() => {
-          history.pushState(history.state, "", address);
-          dispatchEvent(new PopStateEvent("popstate", { state: history.state }));
-        });
-      }
+      // Unless the person has just discarded it, the work stays in the browser.
+      loop?.close({ keep: true });
       loop?.removeLabel();
       loop = null;
       part("case").hidden = part("study").hidden = true;

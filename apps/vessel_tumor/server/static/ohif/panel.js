@@ -54,6 +54,10 @@ const LAYOUT = `
       <fieldset><button id="vt-move">Label this series</button></fieldset>
     </div>
     <div id="vt-series"></div>
+    <div id="vt-switching" class="vt-row">
+      <button id="vt-beside">Side by side</button>
+      <small>S shows the next one.</small>
+    </div>
     <details id="vt-choose">
       <summary>Choose series</summary>
       <div id="vt-choices"></div>
