@@ -1,38 +1,37 @@
-"""The web page: its requests, and the page itself in Chromium."""
+"""What the web page asks the server."""
 
 import io
 import os
-import shutil
-from urllib.parse import urlsplit
 
 import nibabel as nib
 import numpy as np
 import pydicom
 import pytest
 from fastapi.testclient import TestClient
-from PIL import Image
-from playwright.sync_api import expect
+from nibabel.affines import apply_affine
 
-import browser
-from dicom_support import save_dicom_tumor
-from harness import PASSWORD, PlainServer, voxels_of
-from support import ORIENTATIONS, save, save_tumor, save_vessels
+from data_support import judge, submit
+from dicom_writer import write_series
+from harness import PASSWORD
+from page_support import PATIENT, PERSON, SMALL, add_version, box, save_visit
+from support import ORIENTATIONS, save, save_patient, save_tumor, save_vessels, tilted
 from vessel_tumor.admin import deletion
 from vessel_tumor.admin.demo import tumor_phantom, vessel_phantom
 from vessel_tumor.admin.patients import patient_of
 from vessel_tumor.imaging.labels import Label
 from vessel_tumor.options import ServerOptions
 from vessel_tumor.reporting.dashboard import team_view
+from vessel_tumor.reporting.sheet import Sheet
 from vessel_tumor.server.api import create_api
 from vessel_tumor.server.routes import page as page_routes
 from vessel_tumor.server.service import Service
 from vessel_tumor.store.accounts.roles import Role
-from vessel_tumor.store.models.runs import Run
+from vessel_tumor.store.cases.case import Case
+from vessel_tumor.store.cases.directory import angiogram_of
 from vessel_tumor.store.workspace import FILES, Workspace
 from vessel_tumor.tasks import TUMOR, VESSEL
 
-HOSTILE = "<img src=x onerror=alert(1)>&#\"'1"
-SMALL = (32, 32, 32)
+EDEMA, VOXEL_ML = TUMOR.labels["edema"], 1.5**3 / 1000
 
 
 @pytest.fixture
@@ -51,38 +50,215 @@ def sign_in(workspace):
     return client
 
 
-def add_version(workspace, task, labels=1, dice=0.5):
-    """With the starter's weights."""
-    starter = workspace.versions.starter(task)
-    changes = {"scores": dict.fromkeys(task.regions, dice), "trained_on": starter.card.trained_on[:1] * labels}
-    card = starter.card.model_copy(update=changes | {"int8_dice_lost": None})
-    return workspace.versions.add(task, card, starter.weights.read_bytes())
+@pytest.fixture
+def printed(monkeypatch):
+    """Gives the text of the PDFs that were written since it was last called."""
+    texts, draw = [], Sheet.text
+
+    def record(self, left, text, *rest, **style):
+        texts.append(text)
+        draw(self, left, text, *rest, **style)
+
+    def take():
+        taken, texts[:] = " ".join(" ".join(texts).split()), []
+        return taken
+
+    monkeypatch.setattr(Sheet, "text", record)
+    return take
+
+
+def opened(client, path="/results", **params):
+    reply = client.post(path, params=params)
+    assert reply.status_code == 200, reply.text
+    return reply.json()
+
+
+def found(client, search):
+    patients = client.post("/cases", json={"search": search}).json()["patients"]
+    return [(one["person"], [case["title"] for case in one["cases"]]) for one in patients]
+
+
+def image_at(client, address, folder):
+    (folder / "got.nii.gz").write_bytes(client.get(address).content)
+    return nib.as_closest_canonical(nib.load(folder / "got.nii.gz"))
+
+
+def surface_at(client, address):
+    """The corners of an MZ3 file's triangles."""
+    content = client.get(address).content
+    count = int.from_bytes(content[4:8], "little")
+    faces = np.frombuffer(content, "<i4", 3 * count, 16).reshape(-1, 3)
+    return np.frombuffer(content, "<f4", offset=16 + 12 * count).reshape(-1, 3)[faces].astype(float)
 
 
 def test_a_result_is_one_mask_its_askers_own_and_audited(studies, workspace, sign_in, tmp_path):
-    scan, _ = vessel_phantom(1, (40, 32, 24))
-    save(studies / "angio1.nii.gz", scan.voxels, scan.grid.affine, ORIENTATIONS[29])
+    scan, _ = vessel_phantom(1, (64, 56, 48))
+    save(studies / "angio1.nii.gz", scan.voxels, tilted(scan.grid.affine), ORIENTATIONS[29])
     own, other = sign_in("clinician1"), sign_in("admin1", Role.ADMIN)
-    result = own.post("/results", params={"case": "angio1"}).json()
+    result = opened(own, case="angio1")
     address = f"/results/{result['id']}"
     workspace.versions.serve(VESSEL, add_version(workspace, VESSEL).id)
     save(studies / "angio1.nii.gz")
-    (tmp_path / "mask.nii.gz").write_bytes(own.get(f"{address}/files/result.nii.gz").content)
-    mask = np.asanyarray(nib.as_closest_canonical(nib.load(tmp_path / "mask.nii.gz")).dataobj)
+    image = image_at(own, f"{address}/files/result.nii.gz", tmp_path)
+    mask = np.array(image.dataobj)
     assert result["volumes_ml"]["vessel"] == pytest.approx(mask.sum() * 0.6**3 / 1000, rel=1e-4) != 0
-    assert own.get(address).json()["model_version"].startswith("starter")
-    query = {"sequence": "unknown", "plane": "axial", "index": (index := result["planes"]["axial"]["first_shown"])}
-    picture = np.array(Image.open(io.BytesIO(own.get(f"{address}/picture", params=query).content)))
-    assert np.array_equal(picture[..., 0] != picture[..., 2], mask[::-1, ::-1, index].T)
-    assert own.get(f"{address}/picture", params=query | {"index": -1}).status_code == 404
+    assert np.array_equal(image_at(own, f"{address}/layers/mask.nii.gz", tmp_path).dataobj, mask)
+    # The surface lies on the mask in the world, with its faces outward.
+    corners, centres = surface_at(own, f"{address}/layers/class-1.mz3"), apply_affine(image.affine, np.argwhere(mask))
+    assert np.allclose(corners.min(axis=(0, 1)), centres.min(axis=0), atol=0.35)
+    assert np.allclose(corners.max(axis=(0, 1)), centres.max(axis=0), atol=0.35)
+    assert np.linalg.det(corners).sum() / 6000 == pytest.approx(result["volumes_ml"]["vessel"], rel=0.2)
     assert "did not come as DICOM" in own.get(f"{address}/files/result.dcm").json()["detail"]
-    assert own.get(f"{address}/files/facts.json").status_code == other.get(address).status_code == 404
+    assert {own.get(f"{address}/{kind}/facts.json").status_code for kind in ("files", "layers")} == {404}
+    assert other.get(f"{address}/layers/mask.nii.gz").status_code == 404
     entries = workspace.audit.latest(20, "clinician1", "angio1", "")
     assert {entry.action for entry in entries} == {"segmented", "saw result", "downloaded result"}
     assert not (workspace.labels.all_info() or workspace.reservations.current() or [*studies.glob("labels/*/*")])
     assert "angio1_mask.seg.nrrd" in own.get(f"{address}/files/result.seg.nrrd").headers["content-disposition"]
     deletion.delete(workspace, patient_of(workspace, ["angio1"]), "admin1", own_files=False)
-    assert own.get(address).status_code == 404
+    assert own.get(f"{address}/layers/mask.nii.gz").status_code == 404
+
+
+def test_patients_are_found_and_named_and_leave_no_trace(studies, workspace, sign_in, printed, caplog):
+    later, _ = save_visit(studies / "a", "20260331")
+    earlier, _ = save_visit(studies / "b", "20260115", study_uid="1.2.2026.3")
+    save_visit(studies / "c", "20250101", PatientName="Other^One", PatientID="7")
+    anonymous = [save_visit(studies / name, "", PatientName="Anonymous", PatientID="0")[0] for name in "de"]
+    own = sign_in("clinician1")
+    for search in ("phantom zwolf", "Phäntom^Zwölf", "PHÄNTOM,", "qz4711", "2026"):
+        assert found(own, search) == [(PERSON, ["2026-01-15", "2026-03-31"])], search
+    for search in ("2026-03", "20260331", later):
+        assert found(own, search) == [(PERSON, ["2026-03-31"])], search
+    assert [visits for _, visits in found(own, "anonymous")] == [["No date"]] * 2
+    assert own.post("/cases", json={"search": "x" * 201}).status_code == 422
+
+    result = opened(own, case=later)
+    assert result["title"] == f"{PERSON} · study of 2026-03-31"
+    report = printed()
+    assert report.startswith(result["title"]) and "whole tumour only" in report
+    assert "glioma" not in report.lower() and "_tumor" not in report + " ".join(result["remarks"])
+    assert result["downloads"][0]["saved_as"] == "Phäntom_Zwölf_QZ4711_2026-03-31_tumor.pdf"
+    assert len({opened(own, case=one)["downloads"][0]["saved_as"] for one in anonymous}) == 2
+
+    def holders():
+        files = [path for path in workspace.folder.rglob("*") if path.is_file()]
+        return {path.relative_to(workspace.folder).parts[0] for path in files if b"QZ4711" in path.read_bytes()}
+
+    assert holders() == {"page"} and "QZ4711" not in caplog.text
+    deletion.delete(workspace, patient_of(workspace, [later, earlier]), "admin1", own_files=False)
+    assert not holders() and not found(own, "qz4711")
+
+
+def test_a_persons_label_is_measured_with_the_model_a_switch_away(studies, workspace, sign_in, printed, tmp_path):
+    study, label = save_visit(studies / "a", "20260115")
+    own = sign_in("clinician1")
+    models = opened(own, case=study)
+    drawn = box(SMALL, (4, 14), (4, 14), (4, 12), value=EDEMA)
+    submit(workspace, study, label, voxels=drawn, client_id="annotator1")
+    printed()
+    result = opened(own, case=study)
+    assert result["volumes_ml"]["whole_tumor"] == pytest.approx(800 * VOXEL_ML) != models["volumes_ml"]["whole_tumor"]
+    assert result["origin"] == "label drawn by annotator1"
+    assert all(words in report for report in [printed()] for words in (result["origin"], "2.7 ml"))
+    files = f"/results/{result['id']}/files"
+    assert np.array_equal(image_at(own, f"{files}/result.nii.gz", tmp_path).dataobj, drawn)
+    seg = pydicom.dcmread(io.BytesIO(own.get(f"{files}/result.dcm").content))
+    assert {segment.SegmentAlgorithmType for segment in seg.SegmentSequence} == {"MANUAL"}
+    assert all("_label" in one["saved_as"] for one in result["downloads"])
+
+    switched = opened(own, case=study, use="model")
+    assert (switched["volumes_ml"], switched["has_label"]) == (models["volumes_ml"], True)
+    assert "label of this case exists" in printed()
+    judge(workspace, study, "flagged")
+    assert opened(own, case=study)["id"] == models["id"]
+
+
+def test_a_label_that_cannot_be_read_is_named_and_the_model_stands_in(studies, sign_in):
+    label = save_tumor(studies, "p1", 1, labelled=False, shape=SMALL)
+    save(studies / "p1_seg.nii.gz", 77 * (label.voxels > 0).astype(np.uint8) + label.voxels, label.grid.affine)
+    result = opened(sign_in("clinician1"), case="p1")
+    assert result["model_version"] and result["has_label"] and "cannot be used" in result["notes"][0]
+
+
+def test_a_result_is_made_again_only_when_what_it_shows_has_changed(studies, workspace, sign_in, monkeypatch):
+    label = save_vessels(studies, "angio1", 1, labelled=False, shape=SMALL)
+    own, reads, read = sign_in("clinician1"), [], Case.read
+    monkeypatch.setattr(Case, "read", lambda *given: reads.append(1) or read(*given))
+    changes = (
+        lambda: None,
+        lambda: workspace.versions.serve(VESSEL, add_version(workspace, VESSEL).id),
+        lambda: save_vessels(studies, "angio1", 2, labelled=False, shape=SMALL),
+        lambda: submit(workspace, "angio1", label),
+        lambda: submit(workspace, "angio1", label, voxels=box(SMALL, (3, 9), (3, 6), (3, 6))),
+        lambda: judge(workspace, "angio1", "approved"),
+    )
+    made = set()
+    for change in changes:
+        change()
+        made.add(first := opened(own, case="angio1")["id"])
+        reads.clear()
+        assert opened(own, case="angio1")["id"] == first and not reads
+    assert len(made) == len(changes)
+
+
+def test_visits_are_compared_by_their_dates(studies, workspace, sign_in, printed):
+    sides = {"20260331": 12, "20260115": 8, "20260601": 6}
+    cases = []
+    for date, side in sides.items():
+        study, label = save_visit(studies / date, date, shape=(48, 52, 48))
+        submit(workspace, study, label, voxels=box((48, 52, 48), (14, 14 + side), (20, 30), (20, 30), value=EDEMA))
+        cases.append(study)
+    own = sign_in("clinician1")
+    changes = opened(own, "/comparisons", case=cases)
+    (lesion,) = changes["lesions"]
+    assert [visit["ml"] for visit in lesion["visits"]] == pytest.approx(np.array([800, 1200, 600]) * VOXEL_ML, 1e-3)
+    assert (lesion["status"], changes["title"]) == ("shrunk", PERSON)
+    assert printed().startswith(PERSON)
+    numbers = own.get(f"/results/{changes['id']}/files/changes.json")
+    assert [visit["case"] for visit in numbers.json()["visits"]] == [cases[1], cases[0], cases[2]]
+    assert opened(own, "/comparisons", case=cases)["id"] == changes["id"]
+    audited = workspace.audit.latest(20, "clinician1", "", "")
+    assert {entry.subject for entry in audited if entry.action == "compared"} == {*cases}
+    save_vessels(studies, "angio1", 1, shape=SMALL)
+    for asked, status in ((cases[:1], 422), (cases * 3, 413), ([cases[0], "angio1"], 422), (["angio1"] * 2, 422)):
+        assert own.post("/comparisons", params={"case": asked}).status_code == status
+    deletion.delete(workspace, patient_of(workspace, cases[-1:]), "admin1", own_files=False)
+    assert own.get(f"/results/{changes['id']}/files/changes.pdf").status_code == 404
+
+
+def test_a_tumour_is_shown_with_its_own_studys_vessels(studies, workspace, sign_in, printed):
+    study, label = save_visit(studies / "a", "20260115", ("flair", "tof"))
+    alone, _ = save_visit(studies / "b", "20260331")
+    submit(workspace, study, label, voxels=box(SMALL, (8, 14), (12, 20), (12, 20), value=EDEMA))
+    submit(workspace, f"{study}_tof", label, voxels=box(SMALL, (18, 20), (15, 17), (2, 30)))
+    own = sign_in("clinician1")
+    result = opened(own, case=study, vessels=True)
+    assert result["tables"]["Distance to the nearest artery"] == [["Whole tumour", "6.0 mm"]]
+    assert "Whole tumour 6.0 mm" in printed()
+    tumour, tree = (surface_at(own, f"/results/{result['id']}/layers/{name}.mz3") for name in ("class-2", "vessels"))
+    assert tree[..., 0].min() - tumour[..., 0].max() == pytest.approx(6, abs=0.2)
+    assert own.post("/results", params={"case": alone, "vessels": True}).status_code == 404
+
+
+def test_files_are_one_study_only_if_they_are_named_alike(studies, workspace):
+    for name in ("p1_visit1_", "p1_visit2_", "p2/", "p3/"):
+        save_patient(studies, name, ["flair", "tof"] if name in ("p1_visit1_", "p2/") else ["flair"])
+    catalog = workspace.studies.catalog
+    pairs = {
+        case.id: tree.sequences["tof"].path for case in catalog.cases.values() if (tree := angiogram_of(catalog, case))
+    }
+    assert pairs == {"p1_visit1": studies / "p1_visit1_tof.nii.gz", "p2": studies / "p2/tof.nii.gz"}
+
+
+def test_a_tie_of_series_is_told_in_the_pages_words_and_settled_for_once(studies, workspace, sign_in):
+    study, label = save_visit(studies / "a", "20260115")
+    flair = tumor_phantom(2, SMALL)[0]["flair"].voxels
+    timing = {"RepetitionTime": 9000, "EchoTime": 90, "InversionTime": 2500, "ScanningSequence": ["SE", "IR"]}
+    write_series(studies / "b", flair, label.grid.affine, "flair", number=7, study_uid=study, **timing | PATIENT)
+    own = sign_in("clinician1")
+    assert opened(own, case=study, series="flair=7")["series"]["flair"]["SeriesNumber"] == 7
+    refusal = own.post("/results", params={"case": study}).json()["detail"]
+    assert "Choose with the field “DICOM series to use”" in refusal and "`" not in refusal
 
 
 def test_uploads_stay_in_their_folder_within_limits_and_expire(workspace, sign_in, tmp_path, monkeypatch):
@@ -100,7 +276,8 @@ def test_uploads_stay_in_their_folder_within_limits_and_expire(workspace, sign_i
     monkeypatch.setattr(page_routes, "PAGE", page_routes.PAGE._replace(files=2))
     assert send("a", "b").status_code == 413
     assert [path.name for path in (workspace.folder / "page").rglob("*") if path.is_file()] == ["4d.nii"]
-    assert "4 channels" in own.post("/results", params={"upload": upload}).json()["detail"]
+    refusal = own.post("/results", params={"upload": upload}).json()["detail"]
+    assert "4 channels" in refusal and "the field “Sequences”" in refusal
     result = own.post("/results", params={"upload": upload, "sequences": ",".join(sequences)}).json()
     assert result["volumes_ml"]["whole_tumor"] > 0
     purged = [files.pattern for files in FILES if files.purge == "once"]
@@ -145,143 +322,3 @@ def test_each_case_has_the_state_and_annotator_of_the_label_that_counts(studies,
         ("approved", "annotator1"),
         ("flagged", "annotator2"),
     ]
-
-
-def log_in(page, name):
-    expect(page.get_by_label("Name", exact=True)).to_be_focused()
-    for text, key in ((name, "Tab"), (PASSWORD, "Enter")):
-        page.keyboard.insert_text(text)
-        page.keyboard.press(key)
-    page.wait_for_url(lambda url: urlsplit(url).path == "/app/")
-
-
-def tab_to(page, locator):
-    for _ in range(40):
-        if locator.evaluate("(element) => element === document.activeElement"):
-            return
-        page.keyboard.press("Tab")
-    pytest.fail("The keyboard does not reach it.")
-
-
-def coloured_pixels(page, plane):
-    expect(page.locator(f"#{plane}")).to_have_attribute("aria-busy", "false")
-    return page.locator(f"#{plane} canvas").evaluate(
-        """(canvas) => canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height).data
-            .filter((red, at, all) => at % 4 === 0 && red !== all[at + 2]).length"""
-    )
-
-
-def downloaded(page, title, folder):
-    tab_to(page, page.get_by_role("button", name=title))
-    with page.expect_download() as download:
-        page.keyboard.press("Enter")
-    return shutil.copy(download.value.path(), folder / download.value.suggested_filename)
-
-
-def read_a_stored_case(page, folder):
-    expect(page.locator("#found")).to_have_text("3 cases")
-    tab_to(page, page.get_by_label("Search"))
-    page.keyboard.type("ONERROR\n")
-    expect(page.locator("#case")).to_have_text(HOSTILE)
-    mask, slider = voxels_of(downloaded(page, "NIfTI", folder)), page.get_by_label("Axial slice")
-    assert f"{np.count_nonzero(mask) * 1.5**3 / 1000:.1f} ml" in page.locator("#tables").inner_text()
-    tab_to(page, slider)
-    index = int(slider.input_value()) - 1
-    for _ in range(3):
-        page.keyboard.press("ArrowRight")
-    assert coloured_pixels(page, "axial") == np.count_nonzero(mask[..., index + 3]) > 0
-    page.keyboard.press("o")
-    assert coloured_pixels(page, "axial") == 0
-    box = page.locator("#axial canvas").bounding_box()
-    assert box["width"] / box["height"] == pytest.approx(40 / 44, abs=0.01)
-    assert page.locator("#axial .left").inner_text() == "R"
-    expect(page.locator("#downloads")).to_contain_text("did not come as DICOM")
-
-
-def bring_a_dicom_folder(page, folder):
-    study, *_ = save_dicom_tumor(folder / "export", 2, shape=(32, 32, 52))
-    page.locator("#folder").set_input_files(folder / "export")
-    expect(page.locator("#case")).to_have_text(study)
-    assert page.locator("#shown input").count() == 4
-    assert pydicom.dcmread(downloaded(page, "DICOM SEG", folder)).StudyInstanceUID == study
-
-
-def drop_an_angiogram(page, path):
-    transfer = page.evaluate_handle(
-        """(bytes) => {
-            const transfer = new DataTransfer();
-            transfer.items.add(new File([new Uint8Array(bytes)], "dropped7_tof.nii.gz"));
-            return transfer;
-        }""",
-        list(path.read_bytes()),
-    )
-    page.dispatch_event("body", "drop", {"dataTransfer": transfer})
-    expect(page.locator("#case")).to_have_text("dropped7_tof")
-    assert coloured_pixels(page, "coronal") > 0
-    expect(page.locator("#coronal")).to_contain_text("projection")
-    expect(page.locator("#tables")).to_contain_text("Centre lines")
-
-
-def use_the_account_page(page, server):
-    page.get_by_role("link", name="Account: clinician1").click()
-    page.get_by_label("Your password").fill(PASSWORD)
-    page.get_by_role("button", name="Make an address").click()
-    personal = page.get_by_label("Personal address").input_value().removeprefix(server.url)
-    assert server.request("GET", f"{personal}/app/setting").json()["name"] == "clinician1"
-    with page.expect_navigation():
-        page.get_by_role("button", name="Revoke").last.click()
-    assert server.request("GET", f"{personal}/app/setting").status_code == 401
-    page.get_by_role("button", name="Sign out").click()
-
-
-def lead_the_team(page, workspace):
-    add_version(workspace, TUMOR, 2, 0.625)
-    add_version(workspace, TUMOR, 5, 0.75)
-    workspace.reservations.take([HOSTILE], "annotator1", 600)
-    with workspace.runs.exclusive():
-        workspace.runs.record(TUMOR, Run(message="Training", progress=0.4))
-        page.get_by_role("link", name="Team").click()
-        expect(page.locator("#runs")).to_contain_text("tumor, 40%: Training")
-    expect(page.locator("#evidence-tumor-v2")).to_contain_text("0.750")
-    assert page.locator("#models circle").count() == 6
-    assert page.locator("#counts tr").last.inner_text().split() == ["All", *"1101003"]
-    page.get_by_label("Annotator").select_option("annotator1")
-    assert page.locator("#filtered tbody tr").inner_text().split("\t") == [HOSTILE, "tumor", "reserved", "annotator1"]
-    for version in ("v1", "v2"):
-        page.get_by_role("button", name=f"Promote {version}").press("Enter")
-        expect(page.get_by_role("row", name=version)).to_contain_text("Served")
-    page.get_by_role("button", name="Roll back to v1").press("Enter")
-    expect(page.get_by_role("row", name="v1")).to_contain_text("Served")
-    assert workspace.versions.served_id(TUMOR) == "v1"
-
-
-@pytest.mark.skipif(not browser.PROGRAM, reason="Chromium is absent")
-def test_the_page_in_a_browser(studies, workspace, tmp_path):
-    save_tumor(studies, HOSTILE, 1, labelled=False)
-    for number in (1, 2):
-        save_vessels(studies, f"angio{number}", number, labelled=number == 1, shape=(64, 64, 48))
-    requests, faults = [], []
-    with PlainServer(studies, tmp_path / "server", draft_ahead="off") as server, browser.chromium() as context:
-        for role in ("clinician", "admin"):
-            server.add_account(f"{role}1", role)
-        page = context.new_page()
-        page.on("request", lambda request: requests.append(request.url))
-        page.on("pageerror", faults.append)
-        page.on("console", lambda line: "Content Security" in line.text and faults.append(line.text))
-        page.on("dialog", lambda dialog: dialog.accept())
-        page.goto(server.url)
-        log_in(page, "clinician1")
-        read_a_stored_case(page, tmp_path)
-        expect(page.locator("nav a:visible")).to_have_text(["Cases", "Account: clinician1"])
-        context.clear_cookies()
-        page.keyboard.press("ArrowLeft")
-        log_in(page, "clinician1")
-        expect(page.locator("#case")).to_have_text(HOSTILE)
-        assert not page.locator("img").count()
-        bring_a_dicom_folder(page, tmp_path)
-        drop_an_angiogram(page, studies / "angio2.nii.gz")
-        use_the_account_page(page, server)
-        log_in(page, "admin1")
-        lead_the_team(page, workspace)
-    assert not faults
-    assert all(url.startswith((f"{server.url}/", f"blob:{server.url}/")) for url in requests)

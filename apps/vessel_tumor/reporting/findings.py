@@ -17,6 +17,7 @@ from vessel_tumor.imaging.names import title_of, titles
 from vessel_tumor.imaging.pictures import grey_levels
 from vessel_tumor.inference.segment import Segmentation
 from vessel_tumor.preprocessing.alignment import Aligned, align
+from vessel_tumor.reporting.wording import plain_words
 from vessel_tumor.store.cases.case import View
 from vessel_tumor.store.models.versions import Version
 from vessel_tumor.tasks import Task
@@ -75,9 +76,10 @@ class Findings:
     @property
     def remarks(self) -> list[str]:
         """How the mask came about, as sentences."""
+        notes = [plain_words(note, [self.task]) for note in self.result.notes]
         if isinstance(self.result, DrawnLabel):
-            return self.result.notes
-        return [f"Made by a model from {titles(list(self.result.inputs))}, and checked by nobody.", *self.result.notes]
+            return notes
+        return [f"Made by a model from {titles(list(self.result.inputs))}, and checked by nobody.", *notes]
 
     @cached_property
     def mask(self) -> Volume:

@@ -22,14 +22,14 @@ PICTURE = 165
 
 def write_report(path: Path, findings: Findings) -> None:
     """Write one mask's pictures, notices and measures as a PDF."""
-    sheet = Sheet()
+    sheet, case = Sheet(), findings.view.case
     # The task's description names a disease, and under a patient's id that would read as a diagnosis.
-    sheet.head(findings.view.case.id, f"Measures of the {findings.origin}")
+    sheet.head(case.title, f"Measures of the {findings.origin}")
     for sequence in _sequences(findings):
         _draw_planes(sheet, findings, sequence)
     sheet.legend(findings.legend())
     sheet.fill(partial(_lines, findings), 9.5)
-    sheet.save(path, findings.view.case.id)
+    sheet.save(path, case.title)
 
 
 def _sequences(findings: Findings) -> list[str]:
@@ -46,6 +46,8 @@ def _lines(findings: Findings, size: float) -> Iterator[Line]:
         yield from (*((name, value, "normal", "black") for name, value in rows), BLANK)
     for remark in findings.remarks:
         yield from paragraph(remark, size)
+    if (case := findings.view.case).title != case.id:
+        yield from paragraph(f"Case {case.id}", size)
 
 
 def _draw_planes(sheet: Sheet, findings: Findings, sequence: str) -> None:

@@ -84,7 +84,7 @@ class Sheet:
 
     def head(self, title: str, subtitle: str) -> None:
         """Write a title, and under it a subtitle with the time."""
-        for line in textwrap.wrap(legible(title), 44, max_lines=6):
+        for line in textwrap.wrap(legible(title), 44, max_lines=6, break_on_hyphens=False):
             self.write((line, "", "bold", "black"), 12)
         for one in paragraph(f"{subtitle} · {now()[:16].replace('T', ' ')} UTC", 8):
             self.write(one, 8)

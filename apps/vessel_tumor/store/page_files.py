@@ -48,5 +48,9 @@ class OwnedFolders:
         os.utime(folder)
         return folder
 
+    def owned(self, owner: str, case_id: str = "") -> list[Path]:
+        """List the owner's folders that are filed under a case, or under none."""
+        return [*self._folder.glob(f"{folder_name(case_id)}-{folder_name(owner)}-*")]
+
     def expire(self) -> None:
         remove_idle(self._folder, IDLE_SECONDS)

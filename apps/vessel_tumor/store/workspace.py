@@ -17,6 +17,7 @@ from vessel_tumor.store.archive.copies import stored_copies
 from vessel_tumor.store.cases.assessments import AssessmentStore
 from vessel_tumor.store.cases.deleted import Deletions
 from vessel_tumor.store.cases.dicom_index import DicomIndex
+from vessel_tumor.store.cases.directory import Directory
 from vessel_tumor.store.cases.studies import Studies
 from vessel_tumor.store.cases.upload_titles import UploadTitles
 from vessel_tumor.store.cases.uploads import TRASH, Uploads
@@ -145,6 +146,10 @@ class Workspace:
         with unless_disk_is_full():
             adopt_stock_metadata(self.database, self.labels, studies.at_hand.cases.values())
         return studies
+
+    @cached_property
+    def directory(self) -> Directory:
+        return Directory(self.root, self.archive)
 
     @property
     def uploads(self) -> Uploads:

@@ -1,39 +1,43 @@
 """The web page's own files, and what its clinician's view asks for."""
 
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from fastapi import Response, UploadFile
+from fastapi import Body, Depends, Query, UploadFile
 from fastapi.responses import FileResponse
 
-from vessel_tumor.errors import NotFound, Refusal
-from vessel_tumor.imaging.names import fold_name, titles
+from vessel_tumor.errors import NotFound, Refusal, TooLarge
+from vessel_tumor.imaging.names import titles
 from vessel_tumor.inference import inputs
-from vessel_tumor.inference.segment import segment, segmentation_slot
-from vessel_tumor.reporting.findings import Findings
-from vessel_tumor.reporting.page_result import PageResult, write_page_result
+from vessel_tumor.reporting.page_result import Facts, PageResult
+from vessel_tumor.reporting.wording import plain_words
 from vessel_tumor.server.auth.access import CLINICIAN, Who, guarded_router, needs
 from vessel_tumor.server.auth.callers import Caller
+from vessel_tumor.server.page_results import MOST_VISITS, OpenedCase, comparison_of, result_of
 from vessel_tumor.server.routes import Served
 from vessel_tumor.server.routes.viewer import MEDIA_TYPES
 from vessel_tumor.server.service import Service
 from vessel_tumor.server.uploads import PAGE, receive_files
 from vessel_tumor.store.cases.assignment import TaskAssignment
 from vessel_tumor.store.cases.case import Case, View
+from vessel_tumor.store.cases.directory import Directory, ListedCase, angiogram_of
 from vessel_tumor.tasks import BUILT_IN, VESSEL
 
 router = guarded_router(prefix="/app")
-FILES = {
-    path.name: path for path in (Path(__file__).parents[1] / "static" / "page").iterdir() if path.suffix in MEDIA_TYPES
-}
+OWN = Path(__file__).parents[1] / "static" / "page"
+FILES = {path.name: path for path in OWN.rglob("*") if path.suffix in MEDIA_TYPES}
 HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
-    "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    "img-src 'self' data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
     # Or the Back button could show a patient after signing out.
     "Cache-Control": "no-store",
 }
-MOST_LISTED = 50
+# A library's name holds its version.
+LIBRARY_HEADERS = {"Cache-Control": "private, max-age=31536000, immutable"}
+MOST_LISTED, LONGEST_SEARCH = 50, 200
 # In the audit trail, for a dropped file's name may be the patient's.
 UPLOAD = "an upload"
 
@@ -42,9 +46,10 @@ UPLOAD = "an upload"
 @router.get("/files/{name}", include_in_schema=False)
 @needs(CLINICIAN)
 def page_file(name: str = "index.html") -> FileResponse:
-    if name not in FILES:
+    if not (path := FILES.get(name)):
         raise NotFound("The page has no such file.")
-    return FileResponse(FILES[name], headers=HEADERS, media_type=MEDIA_TYPES[FILES[name].suffix])
+    headers = HEADERS if path.parent == OWN else LIBRARY_HEADERS
+    return FileResponse(path, headers=headers, media_type=MEDIA_TYPES[path.suffix])
 
 
 @router.get("/setting")
@@ -60,26 +65,33 @@ def setting(service: Served, who: Who) -> dict[str, Any]:
     }
 
 
-def _case_row(case: Case, root: Path) -> dict[str, str]:
-    """Return a row of the case list. It gives a DICOM case's folder, since its id is a UID that nobody knows."""
-    path = case.sequences[case.reference].path
-    folder = path.parent.relative_to(root).as_posix() if case.study and path.is_relative_to(root) else "."
-    return {
-        "id": case.id,
-        "sequences": titles(case.inputs),
-        "folder": "" if folder == "." or folder.startswith(".") else folder.encode(errors="replace").decode(),
-    }
+def _listing(patients: list[list[ListedCase]], keys: dict[str, str] | None = None) -> dict[str, Any]:
+    """Return the first cases by patient, each with the key that opens it: its id, unless `keys` gives another."""
+
+    def row(listed: ListedCase) -> dict[str, Any]:
+        case, identity = listed.case, listed.identity
+        return {
+            "key": keys[case.id] if keys else case.id,
+            "title": str(identity.date or "No date") if identity.person else case.id,
+            "details": " · ".join(filter(None, (titles(case.inputs), listed.folder))),
+            "comparable": case.task.measures == "lesions",
+        }
+
+    shown, room = [], MOST_LISTED
+    for visits in patients:
+        if room > 0:
+            shown.append({"person": visits[0].identity.person, "cases": [*map(row, visits[:room])]})
+            room -= len(visits)
+    return {"total": sum(map(len, patients)), "patients": shown}
 
 
-@router.get("/cases")
+# A search is often a patient's name, and a proxy's log would keep it if it were in the address.
+@router.post("/cases")
 @needs(CLINICIAN, saw="case list")
-def cases(service: Served, search: str = "") -> dict[str, Any]:
-    """List the first cases whose id, sequences or folder hold every word."""
-    studies, words = service.workspace.studies, fold_name(search).split()
-    rows = (_case_row(case, studies.root) for case in studies.last_catalog.cases.values())
-    found = [row for row in rows if all(word in fold_name(" ".join(row.values())) for word in words)]
-    found.sort(key=lambda row: fold_name(row["id"]) != fold_name(search.strip()))
-    return {"total": len(found), "cases": found[:MOST_LISTED]}
+def cases(service: Served, search: Annotated[str, Body(embed=True, max_length=LONGEST_SEARCH)] = "") -> dict[str, Any]:
+    """List the first cases whose patient, date, id, sequences or folder hold every word."""
+    workspace = service.workspace
+    return _listing(workspace.directory.find(workspace.studies.last_catalog.cases.values(), search))
 
 
 def _scans_in(upload: Path) -> Path:
@@ -103,73 +115,126 @@ def add_to_upload(service: Served, who: Who, upload: str, files: list[UploadFile
     return {"id": upload}
 
 
+@dataclass(frozen=True)
+class Asked:
+    """How to read the cases of a request."""
+
+    upload: str = ""
+    sequences: str = ""
+    series: str = ""
+    model: str = ""
+    use: Literal["auto", "model"] = "auto"
+
+
+class _StoredCases:
+    """The studies, whose cases are opened by their ids."""
+
+    def __init__(self, service: Service, asked: Asked) -> None:
+        self._service, self._studies, self._series = service, service.workspace.studies, asked.series
+
+    def open(self, key: str) -> OpenedCase:
+        view = self._studies.view_with_series(key, self._series) if self._series else self._studies.view(key)
+        return OpenedCase(self._service, view, is_stored=not self._series)
+
+    def key_of_angiogram(self, case: Case) -> str | None:
+        found = angiogram_of(self._studies.at_hand, case)
+        return found.id if found else None
+
+
+class _UploadedCases:
+    """An upload, whose cases are opened by their numbers: an id comes from a file's name, and may be the patient's."""
+
+    def __init__(self, service: Service, who: Caller, asked: Asked) -> None:
+        who.subject = UPLOAD
+        self._service, self._folder = service, service.workspace.dropped.open(who.name, asked.upload)
+        self._scans, tasks = _scans_in(self._folder), service.workspace.tasks
+        self._wanted = tasks.named(asked.model) if asked.model else None
+        assignment = TaskAssignment(tasks.all(), wanted=self._wanted)
+        order = inputs.stated_order(asked.sequences, assignment.spellings)
+        self._catalog = inputs.catalog_of(self._scans, order, asked.series, assignment=assignment)
+        self.keys = {case_id: str(number) for number, case_id in enumerate(self._catalog.cases, 1)}
+
+    def listing(self) -> dict[str, Any]:
+        return _listing(Directory(self._scans).find(self._catalog.cases.values()), self.keys)
+
+    def open(self, key: str) -> OpenedCase:
+        numbered = {self.keys[case.id]: case for case in self._catalog.cases.values()}
+        if key and key not in numbered:
+            raise NotFound("The files hold no such case. Choose them again.")
+        case = numbered[key] if key else inputs.only_case(self._catalog, VESSEL)
+        if (wanted := self._wanted) and case.task is not wanted:
+            raise Refusal(f"The {wanted.name} model takes {titles(wanted.sequences)}, which these files do not hold.")
+        # A sequence that is damaged or oddly named would otherwise just be missing.
+        unused = [f"Not used: {one.name_under(self._scans)}: {one.reason}" for one in self._catalog.skipped]
+        return OpenedCase(self._service, View(case), self._folder, False, unused[: inputs.MOST_REASONS])
+
+    def key_of_angiogram(self, case: Case) -> str | None:
+        found = angiogram_of(self._catalog, case)
+        return self.keys[found.id] if found else None
+
+
+@contextmanager
+def _cases_for(service: Service, who: Caller, asked: Asked) -> Iterator[_StoredCases | _UploadedCases]:
+    """Yield the cases that a request may open. Background work pauses, and a refusal is put in the page's words."""
+    try:
+        with service.drafter.interactive():
+            yield _UploadedCases(service, who, asked) if asked.upload else _StoredCases(service, asked)
+    except Refusal as refusal:
+        raise type(refusal)(plain_words(str(refusal), service.workspace.tasks.all().values())) from None
+
+
+def _note_for_audit(service: Service, who: Caller, facts: Facts, action: str = "") -> None:
+    """Name the result's first case in the request's audit entry. With an `action`, each other case gets its own."""
+    who.subject = UPLOAD if facts["uploaded"] else facts["case"]
+    who.detail = " ".join(filter(None, (facts["model"], facts.get("model_version"), facts["shows_label"] and "label")))
+    for case_id in facts["cases"][1:] if action and not facts["uploaded"] else ():
+        service.workspace.audit.record(who.audited_as, action, case_id, who.detail)
+
+
 @router.post("/results")
 @needs(CLINICIAN, did="segmented")
-def new_result(
-    service: Served, who: Who, case: str = "", upload: str = "", sequences: str = "", series: str = "", model: str = ""
-) -> dict[str, Any]:
-    """Segment a stored case or an upload. An upload of several cases, with none named, gives them as `cases`."""
-    with service.drafter.interactive():
-        if not upload:
-            return _make_result(service, who, service.workspace.studies.view(case), None, [])
-        folder = service.workspace.dropped.open(who.name, upload)
-        tasks = service.workspace.tasks
-        wanted = tasks.named(model) if model else None
-        assignment = TaskAssignment(tasks.all(), wanted=wanted)
-        order = inputs.stated_order(sequences, assignment.spellings)
-        catalog = inputs.catalog_of(_scans_in(folder), order, series, assignment=assignment)
-        if not case and len(catalog.cases) > 1:
-            return {"cases": [_case_row(one, _scans_in(folder)) for one in catalog.cases.values()]}
-        view = catalog.view(case) if case else View(inputs.only_case(catalog, VESSEL))
-        if wanted and view.case.task is not wanted:
-            raise Refusal(f"The {model} model takes {titles(wanted.sequences)}, which these files do not hold.")
-        # A sequence that is damaged or oddly named would otherwise just be missing.
-        unused = [f"Not used: {one.name_under(_scans_in(folder))}: {one.reason}" for one in catalog.skipped]
-        return _make_result(service, who, view, folder, unused[: inputs.MOST_REASONS])
+def result(
+    service: Served, who: Who, asked: Annotated[Asked, Depends()], case: str = "", vessels: bool = False
+) -> Facts:
+    """Measure a stored case or an upload. An upload of several cases, with none named, gives them as `patients`."""
+    with _cases_for(service, who, asked) as found:
+        if isinstance(found, _UploadedCases) and not case and len(found.keys) > 1:
+            return found.listing()
+        opened = found.open(case)
+        angiogram = found.key_of_angiogram(opened.view.case)
+        if vessels and not angiogram:
+            raise NotFound("This study has no angiogram.")
+        tree = found.open(angiogram) if vessels and angiogram else None
+        facts = result_of(who.name, opened, tree, by_model=asked.use == "model").facts
+    _note_for_audit(service, who, facts, "segmented")
+    return facts | {"has_angiogram": bool(angiogram)}
 
 
-def _make_result(service: Service, who: Caller, view: View, upload: Path | None, notes: list[str]) -> dict[str, Any]:
-    workspace, task = service.workspace, view.case.task
-    who.subject = UPLOAD if upload else view.case.id
-    version = workspace.versions.get(task)
-    who.detail = f"{task.name} {version.id}"
-    # What is cached of an upload goes when it does.
-    alignments = upload / "alignments" if upload else workspace.alignments
-    # An upload may be any patient's, so its result is filed under no case and goes with every deletion.
-    with workspace.results.new(who.name, "" if upload else view.case.id) as folder:
-        if upload:
-            result = segment(task, view, version, "auto", alignments)
-        else:
-            result = service.drafter.draft(task, view, version, "auto")
-        result = replace(result, notes=[*result.notes, *notes])
-        workspace.labels.note_draft(view.case, result.label)
-        with segmentation_slot():
-            write_page_result(folder, Findings.of(view, version, result, alignments), uploaded=bool(upload))
-        return PageResult(folder).facts
+@router.post("/comparisons")
+@needs(CLINICIAN, did="compared")
+def comparison(
+    service: Served, who: Who, asked: Annotated[Asked, Depends()], case: Annotated[list[str], Query()]
+) -> Facts:
+    """Compare visits: by their dates or, unless all have one, in this order."""
+    if len(case) > MOST_VISITS:
+        raise TooLarge(f"The page compares at most {MOST_VISITS} visits at once.")
+    with _cases_for(service, who, asked) as found:
+        facts = comparison_of(who.name, [*map(found.open, case)], by_model=asked.use == "model").facts
+    _note_for_audit(service, who, facts, "compared")
+    return facts
 
 
 def _open_result(service: Service, who: Caller, result: str) -> PageResult:
     shown = PageResult(service.workspace.results.open(who.name, result))
-    who.subject = UPLOAD if shown.facts["uploaded"] else shown.facts["case"]
-    who.detail = shown.facts["model_version"]
+    _note_for_audit(service, who, shown.facts)
     return shown
 
 
-@router.get("/results/{result}")
+@router.get("/results/{result}/layers/{name}")
 @needs(CLINICIAN, saw="result")
-def facts(service: Served, who: Who, result: str) -> dict[str, Any]:
-    return _open_result(service, who, result).facts
-
-
-@router.get("/results/{result}/picture")
-@needs(CLINICIAN, saw="result")
-def picture(
-    service: Served, who: Who, result: str, sequence: str, plane: str, index: int | None = None, overlay: bool = True
-) -> Response:
-    """Return a slice or, without an index, a projection."""
-    return Response(
-        _open_result(service, who, result).png(sequence, plane, index, overlay=overlay), media_type="image/png"
-    )
+def layer(service: Served, who: Who, result: str, name: str) -> FileResponse:
+    """Return a volume, a surface or a picture for the viewer."""
+    return FileResponse(_open_result(service, who, result).layer(name))
 
 
 @router.get("/results/{result}/files/{name}")

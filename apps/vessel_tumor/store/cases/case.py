@@ -19,7 +19,7 @@ from vessel_tumor.imaging.labels import Legend
 from vessel_tumor.imaging.names import UNKNOWN, find_spelling, titles
 from vessel_tumor.imaging.scan import subsample
 from vessel_tumor.store.cases.assignment import TaskAssignment
-from vessel_tumor.store.cases.patient_keys import key_of_series
+from vessel_tumor.store.cases.identity import Identity
 from vessel_tumor.tasks import Task
 
 SEQUENCE_MARK = "@"
@@ -107,6 +107,17 @@ class Case:
         parts = [(name, source.path.name, source.channel, source.stamp) for name, source in self.sequences.items()]
         return self.fixed_stamp or hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
+    @cached_property
+    def identity(self) -> Identity:
+        """Whose it is, by its DICOM header. It is empty for other files, and until an archive's case is fetched."""
+        series = self.sequences[self.reference].series
+        return Identity.of(series) if series else Identity()
+
+    @property
+    def title(self) -> str:
+        """What people know it by. This may name the patient, so it belongs in no log."""
+        return self.identity.title or self.id
+
     def patient_digest(self) -> str:
         """Returns the key that one patient's cases share, of every visit and task."""
         return self._patient_digest
@@ -114,8 +125,7 @@ class Case:
     @cached_property
     def _patient_digest(self) -> str:
         if self.study:
-            series = self.sequences[self.reference].series
-            key = (series and key_of_series(series)) or f"study {self.study.uid}"
+            key = self.identity.key or f"study {self.study.uid}"
         else:
             key = f"files {self.id if self.patient_name is None else self.patient_name}"
         return hashlib.sha256(key.encode(errors="replace")).hexdigest()

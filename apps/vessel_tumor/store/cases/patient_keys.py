@@ -1,8 +1,7 @@
-"""Which patient a case belongs to, going by its files' names or its DICOM header."""
+"""Which patient a case belongs to, going by its files' names."""
 
 import re
 
-from vessel_tumor.imaging.dicom.records import Series
 from vessel_tumor.imaging.names import words
 from vessel_tumor.store.cases.listing import IMAGE_FOLDERS
 
@@ -19,7 +18,6 @@ NOBODYS_NAME = re.compile(
     r"(?:case|scan|patient|subject|mri?|mrn|id|image|img|study|exam|brain|head|glioma|gbm|tumou?r)s?"
     r"|(?:site|center|centre|hospital|batch|cohort|train|test)\w*(?: \w+)?"
 )
-PLACEHOLDER = re.compile(r"(?:anon[a-z]*|unknown|none|removed|patient|id|0+| )*")
 
 
 def key_of_files(folders: tuple[str, ...], name: str, *, certain: bool = False) -> str:
@@ -43,16 +41,3 @@ def _drop_visit(name: str, certain: bool) -> str:
     rest = " ".join(VISIT.sub("", name if certain else DATE.sub("", name)).split())
     # day2_001 may be the first patient of the second day.
     return name if certain and rest and VISIT.match(name) else rest
-
-
-def key_of_series(series: Series) -> str | None:
-    """Returns the patient's ID, name and birth date, or None where an anonymiser has left nothing that tells."""
-    from vessel_tumor.imaging.dicom.files import datasets, reading
-
-    file = next(frame.file for frame in series.frames if frame)
-    with reading(file):
-        (header,) = datasets([file], pixels=False)
-        fields = [str(header.get(name) or "") for name in ("PatientID", "PatientName", "PatientBirthDate")]
-    if not fields[0] or PLACEHOLDER.fullmatch(" ".join(words(f"{fields[0]} {fields[1]}"))):
-        return None
-    return repr(fields)

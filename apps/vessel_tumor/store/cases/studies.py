@@ -13,7 +13,7 @@ from vessel_tumor.store.cases.assignment import TaskAssignment
 from vessel_tumor.store.cases.case import Case, Study, View
 from vessel_tumor.store.cases.catalog import Catalog
 from vessel_tumor.store.cases.deleted import NOBODY, Deletions
-from vessel_tumor.store.cases.dicom_cases import requested_choices
+from vessel_tumor.store.cases.dicom_cases import cases_of, requested_choices, with_choices
 from vessel_tumor.store.cases.dicom_index import DicomIndex
 from vessel_tumor.store.cases.discovery import Discovery
 from vessel_tumor.store.cases.listing import HeaderCache, Listing, Stamp, list_files, stamp_of
@@ -185,6 +185,16 @@ class Studies:
             study = self._choices.choose(self.refresh().study(name), requested)
             self.refresh()
         return study
+
+    def view_with_series(self, name: str, text: str) -> View:
+        """Return a case as it would be with this choice of series, which is not remembered."""
+        requested, case_id = requested_choices(text), self.view(name).case.id
+        if self._archive:
+            self._archive.bring(name, requested.values())
+        for case in cases_of(with_choices(self.refresh().study(name), requested)):
+            if case.id == case_id:
+                return View(case)
+        raise Refusal("That choice leaves the case no sequence.")
 
     def uploaded_files(self) -> dict[Path, str]:
         """Return the files that clients sent, with their checksums."""

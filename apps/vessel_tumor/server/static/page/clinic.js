@@ -1,91 +1,84 @@
-// The clinician's view: picking a case or bringing files.
+// The clinician's view: picking cases or bringing files, and showing what the address asks for.
 
-import { handler, make, part, say } from "./dom.js";
+import { address, amend, goTo } from "./address.js";
+import { handler, part, say } from "./dom.js";
+import { clearTicks, markLists, showList, startLists } from "./lists.js";
 import { clearResult, showResult } from "./result.js";
-import { get, post } from "./server.js";
+import { post } from "./server.js";
 import { chosenFiles, droppedFiles, upload } from "./upload.js";
 
 const TYPING_MILLISECONDS = 150;
-let working, searching, typing, uploadId;
+const CHOICES = ["sequences", "series"];
+let setting, working, searching, typing;
 
 // What was asked for last is what is shown, and nothing of the patient before stays on the screen meanwhile.
-function begin(text, keepAddress = false) {
+export function stopClinic() {
   working?.abort();
   working = new AbortController();
   clearResult();
-  if (location.hash.startsWith("#result=") && !keepAddress) history.replaceState(null, "", location.pathname);
-  say(text);
   return working.signal;
 }
 
-async function segment(query, signal = begin("")) {
-  say(`Segmenting ${query.case ?? "your files"}…`);
-  const answer = await post("results", query, { signal });
-  if (answer.cases) {
-    list("uploaded", answer.cases, query);
-    say(`The files hold ${answer.cases.length} cases. Pick one.`);
-    part("uploaded").querySelector("button").focus();
-    return;
-  }
+async function openAddress(signal) {
+  const asked = address();
+  const [cases, isUpload] = [asked.getAll("case"), asked.has("upload")];
+  markLists();
+  for (const id of CHOICES) part(id).value = asked.get(id) ?? "";
+  part("restate").hidden = !isUpload && cases.length !== 1;
+  part("order").hidden = !isUpload;
+  if (!isUpload && !cases.length) return;
+  say(cases.length > 1 ? `Comparing ${cases.length} visits, which may take a minute…` : "Opening the case…");
+  const answer = await post(cases.length > 1 ? "comparisons" : "results", asked, { signal }).catch((error) => {
+    if (error.name !== "AbortError") part("restate").open = true;
+    throw error;
+  });
   say("");
-  history.replaceState(null, "", `#result=${answer.id}`);
-  showResult(answer);
-}
-
-// The list is one stop for Tab. The arrow keys move within it.
-function list(id, cases, query) {
-  const item = (one, index) => {
-    const details = make("small", {}, [one.sequences, one.folder].filter(Boolean).join(" · "));
-    const onclick = handler(() => {
-      for (const other of document.querySelectorAll(".cases button")) other.ariaCurrent = other === button;
-      return segment({ ...query, case: one.id });
-    });
-    const button = make("button", { onclick, tabIndex: index ? -1 : 0 }, one.id, details);
-    return make("li", {}, button);
-  };
-  part(id).replaceChildren(...cases.map(item));
-}
-
-function stepThrough(event) {
-  const item = event.target.closest("li");
-  const next = { ArrowDown: item?.nextElementSibling, ArrowUp: item?.previousElementSibling }[event.key];
-  if (!next) return;
-  event.preventDefault();
-  [event.target.tabIndex, next.firstChild.tabIndex] = [-1, 0];
-  next.firstChild.focus();
+  if (!answer.patients) return showResult(answer, setting, signal);
+  showList("uploaded", answer.patients, Object.fromEntries(asked));
+  say(`The files hold ${answer.total} cases. Pick one.`);
+  part("uploaded").querySelector("button").focus();
 }
 
 async function search() {
   clearTimeout(typing);
   searching?.abort();
   searching = new AbortController();
-  const { total, cases } = await get("cases", { search: part("search").value }, searching.signal);
-  list("cases", cases, {});
-  const count = total === 1 ? "1 case" : `${total} cases`;
-  part("found").textContent = total > cases.length ? `The first ${cases.length} of ${count}` : count;
+  const body = new Blob([JSON.stringify({ search: part("search").value })], { type: "application/json" });
+  const { total, patients } = await post("cases", {}, { body, signal: searching.signal });
+  showList("cases", patients);
+  const [listed, count] = [patients.flatMap(({ cases }) => cases).length, total === 1 ? "1 case" : `${total} cases`];
+  part("found").textContent = total > listed ? `The first ${listed} of ${count}` : count;
   return total;
 }
 
-async function bring(pending) {
-  const signal = begin("Reading your files…");
-  part("restate").hidden = true;
-  part("restate").reset();
+// The list of an upload's cases holds for one way of reading it.
+function forgetUploaded() {
   part("uploaded").replaceChildren();
-  for (const button of part("cases").querySelectorAll("button")) button.ariaCurrent = null;
-  uploadId = await upload(await pending, signal, (share) => say(`Uploading: ${Math.round(100 * share)}%`));
-  part("restate").hidden = false;
-  await segment({ upload: uploadId, model: part("model").value }, signal);
+  clearTicks();
+}
+
+async function bring(pending) {
+  const signal = stopClinic();
+  if (location.hash) history.pushState(null, "", location.pathname);
+  forgetUploaded();
+  part("restate").hidden = true;
+  say("Reading your files…");
+  const id = await upload(await pending, signal, (share) => say(`Uploading: ${Math.round(100 * share)}%`));
+  goTo({ upload: id, model: part("model").value });
 }
 
 function segmentAgain() {
-  part("uploaded").replaceChildren();
-  const [model, sequences, series] = ["model", "sequences", "series"].map((id) => part(id).value);
-  return segment({ upload: uploadId, model, sequences, series });
+  const choices = Object.fromEntries(CHOICES.map((id) => [id, part(id).value]));
+  if (!address().has("upload")) return amend(choices);
+  forgetUploaded();
+  goTo({ upload: address().get("upload"), model: part("model").value, ...choices });
 }
 
-export function startClinic(models) {
-  part("choose-model").hidden = !models.length;
-  part("model").append(...models.map((name) => new Option(name)));
+export function startClinic(given) {
+  setting = given;
+  // The sequences tell the built-in tasks apart, but a team's own task may share them.
+  part("choose-model").hidden = !setting.has_own_tasks;
+  part("model").append(...setting.models.map((name) => new Option(name)));
   part("search").oninput = () => {
     clearTimeout(typing);
     typing = setTimeout(handler(search), TYPING_MILLISECONDS);
@@ -94,25 +87,27 @@ export function startClinic(models) {
     const total = await search();
     part("cases").querySelector("button")?.[total === 1 ? "click" : "focus"]();
   });
-  part("cases").onkeydown = part("uploaded").onkeydown = stepThrough;
   part("restate").onsubmit = handler(segmentAgain);
+  startLists();
   for (const id of ["files", "folder"]) {
     part(`choose-${id}`).onclick = () => part(id).click();
     part(id).onchange = handler(() => bring(chosenFiles(part(id))));
   }
   for (const type of ["dragover", "dragleave", "drop"]) {
-    addEventListener(type, (event) => {
+    const listener = (event) => {
       if (!event.dataTransfer.types.includes("Files")) return;
       event.preventDefault();
+      // The viewer would take a file that is dropped on it.
+      event.stopPropagation();
       document.body.classList.toggle("dropping", type === "dragover");
       if (type === "drop" && !part("clinic").hidden) handler(() => bring(droppedFiles(event.dataTransfer)))();
-    });
+    };
+    addEventListener(type, listener, { capture: true });
   }
-  addEventListener("hashchange", () => working?.abort());
 }
 
-export async function showCases(resultId) {
-  const signal = begin("", true);
-  const reopened = resultId && get(`results/${resultId}`, {}, signal).then(showResult);
-  await Promise.all([search(), reopened]);
+export async function showClinic(signal) {
+  // A new list would take the keyboard's place in the old one.
+  const isListed = part("cases").children.length && address().size;
+  await Promise.all([isListed || search(), openAddress(signal)]);
 }

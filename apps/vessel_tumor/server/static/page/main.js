@@ -1,28 +1,29 @@
-// Which view is open. The address says so, and a reload or a new login comes back to it.
+// Which view is open.
 
-import { showCases, startClinic } from "./clinic.js";
+import { address } from "./address.js";
+import { showClinic, startClinic, stopClinic } from "./clinic.js";
 import { handler, part, say } from "./dom.js";
 import { get } from "./server.js";
 import { hideTeam, showTeam } from "./team.js";
 
 async function start() {
-  const { name, role, archive, models, has_own_tasks: hasOwnTasks } = await get("setting");
-  const leads = ["reviewer", "admin"].includes(role);
+  const setting = await get("setting");
+  const { name, role } = setting;
+  const [labels, leads] = [role !== "clinician", ["reviewer", "admin"].includes(role)];
   Object.assign(part("to-account"), { hidden: !name, textContent: `Account: ${name}` });
   part("to-team").hidden = !leads;
-  part("to-ohif").hidden = !archive;
-  // The sequences tell the built-in tasks apart, but a team's own task may share them.
-  startClinic(hasOwnTasks ? models : []);
+  part("to-ohif").hidden = !labels;
+  startClinic({ ...setting, labels });
 
   async function route() {
-    const team = leads && location.hash === "#team";
+    const [team, signal] = [leads && address().has("team"), stopClinic()];
     say("");
     for (const [view, link, open] of [["team", "to-team", team], ["clinic", "to-cases", !team]]) {
       part(view).hidden = !open;
       part(link).ariaCurrent = open ? "page" : null;
     }
     hideTeam();
-    await (team ? showTeam(role === "admin") : showCases(location.hash.match(/^#result=([\da-f-]+)$/)?.[1]));
+    await (team ? showTeam(role === "admin") : showClinic(signal));
   }
   addEventListener("hashchange", handler(route));
   await route();
