@@ -222,11 +222,11 @@ def test_a_full_gpu_leaves_the_request_to_the_cpu(served, monkeypatch, error):
     expected = segment.segment(TUMOR, view, version, "cpu").summary()
 
     def model_of(version, device, task):
-        if device.type == "cuda":
+        if device == "cuda":
             raise error
         return on_cpu(version, device, task)
 
-    monkeypatch.setattr(segment, "device_named", torch.device)
+    monkeypatch.setattr(segment, "chosen_device", str)
     monkeypatch.setattr(segment, "model_of", model_of)
     assert segment.segment(TUMOR, view, version, "cuda").summary() == expected
     error = Refusal("another fault")

@@ -84,7 +84,7 @@ def test_a_doubtful_piece_is_listed_at_its_place_and_a_speck_is_not(studies, mon
     workspace = Workspace(studies)
     version = workspace.versions.get(TUMOR)
     model = Model(TUMOR, version.card.recipe.changed(coarse=None, least_confidence=0.7), torch.device("cpu"), None)
-    model._engine = Engine(lambda slices: (slices[:, [1] * 3].float() / 12 - 0.1).clamp(0, 1), 60_000)
+    model._engine = Engine(lambda slices: (slices[:, [1] * 3] / 12 - 0.1).clip(0, 1), 60_000)
     monkeypatch.setattr(segment, "model_of", lambda *_: model)
     view = workspace.studies.view("p1")
     result = Drafter(workspace).draft(TUMOR, view, version, "cpu")

@@ -7,7 +7,7 @@ from scipy import ndimage
 
 from support import bank_of, example_of, save_tumor
 from vessel_tumor.learning.augmentation.whole_brain import CoarseAugmenter
-from vessel_tumor.learning.coarse import coarse_probabilities, coarsened
+from vessel_tumor.learning.coarse import coarse_probabilities, on_coarse_grid
 from vessel_tumor.learning.engines import Engine
 from vessel_tumor.learning.model import Model
 from vessel_tumor.learning.patches import Batch
@@ -26,13 +26,13 @@ RECIPE = TUMOR.recipes["default"]
 @pytest.mark.parametrize("seed", range(10))
 def test_a_lesion_keeps_its_place_and_volume_on_the_coarse_grid(seed):
     random = np.random.default_rng(seed)
-    image = torch.zeros(1, *random.integers(30, 90, 3))
+    image = np.zeros((1, *random.integers(30, 90, 3)), np.float32)
     corner = random.integers(0, np.array(image.shape[1:]) - 9)
     image[(0, *map(slice, corner, corner + 9))] = 1
     found = coarse_probabilities(Engine(lambda brain: brain, 1), RECIPE, image)
-    assert torch.allclose(found, coarsened(image, RECIPE))
+    assert np.allclose(found, on_coarse_grid(image, RECIPE))
     assert float(found.mean()) == pytest.approx(float(image.mean()), rel=1e-3)
-    centre = (np.array(ndimage.center_of_mass(found[0].numpy())) + 0.5) / found.shape[1:] * image.shape[1:]
+    centre = (np.array(ndimage.center_of_mass(found[0])) + 0.5) / found.shape[1:] * image.shape[1:]
     assert centre == pytest.approx(corner + 4.5, abs=0.15)
 
 

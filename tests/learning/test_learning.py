@@ -11,14 +11,15 @@ from torch import nn
 
 from support import bank_of, example_of
 from vessel_tumor.imaging.scan import Scan
-from vessel_tumor.learning import engines, quantise, slicewise
+from vessel_tumor.learning import engines, quantise, slicewise, torch_networks
 from vessel_tumor.learning.augmentation.lesions import seed_lesions
 from vessel_tumor.learning.augmentation.slices import Augmenter
 from vessel_tumor.learning.augmentation.tools import BatchRandom
 from vessel_tumor.learning.metrics import Overlap, expected_errors, mean_over_regions
 from vessel_tumor.learning.model import Model
 from vessel_tumor.learning.patches import Batch
-from vessel_tumor.learning.prepare import Prepared, prepare, resize
+from vessel_tumor.learning.prepare import Prepared, prepare
+from vessel_tumor.learning.resampling import resized
 from vessel_tumor.learning.slicewise import probabilities
 from vessel_tumor.learning.training import Trainer
 from vessel_tumor.networks.uur_cgan import Discriminator
@@ -189,9 +190,9 @@ def test_the_fast_path_gives_pytorchs_mask_for_a_model_just_trained(tmp_path, ta
     trainer = Trainer(model, bank_of(tmp_path, task, recipe, example_of(task, 1)), seed=0)
     for index in range(steps):
         trainer.step(index / steps)
-    scan, batch = example_of(task, 2, (61, 47, 39)).scan, trainer.next_batch().image
-    monkeypatch.setattr(engines, "mixed_precision", lambda _: contextlib.nullcontext())
-    exact = engines.torch_engine(model.network, CPU).predict(batch)
+    scan, batch = example_of(task, 2, (61, 47, 39)).scan, trainer.next_batch().image.numpy()
+    monkeypatch.setattr(torch_networks, "mixed_precision", lambda _: contextlib.nullcontext())
+    exact = torch_networks.torch_engine(model.network, CPU).predict(batch)
     with monkeypatch.context() as full_look:
         full_look.setattr(slicewise, "COARSELY_SUSPICIOUS", -1)
         reference = model.segment(scan).labels.voxels
@@ -200,9 +201,7 @@ def test_the_fast_path_gives_pytorchs_mask_for_a_model_just_trained(tmp_path, ta
     if int8:
         assert_cannot_overflow(int8.graph)
 
-    assert torch.allclose(
-        engines.fastest_engine(model.network, model.input_channels, CPU, None).predict(batch), exact, atol=1e-4
-    )
+    assert np.allclose(model.finish()._engine.predict(batch), exact, atol=1e-4)
     for graph in (None, int8.graph) if int8 else (None,):
         model.finish(graph)
         monkeypatch.setattr(model.network, "forward", None)
@@ -217,15 +216,15 @@ def test_the_fast_path_gives_pytorchs_mask_for_a_model_just_trained(tmp_path, ta
 def test_scouting_finds_every_lesion_that_a_full_look_does(seed, coarse):
     """With a network that marks what is bright. Only one too faint for the scout is left to the full look."""
     random, pixels = np.random.default_rng(seed), []
-    image = torch.zeros(1, *random.integers(50, 130, 3))
+    image = np.zeros((1, *random.integers(50, 130, 3)), np.float32)
     for _ in range(3):
         corner = random.integers(0, np.array(image.shape[1:]) - 3)
         image[(0, *map(slice, corner, corner + random.integers(3, 12, 3)))] = 1 if seed else 0.4
-    engine = engines.Engine(lambda slices: pixels.append(slices.numel()) or slices, pixels_per_batch=30_000)
-    found = torch.zeros_like(image)
+    engine = engines.Engine(lambda slices: pixels.append(slices.size) or slices, 30_000, workers=1 + seed % 2)
+    found = np.zeros_like(image)
     probabilities(engine, TUMOR.recipes["default"].changed(scout_step=3), image, found, image[0] if coarse else None)
-    assert torch.allclose(found, image)
-    assert (sum(pixels) < 1.5 * image.numel()) == bool(seed)
+    assert np.allclose(found, image)
+    assert (sum(pixels) < 1.5 * image.size) == bool(seed)
 
 
 def test_pasted_lesions_and_generated_vessels_are_labelled_where_they_show():
@@ -289,13 +288,13 @@ def test_painting_a_box_equals_resampling_the_whole(seed):
     random = np.random.default_rng(seed)
     working = random.integers(10, 30, 3)
     covered = [int(size * random.choice([0.2, 0.6, 1, 1.3, 1.9])) for size in working]
-    prepared = Prepared(torch.zeros(1, *working), tuple(slice(2, 2 + size) for size in covered), np.ones(3))
-    probability, corner = torch.zeros(*working), random.integers(0, working)
+    prepared = Prepared(np.zeros((1, *working)), tuple(slice(2, 2 + size) for size in covered), np.ones(3))
+    probability, corner = np.zeros(working, np.float32), random.integers(0, working)
     spot = probability[tuple(map(slice, corner, corner + random.integers(2, 9, 3)))]
-    spot += torch.from_numpy(random.uniform(0.2, 1, spot.shape))
+    spot += random.uniform(0.2, 1, spot.shape)
     labels, expected = np.zeros((2, *np.add(covered, 5)[::-1]), np.uint8)
     prepared.paint(labels, probability, 0.3, 2)
-    expected.T[prepared.box] = 2 * (resize(probability, tuple(covered)) > 0.3)
+    expected.T[prepared.box] = 2 * (resized(probability, covered) > 0.3)
     assert np.array_equal(labels, expected)
 
 

@@ -29,11 +29,26 @@ def test_slices_predicted_together_each_land_in_their_own_place(seed):
     random = np.random.default_rng(seed)
     slices, neighbours = int(random.integers(1, 6)), int(random.integers(0, 3))
     recipe = RECIPE.changed(network={"slices": slices, "neighbours": neighbours}, mirroring=bool(seed % 2))
-    image = torch.from_numpy(random.random((1, *random.integers(1, 40, 3)), np.float32))
-    engine = Engine(lambda batch: batch[:, neighbours : neighbours + slices], int(random.integers(100, 5000)))
-    found = torch.zeros_like(image)
+    image = 1 + random.random((1, *random.integers(1, 40, 3)), np.float32)
+    engine = Engine(lambda batch: batch[:, neighbours : neighbours + slices], int(random.integers(100, 5000)), 2)
+    found = np.zeros_like(image)
     probabilities(engine, recipe, image, found)
-    assert torch.allclose(found, image)
+    assert np.allclose(found, image)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_an_angiograms_tissue_is_looked_at_and_its_air_is_not(seed):
+    random, pixels = np.random.default_rng(seed), []
+    image = random.uniform(0, 0.6, (1, 40, 250, 260)).astype(np.float32)
+    corner = random.integers(0, (25, 170, 180))
+    image[(0, *map(slice, corner, np.add(corner, (15, 80, 80))))] = 1.2
+    # A lone dim vessel, far from the rest.
+    image[(0, *random.integers(0, image.shape[1:]))] = 1.5
+    engine = Engine(lambda batch: pixels.append(batch[:, 2:-2].size) or batch[:, 2:-2], 60_000)
+    found = np.zeros_like(image)
+    probabilities(engine, RECIPE, image, found)
+    assert np.array_equal(found > 1, image > 1)
+    assert sum(pixels) < image.size / 2
 
 
 def test_a_patchs_targets_are_those_of_its_middle_slices(tmp_path):

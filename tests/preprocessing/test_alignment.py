@@ -9,6 +9,7 @@ import pytest
 import SimpleITK as sitk
 from nibabel.affines import apply_affine, from_matvec
 from scipy import ndimage
+from scipy.spatial.transform import Rotation
 
 import harness
 import raw_scans
@@ -242,6 +243,20 @@ def test_a_real_prepared_case_passes_through_whatever_its_background(patient):
     scores = (flair.voxels - flair.voxels[brain].mean(dtype=np.float32)) / np.float32(flair.voxels[brain].std())
     for voxels in (flair.voxels + 100, scores, scores * brain):
         assert not align(TUMOR, {"flair": Volume(voxels, flair.grid), "t2": patient.volumes["t2"]}, None).notes
+
+
+@pytest.mark.parametrize(("mm", "degrees"), [(0, 0), (2, 0), (0, 4)])
+@pytest.mark.parametrize("axis", range(3))
+def test_sequences_that_were_stripped_one_by_one_are_registered_only_if_they_moved(patient, axis, mm, degrees):
+    t1c, flair, along = patient.volumes["t1c"], patient.volumes["flair"], np.eye(3)[axis]
+    brain = flair.voxels > 0
+    tighter = Volume(flair.voxels * (brain & np.roll(brain, 1, axis) & np.roll(brain, -1, axis)), flair.grid)
+    centre, turn = centre_of(flair), Rotation.from_rotvec(degrees * along, degrees=True).as_matrix()
+    moved = resampled(
+        in_header(tighter, from_matvec(turn, centre - turn @ centre + mm * along)), flair.grid, labels=True
+    )
+    first, second = SequenceProfile(t1c), SequenceProfile(reoriented(moved, ORIENTATIONS[7 * axis]))
+    assert first.lies_on(second) == (not mm and not degrees)
 
 
 def test_a_real_sequence_with_left_and_right_swapped_is_refused(patient):

@@ -30,13 +30,20 @@ def is_absent(channel: np.ndarray) -> bool:
     return not subsample(channel).any() and not channel.any()
 
 
+def reversed_axes(voxels: np.ndarray) -> tuple[int, ...]:
+    """Return the axes that run backwards in memory, as canonical ones often do. NumPy is much slower along those."""
+    return tuple(axis for axis, stride in enumerate(voxels.strides) if stride < 0)
+
+
 def tissue_mask(voxels: np.ndarray) -> np.ndarray:
     """Return the voxels that stand out from air, in a channel whose intensities are in standard form."""
     margin = TISSUE_LEVEL * float(np.percentile(np.abs(subsample(voxels).astype(np.float32)), 99))
     if voxels.dtype.kind in "iu":
         # Comparing whole numbers spares converting the volume.
         margin = math.floor(margin)
-    return voxels > margin if voxels.min() >= -margin else np.abs(voxels) > margin
+    axes = reversed_axes(voxels)
+    forwards = np.flip(voxels, axes)
+    return np.flip(forwards > margin if forwards.min() >= -margin else np.abs(forwards) > margin, axes)
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,12 +4,13 @@ import threading
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 from vessel_tumor import __version__
 from vessel_tumor.errors import Refusal
 from vessel_tumor.inference.segment import Segmentation, segment, store_draft
-from vessel_tumor.learning.devices import device_named
+from vessel_tumor.learning.devices import chosen_device
 from vessel_tumor.learning.evidence import Evidence
 from vessel_tumor.store.cases.case import View
 from vessel_tumor.store.models.versions import Version
@@ -66,7 +67,7 @@ class Drafter:
         Only a `stored` case's draft is kept on disk. With `evidence`, the result is sure to have that.
         """
         view.case.require_fit(task)
-        device_named(device)
+        chosen_device(device)
         key = _key(view, version)
         if cached := self._cached(view, version, stored=stored, evidence=evidence):
             return cached
@@ -120,6 +121,8 @@ class Drafter:
             )
             if view.sequence == case.reference:
                 workspace.assessments.update(case, version=version.id, uncertainty=result.uncertainty)
+        if self._evidence_bytes:
+            result = replace(result, evidence=evidence_of(result).compact())
         with self._changed:
             if self._evidence_bytes and (remember or self._bytes() + _size(result) <= self._evidence_bytes):
                 self._recent[_key(view, version)] = result

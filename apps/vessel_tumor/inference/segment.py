@@ -3,15 +3,14 @@
 import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
-from safetensors import SafetensorError
 
 from vessel_tumor.errors import Busy, SystemFault
 from vessel_tumor.imaging.formats import write_volume
@@ -23,7 +22,8 @@ from vessel_tumor.imaging.scan import Scan
 from vessel_tumor.inference import notices
 from vessel_tumor.inference.notices import Notice
 from vessel_tumor.learning.appearance import traits_of
-from vessel_tumor.learning.devices import device_named, is_out_of_memory
+from vessel_tumor.learning.devices import chosen_device, is_out_of_memory
+from vessel_tumor.learning.engines import has_onnx
 from vessel_tumor.learning.evidence import Evidence
 from vessel_tumor.learning.model import Learned, Model, Prediction
 from vessel_tumor.preprocessing.alignment import Aligned, align
@@ -36,6 +36,9 @@ from vessel_tumor.store.labels.tags import DRAFT
 from vessel_tumor.store.models.versions import Version
 from vessel_tumor.store.workspace import Workspace
 from vessel_tumor.tasks import Task
+
+if TYPE_CHECKING:
+    import torch
 
 logger = logging.getLogger(__name__)
 MOST_WAITING = 24
@@ -111,26 +114,36 @@ def _load_model(
     learned: Learned,
     weights: Path,
     int8: Path | None,
-    device: torch.device,
+    device: str,
     _stamp: object,
 ) -> Model:
     try:
-        model = Model(task, recipe, device, weights)
-    except (OSError, SafetensorError, RuntimeError) as error:
-        if is_out_of_memory(error) or (isinstance(error, RuntimeError) and device.type == "cuda"):
+        if device == "cpu" and has_onnx():
+            model = _in_onnx_runtime(task, recipe, weights, int8)
+        else:
+            model = Model(task, recipe, device, weights)
+    except MemoryError:
+        raise
+    # The libraries' errors share no base class.
+    except Exception as error:
+        if isinstance(error, RuntimeError) and device != "cpu":
             raise
         raise SystemFault(f"The weights of version {weights.parent.name} are missing or damaged.") from error
     model.learned, model.serving = learned, serving
+    return model
+
+
+def _in_onnx_runtime(task: Task, recipe: Recipe, weights: Path, int8: Path | None) -> Model:
     if int8:
-        try:
-            return model.finish(int8.read_bytes())
-        # ONNX Runtime's errors share no base class.
-        except Exception:
-            logger.warning("The 8-bit copy of version %s is unusable, so it runs more slowly.", weights.parent.name)
-    return model.finish()
+        with suppress(Exception):
+            return Model.in_onnx_runtime(task, recipe, weights, int8.read_bytes())
+    model = Model.in_onnx_runtime(task, recipe, weights, None)
+    if int8:
+        logger.warning("The 8-bit copy of version %s is unusable, so it runs more slowly.", weights.parent.name)
+    return model
 
 
-def model_of(version: Version, device: torch.device, task: Task | None = None) -> Model:
+def model_of(version: Version, device: "torch.device | str", task: Task | None = None) -> Model:
     """Load the version's networks, ready to predict for the `task` as it now stands, or else as they were trained."""
     # A workspace that was replaced or restored may hold other weights under the same name.
     stamp = stamp_of(version.weights)
@@ -138,7 +151,7 @@ def model_of(version: Version, device: torch.device, task: Task | None = None) -
     learned = Learned(card.sequences, card.outline_only)
     task = task or card.own_task
     card.require_classes(task)
-    return _load_model(card.own_task, task, card.recipe, learned, version.weights, version.int8, device, stamp)
+    return _load_model(card.own_task, task, card.recipe, learned, version.weights, version.int8, str(device), stamp)
 
 
 def require_known_input(task: Task, version: Version, scan: Scan) -> None:
@@ -179,24 +192,30 @@ def segment(
         # An unnamed volume may be no scan for this model at all, which is the better thing to be told.
         if name != UNKNOWN:
             card.require_voxel_size(own)
-    target = device_named(device)
-    with nullcontext() if pause else segmentation_slot():
+    target = chosen_device(device)
+    with nullcontext() if pause else segmentation_slot(), ThreadPoolExecutor(1) as aside:
         volumes = case.read()
         if pause:
             pause()
         aligned = align(task, volumes, alignments, like=card.own_task)
         scan = aligned.scan(view.sequence)
         require_known_input(task, version, scan)
+        # These take the time in which preparing and painting leave a core idle.
+        digest = aside.submit(volumes[view.sequence].digest)
+        traits = aside.submit(traits_of, task, scan)
         prediction = _predict(task, version, target, scan, pause)
         aligned.require_room(prediction.labels, view.sequence)
         if task.parts_need and aligned.hides(task.parts_need, prediction.labels, view.sequence):
             scan = scan.without(task.sequences.index(task.parts_need), task.parts_need)
+            traits = aside.submit(traits_of, task, scan)
             prediction = _predict(task, version, target, scan, pause)
-        volume = resampled(prediction.labels, view.source.header.grid, labels=True)
-        origin = (view.sequence, volumes[view.sequence].digest())
+        turned = resampled(prediction.labels, view.source.header.grid, labels=True)
+        # Every later step reads the mask in the file's order.
+        volume = Volume(np.asfortranarray(turned.voxels), turned.grid)
+        origin = (view.sequence, digest.result())
         warnings = [
             *notices.misnamed(aligned.volumes),
-            *notices.unlike(card, traits_of(task, scan)),
+            *notices.unlike(card, traits.result()),
             *notices.cut_off(task, scan, prediction.labels.voxels),
             *notices.thick_slices({name: volume.grid for name, volume in aligned.volumes.items()}),
             *notices.unsure(prediction.errors, empty=not volume.voxels.any()),
@@ -220,11 +239,11 @@ def segment(
     return Segmentation(label, version.id, prediction.uncertainty, inputs, notes, warnings, prediction.evidence)
 
 
-def _predict(
-    task: Task, version: Version, device: torch.device, scan: Scan, pause: Callable[[], None] | None
-) -> Prediction:
+def _predict(task: Task, version: Version, device: str, scan: Scan, pause: Callable[[], None] | None) -> Prediction:
     """Predict on the device, or on the CPU if the GPU fails, as when a trainer has filled it."""
-    if device.type == "cuda":
+    if device != "cpu":
+        import torch
+
         try:
             return model_of(version, device, task).segment(scan, pause=pause)
         except RuntimeError as error:
@@ -233,7 +252,7 @@ def _predict(
         finally:
             # What torch holds in reserve is of no use to a trainer in another process.
             torch.cuda.empty_cache()
-    return model_of(version, torch.device("cpu"), task).segment(scan, pause=pause)
+    return model_of(version, "cpu", task).segment(scan, pause=pause)
 
 
 def _caveats(

@@ -1,57 +1,45 @@
-"""What runs a network on a batch of slices: PyTorch, or ONNX Runtime on a CPU."""
+"""What runs a network on a batch of slices, and ONNX Runtime as that. It needs no torch."""
 
-import io
-import threading
-import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 
-import torch
-from torch import nn
+import numpy as np
 
-from vessel_tumor.learning.devices import mixed_precision
+from vessel_tumor.learning import threads
 
 # Small batches stay in a CPU's cache; a GPU wants large ones.
 PIXELS_PER_BATCH = {"cpu": 60_000, "cuda": 2_000_000}
 INPUT = "slices"
-# The exporter keeps global state.
-_exporting = threading.Lock()
+MIRRORS = ((), (2,), (3,), (2, 3))
 
 
 @dataclass(frozen=True)
 class Engine:
-    # Slices to probabilities, both on the CPU.
-    predict: Callable[[torch.Tensor], torch.Tensor]
+    # Slices to probabilities, both as 32-bit floats.
+    predict: Callable[[np.ndarray], np.ndarray]
     pixels_per_batch: int
+    # How many batches to give it at once.
+    workers: int = 1
 
-    def pausing(self, pause: Callable[[], None]) -> "Engine":
-        def predict(slices: torch.Tensor) -> torch.Tensor:
+    def pausing(self, pause: Callable[[], None] | None) -> "Engine":
+        """Return an engine that calls `pause`, if there is one, before each batch."""
+        if not pause:
+            return self
+
+        def predict(slices: np.ndarray) -> np.ndarray:
             pause()
             return self.predict(slices)
 
-        return Engine(predict, self.pixels_per_batch)
+        return replace(self, predict=predict)
 
     def mirroring(self) -> "Engine":
         """Return an engine that averages over the slices and their three mirror images."""
 
-        def predict(slices: torch.Tensor) -> torch.Tensor:
-            return torch.stack([self.predict(slices.flip(axes)).flip(axes) for axes in ((), (2,), (3,), (2, 3))]).mean(
-                0
-            )
+        def predict(slices: np.ndarray) -> np.ndarray:
+            return np.mean([np.flip(self.predict(np.flip(slices, axes)), axes) for axes in MIRRORS], axis=0)
 
-        return Engine(predict, self.pixels_per_batch)
-
-
-def torch_engine(network: nn.Module, device: torch.device) -> Engine:
-    @torch.no_grad()
-    def predict(slices: torch.Tensor) -> torch.Tensor:
-        with mixed_precision(device):
-            layout = torch.channels_last if slices.ndim == 4 else torch.channels_last_3d
-            logits = network(slices.to(device, torch.float32, memory_format=layout))
-        return logits.float().sigmoid().cpu()
-
-    return Engine(predict, PIXELS_PER_BATCH.get(device.type, 1))
+        return replace(self, predict=predict)
 
 
 def has_onnx() -> bool:
@@ -59,41 +47,20 @@ def has_onnx() -> bool:
     return bool(find_spec("onnx") and find_spec("onnxruntime"))
 
 
-def exported(network: nn.Module, channels: int) -> bytes:
-    """Return the network as an ONNX graph, with its batch norms folded into the convolutions."""
-    graph = io.BytesIO()
-    with _exporting, warnings.catch_warnings(action="ignore"):
-        # The dynamo exporter takes longer than a whole request.
-        torch.onnx.export(
-            nn.Sequential(network, nn.Sigmoid()).eval(),
-            (torch.zeros(1, channels, 32, 32, device=next(network.parameters()).device),),
-            graph,  # type: ignore[arg-type]
-            input_names=[INPUT],
-            dynamic_axes={INPUT: {0: "count", 2: "height", 3: "width"}},
-            dynamo=False,
-        )
-    return graph.getvalue()
-
-
-def onnx_engine(graph: bytes) -> Engine:
+def onnx_engine(graph: bytes, workers: int = 1) -> Engine:
+    """Return an engine for a CPU. Small batches run faster one to a core than with each shared between the cores."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
+    # The count includes one calling thread.
+    options.intra_op_num_threads = threads.cores() - workers + 1
     # Shapes differ from scan to scan, and idle threads must not take a core from PyTorch or a trainer.
     options.enable_mem_pattern = False
     options.add_session_config_entry("session.force_spinning_stop", "1")
     onnxruntime.disable_telemetry_events()
     session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
 
-    def predict(slices: torch.Tensor) -> torch.Tensor:
-        batch = slices.to(torch.float32, memory_format=torch.contiguous_format).numpy()
-        return torch.from_numpy(session.run(None, {INPUT: batch})[0])
+    def predict(slices: np.ndarray) -> np.ndarray:
+        return session.run(None, {INPUT: np.ascontiguousarray(slices, np.float32)})[0]
 
-    return Engine(predict, PIXELS_PER_BATCH["cpu"])
-
-
-def fastest_engine(network: nn.Module, channels: int, device: torch.device, int8: bytes | None) -> Engine:
-    if device.type != "cpu" or not has_onnx():
-        return torch_engine(network, device)
-    return onnx_engine(int8 or exported(network, channels))
+    return Engine(predict, PIXELS_PER_BATCH["cpu"], workers)

@@ -1,12 +1,12 @@
 """What a model saw and believed of a scan. Clicks and suggestions work from it, and need no second prediction."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
 
 from vessel_tumor.imaging.geometry import Grid
 from vessel_tumor.learning.prepare import Prepared
+from vessel_tumor.learning.threads import in_parallel
 
 CERTAIN = 255
 
@@ -20,12 +20,21 @@ class Evidence:
     grid: Grid
 
     @classmethod
-    def of(cls, prepared: Prepared, probabilities: torch.Tensor, grid: Grid) -> "Evidence":
-        beliefs = torch.empty(probabilities.shape, dtype=torch.uint8)
-        for belief, probability in zip(beliefs, probabilities, strict=True):
-            belief.copy_((probability * CERTAIN).round_())
-        return cls(prepared, beliefs.numpy(), grid)
+    def of(cls, prepared: Prepared, probabilities: np.ndarray, grid: Grid) -> "Evidence":
+        probabilities = np.asarray(probabilities)
+        beliefs = np.empty(probabilities.shape, np.uint8)
+
+        def fill(depth: int) -> None:
+            beliefs[:, depth] = np.rint(probabilities[:, depth] * CERTAIN)
+
+        # Slice by slice, the floats in between stay in the cache.
+        in_parallel(fill, range(beliefs.shape[1]))
+        return cls(prepared, beliefs, grid)
+
+    def compact(self) -> "Evidence":
+        """Return it with the image as half floats, which is how clicks read it. This loads torch."""
+        return replace(self, prepared=replace(self.prepared, image=self.prepared.image))
 
     @property
     def nbytes(self) -> int:
-        return self.prepared.image.nbytes + self.beliefs.nbytes
+        return self.prepared.voxels.nbytes + self.beliefs.nbytes

@@ -9,10 +9,11 @@ import torch
 
 from vessel_tumor.imaging.geometry import Volume
 from vessel_tumor.imaging.scan import Scan
-from vessel_tumor.learning.engines import exported, has_onnx, onnx_engine
+from vessel_tumor.learning.engines import has_onnx, onnx_engine
 from vessel_tumor.learning.model import Model
 from vessel_tumor.learning.prepare import prepare
 from vessel_tumor.learning.quantise import in_8_bits
+from vessel_tumor.learning.torch_networks import exported
 
 if TYPE_CHECKING:
     from onnx import ModelProto, TensorProto
@@ -38,12 +39,12 @@ def objection_to(graph: bytes, model: Model, probe: Sequence[Volume], scratch: P
             return "its steps are not the network's, or it refers to other files"
         if not all(map(_same_weights, own.graph.initializer, theirs.graph.initializer)):
             return "its numbers are not the network's weights"
-        found = onnx_engine(graph).predict(slices)
+        found = onnx_engine(graph).predict(slices.numpy())
     # The libraries' errors share no base class.
     except Exception:
         return "it is damaged"
-    expected = onnx_engine(exact).predict(slices)
-    differences = (found - expected).abs().sum((0, 2, 3)) / (found + expected).sum((0, 2, 3)).clamp(min=1)
+    expected = onnx_engine(exact).predict(slices.numpy())
+    differences = np.abs(found - expected).sum((0, 2, 3)) / (found + expected).sum((0, 2, 3)).clip(1)
     return None if (differences <= MOST_DIFFERENCE).all() else "it predicts otherwise than the weights"
 
 

@@ -1,17 +1,19 @@
 """The one preparation that serves training and inference, and its way back to the scan's grid."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 from scipy import ndimage
-from skimage import exposure
-from torch.nn import functional
 
 from vessel_tumor.errors import TooLarge
-from vessel_tumor.imaging.scan import Scan, is_absent, subsample
+from vessel_tumor.imaging.scan import Scan, is_absent, reversed_axes, subsample
+from vessel_tumor.learning.resampling import Scaling, resize_into, resized, resizing, transformed
 from vessel_tumor.recipes import MICROSCOPY_MM, Preparation
+
+if TYPE_CHECKING:
+    import torch
 
 Box = tuple[slice, ...]
 CROP_MARGIN = 4
@@ -20,46 +22,62 @@ BRIGHTEST_INFLOW = 40
 MOST_ENLARGED_VOXELS = 1 << 28
 
 
-@dataclass(frozen=True)
+class _HalfTensor:
+    """A field that is given as an array or a tensor, and read as a tensor of half floats. Only reading loads torch."""
+
+    def __set__(self, prepared: "Prepared", image: "np.ndarray | torch.Tensor") -> None:
+        vars(prepared)["voxels"] = np.asarray(image)
+
+    def __get__(self, prepared: "Prepared", _: type) -> "torch.Tensor":
+        import torch
+
+        return torch.from_numpy(prepared.voxels).half()
+
+
+@dataclass(frozen=True, eq=False)
 class Prepared:
-    image: torch.Tensor
+    # (channel, z, y, x), as training and clicks read it. Inference reads the same as the array `voxels`.
+    image: _HalfTensor
+    voxels: np.ndarray = field(init=False)
     # The part of the scan that the image covers, as (z, y, x).
     box: Box
     # The working voxel's size in mm, as (z, y, x).
     spacing: np.ndarray
 
-    def to_working(self, mask: np.ndarray) -> torch.Tensor:
+    def to_working(self, mask: np.ndarray) -> "torch.Tensor":
         """Resample a mask from the scan's grid, as each working voxel's covered share."""
-        return resize(_tensor(mask.T[self.box]), tuple(self.image.shape[1:]))
+        import torch
 
-    def paint(self, labels: np.ndarray, probability: torch.Tensor, threshold: float, value: int) -> None:
+        return torch.from_numpy(resized(_floats(mask.T[self.box]), self.voxels.shape[1:]))
+
+    def paint(self, labels: np.ndarray, probability: np.ndarray, threshold: float, value: int) -> None:
         """Set the labels, which lie on the scan's grid, where a working-grid probability exceeds the threshold."""
-        found = (probability > threshold).numpy()
+        probability = np.asarray(probability)
+        found = probability > threshold
         if not found.any():
             return
         covered = labels.T[self.box]
-        if any(old > 2 * new for old, new in zip(found.shape, covered.shape, strict=True)):
-            # A thick slice takes the average over its depth.
-            covered[(resize(probability, covered.shape) > threshold).numpy()] = value
+        if covered.shape == found.shape:
+            covered[found] = value
             return
-        # Only the box round the finds is resampled.
-        near = bounding_box(found, 1)
-        part, places = probability[near], []
-        for axis, (side, old, new) in enumerate(zip(near, found.shape, covered.shape, strict=True)):
-            positions = ((torch.arange(new, dtype=torch.float64) + 0.5) * old / new - 0.5).clamp(0, old - 1)
-            (wanted,) = ((positions >= side.start) & (positions <= side.stop - 1)).nonzero(as_tuple=True)
-            if not len(wanted):
-                return
-            places.append(slice(int(wanted[0]), int(wanted[-1]) + 1))
-            if old != new:
-                part = _interpolated(part, axis, positions[wanted] - side.start)
-        covered[tuple(places)][(part > threshold).numpy()] = value
+        # Only the new voxels that the box round the finds has a part in are resampled.
+        places, matrices = [], []
+        for side, old, new in zip(bounding_box(found, 0), found.shape, covered.shape, strict=True):
+            matrix = resizing(old, new)
+            (place,) = bounding_box(matrix[:, side].any(axis=1), 0)
+            places.append(place)
+            matrices.append(matrix[place])
+        covered[tuple(places)][transformed(probability, matrices) > threshold] = value
 
     def working_slices(self, start: int, stop: int) -> slice:
         """Return the working slices that touch a range of the scan's axial slices."""
-        depth, covered = self.image.shape[1], self.box[0]
+        depth, covered = self.voxels.shape[1], self.box[0]
         low, high = (np.array([start, stop]) - covered.start) * depth / (covered.stop - covered.start)
         return slice(int(np.clip(np.floor(low), 0, depth)), int(np.clip(np.ceil(high), 0, depth)))
+
+
+# In the class itself, it would pass for a default.
+Prepared.image = _HalfTensor()  # type: ignore[assignment]
 
 
 def prepare(scan: Scan, settings: Preparation) -> Prepared:
@@ -81,90 +99,87 @@ def prepare(scan: Scan, settings: Preparation) -> Prepared:
             f"the limit is {MOST_ENLARGED_VOXELS // len(scan.channels):,}. Check the file's voxel size."
         )
     inside = np.ascontiguousarray(tissue[box])
-    image = torch.zeros((len(scan.channels), *shape), dtype=torch.float16)
-    for index, channel in enumerate(scan.channels):
+    image = np.zeros((len(scan.channels), *shape), np.float32)
+    microscopy = bool(scan.grid.spacing.min() < MICROSCOPY_MM)
+
+    for channel, working in zip(scan.channels, image, strict=True):
         if is_absent(channel):
             continue
-        voxels = _tensor(channel.T[box])
-        if settings.intensity == "z_score":
-            voxels = _z_score(voxels, inside, skip_gaps=settings.skip_gaps)
-        elif settings.intensity == "inflow":
-            voxels = _inflow(voxels, inside)
-        elif settings.intensity == "glow":
-            voxels = _glow(voxels)
+        voxels = channel.T[box]
+        if settings.intensity == "masked_range":
+            working[:] = resized(_masked_range(_floats(voxels), microscopy=microscopy), shape)
         else:
-            voxels = _masked_range(voxels.numpy(), microscopy=bool(scan.grid.spacing.min() < MICROSCOPY_MM))
-        image[index] = resize(voxels, shape)
+            resize_into(working, voxels, _scaling(voxels, inside, settings))
     return Prepared(image, box, scan.grid.spacing[::-1] * inside.shape / shape)
 
 
-def _tensor(voxels: np.ndarray) -> torch.Tensor:
-    return torch.from_numpy(np.array(voxels, np.float32, order="C"))
+def _floats(voxels: np.ndarray) -> np.ndarray:
+    return np.array(voxels, np.float32, order="C")
 
 
 def bounding_box(mask: np.ndarray, margin: int) -> Box:
     """Return the box round the mask, with a margin. An empty mask gives its whole extent."""
-    box = []
+    box, axes = [], reversed_axes(mask)
+    forwards = np.flip(mask, axes)
     for axis, size in enumerate(mask.shape):
-        filled = np.flatnonzero(mask.any(axis=tuple(set(range(mask.ndim)) - {axis})))
+        shadow = forwards.any(axis=tuple(set(range(mask.ndim)) - {axis}), keepdims=True)
+        filled = np.flatnonzero(np.flip(shadow, axes))
         low, high = (filled[0], filled[-1] + 1) if filled.size else (0, size)
         box.append(slice(max(0, int(low) - margin), min(size, int(high) + margin)))
     return tuple(box)
 
 
-def _interpolated(voxels: torch.Tensor, axis: int, positions: torch.Tensor) -> torch.Tensor:
-    below = positions.long()
-    above = (below + 1).clamp(max=voxels.shape[axis] - 1)
-    weight = (positions - below).float().view(-1, *[1] * (2 - axis))
-    return voxels.index_select(axis, below).lerp_(voxels.index_select(axis, above), weight)
+def resize(voxels: "torch.Tensor", shape: tuple[int, ...]) -> "torch.Tensor":
+    """`resized`, for a tensor."""
+    import torch
+
+    return torch.from_numpy(resized(voxels.numpy(), shape))
 
 
-def resize(voxels: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
-    if tuple(voxels.shape) == shape:
-        return voxels
-    batch = voxels.float()[None, None]
-    # Averaging first keeps a much finer scan from aliasing.
-    pooled = [2 * new if old > 2 * new else old for old, new in zip(voxels.shape, shape, strict=True)]
-    if pooled != list(voxels.shape):
-        batch = functional.interpolate(batch, pooled, mode="area")
-    return functional.interpolate(batch, shape, mode="trilinear")[0, 0]
+def _scaling(voxels: np.ndarray, tissue: np.ndarray, settings: Preparation) -> Scaling:
+    if settings.intensity == "z_score":
+        return _z_score(voxels, tissue, skip_gaps=settings.skip_gaps)
+    return _inflow(voxels, tissue) if settings.intensity == "inflow" else _glow(voxels)
 
 
-def _tissue_sample(voxels: torch.Tensor, tissue: np.ndarray) -> np.ndarray:
-    sample = subsample(voxels.numpy())[subsample(tissue)]
-    return sample if sample.size else voxels.numpy()
+def _tissue_sample(voxels: np.ndarray, tissue: np.ndarray) -> np.ndarray:
+    sample = subsample(voxels)[subsample(tissue)]
+    return _floats(sample if sample.size else voxels)
 
 
-def _z_score(voxels: torch.Tensor, tissue: np.ndarray, *, skip_gaps: bool) -> torch.Tensor:
+def _z_score(voxels: np.ndarray, tissue: np.ndarray, *, skip_gaps: bool) -> Scaling:
     """Centre and spread come from quantiles, so a large bright lesion does not shift them."""
     sample = _tissue_sample(voxels, tissue)
-    low, median, high = np.percentile(sample, [16, 50, 84])
+    low, median, high = np.percentile(sample, [16, 50, 84]).tolist()
     # Alignment fills a gap with the median, which would pass for a narrow spread.
     if skip_gaps and (covered := sample[sample != median]).size:
-        low, high = np.percentile(covered, [16, 84])
-    spread = float(high - low) / 2 or float(voxels.std()) or 1.0
-    return voxels.sub_(float(median)).div_(spread).clamp_(-6, 12).mul_(torch.from_numpy(tissue))
+        low, high = np.percentile(covered, [16, 84]).tolist()
+    spread = (high - low) / 2 or float(voxels.std()) or 1.0
+    return lambda slab, place: ((slab - median) / spread).clip(-6, 12) * tissue[place]
 
 
-def _inflow(voxels: torch.Tensor, tissue: np.ndarray) -> torch.Tensor:
+def _inflow(voxels: np.ndarray, tissue: np.ndarray) -> Scaling:
     """Scale brain to about 2. The middle's upper quartile is brain even in a crop full of bone and sinuses."""
     middle = tuple(slice(size // 4, size - size // 4) for size in tissue.shape)
     brain = float(np.percentile(_tissue_sample(voxels[middle], tissue[middle]), 75))
-    return voxels.mul_(2.25 / (brain or float(voxels.max()) or 1.0)).clamp_(0, BRIGHTEST_INFLOW)
+    gain = 2.25 / (brain or float(voxels.max()) or 1.0)
+    return lambda slab, _: (slab * gain).clip(0, BRIGHTEST_INFLOW)
 
 
-def _glow(voxels: torch.Tensor) -> torch.Tensor:
+def _glow(voxels: np.ndarray) -> Scaling:
     """Fluorescence spans decades, from a dim capillary to a pial vessel, so its scale is logarithmic."""
-    dark, bright = np.percentile(subsample(voxels.numpy()), [5, 99.5])
-    return voxels.sub_(float(dark)).mul_(30 / (float(bright - dark) or 1.0)).asinh_()
+    dark, bright = np.percentile(_floats(subsample(voxels)), [5, 99.5]).tolist()
+    return lambda slab, _: np.arcsinh((slab - dark) * (30 / (bright - dark or 1.0)))
 
 
-def _masked_range(voxels: np.ndarray, *, microscopy: bool) -> torch.Tensor:
+def _masked_range(voxels: np.ndarray, *, microscopy: bool) -> np.ndarray:
     """UUr-cGAN's published preparation, with the result in 0..1."""
     if microscopy:
+        from skimage import exposure
+
         levels = exposure.rescale_intensity(voxels, out_range=(0.0, 1.0))
-        return _tensor(np.stack([exposure.equalize_adapthist(plane) for plane in levels]))
+        return _floats(np.stack([exposure.equalize_adapthist(plane) for plane in levels]))
     # The published level is 10, on a scale of at least 8 bits.
     level = 10 * min(1.0, float(voxels.max()) / 255)
     masked = voxels * ndimage.grey_closing(voxels >= level, size=(1, 9, 9))
-    return _tensor(masked / (masked.max() or 1))
+    return _floats(masked / (masked.max() or 1))

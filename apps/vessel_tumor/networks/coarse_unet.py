@@ -35,6 +35,7 @@ class CoarseUNet(nn.Module):
             self.encoder.append(_convolutions(narrow * (2 if level >= FIRST_MIRRORED_LEVEL else 1), wide, wide))
         rising = list(pairwise(reversed(widths)))
         self.up = nn.ModuleList(nn.Conv3d(wide, narrow, 1) for wide, narrow in rising)
+        self.enlarge: nn.Module = nn.Upsample(scale_factor=2)
         self.decoder = nn.ModuleList(_convolutions(narrow, narrow) for _, narrow in rising)
         self.output = nn.Conv3d(widths[0], regions, 1)
         assert self.output.bias is not None
@@ -50,5 +51,5 @@ class CoarseUNet(nn.Module):
             maps = block(maps)
             skips.append(maps)
         for up, block, skip in zip(self.up, self.decoder, reversed(skips[:-1]), strict=True):
-            maps = block(functional.interpolate(up(maps), scale_factor=2.0) + skip)
+            maps = block(self.enlarge(up(maps)) + skip)
         return self.output(maps)

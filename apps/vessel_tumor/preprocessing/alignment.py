@@ -10,7 +10,6 @@ import os
 import zipfile
 import zlib
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from itertools import compress
@@ -27,6 +26,7 @@ from vessel_tumor.imaging.intensities import standardise_intensities
 from vessel_tumor.imaging.masks import reaches_edge
 from vessel_tumor.imaging.names import UNKNOWN, titles
 from vessel_tumor.imaging.scan import Scan, blank_channel, subsample
+from vessel_tumor.learning.threads import by_key, in_parallel
 from vessel_tumor.preprocessing.angiograms import looks_like_angiogram
 from vessel_tumor.preprocessing.noisy_air import blank_noisy_air
 from vessel_tumor.preprocessing.skull import SequenceProfile
@@ -163,12 +163,12 @@ class _Registered(Aligned):
         def on_part(name: str) -> np.ndarray:
             return resample_mean(self._move(self.surveys[name].with_air_at_zero(), name, reference), part, np.nan)
 
-        with ThreadPoolExecutor() as workers:
-            parts = dict(zip(self.volumes, workers.map(on_part, self.volumes), strict=True))
+        parts = by_key(on_part, self.volumes)
         inside = resample_mean(brain, part) >= 0.5
         tissue = inside & reduce(np.logical_or, (voxels > 0 for voxels in parts.values()))
-        channels = {}
-        for name, voxels in parts.items():
+
+        def channel(name: str) -> np.ndarray:
+            voxels = parts[name]
             unseen = np.isnan(voxels)
             np.copyto(voxels, 0, where=unseen | ~inside if self.brain_only else unseen)
             if self.gaps[name].any():
@@ -177,9 +177,11 @@ class _Registered(Aligned):
             if gap.any():
                 # The median is what `prepare` turns into zero, as it does a missing sequence.
                 voxels[gap] = np.median(subsample(voxels)[subsample(tissue & ~unseen)])
-            channels[name] = np.zeros(grid.shape, np.float32, order="F")
-            channels[name][tuple(map(slice, low, high))] = voxels
-        return channels
+            whole = np.zeros(grid.shape, np.float32, order="F")
+            whole[tuple(map(slice, low, high))] = voxels
+            return whole
+
+        return by_key(channel, parts)
 
 
 def align(task: Task, volumes: Mapping[str, Volume], cache: Path | None, like: Task | None = None) -> Aligned:
@@ -190,7 +192,7 @@ def align(task: Task, volumes: Mapping[str, Volume], cache: Path | None, like: T
     """
     if like and (like.register, like.strip) != (task.register, task.strip):
         task = replace(task, register=like.register, strip=like.strip)
-    volumes = {name: standardise_intensities(volume) for name, volume in volumes.items()}
+    volumes = by_key(lambda name: standardise_intensities(volumes[name]), volumes)
     if UNKNOWN in volumes and not looks_like_angiogram(volumes[UNKNOWN]):
         raise Refusal(WHICH_SEQUENCE)
     if not (task.register or task.strip) or not all(_could_be_a_head(volume.grid) for volume in volumes.values()):
@@ -202,11 +204,11 @@ def align(task: Task, volumes: Mapping[str, Volume], cache: Path | None, like: T
                 f"{WIDEST_VIEW_MM} mm. Check the file's voxel size: it has {volume.grid}."
             )
     volumes = blank_noisy_air(volumes)
-    surveys = {name: SequenceProfile(volume) for name, volume in volumes.items()}
+    surveys = by_key(lambda name: SequenceProfile(volumes[name]), volumes)
     heads = [name for name, survey in surveys.items() if survey.has_skull(LARGEST_BRAIN_ML)]
     first, *others = surveys.values()
     is_raw = heads and (task.strip or others)
-    if not is_raw and (not task.register or all(map(first.lies_on, others))):
+    if not is_raw and (not task.register or all(in_parallel(first.lies_on, others))):
         return Aligned(task, volumes)
     return _RawStudy(task, surveys, heads, cache).register_and_strip()
 
@@ -279,9 +281,7 @@ class _RawStudy:
     def _working_images(self) -> dict[str, "WorkingImage"]:
         from vessel_tumor.preprocessing.registration import WorkingImage
 
-        with ThreadPoolExecutor() as workers:
-            images = workers.map(lambda name: WorkingImage.of(self.surveys[name], name in self.heads), self.surveys)
-            return dict(zip(self.surveys, images, strict=True))
+        return by_key(lambda name: WorkingImage.of(self.surveys[name], name in self.heads), self.surveys)
 
     def _identity_fits(self) -> Arrays:
         count = len(self.surveys)
@@ -315,8 +315,7 @@ class _RawStudy:
         for via in go_betweens:
             left = [name for name in images if name not in fits]
             pairs = [(comparable(via, name), comparable(name, via)) for name in left]
-            with ThreadPoolExecutor() as workers:
-                found = workers.map(lambda pair: register(*pair), pairs)
+            found = in_parallel(lambda pair: register(*pair), pairs, len(pairs))
             for name, fit in zip(left, found, strict=True):
                 if fit:
                     fits[name] = Fit(fit.motion @ fits[via].motion, fit.match)
@@ -374,12 +373,12 @@ class _RawStudy:
         def on_common_grid(name: str, voxels: np.ndarray) -> np.ndarray:
             return resample_mean(in_anchor_world(name, voxels), common_grid)
 
-        covered = {name: on_common_grid(name, one.unblanked) >= 0.5 for name, one in images.items()}
+        covered = by_key(lambda name: on_common_grid(name, images[name].unblanked) >= 0.5, images)
         pieces = [on_common_grid(name, one.body) >= 0.5 for name, one in images.items() if not one.has_skull]
         if extract:
             from vessel_tumor.preprocessing.brain_extraction import extract_brain
 
-            heads = {name: on_common_grid(name, images[name].volume.voxels) for name in self.heads}
+            heads = by_key(lambda name: on_common_grid(name, images[name].volume.voxels), self.heads)
             heads = {name: np.where(covered[name], head, np.nan) for name, head in heads.items()}
             pieces.append(extract_brain(heads, LARGEST_BRAIN_ML))
         elif not pieces:

@@ -36,7 +36,8 @@ LEAST_BRAIN_SHARE = 0.25
 @cache
 def _network() -> torch.nn.Module:
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
-        return load_model(f"{DATA_PATH}/models/bbox_model.pt", no_gpu=True)
+        # On a lone volume, torch would otherwise choose convolutions that are three times slower.
+        return torch.jit.optimize_for_inference(load_model(f"{DATA_PATH}/models/bbox_model.pt", no_gpu=True))
 
 
 def _probability(head: np.ndarray) -> np.ndarray:

@@ -12,6 +12,7 @@ from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
 from vessel_tumor.imaging.geometry import Grid, Volume
+from vessel_tumor.learning.prepare import bounding_box
 from vessel_tumor.preprocessing.skull import SequenceProfile, fill_holes
 
 WORKING_MM = 2.0
@@ -221,29 +222,37 @@ def match(fixed: WorkingImage, moving: WorkingImage, motion: np.ndarray) -> floa
     The score is the share of the brain's blocks whose edges, shifted about, run most parallel within a voxel of it.
     Outlines and intensities also fit between two people, but the folds of their brains do not.
     """
-    grid = fixed.volume.grid
+    # Only the brain's box is looked at, with room for a shift and a gradient. Blocks lie as on the whole grid.
+    box = bounding_box(fixed.core, REACH + 1)
+    corner = np.array([side.start for side in box])
+    grid = Grid(fixed.core[box].shape, fixed.volume.grid.affine @ from_matvec(np.eye(3), corner))
     back = np.linalg.inv(motion)
-    core = fixed.core & (resample_mean(apply_motion(moving.on_grid(moving.core), back), grid) > 0.5)
+    core = fixed.core[box] & (resample_mean(apply_motion(moving.on_grid(moving.core), back), grid) > 0.5)
     core = np.pad(core, REACH)
     places = np.flatnonzero(core)[::2]
-    blocks = np.ravel_multi_index(tuple(np.array(np.unravel_index(places, core.shape)) // BLOCK), core.shape)
-    blocks = np.unique(blocks, return_inverse=True)[1]
-    voters = np.bincount(blocks) > BLOCK**3 / 6
+    indices = np.array(np.unravel_index(places, core.shape)) + corner[:, None]
+    blocks = np.ravel_multi_index(tuple(indices // BLOCK), [size + 2 * REACH for size in fixed.core.shape])
+    order = np.argsort(blocks, kind="stable")
+    places = places[order]
+    _, block_starts, sizes = np.unique(blocks[order], return_index=True, return_counts=True)
+    voters = sizes > BLOCK**3 / 6
     if not voters.any():
         return 0.0
 
     def edges(voxels: np.ndarray) -> np.ndarray:
-        slopes = np.stack(np.gradient(np.pad(voxels, REACH, "edge")), axis=-1).reshape(-1, 3)
-        squares = np.einsum("ij,ij->i", slopes, slopes)
-        return slopes / np.sqrt(squares + 0.1 * np.median(squares[places]) + 1e-12)[:, None]
+        slopes = np.stack(np.gradient(np.pad(np.ascontiguousarray(voxels), REACH, "edge"))).reshape(3, -1)
+        squares = np.square(slopes).sum(axis=0)
+        return slopes / np.sqrt(squares + np.float32(0.1 * np.median(squares[places]) + 1e-12))
 
-    own = edges(fixed.volume.voxels)[places]
+    own = edges(fixed.volume.voxels[box]).take(places, axis=1)
     other = edges(resample_mean(apply_motion(moving.volume, back), grid))
+
+    def parallel_at(offset: int) -> np.ndarray:
+        cosines = (own * other.take(places + offset, axis=1, mode="clip")).sum(axis=0)
+        return np.add.reduceat(np.square(cosines), block_starts)[voters]
+
     shifts = np.array(list(itertools.product(range(-REACH, REACH + 1), repeat=3)))
-    parallel = [
-        np.bincount(blocks, np.einsum("ij,ij->i", own, other.take(places + offset, axis=0)) ** 2)[voters]
-        for offset in shifts @ [core[0].size, core.shape[2], 1]
-    ]
+    parallel = [parallel_at(offset) for offset in shifts @ [core[0].size, core.shape[2], 1]]
     share = np.mean(np.abs(shifts[np.argmax(parallel, axis=0)]).sum(axis=1) <= 1)
     # Few blocks may agree by chance.
     return float(share - 0.5 / np.sqrt(voters.sum()))

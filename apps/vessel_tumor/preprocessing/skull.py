@@ -1,13 +1,13 @@
 """Whether a scan shows the skull, and whether scans share an outline. Both are read from a few hundred rays."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 from scipy import ndimage
 
 from vessel_tumor.imaging.geometry import Volume, same_voxels
 from vessel_tumor.imaging.scan import TISSUE_LEVEL, subsample
+from vessel_tumor.learning.prepare import bounding_box
 
 RAYS = 600
 STEP_MM = 0.5
@@ -23,7 +23,7 @@ LEAST_BONY_SHARE = 0.3
 FEWEST_RAYS = 20
 NEIGHBOURS = 9
 # Beyond these, a motion of a millimetre or two degrees, and a stack that is cut short.
-LEAST_SHARED_OUTLINE = 0.7
+MOST_PROTRUDING_OUTLINE = 0.15
 LARGEST_UNSHARED_VOLUME = 0.05
 
 
@@ -76,6 +76,8 @@ class SequenceProfile:
         self.tissue_ml = float(tissue.mean()) * volume.voxels.size * volume.grid.voxel_ml
         middle = np.argwhere(tissue if tissue.any() else ~tissue).mean(axis=0)
         self.centre = (volume.grid.affine @ [*(middle * volume.voxels.shape / sample.shape), 1])[:3]
+        self._own_rays = self._rays(self.centre)
+        self.bony_share = self._bony_share()
 
     def with_air_at_zero(self) -> Volume:
         return Volume(self.levels.subtract_air(self.volume.voxels), self.volume.grid)
@@ -83,19 +85,21 @@ class SequenceProfile:
     def _rays(self, centre: np.ndarray) -> np.ndarray:
         """Sample the brightness outwards from a point, as (ray, step). It is NaN outside the field of view."""
         inverse = np.linalg.inv(self.volume.grid.affine)
-        steps = (inverse[:3, :3] @ spread_directions(RAYS).T)[..., None] * np.arange(0, REACH_MM, STEP_MM)
-        places = np.rint(steps + (inverse @ [*centre, 1])[:3, None, None]).astype(int)
-        seen = ((places >= 0) & (places < np.reshape(self.volume.grid.shape, (3, 1, 1)))).all(axis=0)
+        headings = np.einsum("ij,kj->ik", inverse[:3, :3], spread_directions(RAYS)).astype(np.float32)
+        distances = np.arange(0, REACH_MM, STEP_MM, np.float32)
+        places, seen = [], np.ones((RAYS, len(distances)), bool)
+        for heading, start, size in zip(
+            headings, (inverse @ [*centre, 1]).tolist(), self.volume.grid.shape, strict=False
+        ):
+            along = np.rint(heading[:, None] * distances + start)
+            seen &= (along >= 0) & (along < size)
+            places.append(along)
         rays = np.full(seen.shape, np.nan, np.float32)
-        rays[seen] = self.levels.subtract_air(self.volume.voxels[tuple(places[:, seen])]) / self.levels.bright
+        brightness = self.volume.voxels[tuple(along[seen].astype(np.intp) for along in places)]
+        rays[seen] = self.levels.subtract_air(brightness) / self.levels.bright
         return rays
 
-    @cached_property
-    def _own_rays(self) -> np.ndarray:
-        return self._rays(self.centre)
-
-    @cached_property
-    def bony_share(self) -> float:
+    def _bony_share(self) -> float:
         """Of the rays that end in air, the share that cross a dark layer under a bright one on the way."""
         rays = self._own_rays
         directions = spread_directions(RAYS)
@@ -133,20 +137,23 @@ class SequenceProfile:
             return False
         outlines = np.array([self._outline(self._own_rays), other._outline(other._rays(self.centre))], float)
         shared, either = (outlines.min(axis=0) ** 3).sum(), (outlines.max(axis=0) ** 3).sum()
-        coinciding = np.mean(np.ptp(outlines, axis=0) <= 1)
-        return bool(coinciding >= LEAST_SHARED_OUTLINE and either - shared <= LARGEST_UNSHARED_VOLUME * either)
+        # A motion takes each outline beyond the other somewhere. A tighter stripping leaves one within the other.
+        gaps = outlines[0] - outlines[1]
+        protruding = min(np.mean(gaps > 1), np.mean(gaps < -1))
+        return bool(protruding <= MOST_PROTRUDING_OUTLINE and either - shared <= LARGEST_UNSHARED_VOLUME * either)
 
 
 def fill_holes(mask: np.ndarray) -> np.ndarray:
     """Fill every hole that some plane encloses, since bone and sinuses open to the air elsewhere."""
-    filled = mask.copy()
+    filled, box = mask.copy(), bounding_box(mask, 0)
+    open_space = ~np.pad(mask[box], 1)
     for axis in range(3):
         within_plane = ndimage.generate_binary_structure(3, 1)
         np.moveaxis(within_plane, axis, 0)[::2] = False
-        gaps, count = ndimage.label(~np.pad(mask, 1), within_plane)
+        gaps, count = ndimage.label(open_space, within_plane)
         enclosed = np.ones(count + 1, bool)
         enclosed[np.moveaxis(gaps, axis, 0)[:, 0, 0]] = False
-        filled |= enclosed[gaps[1:-1, 1:-1, 1:-1]]
+        filled[box] |= enclosed.take(gaps)[1:-1, 1:-1, 1:-1]
     return filled
 
 

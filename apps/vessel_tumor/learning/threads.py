@@ -1,0 +1,37 @@
+"""Sharing work between the cores. NumPy, ITK and the networks' runtimes release the interpreter while they compute."""
+
+import os
+from collections.abc import Callable, Collection, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+# Each holds its own copies of a scan's voxels, or a network's maps.
+MOST_WORKERS = 4
+
+
+def cores() -> int:
+    """Return how many cores this process may use. As for torch, OMP_NUM_THREADS sets that."""
+    stated = os.environ.get("OMP_NUM_THREADS", "")
+    if stated.isdecimal() and int(stated):
+        return int(stated)
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def workers() -> int:
+    return min(cores(), MOST_WORKERS)
+
+
+def in_parallel(work: Callable[[Item], Result], items: Iterable[Item], count: int | None = None) -> list[Result]:
+    """Return the work's result for each item, in order. `count` items are worked on at once."""
+    count = count or workers()
+    if count == 1:
+        return list(map(work, items))
+    with ThreadPoolExecutor(count) as pool:
+        return list(pool.map(work, items))
+
+
+def by_key(work: Callable[[Item], Result], keys: Collection[Item]) -> dict[Item, Result]:
+    """Return the work's result for each of a few keys. All run at once, so that three share two cores evenly."""
+    return dict(zip(keys, in_parallel(work, keys, len(keys)), strict=True))
