@@ -37,6 +37,18 @@ def require_usable(studies: Location) -> None:
         raise Refusal(f"The studies must be a folder, a zip of DICOM or a DICOMweb address, and {studies} is a file.")
 
 
+def require_existing(path: Path) -> None:
+    """Refuse scans that are not there. An address is not repeated, since it may hold a login."""
+    if path.exists():
+        return
+    if str(path).lower().startswith(("http:", "https:")):
+        raise Refusal(
+            "This takes a file or a folder, not an archive's address. "
+            "`vessel-tumor segment` and the web page work on an archive."
+        )
+    raise NotFound(f"{path} does not exist.")
+
+
 def default_workspace(studies: Location) -> Path:
     if isinstance(studies, Path):
         # A zip that is being restored is not there yet.

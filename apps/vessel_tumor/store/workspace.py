@@ -30,7 +30,7 @@ from vessel_tumor.store.labels.reviews import Reviews
 from vessel_tumor.store.labels.stock_import import adopt_stock_metadata
 from vessel_tumor.store.labels.store import LabelStore
 from vessel_tumor.store.labels.submissions import Submissions
-from vessel_tumor.store.locations import Location, default_workspace, require_usable, writable_root
+from vessel_tumor.store.locations import Location, default_workspace, require_existing, require_usable, writable_root
 from vessel_tumor.store.models.holdouts import HoldoutStore
 from vessel_tumor.store.models.runs import RunStore
 from vessel_tumor.store.models.versions import SHIPPED_STARTERS, VersionStore
@@ -213,8 +213,8 @@ def visiting(
 @contextmanager
 def workspace_near(place: Location, folder: Path | None, starters: Path | None) -> Iterator[Workspace]:
     """Yields a workspace for models, choices and caches: `folder`, else that around `place`, else an empty one."""
-    if isinstance(place, Path) and not place.exists():
-        raise NotFound(f"{place} does not exist.")
+    if isinstance(place, Path):
+        require_existing(place)
     if folder and not (folder / INDEX).exists():
         raise NotFound(f"{folder} is not a workspace.")
     places = [place] if isinstance(place, str) else [place.absolute(), *place.absolute().parents]
