@@ -1,6 +1,8 @@
 """What `vessel-tumor compare` says of a patient's visits."""
 
+import datetime
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -8,6 +10,8 @@ from nibabel.affines import apply_affine, from_matvec
 from scipy import ndimage
 
 import vessel_tumor
+from dicom_support import save_seg
+from dicom_writer import write_study
 from support import save
 from vessel_tumor.imaging.geometry import Grid, Volume, resampled
 from vessel_tumor.reporting.follow_up.changes import RegionChange
@@ -92,12 +96,16 @@ def test_a_lesion_that_the_earlier_scan_shows_when_moved_is_not_new():
     assert [lesion.status() for lesion in change.lesions] == ["stable", "stable"]
 
 
-def save_visit(folder, person, motion, places, spacing=(2.5, 2.5, 2.5)):
-    """A brain with folds of its own, and its label."""
+def save_visit(folder, person, motion, places, spacing=(2.5, 2.5, 2.5), **tags):
+    """A brain with folds of its own, and its label. With tags, both are DICOM."""
     own, grid = grid_of([2.5] * 3), grid_of(spacing, millimetres=140)
     folds = ndimage.gaussian_filter(np.random.default_rng(person).normal(size=own.shape), 1.2)
     brain = (300 + 40 * folds / folds.std()) * balls(own, STILL, [(ORIGIN, 58)]).voxels
     scan = resampled(Volume(brain, Grid(own.shape, motion @ own.affine)), grid, labels=False)
+    if tags:
+        write_study(folder, {"t1c": (np.rint(scan.voxels), grid.affine)}, **tags)
+        save_seg(folder / "seg.dcm", folder / "t1c", {"enhancing_tumor": balls(grid, motion, places).voxels})
+        return folder
     save(folder / f"{folder.name}_t1c.nii.gz", scan.voxels, grid.affine)
     save(folder / f"{folder.name}_seg.nii.gz", balls(grid, motion, places).voxels.astype(np.uint8), grid.affine)
     return folder
@@ -123,6 +131,37 @@ def test_the_command_registers_three_visits_and_writes_one_page(run, tmp_path):
     assert report.read_bytes().count(b"/Type /Page ") == 1
     report.write_bytes(b"theirs")
     assert "so it stays" in run("compare", visits[0], visits[2], *ENHANCING, "--output", report.parent, status=1)
+
+
+def test_an_export_of_dicom_studies_is_compared_by_their_dates(run, tmp_path):
+    motion, tags = random_motion(np.random.default_rng(0), ORIGIN, 10, 10), {"PatientName": "Zoë^A", "PatientID": "7"}
+    late = save_visit(tmp_path / "export/a", 1, motion, [(ORIGIN, 16)], StudyDate="20260401", study_uid="1.1", **tags)
+    early = save_visit(tmp_path / "export/b", 1, STILL, [(ORIGIN, 12)], StudyDate="20260115", study_uid="1.2", **tags)
+    options = ("--model", "tumor", "--repeats", 2, "--output", tmp_path / "out")
+    told = json.loads(run("compare", shutil.make_archive(tmp_path / "zipped", "zip", tmp_path / "export"), *options))
+    assert [(visit["case"], visit["date"]) for visit in told["visits"]] == [
+        ("1.2", "2026-01-15"),
+        ("1.1", "2026-04-01"),
+    ]
+    assert told["total"]["volume_ml"]["percent"] == pytest.approx(100 * (16 / 12) ** 3 - 100, abs=20)
+    assert not told["warnings"] and "ID 7".encode("utf-16-be") in (tmp_path / "out/1.2_to_1.1.pdf").read_bytes()
+    assert "no series '9'" in run("compare", early, late, *options, "--series", "", "--series", "t1c=9", status=1)
+    assert "once for each" in run("compare", early, late, *options, "--series", "t1c=1", status=1)
+    assert "several DICOM studies of one patient" in run("compare", early, *options, status=1)
+    save_visit(tmp_path / "export/c", 1, STILL, JOINED, StudyDate="20260701", PatientID="8")
+    assert "several DICOM studies of one patient" in run("compare", tmp_path / "export", *options, status=1)
+
+
+def test_another_patient_s_report_of_the_same_name_stays(tmp_path):
+    def changes(person):
+        visits = [save_visit(tmp_path / f"p{person}" / month, person, STILL, JOINED) for month in ("january", "april")]
+        dates = [datetime.date(2026, 1, 15), "2026-04-01"]
+        return vessel_tumor.compare(*visits, label_names="enhancing_tumor", dates=dates, repeats=2)
+
+    first = changes(1)
+    assert first.save(tmp_path / "out") == first.save(tmp_path / "out")
+    with pytest.raises(vessel_tumor.Refusal, match="another patient's"):
+        changes(2).save(tmp_path / "out")
 
 
 def test_two_people_are_refused(tmp_path):

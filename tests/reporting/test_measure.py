@@ -1,5 +1,6 @@
 """What `vessel-tumor measure` says of a person's label."""
 
+import csv
 import json
 
 import nibabel as nib
@@ -24,7 +25,7 @@ def test_the_label_that_counts_is_measured_and_named_as_its_author_s(run, studie
     told = json.loads(run(*command, tmp_path / "out", "--also", "report"))
     assert told["volumes_ml"]["whole_tumor"] == pytest.approx(np.count_nonzero(corrected) * label.grid.voxel_ml, 1e-5)
     assert (told["drawn_by"]["name"], told["model_version"], told["uncertainty"]) == ("Ada", None, None)
-    assert read_header(tmp_path / "out" / "p1.nii.gz").notes["model_version"] is None
+    assert read_header(tmp_path / "out" / "p1_label.nii.gz").notes["model_version"] is None
     assert b'"drawn_by": "Ada"' in nib.load(told["output"]).header.extensions[0].get_content()
     assert "Drawn by a person (Ada)" in (tmp_path / "out" / "tumor-measures.csv").read_text()
     assert "lies in the studies" in run(*command, studies / "out", status=1)
@@ -32,6 +33,20 @@ def test_the_label_that_counts_is_measured_and_named_as_its_author_s(run, studie
     assert segmented["notes"][-1] == LABEL_EXISTS
     judge(workspace, "p1", "flagged")
     assert "flagged" in run(*command, tmp_path / "out", status=1)
+
+
+def test_a_label_s_files_and_row_lie_beside_the_model_s(run, studies, tmp_path):
+    save_tumor(studies, "p1", 1)
+    options = (studies, "--model", "tumor", "--also", "nrrd", "--output")
+    told = [json.loads(run(command, *options, tmp_path / "out")) for command in ("measure", "segment", "segment")]
+    assert {path.name for path in (tmp_path / "out").glob("p1*")} == {
+        f"p1{suffix}{extension}" for suffix in ("", "_label") for extension in (".nii.gz", ".seg.nrrd")
+    }
+    with (tmp_path / "out" / "tumor-measures.csv").open(encoding="utf-8-sig") as table:
+        rows = [(row["case"], row["status"], float(row["whole_tumor_ml"])) for row in csv.DictReader(table)]
+    by_label, by_model, _ = (one["volumes_ml"]["whole_tumor"] for one in told)
+    assert rows == [("p1", "measured", by_label), ("p1", "segmented", by_model)]
+    assert "holds a person's label" in run("segment", *options, told[0]["output"], status=1)
 
 
 def test_a_named_file_is_measured_unless_it_is_a_model_s_or_ambiguous(studies, tmp_path):
@@ -44,7 +59,7 @@ def test_a_named_file_is_measured_unless_it_is_a_model_s_or_ambiguous(studies, t
     part = nib.Nifti1Image((label.voxels == 3).astype(np.uint8), label.grid.affine)
     with pytest.raises(vessel_tumor.Refusal, match="only the value 1"):
         vessel_tumor.measure(studies, label=part)
-    result = vessel_tumor.measure(studies, label=part, label_names=["enhancing_tumor"])
+    result = vessel_tumor.measure(studies, label=part, label_names="enhancing_tumor")
     assert result.volumes_ml == {"enhancing_tumor": pytest.approx(part.get_fdata().sum() * label.grid.voxel_ml, 1e-5)}
     assert [*result.summary["lesions"]] == ["enhancing_tumor"]
 

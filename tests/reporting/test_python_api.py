@@ -49,6 +49,12 @@ def test_paths_and_images_give_the_commands_mask_on_their_own_grid(run, studies,
     # ITK raises if two images lie on different grids.
     sitk.Mask(images["t1"], mask)
 
+    for unedited in (result.mask, mask):
+        with pytest.raises(vessel_tumor.Refusal, match="a model's mask"):
+            vessel_tumor.measure(studies, label=unedited)
+    mask[0, 0, 0] = 2
+    assert vessel_tumor.measure(studies, label=mask).volumes_ml["edema"] > result.volumes_ml["edema"]
+
 
 def test_one_image_is_enough_for_a_model_of_one_sequence(studies):
     label = save_vessels(studies, "angio1", 1, labelled=False)
@@ -69,6 +75,7 @@ IMAGE = nib.Nifti1Image(noise(), np.eye(4))
         ({"dwi": IMAGE}, vessel_tumor.Refusal, "no sequence 'dwi'"),
         ({"t1c": IMAGE, "T1ce": IMAGE}, vessel_tumor.Refusal, "t1c twice"),
         ({}, vessel_tumor.Refusal, "no usable scan"),
+        ("https://pacs.example.org/dicom-web", vessel_tumor.Refusal, "not an archive's address"),
         ("nowhere", vessel_tumor.Refusal, "does not exist"),
         (dict.fromkeys(SEQUENCES, noise()), TypeError, "geometry"),
     ],

@@ -2,12 +2,11 @@
 
 import argparse
 import json
-import sys
 from pathlib import Path
 
-from vessel_tumor.cli.results import output_path, print_results
+from vessel_tumor.cli.results import output_path, print_results, remark
 from vessel_tumor.cli.shared import Commands, chosen_version, operator, predicting, stored
-from vessel_tumor.cli.terminal import printable, with_progress
+from vessel_tumor.cli.terminal import with_progress
 from vessel_tumor.store.locations import location_of
 from vessel_tumor.store.workspace import workspace_near
 from vessel_tumor.tasks import Task
@@ -25,14 +24,14 @@ def _names(text: str) -> list[str]:
 
 def measure(args: argparse.Namespace) -> int:
     from vessel_tumor.reporting.drawn_labels import LabelChoice, studies_round
-    from vessel_tumor.reporting.measure_files import require_apart, write_measures
+    from vessel_tumor.reporting.measure_files import SUFFIX, require_apart, write_measures
     from vessel_tumor.reporting.segment_files import plan_masks
 
     output = output_path(args.output)
     task, choice = _task(args, args.input), LabelChoice(args.label, args.label_names, args.drawn_by)
     with studies_round(args.input, args.studies, None if args.models_from else args.workspace) as studies:
         require_apart(studies, args.input, output)
-        plan = plan_masks(task, args.input, output, studies, args.sequences, "", args.series, args.also)
+        plan = plan_masks(task, args.input, output, studies, args.sequences, "", args.series, args.also, suffix=SUFFIX)
         outcomes = write_measures(plan, studies, choice, lambda cases: with_progress(cases, len(cases), "Measuring"))
         for report in outcomes.reports:
             studies.audit.record(operator(), "measured", report["case"], task.name)
@@ -43,13 +42,13 @@ def measure(args: argparse.Namespace) -> int:
 def compare(args: argparse.Namespace) -> int:
     from vessel_tumor.reporting.follow_up.comparison import compare_visits, require_comparable
     from vessel_tumor.reporting.follow_up.files import VisitReader, require_folder, write_comparison
-    from vessel_tumor.reporting.follow_up.visits import parse_dates
 
     output = output_path(args.output)
-    sources, task = [args.before, args.after, *args.later], _task(args, args.before)
-    require_comparable(task, len(sources), args.region, args.repeats)
+    sources, task = [args.before, *args.later], _task(args, args.before)
+    # A lone source holds at least two.
+    count = max(2, len(sources))
+    require_comparable(task, count, args.region, args.repeats)
     require_folder(output)
-    dated = list(zip(sources, parse_dates(args.dates, len(sources)), strict=True))
     reader = VisitReader(
         task,
         lambda: chosen_version(args, args.studies or args.before)[1],
@@ -61,15 +60,17 @@ def compare(args: argparse.Namespace) -> int:
         None if args.models_from else args.workspace,
         operator(),
     )
-    visits = [reader.read(*one) for one in with_progress(dated, len(dated), "Reading")]
+    visits = []
+    for visit in reader.read_all(sources, args.dates, args.series):
+        visits.append(visit)
+        remark(f"Visit {len(visits)}: {visit.findings.view.case.id}, {visit.findings.origin}")
+        for notice in visit.findings.result.notices:
+            remark(f"Visit {len(visits)}: {notice['text']}")
     summary = write_comparison(output, compare_visits(visits, args.region, args.repeats, args.device))
     print(json.dumps(summary))
-    remarks = [warning["text"] for warning in summary["warnings"]]
-    for number, visit in enumerate(visits, 1):
-        remarks.append(f"Visit {number}: {visit.findings.view.case.id}, {visit.findings.origin}")
-        remarks += [f"Visit {number}: {notice['text']}" for notice in visit.findings.result.notices]
-    for remark in (*remarks, f"The report is {summary['files'][0]}"):
-        print(printable(remark), file=sys.stderr)
+    for warning in summary["warnings"]:
+        remark(warning["text"])
+    remark(f"The report is {summary['files'][0]}")
     return 0
 
 
@@ -106,9 +107,16 @@ def register(commands: Commands) -> None:
     command = commands.add_parser(
         "compare", parents=[predicting, stored, labelled], help="report what changed between a patient's visits"
     )
-    command.add_argument("before", type=Path, metavar="BEFORE", help="the earliest visit: a file, a folder or a zip")
-    command.add_argument("after", type=Path, metavar="AFTER", help="the next visit")
-    command.add_argument("later", type=Path, nargs="*", default=[], metavar="LATER", help="further visits, in order")
+    command.add_argument(
+        "before",
+        type=Path,
+        metavar="BEFORE",
+        help="the earliest visit: a file, a folder or a zip; or, alone, an export of a patient's DICOM studies",
+    )
+    command.add_argument("later", type=Path, nargs="*", default=[], metavar="AFTER", help="the later visits, in order")
+    command.add_argument(
+        "--series", action="append", default=[], help="which DICOM series to use, such as flair=7; once for each visit"
+    )
     command.add_argument("--output", required=True, help="a folder")
     command.add_argument(
         "--dates", type=_names, default=(), help="one for each visit, such as 2026-01-15,2026-03-31 (default: DICOM's)"

@@ -35,25 +35,26 @@ def print_results(args: argparse.Namespace, task: Task, plan: "MaskPlan", outcom
     for report in outcomes.reports:
         print(json.dumps(report))
         for notice in report["notices"]:
-            _remark(f"{report['case']}: {notice['text']}")
+            remark(f"{report['case']}: {notice['text']}")
         if LABEL_EXISTS in report["notes"]:
-            _remark(f"{report['case']}: {LABEL_EXISTS}")
+            remark(f"{report['case']}: {LABEL_EXISTS}")
         if "not_sent" in report:
-            _remark(f"Not sent: {report['case']}: {report['not_sent']}")
+            remark(f"Not sent: {report['case']}: {report['not_sent']}")
         for name, reason in report["not_written"].items():
             # Unless it was asked for by name, a file that this result cannot have needs no remark.
             if args.also or reason == STAYS:
-                _remark(f"Not written: {name}: {reason}")
+                remark(f"Not written: {name}: {reason}")
     failures = {entry.name_under(_folder_of(args.input)): entry.reason for entry in plan.skipped} | outcomes.failures
     for name, reason in failures.items():
-        _remark(f"Not {done}: {name}: {reason}")
+        remark(f"Not {done}: {name}: {reason}")
     if not is_mask(output := output_path(args.output)):
-        _remark(f"The measures are in {write_table(output, task, outcomes.reports, failures)}")
+        remark(f"The measures are in {write_table(output, task, done, outcomes.reports, failures)}")
 
 
 def _folder_of(source: Path) -> Path:
     return source.resolve() if source.is_dir() else source.resolve().parent
 
 
-def _remark(text: str) -> None:
+def remark(text: str) -> None:
+    """Tell the user something. Standard output is kept for the JSON."""
     print(printable(text), file=sys.stderr)

@@ -10,6 +10,9 @@ from vessel_tumor.reporting.findings import DrawnLabel
 from vessel_tumor.reporting.segment_files import MaskPlan, Outcomes, Target, require_writable, write_files
 from vessel_tumor.store.workspace import Workspace
 
+# Follows a case's id in the names of its files, so that a model's can lie beside them.
+SUFFIX = "_label"
+
 
 def require_apart(studies: Workspace, source: Path, output: Path) -> None:
     """Refuse an output among the scans. A copy of a label is no model's mask, so it would be read as one of theirs."""

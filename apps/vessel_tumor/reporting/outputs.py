@@ -9,7 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from vessel_tumor.errors import Refusal
-from vessel_tumor.imaging.formats import read_channels, split_name, write_volume
+from vessel_tumor.imaging.formats import read_channels, read_header, split_name, write_volume
+from vessel_tumor.imaging.formats.header import Notes
+from vessel_tumor.imaging.labels import Label
 from vessel_tumor.imaging.morphometry.surface import stl_of
 from vessel_tumor.imaging.names import title_of
 from vessel_tumor.reporting.findings import Findings
@@ -66,12 +68,17 @@ def is_mask(path: Path) -> bool:
 
 
 def write_mask(path: Path, findings: Findings) -> None:
-    """Write the mask in the format that its name says, and marked as a model's."""
+    """Write the mask in the format that its name says, marked as a model's or a person's."""
     label = findings.result.label
     if is_seg(path):
         write_label_as_seg(path, findings.view, label)
     else:
-        write_volume(path, label.volume, label.notes | {"mask": _digest(label.volume.voxels)})
+        write_volume(path, label.volume, mask_notes(label))
+
+
+def mask_notes(label: Label) -> Notes:
+    """Return what a mask's header says: its classes, its scan, its maker, and a digest that shows any later edit."""
+    return label.notes | {"mask": _digest(label.volume.voxels)}
 
 
 def is_unedited_prediction(path: Path) -> bool:
@@ -83,6 +90,15 @@ def is_unedited_prediction(path: Path) -> bool:
         return header.notes.get("mask") == _digest(voxels)
     except Refusal:
         return not path.stat().st_size
+
+
+def is_copy_of_label(path: Path) -> bool:
+    """Return whether `write_mask` wrote this volume from a person's label."""
+    try:
+        notes = read_header(path).notes
+    except Refusal:
+        return False
+    return "mask" in notes and not notes.get("model_version")
 
 
 def _digest(voxels: np.ndarray) -> str:

@@ -11,10 +11,11 @@ from vessel_tumor.inference import inputs
 from vessel_tumor.inference.segment import segment
 from vessel_tumor.learning.distributed import ProcessGroup
 from vessel_tumor.reporting.drawn_labels import LABEL_EXISTS, ids_with_labels
-from vessel_tumor.reporting.findings import Findings
+from vessel_tumor.reporting.findings import DrawnLabel, Findings
 from vessel_tumor.reporting.outputs import (
     PROBABILITIES,
     Output,
+    is_copy_of_label,
     is_mask,
     is_seg,
     is_unedited_prediction,
@@ -67,11 +68,12 @@ def plan_masks(
     series: str,
     also: str | None = None,
     cases: Collection[str] = (),
+    suffix: str = "",
 ) -> MaskPlan:
     """Find the cases in `source`, and choose the file that each one's mask goes to.
 
     `output` is one mask if it is named like a volume or a DICOM file, and otherwise a folder of them. `cases` chooses
-    among an archive's, and `workspace` is then that archive's.
+    among an archive's, and `workspace` is then that archive's. In a folder, `suffix` follows each case's id.
     """
     is_file = is_mask(output)
     if not is_file and not output.is_dir() and output.suffix[1:].isalpha():
@@ -95,7 +97,7 @@ def plan_masks(
         if len(views) > 1:
             raise Refusal(f"{source} holds {len(views)} {task.name} cases, so the output must be a folder.")
     views = on_sequence(views, sequence)
-    targets = [(view, output if is_file else output / f"{view.case.id}.nii.gz") for view in views]
+    targets = [(view, output if is_file else output / f"{view.case.id}{suffix}.nii.gz") for view in views]
     # An output folder within the input holds the last run's files.
     own = {_beside(path.resolve(), one) for _, path in targets for one in outputs_named(task, "all")}
     return MaskPlan(targets, [entry for entry in skipped if entry.path not in own], extras, labelled)
@@ -232,6 +234,8 @@ def segment_case(
 
 def write_files(path: Path, findings: Findings, extras: Collection[Output]) -> dict[str, Any]:
     """Write a mask and the files beside it. Return the summary, with what was and was not written."""
+    if path.exists() and not isinstance(findings.result, DrawnLabel) and is_copy_of_label(path):
+        raise Conflict(f"{path} holds a person's label, so it stays. Choose another output.")
     # An earlier result's files, maybe of another patient, must not pass for this one's.
     for earlier in {_beside(path, output) for output in outputs_named(findings.task, "all")} - {path}:
         if is_as_written(earlier):

@@ -1,4 +1,4 @@
-"""A folder's results as one table, a row for each case."""
+"""A folder's results as one table, a row for each case's mask and for its label."""
 
 import csv
 import itertools
@@ -14,15 +14,19 @@ from vessel_tumor.tasks import Task
 # Excel takes a file without a byte order mark for the system's code page.
 ENCODING = "utf-8-sig"
 DIAMETERS = ("longest_mm", "axial_mm", "perpendicular_mm")
-DONE, FAILED = "segmented", "failed"
+FAILED = "failed"
 
 
-def write_table(folder: Path, task: Task, reports: Collection[dict[str, Any]], failures: Mapping[str, str]) -> Path:
-    """Write the measures as a CSV file, and return its path.
+def write_table(
+    folder: Path, task: Task, status: str, reports: Collection[dict[str, Any]], failures: Mapping[str, str]
+) -> Path:
+    """Write the measures as a CSV file, and return its path. `status` is "segmented" or "measured".
 
-    Cases that earlier runs put in the folder keep their rows. A table that someone has edited stays as it is.
+    Earlier runs' rows stay, but for those of these cases with this status. A table that someone has edited stays as
+    it is.
     """
-    rows = [*map(_row, reports), *({"case": name, "status": FAILED, "reason": why} for name, why in failures.items())]
+    rows = [_row(report) | {"status": status} for report in reports]
+    rows += [{"case": name, "status": FAILED, "reason": why} for name, why in failures.items()]
     rows = [{column: _escape_formula(value) for column, value in row.items()} for row in rows]
     (folder / LEDGER).mkdir(parents=True, exist_ok=True)
     with FileLock(folder / LEDGER / "table.lock"):
@@ -31,9 +35,9 @@ def write_table(folder: Path, task: Task, reports: Collection[dict[str, Any]], f
         path = next(path for path in paths if not path.exists() or is_as_written(path))
         if path.exists():
             with path.open(encoding=ENCODING, newline="") as file:
-                new = {row["case"] for row in rows}
-                earlier = [row for row in csv.DictReader(file) if row["status"] == DONE and row["case"] not in new]
-            rows = [*earlier, *rows]
+                outdated = {(row["case"], status) for row in rows}
+                earlier = [row for row in csv.DictReader(file) if row["status"] != FAILED]
+            rows = [*(row for row in earlier if (row["case"], row["status"]) not in outdated), *rows]
         with (
             replacing_with_digest(path) as partial,
             partial.open("w", encoding=ENCODING, errors="replace", newline="") as file,
@@ -60,7 +64,6 @@ def _row(report: dict[str, Any]) -> dict[str, Any]:
             row[f"{region}_lesions"] = lesions["count"]
             row |= {f"{region}_{name}": one[name] for one in lesions["largest"][:1] for name in DIAMETERS}
     return row | {
-        "status": DONE,
         "sequences": " ".join(report["sequences"]),
         "notices": " ".join(notice["text"] for notice in report["notices"]),
         "notes": " ".join(report["notes"]),

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
+from scipy import special
 
 from vessel_tumor.imaging.geometry import Volume
 from vessel_tumor.imaging.morphometry.lesions import largest_lesions
@@ -13,8 +14,8 @@ from vessel_tumor.reporting.follow_up.matching import Pieces, match_lesions
 
 Status = Literal["new", "gone", "grown", "shrunk", "stable"]
 Measure = Literal["ml", "product_mm2"]
-# A change is beyond the noise if it is this many times what the two visits' repeats differ by.
-NOISE_FACTOR = 2.0
+# The share of changes by chance alone that the noise is to cover.
+CONFIDENCE = 0.95
 # Each measure of a size, with the key of its change.
 MEASURES: dict[Measure, str] = {"ml": "volume_ml", "product_mm2": "product_mm2"}
 
@@ -84,7 +85,9 @@ class Course:
             for visit in (before, after)
         ]
         least = 1.001 * self.voxel_ml if measure == "ml" else 0.0
-        return Change(values[before], values[after], max(least, NOISE_FACTOR * float(np.sqrt(sum(spreads)))))
+        # Student's t: a few repeats may happen to lie close together.
+        factor = special.stdtrit(len(self.repeats[before]) + len(self.repeats[after]), (1 + CONFIDENCE) / 2)
+        return Change(values[before], values[after], max(least, float(factor * np.sqrt(sum(spreads)))))
 
     def status(self, before: int = 0, after: int = -1) -> Status:
         """Say what became of its volume between two visits. One that was only there in between is gone.

@@ -50,6 +50,7 @@ class Comparison:
         told = findings.result.summary()
         return {
             "case": findings.view.case.id,
+            "scan": findings.result.label.notes["scan"][1],
             "date": visit.date and visit.date.isoformat(),
             "source": "label" if isinstance(findings.result, DrawnLabel) else "model",
             **{

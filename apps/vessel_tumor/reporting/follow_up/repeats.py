@@ -16,7 +16,8 @@ from vessel_tumor.preprocessing.registration import apply_motion, corners, resam
 from vessel_tumor.reporting.findings import Findings
 from vessel_tumor.store.models.versions import Version
 
-MOVE_MM, TURN_DEGREES = 5.0, 5.0
+# As far as a head commonly lies otherwise at another visit. A model errs more with the angle.
+MOVE_MM, TURN_DEGREES = 10.0, 10.0
 # A mask, and the motion that takes it back to the visit's own world.
 Repeat = tuple[Volume, np.ndarray]
 

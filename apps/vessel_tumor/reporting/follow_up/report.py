@@ -24,8 +24,9 @@ AXES: dict[Measure, str] = {"ml": "Volume, ml", "product_mm2": "Product of diame
 
 def write_follow_up_report(path: Path, comparison: Comparison, pictures: LinkedPictures) -> None:
     """Write the linked pictures, the plots, the changes and the warnings as a PDF."""
-    cases = [visit.findings.view.case.id for visit in comparison.visits]
-    sheet, title = Sheet(), f"{cases[0]} to {cases[-1]}"
+    cases = [visit.findings.view.case for visit in comparison.visits]
+    people = dict.fromkeys(case.identity.person for case in cases)
+    sheet, title = Sheet(), " and ".join(people) if all(people) else f"{cases[0].title} to {cases[-1].title}"
     sheet.head(title, f"Changes over {len(cases)} visits. These are measures, not a judgement of response")
     _draw_pictures(sheet, len(cases), pictures)
     sheet.legend({name: colour for visit in comparison.visits for name, colour in visit.findings.legend().items()})
@@ -139,10 +140,11 @@ def _lines(comparison: Comparison, size: float) -> Iterator[Line]:
             relative = _relative(Change(one["before"], one["after"], one["noise"]))
             yield from paragraph(f"{words}, from its smallest at visit {one['visit']}: {span} {relative}", size)
     for number, visit in enumerate(comparison.visits, 1):
-        date = f", {visit.date}" if visit.date else ""
+        # A DICOM case's title has its own date.
+        date = f", {visit.date}" if visit.date and str(visit.date) not in visit.findings.view.case.title else ""
         unchecked = ", checked by nobody" if visit.version else ""
         yield from paragraph(
-            f"Visit {number}{date}: {visit.findings.view.case.id}, {visit.findings.origin}{unchecked}.", size
+            f"Visit {number}{date}: {visit.findings.view.case.title}, {visit.findings.origin}{unchecked}.", size
         )
     yield from paragraph(
         "The noise is what moving the head and resampling alone can change; a volume within it is called stable. "

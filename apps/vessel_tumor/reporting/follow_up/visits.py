@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 from vessel_tumor.errors import Refusal
 from vessel_tumor.reporting.findings import Findings
-from vessel_tumor.store.cases.case import View
 from vessel_tumor.store.models.versions import Version
 
 
@@ -19,24 +18,11 @@ class Visit:
     date: datetime.date | None = None
 
 
-def parse_dates(stated: Sequence[str], count: int) -> Sequence[datetime.date | None]:
+def parse_dates(stated: Sequence[str | datetime.date], count: int) -> Sequence[datetime.date | None]:
     """Return a date for each of `count` visits, or None for each if none is stated."""
     if not stated:
         return [None] * count
     with suppress(ValueError):
         if len(stated) == count:
-            return [datetime.date.fromisoformat(one) for one in stated]
+            return [datetime.date.fromisoformat(str(one)) for one in stated]
     raise Refusal(f"Give one date for each of the {count} visits, such as 2026-03-31.")
-
-
-def study_date(view: View) -> datetime.date | None:
-    """Return the date that a DICOM scan states, if any."""
-    if not view.source.series:
-        return None
-    from vessel_tumor.imaging.dicom import tags
-    from vessel_tumor.imaging.dicom.files import datasets
-
-    (dataset,) = datasets(view.source.series.files[:1], pixels=False)
-    with suppress(ValueError):
-        return datetime.date.fromisoformat(tags.text(dataset, "StudyDate"))
-    return None

@@ -14,6 +14,7 @@ from nibabel.spatialimages import SpatialImage
 
 from vessel_tumor.errors import NotFound, Refusal
 from vessel_tumor.imaging.formats import require_extension, write_volume
+from vessel_tumor.imaging.formats.header import NOTES_KEY, Notes
 from vessel_tumor.imaging.geometry import Volume
 from vessel_tumor.imaging.names import UNKNOWN
 from vessel_tumor.inference import inputs
@@ -75,6 +76,8 @@ def write_image(image: object, folder: Path, stem: str) -> None:
         bare = sitk.Image(image)
         for key in bare.GetMetaDataKeys():
             bare.EraseMetaData(key)
+        if image.HasMetaDataKey(NOTES_KEY):
+            bare.SetMetaData(NOTES_KEY, image.GetMetaData(NOTES_KEY))
         sitk.WriteImage(bare, str(folder / f"{stem}.mha"))
     else:
         raise TypeError(
@@ -83,9 +86,9 @@ def write_image(image: object, folder: Path, stem: str) -> None:
         )
 
 
-def image_of(volume: Volume, *, itk: bool) -> Any:
-    """Return a volume as a SimpleITK image or else a nibabel one, placed as its file would be."""
+def image_of(volume: Volume, notes: Notes | None = None, *, itk: bool) -> Any:
+    """Return a volume as a SimpleITK image or else a nibabel one, with the header that its file would have."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "volume.mha" if itk else "volume.nii")
-        write_volume(path, volume, compress=False)
+        write_volume(path, volume, notes, compress=False)
         return sitk.ReadImage(str(path)) if itk else nib.Nifti1Image.from_bytes(path.read_bytes())

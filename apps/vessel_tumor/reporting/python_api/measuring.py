@@ -1,5 +1,6 @@
 """Measuring a person's label, and comparing visits, from Python."""
 
+import datetime
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -16,7 +17,6 @@ from vessel_tumor.reporting.drawn_labels import LabelChoice, label_findings, stu
 from vessel_tumor.reporting.follow_up.comparison import REPEATS, Comparison, compare_visits, require_comparable
 from vessel_tumor.reporting.follow_up.differences import Difference
 from vessel_tumor.reporting.follow_up.files import Use, VisitReader, write_comparison
-from vessel_tumor.reporting.follow_up.visits import parse_dates
 from vessel_tumor.reporting.python_api.images import PathName, Source, as_files, is_itk, write_image
 from vessel_tumor.reporting.python_api.result import Result
 from vessel_tumor.reporting.segment_files import only_view
@@ -104,18 +104,19 @@ def measure(
             label = next(Path(apart).iterdir())
         with studies_round(path, _path(studies), None if models_from else state) as found:
             view = only_view(task, path, found, sequences, series)
-            findings = label_findings(found, view, LabelChoice(_path(label), label_names, drawn_by))
+            findings = label_findings(found, view, LabelChoice(_path(label), _listed(label_names), drawn_by))
     return Result(findings, itk=is_itk(source))
 
 
 def compare(
     before: Source,
-    after: Source,
+    after: Source | None = None,
     *later: Source,
     model: str = "tumor",
     region: str | None = None,
     use: Use = "auto",
-    dates: Sequence[str] = (),
+    dates: Sequence[str | datetime.date] = (),
+    series: Sequence[str] = (),
     label_names: Sequence[str] = (),
     repeats: int = REPEATS,
     version: str = "served",
@@ -127,28 +128,34 @@ def compare(
 ) -> Changes:
     """Compare one patient's visits, the earliest first. Each is a source as for `segment`.
 
-    The keywords are the options of `vessel-tumor compare`. An input that cannot be used raises `Refusal`.
+    A lone source is an export of the patient's DICOM studies. The keywords are the options of `vessel-tumor compare`.
+    An input that cannot be used raises `Refusal`.
     """
-    sources, state = [before, after, *later], _path(workspace)
+    sources, state = [one for one in (before, after, *later) if one is not None], _path(workspace)
     with ExitStack() as stack:
         folders = [stack.enter_context(tempfile.TemporaryDirectory()) for _ in sources]
         place = _models_place(models_from or studies, before, folders[0])
         models = stack.enter_context(workspace_near(place, state, SHIPPED_STARTERS))
         task = models.tasks.named(model)
-        require_comparable(task, len(sources), region, repeats)
+        require_comparable(task, max(2, len(sources)), region, repeats)
         reader = VisitReader(
             task,
             lambda: models.versions.get(task, version),
             use,
             device,
             sequences,
-            label_names,
+            _listed(label_names),
             _path(studies),
             None if models_from else state,
         )
         paths = [as_files(one, task, sequences, Path(folder)) for one, folder in zip(sources, folders, strict=True)]
-        visits = [reader.read(*one) for one in zip(paths, parse_dates(dates, len(paths)), strict=True)]
+        visits = [*reader.read_all(paths, dates, series)]
         return Changes(compare_visits(visits, region, repeats, device))
+
+
+def _listed(names: Sequence[str]) -> Sequence[str]:
+    """Return class names as a list. A string is a sequence too, but of letters."""
+    return names.split(",") if isinstance(names, str) else names
 
 
 def _path(name: PathName | None) -> Path | None:

@@ -9,7 +9,7 @@ from vessel_tumor.errors import Refusal
 from vessel_tumor.imaging.formats import SUPPORTED
 from vessel_tumor.inference.notices import Notice
 from vessel_tumor.reporting.findings import Findings
-from vessel_tumor.reporting.outputs import is_mask
+from vessel_tumor.reporting.outputs import is_mask, mask_notes
 from vessel_tumor.reporting.probabilities import recipe_of, region_probabilities
 from vessel_tumor.reporting.python_api.images import PathName, image_of
 from vessel_tumor.reporting.segment_files import outputs_named, require_writable, write_files
@@ -29,8 +29,9 @@ class Result(Generic[Image]):
 
     @cached_property
     def mask(self) -> Image:
-        """The classes, as 8-bit values on the scan's own grid."""
-        return image_of(self._findings.result.label.volume, itk=self._itk)
+        """The classes, as 8-bit values on the scan's own grid. Its header names them, and who made it."""
+        label = self._findings.result.label
+        return image_of(label.volume, mask_notes(label), itk=self._itk)
 
     @property
     def labels(self) -> dict[str, int]:

@@ -19,7 +19,7 @@ def send(service: Served, who: Who, result: str) -> dict[str, Any]:
     """Store the model's mask that the page shows in the archive, as a DICOM SEG that counts as no label."""
     shown = PageResult(service.workspace.results.open(who.name, result))
     who.subject = UPLOAD if shown.facts["uploaded"] else shown.facts["case"]
-    who.detail = shown.facts["model_version"] or ""
+    who.detail = shown.facts.get("model_version") or ""
     if not service.workspace.archive:
         raise Refusal(NO_ARCHIVE)
     path, _ = shown.download(f"result{SEG_EXTENSION}")
