@@ -6,6 +6,7 @@ import re
 import shutil
 from contextlib import contextmanager
 from pathlib import Path
+from urllib.parse import urlencode
 
 import nibabel as nib
 import numpy as np
@@ -195,6 +196,29 @@ class Viewer:
             const imageId = viewport?.viewportStatus === "rendered" && viewport.getImageIds()[0];
             return imageId ? cornerstone.metaData.get("instance", imageId).SeriesInstanceUID : null; }}"""
         )
+
+    def shown_sequences(self):
+        """The description of the series in each viewport, or None while one is loading."""
+        return self.each_viewport("cornerstone.metaData.get('instance', viewport.getImageIds()[0]).SeriesDescription")
+
+    def each_viewport(self, expression):
+        return self.page.evaluate(
+            f"""() => [...services.viewportGridService.getState().viewports.keys()].map((id) => {{
+            const viewport = services.cornerstoneViewportService.getCornerstoneViewport(id);
+            return viewport?.viewportStatus === "rendered" ? {expression} : null; }})"""
+        )
+
+    def open_case(self, case, size=(1000, 640)):
+        """By the link of the web page. A tab that has OHIF goes to where the link leads."""
+        link = f"{self.url}/ohif/?{urlencode({'case': case})}"
+        if self.page.url.startswith(self.url):
+            address = self.page.request.get(link, max_redirects=0).headers["location"]
+            self.open(address.removeprefix("/ohif/"), size=size)
+        else:
+            self.page.set_viewport_size({"width": size[0], "height": size[1]})
+            self.page.goto(link)
+        self.part("case").wait_for()
+        return self.message()
 
     def show(self, title, series):
         self.press(title)

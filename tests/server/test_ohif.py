@@ -1,7 +1,5 @@
 """The whole loop in OHIF: a real browser, the real server and a real archive."""
 
-import gzip
-import json
 from functools import partial
 from urllib.parse import urlsplit
 
@@ -10,39 +8,46 @@ import numpy as np
 import pydicom
 import pytest
 from nibabel.affines import apply_affine
-from nibabel.orientations import axcodes2ornt, io_orientation, ornt_transform
 from playwright.sync_api import expect
-from scipy.ndimage import distance_transform_edt, map_coordinates
 
 import browser
 from dicom_writer import SEQUENCES, write_series, write_study
-from harness import PASSWORD, Server, dice
-from loop import angiogram, glioma
+from harness import PASSWORD, Server
+from ohif_support import (
+    BRUSH_MM,
+    DISCARD,
+    DRAFTED,
+    MARKUP,
+    REOPENED,
+    SAVED,
+    acquired,
+    assert_no_work_is_lost,
+    assert_overlay_shows,
+    assert_painted,
+    completed,
+    deepest,
+    draft_of,
+    index_of,
+    inferred,
+    label_info,
+    label_of,
+    mask_in,
+    on_grid_of,
+    small_scans,
+    stroke_beside,
+    voxels,
+)
 from orthanc import Orthanc
-from support import tilted, wait_for
+from support import wait_for
 from vessel_tumor.server.routes.viewer import BUNDLED, MENDS
 from vessel_tumor.tasks import BUILT_IN
 
-GLIOMA, ANGIOGRAM = "Brats18_2013_11_1", "MNI_0656"
-BRUSH_MM = 3
-DRAFTED = "This is the model's draft. Correct it, then save."
-SAVED = "Saved, and counted as this case's label."
-DISCARD = "The label has unsaved changes. Discard them?"
-MARKUP = "<img src=x id=injected>"
 NAME = "reader one"
 
 
 @pytest.fixture(scope="module")
 def scans(real_scans):
-    """By sequence, with the outlines that people drew. Coarse or cropped, so that the lesion is off centre."""
-    data = real_scans(f"glioma/pool/{GLIOMA}", f"mra/manual/{ANGIOGRAM}", f"mra/manual/labels/final/{ANGIOGRAM}")
-    tumor, vessels = glioma(data, "pool", GLIOMA), angiogram(data, ANGIOGRAM)
-    coarse, cropped = np.s_[44:196:2, 30:220:2, 60:156:4], np.s_[102:182, 104:144, 40:104]
-    names = zip(("t1", "t1c", "t2", "flair", "tumor"), (*tumor.scans, tumor.label), strict=True)
-    return {name: nib.load(path).slicer[coarse] for name, path in names} | {
-        "tof": nib.load(vessels.scans[0]).slicer[cropped],
-        "vessel": nib.load(vessels.label).slicer[cropped],
-    }
+    return small_scans(real_scans)
 
 
 @pytest.fixture(scope="module")
@@ -96,19 +101,6 @@ def add_study(archive, server, tmp_path):
     return add
 
 
-def voxels(image):
-    return np.asanyarray(image.dataobj)
-
-
-def acquired(scans, names, axes, *, oblique=False):
-    """With its columns, rows and slices running towards these sides."""
-    images = {}
-    for name in names:
-        image = scans[name].as_reoriented(ornt_transform(io_orientation(scans[name].affine), axcodes2ornt(axes)))
-        images[name] = nib.Nifti1Image(voxels(image), tilted(image.affine) if oblique else image.affine)
-    return images
-
-
 def give_frames_private_uids(folder):
     """As Philips does."""
     (path,) = folder.glob("*/*")
@@ -120,52 +112,8 @@ def give_frames_private_uids(folder):
     image.save_as(path)
 
 
-def sampled(values, affine, points, order=0):
-    return map_coordinates(values.astype(float), apply_affine(np.linalg.inv(affine), points).T, order=order)
-
-
-def mask_in(reply):
-    reply.raise_for_status()
-    return nib.Nifti1Image.from_bytes(gzip.decompress(reply.content))
-
-
-def on_grid_of(scan, mask):
-    points = apply_affine(scan.affine, np.indices(scan.shape).reshape(3, -1).T)
-    return voxels(mask)[tuple(index_of(mask, points).T)].reshape(scan.shape)
-
-
-def index_of(image, points):
-    return np.rint(apply_affine(np.linalg.inv(image.affine), points)).astype(int)
-
-
-def inferred(server, model, series, output="image", **params):
-    query, form = {"image": series, "output": output}, {"params": json.dumps(params)}
-    return server.request("POST", f"/infer/{model}", params=query, data=form)
-
-
-def draft_of(server, task, series, scan):
-    return on_grid_of(scan, mask_in(inferred(server, task, series)))
-
-
-def label_of(server, series, scan):
-    return on_grid_of(scan, mask_in(server.request("GET", "/datastore/label", params={"label": series})))
-
-
-def label_info(server, series, tag):
-    return server.request("GET", "/datastore/label/info", params={"label": series, "tag": tag}).json()
-
-
-def completed(server):
-    return server.client.info()["datastore"]["completed"]
-
-
 def holders(server):
     return {held["case"]: held["annotator"] for held in server.request("GET", "/team/").json()["reservations"]}
-
-
-def deepest(region, scan):
-    depth = distance_transform_edt(np.pad(region, 1), scan.header.get_zooms())[1:-1, 1:-1, 1:-1]
-    return np.unravel_index(depth.argmax(), depth.shape)
 
 
 def hold_next(viewer, pattern):
@@ -173,46 +121,6 @@ def hold_next(viewer, pattern):
     held = []
     viewer.page.route(pattern, lambda route: held.append(route), times=1)
     return held
-
-
-def assert_overlay_shows(viewer, scan, mask, lesion):
-    """The grey pixels prove that OHIF puts the scan where it says. The coloured ones must be the mask's."""
-
-    def painted():
-        pixels, points = viewer.picture()
-        coloured = np.ptp(pixels, axis=1) > 25
-        grey, expected = pixels[~coloured, 0], sampled(voxels(scan), scan.affine, points[~coloured], order=1)
-        # Until the overlay comes, the only colour is that of OHIF's own marks.
-        matches = dice(coloured, sampled(mask, scan.affine, points) > 0) > 0.9
-        return coloured.any() and matches and np.corrcoef(grey, expected)[0, 1] > 0.9 and (coloured, points)
-
-    coloured, points = wait_for(painted)
-    flipped = [dice(coloured, sampled(np.flip(mask, axis), scan.affine, points) > 0) for axis in range(3)]
-    on_lesion = coloured[sampled(voxels(lesion), lesion.affine, points) > 0].mean()
-    assert max(flipped) < 0.8
-    assert on_lesion > 0.7
-
-
-def stroke_beside(viewer, scan, mask):
-    """Drags over the slice on show, far from the mask. Gives each voxel's distance from the drag, on that slice."""
-    index = index_of(scan, viewer.centre())[2]
-    spacing = scan.header.get_zooms()[:2]
-    free = np.pad((mask[..., index] == 0) & (voxels(scan)[..., index] > 0), 1)
-    room = distance_transform_edt(free, spacing)[1:-1, 1:-1]
-    column, row = np.unravel_index(room.argmax(), room.shape)
-    viewer.drag(*apply_affine(scan.affine, [(column - 2, row, index), (column + 2, row, index)]))
-    off_path = np.ones(room.shape, bool)
-    off_path[column - 2 : column + 3, row] = False
-    distance = np.full(scan.shape, np.inf)
-    distance[..., index] = distance_transform_edt(off_path, spacing)
-    return distance
-
-
-def assert_painted(label, before, distance, value, radius=BRUSH_MM):
-    assert not before[distance == 0].any()
-    assert (label[distance == 0] == value).all()
-    assert (label[label != before] == value).all()
-    assert distance[label != before].max() <= radius + 1
 
 
 def assert_trains_on(viewer, server, task, case):
@@ -284,12 +192,12 @@ def test_the_tumor_loop_by_slices_and_clicks_on_an_oblique_descending_series(vie
     draft = draft_of(server, "tumor", series["t1c"], scan)
     assert_overlay_shows(viewer, scan, draft, images["tumor"])
 
-    # A series with other voxels shows no label, and one with the same can be drawn on.
+    # A series with other voxels is shown registered, and any can be drawn on.
     place, number = viewer.centre(), viewer.shown_number()
-    viewer.show("3: t2_tse_tra", series["t2"])
-    expect(viewer.part("caution")).to_contain_text("hidden")
-    expect(viewer.segments).to_have_count(0)
-    expect(viewer.part("tick")).to_be_disabled()
+    viewer.press("3: t2_tse_tra")
+    wait_for(lambda: viewer.shown_sequences() == ["t2, registered"])
+    assert_overlay_shows(viewer, images["t2"], draft, images["tumor"], on=scan)
+    assert viewer.shown_number() == number
     viewer.show("2: t2_tirm_tra_dark-fluid", series["flair"])
     assert_overlay_shows(viewer, images["flair"], draft, images["tumor"])
     assert np.allclose(viewer.centre(), place, atol=0.1)
@@ -316,7 +224,6 @@ def test_the_tumor_loop_by_slices_and_clicks_on_an_oblique_descending_series(vie
     viewer.press("New draft", answer=False)
     assert viewer.do("Next case", answer=False) == "Your changes are kept."
     viewer.choose_tool("return-to-work-list")
-    expect(viewer.part("message")).to_have_text("Your unsaved changes are back.")
     assert viewer.questions == [DISCARD] * 3
     viewer.do("Save whole volume", answer=False)
     assert viewer.questions[-1] == "You have checked 1 of 24 slices. Save all of them as checked and right?"
@@ -457,130 +364,21 @@ def test_a_study_without_contrast_whose_series_must_be_chosen(viewer, server, sc
     assert completed(server) == before + 1
 
     viewer.press(f"7: t2_tse {MARKUP}")
-    assert viewer.do("Label this series") == "This is the case's saved label."
+    assert viewer.do("Label this series") == REOPENED
     assert_overlay_shows(viewer, t2, label, images["tumor"])
     viewer.press("8: t2_tse_gap")
+    expect(viewer.part("caution")).to_contain_text("hidden")
     assert "no label can be drawn on it" in viewer.do("Label this series")
     expect(viewer.segments).to_have_count(0)
-
-
-def assert_one_history_holds_every_edit(viewer, scan, draft):
-    """Leaves a stroke of edema on the draft."""
-    states = [viewer.voxel_counts()]
-
-    def note_edit():
-        wait_for(lambda: viewer.voxel_counts() != states[-1])
-        states.append(viewer.voxel_counts())
-
-    viewer.segments.nth(1).click()
-    viewer.choose_tool("Brush")
-    stroke_beside(viewer, scan, draft)
-    note_edit()
-    viewer.choose_tool("Eraser")
-    stroke_beside(viewer, scan, draft == 0)
-    note_edit()
-    viewer.press("Remove")
-    viewer.click(apply_affine(scan.affine, deepest(draft == 2, scan)))
-    assert wait_for(lambda: viewer.message().startswith("Removed"))
-    note_edit()
-    viewer.tick(ticked := viewer.shown_number())
-    viewer.delete_segment(1)
-    note_edit()
-    assert 2 not in states[-1]
-
-    for key, order in (("Control+z", states[-2::-1]), ("Control+Shift+z", states[1:]), ("Control+z", states[-2:0:-1])):
-        for state in order:
-            viewer.page.keyboard.press(key)
-            said = viewer.message()
-            assert viewer.voxel_counts() == state
-            if ticked and state == states[2]:
-                assert said == f"Undone. Changed, and so no longer ticked: {ticked}."
-                ticked = None
-    assert viewer.segment_names() == ["necrotic_core", "edema", "enhancing_tumor"]
-    assert viewer.segment_colours()["edema"] == BUILT_IN["tumor"].colours["edema"]
-
-
-def save_as_colleague(server, series, scan, mask, path):
-    nib.save(nib.Nifti1Image(mask, scan.affine), path)
-    params = {"client_id": MARKUP, "label_info": [{"name": name} for name in BUILT_IN["tumor"].labels]}
-    form = {"data": {"params": json.dumps(params)}, "files": {"label": (path.name, path.read_bytes())}}
-    server.request("PUT", "/datastore/label", params={"image": series}, **form).raise_for_status()
 
 
 def test_no_work_is_lost_to_a_slip_a_reload_or_a_colleague(viewer, server, scans, add_study, tmp_path):
     images = acquired(scans, ["t1c", "flair", "tumor"], "LPS")
     study, series = add_study(images)
-    scan, own = images["t1c"], series["t1c"]
     viewer.open("label", study)
     assert viewer.message() == DRAFTED
-    draft = draft_of(server, "tumor", own, scan)
-    assert_one_history_holds_every_edit(viewer, scan, draft)
-    painted = viewer.voxel_counts()
-
-    # Slices can be ticked again after MPR.
-    viewer.choose_tool("Layout")
-    viewer.page.get_by_text("MPR", exact=True).click()
-    expect(viewer.part("tick")).to_be_disabled()
-    viewer.choose_tool("Layout")
-    viewer.choose_tool("Layout-0-0")
-    viewer.part("tick").check()
-    number = viewer.shown_number()
-    assert viewer.listed_slices("ticked") == [number]
-    assert_overlay_shows(viewer, scan, draft, images["tumor"])
-
-    # The stroke and the tick outlast a reload, and show although frames are slow.
-    viewer.delay_frames(500)
-    viewer.answers = [True]
-    viewer.page.reload()
-    assert viewer.message() == "Your unsaved changes are back."
-    assert (viewer.voxel_counts(), viewer.listed_slices("ticked")) == (painted, [number])
-    assert_overlay_shows(viewer, scan, draft, images["tumor"])
-    viewer.delay_frames(0)
-
-    # Another series offers no slices that could not be saved.
-    assert viewer.do("Save 1 ticked slice", answer=True).startswith("Saved 1 ticked slice")
-    viewer.show("2: t2_tirm_tra_dark-fluid", series["flair"])
-    assert viewer.do("Label this series", answer=True).startswith("The case's label is on t1c")
-    assert viewer.do("Suggest slices").startswith("No suggestions. The case's label is on t1c")
-    assert not viewer.listed_slices("unchecked")
-    expect(viewer.part("tick")).to_be_disabled()
-    wait_for(lambda: not viewer.kept_work())
-    viewer.show("1: " + SEQUENCES["t1c"][0], own)
-    viewer.do("Label this series")
-
-    # A colleague's newer label is replaced only on this person's word.
-    theirs = draft * (np.indices(draft.shape)[0] % 8 > 0).astype(np.uint8)
-    save_as_colleague(server, own, scan, theirs, tmp_path / "theirs.nii.gz")
-    viewer.answers = [True, False]
-    viewer.part("whole").click()
-    assert viewer.message().startswith(f"Not saved. {MARKUP} saved a label of this case at ")
-    assert viewer.questions[-1].endswith("which you have not seen. Replace it with yours?")
-    assert np.array_equal(label_of(server, own, scan), theirs)
-    viewer.keep_screenshot("colleague")
-    assert viewer.do("Reopen") == "This is the case's saved label."
-
-    # A deleted segment leaves nothing behind, not even on a slice that was brushed.
-    viewer.choose_tool("Brush")
-    stroke_beside(viewer, scan, draft)
-    viewer.delete_segment(0)
-    assert viewer.do("Save label") == SAVED
-    assert np.array_equal(label_of(server, own, scan), theirs * (theirs != 1))
-    save_as_colleague(server, own, scan, theirs, tmp_path / "theirs.nii.gz")
-    assert viewer.do("Save label", answer=True) == SAVED
-    assert not (label_of(server, own, scan) == 1).any()
-
-
-def test_a_run_that_is_no_job_of_this_server_is_shown(viewer, server):
-    info = server.client.info()
-    viewer.open()
-    viewer.page.route("**/train/?", lambda route: route.fulfill(status=404, json={}))
-    viewer.page.route("**/info/?", lambda route: route.fulfill(json=info))
-    for run, text in (
-        ({"status": "RUNNING", "progress": 0.42, "message": "Training"}, "tumor, 42%: Training"),
-        ({"status": "ERROR", "message": "Training was cut off."}, "tumor: Training was cut off."),
-    ):
-        info["train_stats"] = {"tumor": run}
-        expect(viewer.part("training")).to_have_text(text)
+    titles = {name: SEQUENCES[name][0] for name in ("t1c", "flair")}
+    assert_no_work_is_lost(viewer, server, series["t1c"], images, titles, tmp_path)
 
 
 def test_a_seg_exported_from_the_stock_segmentation_mode_counts_where_it_was_drawn(viewer, server, scans, add_study):

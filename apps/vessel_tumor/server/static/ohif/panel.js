@@ -56,7 +56,7 @@ const LAYOUT = `
     <div id="vt-series"></div>
     <div id="vt-switching" class="vt-row">
       <button id="vt-beside">Side by side</button>
-      <small>S shows the next one.</small>
+      <small>Key S: next one</small>
     </div>
     <details id="vt-choose">
       <summary>Choose series</summary>

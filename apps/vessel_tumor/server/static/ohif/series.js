@@ -7,6 +7,8 @@ import { goTo, hasCamera, pause, placeOf } from "./viewports.js";
 
 const MOST_SIDE_BY_SIDE = 6;
 
+const originalOf = (series) => series?.original ?? series;
+
 export class SeriesList {
   #ohif;
   #services;
@@ -80,8 +82,7 @@ export class SeriesList {
 
   /** The study's series in the active viewport, as it is or registered. */
   get shown() {
-    const series = this.#seriesIn(this.#activeId);
-    return series?.original ?? series;
+    return originalOf(this.#seriesIn(this.#activeId));
   }
 
   isRegistered(series) {
@@ -96,7 +97,11 @@ export class SeriesList {
   /** Shows the series as they are, until `register` has brought them onto this canvas. */
   restart(canvas) {
     [this.#onto, this.#registered] = [canvas, new Map()];
-    this.#fill(this.#viewportIds.map((id) => [id, id === this.#activeId ? canvas.series : this.#seriesIn(id)]));
+    const shown = new Map(this.#viewportIds.map((id) => [id, this.#seriesIn(id)]));
+    if (![...shown.values()].some((series) => originalOf(series) === canvas.series)) {
+      shown.set(this.#activeId, canvas.series);
+    }
+    this.#fill([...shown]);
   }
 
   /** Has the server put the case's other sequences on the canvas's voxels, and shows those from then on. */
@@ -138,7 +143,7 @@ export class SeriesList {
   #fill(pairs) {
     const { viewportGridService: viewports, hangingProtocolService } = this.#services;
     const changes = pairs.flatMap(([viewportId, given]) => {
-      const original = given?.original ?? given;
+      const original = originalOf(given);
       const series = this.#registered.get(original) ?? original;
       if (!series || series === this.#seriesIn(viewportId)) return [];
       return hangingProtocolService.getViewportsRequireUpdate(viewportId, series.displaySetInstanceUID);
@@ -157,7 +162,7 @@ export class SeriesList {
   #toggleSideBySide() {
     const { shown } = this;
     const sequences = this.#viewportIds.length > 1 ? [shown] : this.#sequences.slice(0, MOST_SIDE_BY_SIDE);
-    const numRows = sequences.length > 3 ? 2 : 1;
+    const numRows = sequences.length > 2 ? 2 : 1;
     const viewports = sequences.map((series, at) => ({
       displaySetInstanceUIDs: [(this.#registered.get(series) ?? series).displaySetInstanceUID],
       displaySetOptions: [{}],
@@ -189,10 +194,8 @@ export class SeriesList {
   /** Brings the other viewports that show the label's voxels to the slice and zoom of this one, if it is active. */
   follow(viewportId) {
     if (viewportId !== this.#activeId) return;
-    const ready = this.#viewportIds.filter((id) => {
-      const series = this.#seriesIn(id);
-      return hasCamera(this.#viewport(id)) && !this.#places.has(id) && this.isRegistered(series?.original ?? series);
-    });
+    const isReady = (id) => hasCamera(this.#viewport(id)) && !this.#places.has(id);
+    const ready = this.#viewportIds.filter((id) => isReady(id) && this.isRegistered(originalOf(this.#seriesIn(id))));
     if (!ready.includes(viewportId)) return;
     const place = placeOf(this.#viewport(viewportId));
     for (const id of ready) if (id !== viewportId) goTo(this.#viewport(id), place);

@@ -32,13 +32,11 @@ async function follow() {
   // A run that someone asks for takes the place of one that the server started.
   part("train").disabled = running && !job.request.automatic;
   part("stop").disabled = !running;
-  if (job && (running || !isLive)) {
-    const said = job.error ?? job.result?.message ?? job.details.at(-1) ?? "Starting";
+  if (running) {
     const title = job.request.automatic ? `${job.request.model}, started automatically` : job.request.model;
-    const text = [`${title}${model === job.request.model ? share : ""}: ${said}`, ...(job.result?.notes ?? [])];
-    show(text.join(" "), KINDS[job.status]);
+    show(`${title}${model === job.request.model ? share : ""}: ${job.details.at(-1) ?? "Starting"}`);
   } else {
-    show(run?.status ? `${model}${share}: ${run.message}` : "", KINDS[run?.status]);
+    show(run?.status ? [`${model}${share}: ${run.message}`, ...run.notes].join(" ") : "", KINDS[run?.status]);
   }
   return running || isLive;
 }
