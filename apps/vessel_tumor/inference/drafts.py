@@ -3,13 +3,14 @@
 import threading
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 
 from vessel_tumor import __version__
 from vessel_tumor.errors import Refusal
-from vessel_tumor.inference.segment import Segmentation, segment, store_draft
+from vessel_tumor.inference.kept_beliefs import keep_beliefs, kept_beliefs
+from vessel_tumor.inference.segment import Segmentation, segment, segmentation_slot, store_draft, with_evidence
 from vessel_tumor.learning.devices import chosen_device
 from vessel_tumor.learning.evidence import Evidence
 from vessel_tumor.store.cases.case import View
@@ -38,6 +39,7 @@ class Drafter:
         self._requests = 0
         self._awaited: Counter[object] = Counter()
         self._in_background: object = None
+        self._for_requests: set[object] = set()
 
     @contextmanager
     def interactive(self) -> Iterator[None]:
@@ -74,12 +76,23 @@ class Drafter:
         with self._changed:
             self._awaited[key] += 1
             self._changed.notify_all()
-            self._changed.wait_for(lambda: self._in_background != key)
+            # Whoever is making this very draft is waited for.
+            self._changed.wait_for(lambda: key not in (self._in_background, *self._for_requests))
             self._awaited -= Counter([key])
-        if cached := self._cached(view, version, stored=stored, evidence=evidence):
-            return cached
-        result = segment(task, view, version, device, self._workspace.alignments)
-        return self._keep(view, version, result, stored=stored)
+            self._for_requests.add(key)
+        try:
+            if cached := self._cached(view, version, stored=stored, evidence=evidence):
+                return cached
+            if stored and (restored := self._restored(view, version, segmentation_slot())):
+                return restored
+            result = segment(task, view, version, device, self._workspace.alignments)
+            if stored:
+                self._store(view, version, result)
+            return self._remember(view, version, result)
+        finally:
+            with self._changed:
+                self._for_requests.remove(key)
+                self._changed.notify_all()
 
     def ahead(self, view: View, version: Version, *, evidence: bool = False) -> Segmentation:
         """Make a draft in the background, one case at a time. It stops for each request within a batch of slices."""
@@ -90,9 +103,12 @@ class Drafter:
         try:
             if known := self._cached(view, version, stored=True, evidence=evidence):
                 return known
+            if restored := self._restored(view, version, nullcontext()):
+                return restored
             pause = partial(self.give_way, key)
             result = segment(view.case.task, view, version, "auto", self._workspace.alignments, pause)
-            return self._keep(view, version, result, stored=True, remember=evidence)
+            self._store(view, version, result, with_beliefs=True)
+            return self._remember(view, version, result, in_use=evidence)
         finally:
             with self._changed:
                 self._in_background = None
@@ -111,23 +127,36 @@ class Drafter:
             return Segmentation.from_cache(view.case.task, waiting)
         return None
 
-    def _keep(
-        self, view: View, version: Version, result: Segmentation, *, stored: bool, remember: bool = True
-    ) -> Segmentation:
-        case, workspace = view.case, self._workspace
-        if stored and version.id == workspace.versions.served_id(case.task):
-            workspace.mask_cache.put(
-                case, ("waiting",), view.sequence, result.to_cache(made_by=_made_by(view, version))
-            )
-            if view.sequence == case.reference:
-                workspace.assessments.update(case, version=version.id, uncertainty=result.uncertainty)
+    def _restored(self, view: View, version: Version, turn: AbstractContextManager[None]) -> Segmentation | None:
+        """Return a waiting draft with its evidence, if its beliefs were kept. Its scans are read in their `turn`."""
+        waiting = self._cached(view, version, stored=True, evidence=False)
+        if not waiting or (beliefs := kept_beliefs(self._workspace, view, _made_by(view, version))) is None:
+            return None
+        with turn:
+            result = with_evidence(waiting, beliefs, view, version, self._workspace.alignments)
+        return self._remember(view, version, result)
+
+    def _store(self, view: View, version: Version, result: Segmentation, *, with_beliefs: bool = False) -> None:
+        """Keep the served version's draft waiting on disk."""
+        case, workspace, made_by = view.case, self._workspace, _made_by(view, version)
+        if version.id != workspace.versions.served_id(case.task):
+            return
+        if with_beliefs:
+            # First, since storing the mask then clears up after a deletion of the case.
+            keep_beliefs(workspace, view, made_by, evidence_of(result).beliefs)
+        workspace.mask_cache.put(case, ("waiting",), view.sequence, result.to_cache(made_by=made_by))
+        if view.sequence == case.reference:
+            workspace.assessments.update(case, version=version.id, uncertainty=result.uncertainty)
+
+    def _remember(self, view: View, version: Version, result: Segmentation, *, in_use: bool = True) -> Segmentation:
+        """Keep a draft in memory. One that is not `in_use` is kept only if there is room."""
         if self._evidence_bytes:
             result = replace(result, evidence=evidence_of(result).compact())
         with self._changed:
-            if self._evidence_bytes and (remember or self._bytes() + _size(result) <= self._evidence_bytes):
+            if self._evidence_bytes and (in_use or self._bytes() + _size(result) <= self._evidence_bytes):
                 self._recent[_key(view, version)] = result
                 # A case that was only scored must not push out one that someone is clicking on.
-                self._recent.move_to_end(_key(view, version), last=remember)
+                self._recent.move_to_end(_key(view, version), last=in_use)
             while len(self._recent) > 1 and self._bytes() > self._evidence_bytes:
                 self._recent.popitem(last=False)
         return result

@@ -239,6 +239,18 @@ def segment(
     return Segmentation(label, version.id, prediction.uncertainty, inputs, notes, warnings, prediction.evidence)
 
 
+def with_evidence(
+    result: Segmentation, beliefs: np.ndarray, view: View, version: Version, alignments: Path
+) -> Segmentation:
+    """Give a result from the mask cache its evidence back. The scans are prepared again, but no network runs."""
+    task = result.label.task
+    scan = align(task, view.case.read(), alignments, like=version.card.own_task).scan(view.sequence)
+    # It was left out, if it hid much of the lesion.
+    if (name := task.parts_need) and name in version.card.sequences and name not in (*result.inputs, *scan.missing):
+        scan = scan.without(task.sequences.index(name), name)
+    return replace(result, evidence=model_of(version, "cpu", task).evidence_from(scan, beliefs))
+
+
 def _predict(task: Task, version: Version, device: str, scan: Scan, pause: Callable[[], None] | None) -> Prediction:
     """Predict on the device, or on the CPU if the GPU fails, as when a trainer has filled it."""
     if device != "cpu":

@@ -1,6 +1,6 @@
 """A network with its recipe, and the mask it gives for a scan. Only the networks themselves may need torch."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import reduce
 from pathlib import Path
@@ -162,10 +162,8 @@ class Model:
         """
         task, recipe = self.task, self.recipe
         scan = scan.reordered(self.serving.sequences, task.sequences)
-        prepared = prepare(scan, recipe.preparation)
-        unseen = [name for name in task.sequences if name not in self.learned.sequences]
-        prepared.voxels[[task.sequences.index(name) for name in unseen]] = 0
-        outline_only = self.learned.outline_only or task.parts_need in (*scan.missing, *unseen)
+        prepared = self._prepare(scan)
+        outline_only = self.learned.outline_only or task.parts_need in (*scan.missing, *self._unseen)
         regions = self._probabilities(prepared, 1 if outline_only else len(task.regions), slab, pause)
         if not np.isfinite(regions.max()):
             raise SystemFault("The model's output is not finite: its weights are damaged.")
@@ -182,6 +180,20 @@ class Model:
         left_out = _possible_lesions(dropped, prepared, scan.grid) if self.serving.measures == "lesions" else []
         unknown = frozenset(self.serving.labels.keys() - task.labels.keys())
         return Prediction(Volume(labels, scan.grid), errors, evidence, outline_only, left_out, unknown)
+
+    def evidence_from(self, scan: Scan, beliefs: np.ndarray) -> Evidence:
+        """Return the evidence that `segment` gave for this scan, from its beliefs alone."""
+        prepared = self._prepare(scan.reordered(self.serving.sequences, self.task.sequences))
+        return Evidence(self._as_served(prepared), beliefs, scan.grid)
+
+    @property
+    def _unseen(self) -> list[str]:
+        return [name for name in self.task.sequences if name not in self.learned.sequences]
+
+    def _prepare(self, scan: Scan) -> Prepared:
+        prepared = prepare(scan, self.recipe.preparation)
+        prepared.voxels[[self.task.sequences.index(name) for name in self._unseen]] = 0
+        return prepared
 
     def _probabilities(
         self, prepared: Prepared, count: int, slab: tuple[int, int] | None, pause: Callable[[], None] | None
@@ -221,14 +233,14 @@ class Model:
     def _evidence(self, prepared: Prepared, regions: np.ndarray, grid: Grid) -> Evidence:
         """Return the evidence in the served task's sequences and regions. One that the model does not know is empty."""
         task, serving = self.task, self.serving
-        if serving is not task:
-            images = dict(zip(task.sequences, prepared.voxels, strict=True))
-            blank = np.zeros_like(prepared.voxels[0])
-            prepared = replace(prepared, image=np.stack([images.get(name, blank) for name in serving.sequences]))
-            if len(regions) == len(task.regions):
-                own = dict(zip(task.regions, regions, strict=True))
-                regions = np.stack([own.get(name, blank) for name in serving.regions])
-        return Evidence.of(prepared, regions, grid)
+        if serving is not task and len(regions) == len(task.regions):
+            regions = _rearranged(regions, task.regions, serving.regions)
+        return Evidence.of(self._as_served(prepared), regions, grid)
+
+    def _as_served(self, prepared: Prepared) -> Prepared:
+        if self.serving is self.task:
+            return prepared
+        return replace(prepared, image=_rearranged(prepared.voxels, self.task.sequences, self.serving.sequences))
 
     def _coarse_probabilities(
         self, prepared: Prepared, count: int, pause: Callable[[], None] | None
@@ -240,6 +252,12 @@ class Model:
         votes = self.recipe.coarse.votes[:count]
         used = [index for index, vote in enumerate(votes) if vote or index in self.task.roots]
         return {index: resized(found[index], prepared.voxels.shape[1:]) for index in used}
+
+
+def _rearranged(channels: np.ndarray, own: Iterable[str], wanted: Iterable[str]) -> np.ndarray:
+    """Return the `wanted` channels in place of their `own`, with zeros for one that they lack."""
+    by_name, blank = dict(zip(own, channels, strict=True)), np.zeros_like(channels[0])
+    return np.stack([by_name.get(name, blank) for name in wanted])
 
 
 def _by_network(state: Mapping[str, Weight]) -> tuple[dict[str, Weight], dict[str, Weight]]:

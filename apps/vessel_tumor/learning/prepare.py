@@ -28,7 +28,9 @@ class _HalfTensor:
     def __set__(self, prepared: "Prepared", image: "np.ndarray | torch.Tensor") -> None:
         vars(prepared)["voxels"] = np.asarray(image)
 
-    def __get__(self, prepared: "Prepared", _: type) -> "torch.Tensor":
+    def __get__(self, prepared: "Prepared | None", _: type) -> "torch.Tensor":
+        if prepared is None:
+            raise AttributeError("The field has no default.")
         import torch
 
         return torch.from_numpy(prepared.voxels).half()
@@ -37,12 +39,12 @@ class _HalfTensor:
 @dataclass(frozen=True, eq=False)
 class Prepared:
     # (channel, z, y, x), as training and clicks read it. Inference reads the same as the array `voxels`.
-    image: _HalfTensor
+    image: _HalfTensor = _HalfTensor()
     voxels: np.ndarray = field(init=False)
     # The part of the scan that the image covers, as (z, y, x).
-    box: Box
+    box: Box  # type: ignore[misc]
     # The working voxel's size in mm, as (z, y, x).
-    spacing: np.ndarray
+    spacing: np.ndarray  # type: ignore[misc]
 
     def to_working(self, mask: np.ndarray) -> "torch.Tensor":
         """Resample a mask from the scan's grid, as each working voxel's covered share."""
@@ -74,10 +76,6 @@ class Prepared:
         depth, covered = self.voxels.shape[1], self.box[0]
         low, high = (np.array([start, stop]) - covered.start) * depth / (covered.stop - covered.start)
         return slice(int(np.clip(np.floor(low), 0, depth)), int(np.clip(np.ceil(high), 0, depth)))
-
-
-# In the class itself, it would pass for a default.
-Prepared.image = _HalfTensor()  # type: ignore[assignment]
 
 
 def prepare(scan: Scan, settings: Preparation) -> Prepared:

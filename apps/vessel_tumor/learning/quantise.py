@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from vessel_tumor.learning.engines import INPUT, Engine, has_onnx, onnx_engine
-from vessel_tumor.learning.losses import missed_skeleton
 from vessel_tumor.learning.model import Model
 from vessel_tumor.learning.patches import Batch
 from vessel_tumor.learning.torch_networks import exported
@@ -21,14 +20,12 @@ CHECKED_PIXELS = 750_000
 CPU_PIXELS_PER_SECOND = 500_000
 # Below this, a network's Dice says nothing about what rounding costs it.
 LEAST_DICE = 0.5
-# UUr-cGAN's last layer. In 8 bits, a logit just over 0 is rounded to 0, which thins every vessel.
-KEPT_EXACT = ["/0/second/output/Conv"]
 
 
 @dataclass(frozen=True)
 class Quantised:
     graph: bytes
-    # The most that any of its scores loses on the checked patches.
+    # The most that any region loses on the checked patches.
     dice_lost: float
 
 
@@ -55,11 +52,11 @@ def quantised(model: Model, next_batch: Callable[[], Batch], scratch: Path) -> Q
         return [next_batch() for _ in range(min(16, 1 + pixels // (settings.batch * settings.patch**2)))]
 
     graph, checked = exported(model.network, model.input_channels), drawn(CHECKED_PIXELS)
-    exact = _scores(onnx_engine(graph), checked, model.recipe)
+    exact = _dice(onnx_engine(graph), checked)
     if exact[0] < LEAST_DICE:
         return None
     small = in_8_bits(graph, [batch.image for batch in drawn(CALIBRATION_PIXELS)], scratch)
-    lost = float((exact - _scores(onnx_engine(small), checked, model.recipe)).max())
+    lost = float((exact - _dice(onnx_engine(small), checked)).max())
     return Quantised(small, lost) if lost < MOST_DICE_LOST else None
 
 
@@ -81,8 +78,7 @@ def in_8_bits(graph: bytes, calibration: list[torch.Tensor], scratch: Path) -> b
             scratch / "int8.onnx",
             Reader(),
             quant_format=quantization.QuantFormat.QOperator,
-            op_types_to_quantize=["Conv", "Relu", "Concat", "MaxPool", "Resize", "LeakyRelu", "Add"],
-            nodes_to_exclude=KEPT_EXACT,
+            op_types_to_quantize=["Conv", "Relu", "Concat", "MaxPool", "Resize"],
             per_channel=True,
             # Weights of 7 bits: with 8, products overflow on a CPU without VNNI, and masks are silently wrong.
             reduce_range=True,
@@ -93,15 +89,8 @@ def in_8_bits(graph: bytes, calibration: list[torch.Tensor], scratch: Path) -> b
     return (scratch / "int8.onnx").read_bytes()
 
 
-def _scores(engine: Engine, batches: list[Batch], recipe: Recipe) -> torch.Tensor:
-    """Return each output's Dice and, where the recipe follows centre lines, the share of those that is found."""
-    target, known = (
-        torch.cat(parts).cpu() for parts in zip(*((one.target, one.known) for one in batches), strict=True)
-    )
-    marked = torch.cat([torch.from_numpy(engine.predict(batch.image.cpu().numpy()) > 0.5) for batch in batches])
-    found, true = marked * known, target * known
-    dice = 2 * (found * true).sum((0, 2, 3)) / (found + true).sum((0, 2, 3)).clamp(min=1)
-    if not recipe.optimisation.skeleton_recall:
-        return dice
-    missed = missed_skeleton(marked.float().logit(), Batch(marked, target, known))
-    return torch.cat([dice, 1 - missed[None]])
+def _dice(engine: Engine, batches: list[Batch]) -> torch.Tensor:
+    marked = (torch.from_numpy(engine.predict(batch.image.cpu().numpy()) > 0.5) for batch in batches)
+    found = torch.cat([mask * batch.known.cpu() for mask, batch in zip(marked, batches, strict=True)])
+    true = torch.cat([(batch.target * batch.known).cpu() for batch in batches])
+    return 2 * (found * true).sum((0, 2, 3)) / (found + true).sum((0, 2, 3)).clamp(min=1)
