@@ -58,12 +58,14 @@ def chosen_version(args: argparse.Namespace, near: Location) -> tuple[Task, Vers
 
 def relaunch_in_parallel(args: argparse.Namespace) -> int | None:
     """Run the command again as several processes, and return their exit status; None if it runs as it is."""
+    if args.processes < 1:
+        raise Refusal("--processes must be at least 1.")
+    if args.processes == 1:
+        return None
     from vessel_tumor.learning.distributed import under_torchrun
     from vessel_tumor.training.launch import require_room_for, torchrun
 
-    if args.processes < 1:
-        raise Refusal("--processes must be at least 1.")
-    if args.processes == 1 or under_torchrun():
+    if under_torchrun():
         return None
     require_room_for(args.processes, args.device)
     return torchrun(args.processes, "vessel_tumor.cli", args.words, this_machine_only=True)
