@@ -43,6 +43,7 @@ ROUTES = {
     Role.ANNOTATOR: """
         GET /datastore/, POST /reload, PUT /datastore/image/info,
         GET /datastore/label, HEAD /datastore/label, PUT /datastore/label, GET /datastore/label/info,
+        POST /datastore/label/convert,
         POST /activelearning, POST /activelearning/, POST /activelearning/{strategy}, DELETE /team/reservation,
         GET /train/, GET /batch/infer, GET /scoring/, POST /proxy/dicom/{address:path},
         GET /ohif/reservation.json, GET /ohif/checked-slices.json""",

@@ -230,7 +230,7 @@ def test_a_case_whose_scan_was_replaced_is_unlabelled_again(submit, workspace, s
     assert np.array_equal(read_example(workspace, TUMOR, view.case).label.voxels[::-1], classes(2))
 
 
-@pytest.mark.parametrize("corner", [(0.2, 0.1, 0.3), (-1, 0, 0)])
+@pytest.mark.parametrize("corner", [(0.2, 0.1, 0.3), (-2, 0, 0)])
 def test_a_segmentation_off_the_scans_voxels_is_refused(submit, tmp_path, corner):
     inner = np.pad(np.ones((2, 2, 2), bool), 2)
     with pytest.raises(Refusal, match="another scan"):

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from vessel_tumor.annotation.viewer_state import ViewerState
+from vessel_tumor.annotation.slicer_segments import is_from_stock_module, label_as_meant
+from vessel_tumor.annotation.viewer_state import Segments, ViewerState
 from vessel_tumor.errors import Conflict, Refusal
-from vessel_tumor.imaging.checked import TO_CHECK, add_slice_frames, marked_names, whole_slices
+from vessel_tumor.imaging.checked import TO_CHECK, frame_checked_slices
 from vessel_tumor.imaging.geometry import Volume, resampled, same_voxels
 from vessel_tumor.imaging.labels import Label, is_outline
 from vessel_tumor.imaging.names import titles
@@ -23,7 +24,7 @@ from vessel_tumor.tasks import Task
 
 def record_label(workspace: Workspace, case: Case, tag: str, label: Label, sent: Info) -> tuple[str, Label, list[str]]:
     """Returns the tag and the label as they were stored, and what the annotator should know."""
-    annotator, notes, stored = annotator_of(sent), list[str](), label
+    annotator, notes = annotator_of(sent), list[str]()
     viewer = ViewerState(workspace.mask_cache, case, annotator)
     record = LabelRecord(annotator, extra=from_client(sent))
     if tag == PARTIAL and label.checked is None:
@@ -38,6 +39,10 @@ def record_label(workspace: Workspace, case: Case, tag: str, label: Label, sent:
     if tag not in (FINAL, PARTIAL):
         workspace.submissions.save(case, tag, label, record)
         return tag, label, notes
+    is_stock = is_from_stock_module(sent.get("label_info")) and label.task is case.task
+    if is_stock:
+        label = label_as_meant(viewer, label)
+    stored = label
     with workspace.submissions.lock(case):
         if label.checked is not None:
             notes.append("Only the checked slices count.")
@@ -51,8 +56,10 @@ def record_label(workspace: Workspace, case: Case, tag: str, label: Label, sent:
     shown = label.volume.voxels
     if label.checked is not None and "checked_slices" not in sent:
         # Slicer still holds the dabs, and only the answer to a click on a framed mask clears them.
-        shown = add_slice_frames(shown, whole_slices(label.checked, 2), marked_names(label.task)[TO_CHECK])
+        shown = frame_checked_slices(label.task, shown, label.checked)
     viewer.take_back(Volume(shown, label.volume.grid), label.sequence)
+    if is_stock and label.covered is not None:
+        viewer.note_segments(Segments(label.volume.voxels, label.covered), label.sequence, label.volume.grid)
     counted = workspace.reviews.counted([case]).get(case.id)
     if counted and counted.tag != tag and workspace.reviews.verdicts().get((case.id, counted.tag)) == APPROVED:
         notes.append(f"The approved label {counted.tag} still counts, until a reviewer approves this one.")

@@ -9,7 +9,7 @@ from typing import Any
 from vessel_tumor.annotation.provenance import record_label, transfer_label
 from vessel_tumor.annotation.viewer_state import ViewerState
 from vessel_tumor.errors import Conflict, NotFound, Refusal
-from vessel_tumor.imaging.checked import canonical_planes, mask_of_canonical
+from vessel_tumor.imaging.checked import canonical_planes, frame_checked_slices, marked_names, mask_of_canonical
 from vessel_tumor.imaging.formats import read_header, split_name, write_volume
 from vessel_tumor.imaging.geometry import Volume, resampled
 from vessel_tumor.imaging.labels import Label, read_label, slicer_legend
@@ -18,8 +18,8 @@ from vessel_tumor.store.cases.dicom_cases import view_of_seg
 from vessel_tumor.store.labels.numbering import require_plausible
 from vessel_tumor.store.labels.record import annotator_of
 from vessel_tumor.store.labels.seg_labels import SEG_EXTENSION, require_dicom, seg_in, write_label_as_seg
-from vessel_tumor.store.labels.store import possible_tasks, was_drawn_on
-from vessel_tumor.store.labels.tags import CORRECTION, DRAFT, FINAL, SET_ASIDE
+from vessel_tumor.store.labels.store import possible_tasks
+from vessel_tumor.store.labels.tags import CORRECTION, DRAFT, FINAL, PARTIAL, SET_ASIDE
 from vessel_tumor.store.workspace import Workspace
 
 # The tags that Slicer's Reviewer may save an edit under.
@@ -45,6 +45,13 @@ def submit_label(workspace: Workspace, view: View, file: Path, tag: str, info: d
         if tag == FINAL and (fault := _copy_to_archive(workspace, View(case, label.sequence), label)):
             notes.append(fault)
     return tag, notes
+
+
+def convert_label(workspace: Workspace, view: View, file: Path, path: Path) -> None:
+    """Write a label file as it would be stored, on the view's grid, and store nothing."""
+    case, label = _read_submission(workspace, view, file, DRAFT, {})
+    label = transfer_label(workspace, case, label, view.sequence)
+    write_volume(path, resampled(label.volume, view.grid, labels=True), {"labels": label.names})
 
 
 def _read_submission(
@@ -78,7 +85,7 @@ def _read_submission(
         if (case := view_of_seg(case.study, seg).case).id != view.case.id:
             raise Refusal(f"The segmentation belongs to the case {case.id}.")
         label = workspace.labels.read_seg(case, seg, checked=True)
-    if not was_drawn_on(case, label.notes):
+    if not workspace.labels.is_on_scan(case, label.notes):
         raise Refusal(f"The label belongs to another scan: its header says that it was not made for {case.id}.")
     require_plausible(case, label)
     if not label.task.can_be_empty and label.checked is None and not label.volume.voxels.any():
@@ -129,9 +136,9 @@ def take_saved_seg(workspace: Workspace, file: Path, annotator: str, *, checked:
 
 
 def shown_tag(workspace: Workspace, view: View, tag: str) -> str:
-    """Returns the tag to send. Slicer loads only drafts, so a case reopened on a sequence gets its final label."""
-    reopened = tag == DRAFT and view.chosen and workspace.labels.find([view.case], FINAL)
-    return FINAL if reopened else tag
+    """Returns the tag to send. Slicer loads only drafts, so a case reopened on a sequence gets people's work."""
+    in_its_place = (FINAL, PARTIAL) if tag == DRAFT and view.chosen else ()
+    return next((other for other in in_its_place if workspace.labels.find([view.case], other)), tag)
 
 
 def export_label(workspace: Workspace, view: View, tag: str, path: Path) -> Label:
@@ -150,6 +157,9 @@ def export_label(workspace: Workspace, view: View, tag: str, path: Path) -> Labe
         notes["scan"] = view.sequence, view.read().digest()
     volume = resampled(label.volume, view.grid, labels=True)
     checked = None if label.checked is None else mask_of_canonical(notes["checked"], view.grid)
+    if tag == DRAFT and checked is not None:
+        volume = Volume(frame_checked_slices(label.task, volume.voxels, checked), view.grid)
+        notes["labels"] = marked_names(label.task)
     label = replace(label, volume=volume, sequence=view.sequence, notes=notes, checked=checked)
     if notes.get("model_version"):
         workspace.labels.note_draft(case, label)

@@ -1,15 +1,32 @@
 """What an annotator's viewer shows of a case, as far as the server knows. A click does not bring its mask along."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
 
 from vessel_tumor.imaging.formats.header import Notes
-from vessel_tumor.imaging.geometry import Volume, resampled
+from vessel_tumor.imaging.geometry import Grid, Volume, resampled
 from vessel_tumor.store.cases.case import Case
 from vessel_tumor.store.labels.mask_cache import ANYONE, CachedMask, MaskCache, Slot
 from vessel_tumor.store.labels.store import was_drawn_on
 
 # A label's name and a voxel.
 Click = list[str | int]
+
+
+class Segments(NamedTuple):
+    """What Slicer's segments hold. They may overlap."""
+
+    # Each voxel's newest class.
+    top: np.ndarray
+    # An older class that is still there too, or 0.
+    covered: np.ndarray
+    # Where `covered` is only a guess, as under a scribble's stroke.
+    guessed: np.ndarray | None = None
+
+
+_SEGMENT_SLOTS: tuple[Slot, ...] = ("held", "covered", "guessed")
 
 
 @dataclass(frozen=True)
@@ -27,6 +44,7 @@ class ViewerState:
         facts = {name: (notes or {}).get(name) for name in ("model_version", "scan")}
         slots: tuple[Slot, ...] = ("sent", "shown") if facts["model_version"] else ("shown",)
         self.mask_cache.put(self.case, slots, self.annotator, self._cached(mask, sequence, **facts))
+        self._drop(*_SEGMENT_SLOTS)
 
     def has_draft_of_replaced_scan(self) -> bool:
         """Return whether the last draft that the viewer was sent lay on a scan that the case no longer has."""
@@ -42,13 +60,54 @@ class ViewerState:
         facts = shown.facts if (shown := self.last_mask()) else {}
         spent = [*facts.get("spent", ()), *facts.get("clicks", ())]
         self.mask_cache.put(self.case, ("shown",), self.annotator, self._cached(mask, sequence, spent=spent))
+        self._drop(*_SEGMENT_SLOTS)
 
     def note_clicks(self, shown: CachedMask, clicks: list[Click]) -> None:
         self.mask_cache.put(
             self.case, ("shown",), self.annotator, replace(shown, facts=shown.facts | {"clicks": clicks})
         )
 
+    def segments(self, sequence: str, grid: Grid) -> Segments:
+        """Return what the segments held when the server last saw or filled them."""
+
+        def on_grid(mask: CachedMask | None) -> np.ndarray:
+            if not mask or mask.sequence != sequence:
+                return np.zeros(grid.shape, np.uint8, order="F")
+            return resampled(mask.volume, grid, labels=True).voxels
+
+        top, covered, guessed = (self.mask_cache.get(self.case, slot, self.annotator) for slot in _SEGMENT_SLOTS)
+        with_frames = on_grid(top or self.last_mask())
+        classes = with_frames * (with_frames <= len(self.case.task.names))
+        return Segments(classes, on_grid(covered), on_grid(guessed) > 0 if guessed else None)
+
+    def has_overlaps(self) -> bool:
+        return any(self.mask_cache.has(self.case, slot, self.annotator) for slot in _SEGMENT_SLOTS[1:])
+
+    def note_segments(self, segments: Segments, sequence: str, grid: Grid) -> None:
+        """Note what the segments hold, where that is more than the last mask says."""
+        for slot, voxels in zip(_SEGMENT_SLOTS, segments, strict=True):
+            if voxels is not None and (slot == "held" or voxels.any()):
+                mask = Volume(voxels.astype(np.uint8, copy=False), grid)
+                self.mask_cache.put(self.case, (slot,), self.annotator, self._cached(mask, sequence))
+            else:
+                self._drop(slot)
+
+    def note_scribbling(self) -> None:
+        """Note that Slicer's brush no longer replaces other segments. It stays so until the next sample."""
+        self.mask_cache.mark(self.case, "scribbled", self.annotator)
+
+    def take_scribbling(self) -> bool:
+        """Return whether the annotator has scribbled since this was last asked."""
+        has_scribbled = self.mask_cache.has(self.case, "scribbled", self.annotator)
+        self._drop("scribbled")
+        return has_scribbled
+
+    def _drop(self, *slots: Slot) -> None:
+        for slot in slots:
+            self.mask_cache.drop(self.case, slot, self.annotator)
+
     def clear(self) -> None:
+        self._drop(*_SEGMENT_SLOTS, "scribbled")
         for key in (self.annotator, ANYONE):
             self.mask_cache.drop(self.case, "shown", key)
             if self.mask_cache.outdated(self.case, "sent", key):

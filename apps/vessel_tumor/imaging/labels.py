@@ -4,18 +4,20 @@ import math
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from nibabel.affines import from_matvec
 
 from vessel_tumor.errors import Refusal, TooLarge
 from vessel_tumor.imaging.checked import CHECKED, MARKS, TO_CHECK, dabbed_slices, mask_of_canonical, mask_of_planes
 from vessel_tumor.imaging.formats import read_header, read_voxels
 from vessel_tumor.imaging.formats.header import Header, Notes, Segment
 from vessel_tumor.imaging.geometry import Grid, Volume, is_crop, resampled, same_voxels
-from vessel_tumor.imaging.names import words
 from vessel_tumor.tasks import Task
+from vessel_tumor.tasks.schema import fold_class_name
 
 # Each name with the voxel values that it covers.
 Legend = Sequence[tuple[str, Sequence[int]]]
@@ -49,6 +51,10 @@ class Label:
     unnamed: bool = False
     # The classes that were added to the task after it was drawn. It does not claim that they are absent.
     unknown: frozenset[str] = frozenset()
+    # From a file with segments: where they overlap, the class that lost, and elsewhere 0. None from any other file.
+    covered: np.ndarray | None = None
+    # The drawn segments whose name a later one had too. The label is their union.
+    repeated: tuple[str, ...] = ()
 
     @property
     def names(self) -> dict[str, int]:
@@ -60,7 +66,7 @@ class Label:
 
 def is_outline(task: Task, voxels: np.ndarray) -> bool:
     """Return whether a mask gives the outermost region without its parts."""
-    return any(voxels.max() == value for value in task.outline.values())
+    return bool(task.outline) and voxels.max() in task.outline.values()
 
 
 def names_for_slicer(task: Task, names: Mapping[str, int]) -> dict[str, int]:
@@ -136,7 +142,12 @@ def read_label(
         return resampled(Volume(mask, file_grid), grid, labels=True).voxels
 
     classes = onto_scan(classes_of(task, masks, header.grid.shape))
-    checked = [dabbed_slices(onto_scan(mask), classes) for name, mask in marks if name == CHECKED]
+    covered = None
+    if header.segments:
+        covered = onto_scan(_covered_classes(task, masks, header.grid.shape))
+    frames = next((onto_scan(mask) for name, mask in marks if name == TO_CHECK), None)
+    dabs = [Volume(onto_scan(mask), grid) for name, mask in marks if name == CHECKED]
+    checked = [dabbed_slices(some, classes, frames, file_grid) for some in dabs]
     checked += [onto_scan(~mask) for mask in ignored]
     if checked_slices is not None:
         checked.append(onto_scan(mask_of_planes([[], [], checked_slices], header.grid.shape)))
@@ -147,13 +158,24 @@ def read_label(
             f"The label still has suggested slices, and does not say which were checked. Paint a dab of {CHECKED} on "
             f"each slice that you checked. If you checked the whole scan, clear the segment {TO_CHECK}."
         )
-    known = np.logical_or.reduce(checked) if checked else None
+    known = reduce(np.logical_or, checked) if checked else None
     if known is not None and known.all():
         known = None
-    framed = any(name == TO_CHECK for name, _ in marks)
     is_stored = "labels" in header.notes and not (stated or header.segments)
     unknown = unlisted_classes(task, masks, task.labels if is_stored else task.added)
-    return Label(task, Volume(classes, grid), sequence, header.notes, known, framed, unnamed, unknown)
+    last = {fold_class_name(name): mask for name, mask in masks}
+    repeated = tuple(name for name, mask in masks if mask is not None and mask is not last[fold_class_name(name)])
+    label = Label(task, Volume(classes, grid), sequence, header.notes, known, frames is not None, unnamed, unknown)
+    return replace(label, covered=covered, repeated=repeated)
+
+
+def _covered_classes(task: Task, masks: Masks, shape: tuple[int, ...]) -> np.ndarray:
+    """Return the largest class of each voxel that has several, and 0 for the others."""
+    covered, seen = np.zeros(shape, np.uint8, order="F"), np.zeros(shape, bool, order="F")
+    for name, mask in _smallest_first(task, _by_meaning(task, masks)):
+        np.copyto(covered, task.labels[name], where=mask & seen)
+        seen |= mask
+    return covered
 
 
 def unlisted_classes(task: Task, masks: Masks, among: Collection[str]) -> frozenset[str]:
@@ -192,7 +214,7 @@ def sequence_under(label: Header, grids: Mapping[str, Grid]) -> str:
         if not label.grid.located:
             if not grid.located and label.grid.shape == grid.shape:
                 return sequence
-        elif same_voxels(label.grid, grid) or (label.segments and is_crop(label.grid, grid)):
+        elif same_voxels(label.grid, grid) or (label.segments and _is_segment_grid(label.grid, grid)):
             return sequence
     unplaced = "" if label.grid.located else " A TIFF has no world coordinates, so it can only label a TIFF."
     raise Refusal(
@@ -201,12 +223,38 @@ def sequence_under(label: Header, grids: Mapping[str, Grid]) -> str:
     )
 
 
+def _is_segment_grid(label: Grid, scan: Grid) -> bool:
+    """Return whether Slicer could have saved a scan's segments on this grid.
+
+    It may crop the scan's, split each voxel evenly, and add a plane at any end when rounding an oblique one.
+    """
+    parts = np.rint(scan.spacing / label.spacing).clip(1)
+    for split in (np.ones(3), parts):
+        padded_shape = tuple(int(size) for size in (np.array(scan.shape) + 2) * split)
+        to_scan = from_matvec(np.diag(1 / split), 0.5 / split - 1.5)
+        if any(is_crop(label, Grid(padded_shape, affine @ to_scan)) for affine in scan.affines):
+            return True
+    return False
+
+
+def _marked_values(voxels: np.ndarray) -> np.ndarray:
+    """Return the values other than 0, sorted."""
+    # Indexing walks in C order, which is many times slower on a file's voxels.
+    in_memory_order = voxels.ravel("K")
+    return np.unique(in_memory_order[in_memory_order != 0])
+
+
+def _mask_of(voxels: np.ndarray, values: Sequence[int]) -> np.ndarray:
+    """Return where the voxels hold one of the values. Unlike `np.isin`, this keeps their memory order."""
+    return reduce(np.logical_or, (voxels == value for value in values))
+
+
 def _round_values(voxels: np.ndarray) -> np.ndarray:
     """Round a label's values to whole numbers, or raise if they are no label's.
 
     A label saved through its scan's header is scaled, and comes back as 1.00002 or, in 8 bits, as 1.976.
     """
-    values = np.unique(voxels[voxels != 0])
+    values = _marked_values(voxels)
     whole = np.unique(np.rint(values))
     # Scaling moves all of a class's voxels alike; interpolation and probabilities do not.
     tolerance = 0.15 if len(whole) == len(values) and whole.all() else 0.02
@@ -216,7 +264,7 @@ def _round_values(voxels: np.ndarray) -> np.ndarray:
 
 
 def _values_in(voxels: np.ndarray) -> set[int]:
-    return {int(value) for value in np.unique(voxels[voxels != 0])[: MOST_SEGMENTS + 1]}
+    return {int(value) for value in _marked_values(voxels)[: MOST_SEGMENTS + 1]}
 
 
 def named_masks(voxels: np.ndarray, legend: Legend) -> Masks:
@@ -227,7 +275,7 @@ def named_masks(voxels: np.ndarray, legend: Legend) -> Masks:
     if len(legend) > MOST_SEGMENTS:
         raise Refusal(f"A label may have at most {MOST_SEGMENTS} segments.")
     _require_within_memory(sum(bool(present & {*values}) for _, values in legend), "drawn segments", voxels.shape)
-    return [(name, np.isin(voxels, values) if present & {*values} else None) for name, values in legend]
+    return [(name, _mask_of(voxels, values) if present & {*values} else None) for name, values in legend]
 
 
 def _choose_legend(task: Task, voxels: np.ndarray, possible: Legend | None, own_values: bool) -> Legend:
@@ -292,15 +340,11 @@ def _usual_legend(task: Task, present: set[int], own_values: bool) -> Legend:
     return [(name, [value]) for value, name in names.items()]
 
 
-def _normalise_name(name: str) -> tuple[str, ...]:
-    return words(name.lower().replace("tumour", "tumor").replace("nonenhancing", "non enhancing"))
-
-
 def meaning_of(task: Task, name: str) -> str | None:
     """Return the class or region that a name stands for."""
     known = (*task.labels, *task.regions)
     return next(
-        (own for own in known if _normalise_name(name) in map(_normalise_name, (own, *task.synonyms.get(own, ())))),
+        (own for own in known if fold_class_name(name) in map(fold_class_name, (own, *task.synonyms.get(own, ())))),
         None,
     )
 
@@ -311,39 +355,61 @@ def _is_outline_alone(task: Task, masks: Masks) -> bool:
     listed = {meaning_of(task, name) for name, _ in masks} & task.labels.keys()
     # Slicer lists every class, drawn or not.
     is_alone = len(drawn) == 1 and (not listed or listed >= task.labels.keys() - task.added)
-    return is_alone and _normalise_name(drawn[0]) in map(_normalise_name, task.outline_names)
+    return is_alone and fold_class_name(drawn[0]) in map(fold_class_name, task.outline_names)
 
 
 def classes_of(task: Task, masks: Masks, shape: tuple[int, ...]) -> np.ndarray:
     """Merge named masks into one label map of the task's values."""
     if _is_outline_alone(task, masks):
         masks = [(next(iter(task.outline)), mask) for _, mask in masks if mask is not None]
-    listed = {meaning_of(task, name) for name, _ in masks}
-    drawn: dict[str, np.ndarray] = {}
-    for name, mask in masks:
-        if mask is None:
-            continue
-        if not (meaning := meaning_of(task, name)):
-            raise Refusal(
-                f"The segment {name!r} is not part of a {task.name} label. "
-                f"Rename it to one of {', '.join(task.labels)}, or clear it, and submit again. "
-                f"To keep it, add its class with `vessel-tumor task add-label STUDIES {task.name} CLASS`. "
-                'In a dataset.json, list its value under "background" or "ignore".'
-            )
-        drawn[meaning] = drawn[meaning] | mask if meaning in drawn else mask
+    if strange := [name for name, mask in masks if mask is not None and not meaning_of(task, name)]:
+        raise Refusal(
+            f"The segment {strange[0]!r} is not part of a {task.name} label. "
+            f"Rename it to one of {', '.join(task.labels)}, or clear it, and submit again. "
+            "Slicer's Import Label names values by their position among all tasks' labels, so check each name. "
+            f"To keep it, add its class with `vessel-tumor task add-label STUDIES {task.name} CLASS`. "
+            'In a dataset.json, list its value under "background" or "ignore".'
+        )
+    listed, drawn = {meaning_of(task, name) for name, _ in masks}, _by_meaning(task, masks)
     regions = [region for region in task.regions if region in drawn and region not in task.labels]
     classes = np.zeros(shape, np.uint8, order="F")
     if drawn and drawn.keys() == task.outline.keys() and not listed.issuperset(_regions_inside(task, regions[0])):
-        classes[drawn[regions[0]]] = task.outline[regions[0]]
+        np.copyto(classes, task.outline[regions[0]], where=drawn[regions[0]])
         return classes
     for region in regions:
         _require_inner_parts(task, region, listed, drawn)
+        _require_no_class_as_outline(task, region, drawn)
     # Where classes overlap, the smaller was painted inside the larger. The order of segments must not matter.
-    for name in sorted((name for name in task.labels if name in drawn), key=lambda name: -drawn[name].sum()):
-        classes[drawn[name]] = task.labels[name]
+    for name, mask in reversed(_smallest_first(task, drawn)):
+        np.copyto(classes, task.labels[name], where=mask)
     for region in regions:
-        classes[drawn[region] & ~np.isin(classes, task.values_of(region))] = task.shell_value(region)
+        np.copyto(classes, task.shell_value(region), where=drawn[region] & ~_mask_of(classes, task.values_of(region)))
     return classes
+
+
+def _by_meaning(task: Task, masks: Masks) -> dict[str, np.ndarray]:
+    """Return the voxels of each class or region that is drawn."""
+    drawn: dict[str, np.ndarray] = {}
+    for name, mask in masks:
+        if mask is not None and (meaning := meaning_of(task, name)):
+            drawn[meaning] = drawn[meaning] | mask if meaning in drawn else mask
+    return drawn
+
+
+def _smallest_first(task: Task, drawn: Mapping[str, np.ndarray]) -> list[tuple[str, np.ndarray]]:
+    classes = [(name, drawn[name]) for name in reversed(list(task.labels)) if name in drawn]
+    return sorted(classes, key=lambda entry: np.count_nonzero(entry[1]))
+
+
+def _require_no_class_as_outline(task: Task, region: str, drawn: Mapping[str, np.ndarray]) -> None:
+    """Raise if the outline seems to be a class that other collections give its value, as BraTS 2021 does 4."""
+    other = task.other_values.get(task.outline.get(region, 0))
+    shell = next(name for name, value in task.labels.items() if value == task.shell_value(region))
+    if other and other not in drawn and shell in drawn and not (drawn[region] & drawn[shell]).any():
+        raise Refusal(
+            f"{region} lies beside {shell} and not round it. Slicer's Import Label gives that name to the value "
+            f"{task.outline[region]}. If it is {other}, rename it so; otherwise add it to {shell} and clear it."
+        )
 
 
 def _regions_inside(task: Task, region: str) -> list[str]:

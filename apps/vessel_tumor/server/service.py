@@ -88,7 +88,7 @@ class Service:
         if not self._models or self._models[0] is not tasks:
             # Slicer's automatic draft takes the first model that has a label, so the plain ones lead.
             models: dict[str, DraftingTask] = {name: self._segmenter(task) for name, task in tasks.items()}
-            for kind, task in product((SliceSuggester, Clicker, Scribbler), self._commonest_first()):
+            for kind, task in product((SliceSuggester, Clicker, Scribbler), self._tasks_for_slicer()):
                 models[task.name + kind.SUFFIX] = kind(self.workspace, self.drafter, task)
             self._models = tasks, models
         return self._models[1]
@@ -154,15 +154,21 @@ class Service:
         return bool(self.training.current) or self.workspace.runs.in_progress()
 
     def label_names(self) -> list[str]:
-        """Return the names of all classes and marks, with the commonest task's first.
+        """Return the names of all classes and marks, task by task.
 
-        Slicer fills segments and sends clicks only for these. On a new sample it runs the model that owns the first.
+        Slicer fills segments and sends clicks only for these. Its Auto-Run takes the model that owns the first.
         """
-        return [*dict.fromkeys(label for task in self._commonest_first() for label in task.names), *MARKS, BACKGROUND]
+        return [*dict.fromkeys(label for task in self._tasks_for_slicer() for label in task.names), *MARKS, BACKGROUND]
 
-    def _commonest_first(self) -> list[Task]:
+    def _tasks_for_slicer(self) -> list[Task]:
+        """Return the tasks that have cases first, and of those the one with the most names, or else the most cases.
+
+        Import Label names a file's values by position. In this order a mask gets its own names, or only those of
+        another task, which a submission refuses. In any other, its classes could shift onto each other.
+        """
         counts = Counter(case.task.name for case in self.workspace.studies.catalog.cases.values())
-        return sorted(self.workspace.tasks.all().values(), key=lambda task: -counts[task.name])
+        tasks = self.workspace.tasks.all().values()
+        return sorted(tasks, key=lambda task: (not counts[task.name], -len(task.names), -counts[task.name]))
 
     def start(self) -> None:
         """Begin a server's background work, and tell its admin how it is set up."""

@@ -10,6 +10,7 @@ from typing import Any, BinaryIO
 
 import nrrd
 import numpy as np
+from scipy import ndimage
 
 from vessel_tumor.errors import Refusal
 from vessel_tumor.imaging.formats.header import (
@@ -27,6 +28,8 @@ from vessel_tumor.imaging.formats.header import (
 )
 from vessel_tumor.imaging.formats.unpacking import inflate, read_exactly
 from vessel_tumor.imaging.geometry import Grid, Volume
+from vessel_tumor.tasks import BUILT_IN
+from vessel_tumor.tasks.task import PALETTE
 
 TO_RAS = {
     **dict.fromkeys(("right-anterior-superior", "ras"), np.eye(4)),
@@ -35,6 +38,7 @@ TO_RAS = {
 OWN_SPACE = ("left-posterior-superior", "lps")
 # In UTF-8, as Greek mu in UTF-8, and in Latin-1.
 MICRO_SIGN = re.compile(rb"\xc2\xb5|\xce\xbc|\xb5")
+_BUILT_IN_COLOURS = {name: colour for task in BUILT_IN.values() for name, colour in task.colours.items()}
 # pynrrd would unpack all that there is, however little the header states.
 UNPACKERS: dict[str, Any] = {
     **dict.fromkeys(("gzip", "gz"), inflate),
@@ -160,7 +164,28 @@ def write(path: Path, volume: Volume, notes: Notes, *, compress: bool) -> None:
     if notes:
         fields[NOTES_KEY] = notes_text(notes)
     if path.name.lower().endswith(".seg.nrrd"):
-        for index, (name, value) in enumerate(notes["labels"].items()):
-            segment = {"ID": name, "Name": name, "Layer": 0, "LabelValue": value}
-            fields |= {f"Segment{index}_{key}": str(entry) for key, entry in segment.items()}
+        fields |= _segment_fields(volume.voxels, notes["labels"])
     nrrd.write(str(path), volume.voxels, fields, compression_level=1)
+
+
+def _segment_fields(voxels: np.ndarray, names: dict[str, int]) -> dict[str, str]:
+    """Return the fields that make a mask a segmentation in Slicer."""
+    fields = {
+        "Segmentation_MasterRepresentation": "Binary labelmap",
+        "Segmentation_ContainedRepresentationNames": "Binary labelmap|",
+        "Segmentation_ReferenceImageExtentOffset": "0 0 0",
+    }
+    boxes = ndimage.find_objects(voxels.T.astype(np.uint8, copy=False), max(names.values()))
+    for index, (name, value) in enumerate(names.items()):
+        box = boxes[value - 1] or (slice(0, 0),) * 3
+        colour = bytes.fromhex(_BUILT_IN_COLOURS.get(name, PALETTE[(value - 1) % len(PALETTE)]).removeprefix("#"))
+        segment = {
+            "ID": name,
+            "Name": name,
+            "Layer": "0",
+            "LabelValue": str(value),
+            "Color": " ".join(f"{level / 255:.6g}" for level in colour),
+            "Extent": " ".join(f"{side.start} {side.stop - 1}" for side in reversed(box)),
+        }
+        fields |= {f"Segment{index}_{key}": entry for key, entry in segment.items()}
+    return fields

@@ -12,6 +12,7 @@ from vessel_tumor.annotation import submit
 from vessel_tumor.annotation.provenance import enable_transfers
 from vessel_tumor.annotation.viewer_state import ViewerState
 from vessel_tumor.errors import Conflict, NotFound, Refusal
+from vessel_tumor.imaging.checked import marked_names
 from vessel_tumor.imaging.formats import split_name, write_volume
 from vessel_tumor.server.background.archive_watch import PATIENCE_SECONDS
 from vessel_tumor.store.cases.case import RIGHT_HANDED, Case, View
@@ -19,7 +20,7 @@ from vessel_tumor.store.cases.dicom_cases import series_identifiers
 from vessel_tumor.store.files import remove_idle, replacing, sha256
 from vessel_tumor.store.labels.mask_cache import ANYONE
 from vessel_tumor.store.labels.record import APPROVED, Info, status_of
-from vessel_tumor.store.labels.tags import DRAFT, FINAL, checked_tag, tag_order
+from vessel_tumor.store.labels.tags import DRAFT, FINAL, PARTIAL, checked_tag, tag_order
 from vessel_tumor.store.workspace import Workspace
 
 VIEWABLE = (".nii.gz", ".nii", ".nrrd", ".mha")
@@ -128,12 +129,12 @@ class StudiesDatastore(Datastore):
                 views.append(catalog.view(name))
             except Refusal:
                 continue
-        objects = {}
+        objects: dict[str, Any] = {}
         for view in views:
             case = view.case
             shown = {tag: tag for tag, found in tagged.items() if case.id in found}
-            if view.chosen and FINAL in shown:
-                shown[DRAFT] = FINAL
+            if view.chosen and (own := submit.shown_tag(self.workspace, view, DRAFT)) != DRAFT:
+                shown[DRAFT] = own
             objects[view.id] = {
                 "image": {"ext": _extension(view), "info": _image_info(view, image_info.get(case.id, {}))},
                 "labels": {
@@ -141,6 +142,9 @@ class StudiesDatastore(Datastore):
                     for tag, stored in sorted(shown.items(), key=lambda entry: tag_order(entry[0]))
                 },
             }
+            if shown.get(DRAFT) == PARTIAL:
+                # It is sent with frames.
+                objects[view.id]["labels"][DRAFT]["info"]["params"] = {"label_names": marked_names(case.task)}
         skipped = {entry.name_under(self.workspace.root): entry.reason for entry in catalog.skipped}
         if self.workspace.archive:
             skipped |= self.workspace.archive.corrections.refusals()

@@ -8,6 +8,8 @@ from monailabel.interfaces.tasks.infer_v2 import InferType
 from pydantic import Field
 
 from vessel_tumor.annotation.interaction import EditingSession, apply_clicks, apply_scribbles, suggest_slices
+from vessel_tumor.annotation.slicer_scribbles import apply_overlapping_scribbles
+from vessel_tumor.annotation.viewer_state import Segments
 from vessel_tumor.errors import Refusal
 from vessel_tumor.imaging.checked import TO_CHECK, add_slice_frames, marked_names
 from vessel_tumor.imaging.formats import write_volume
@@ -29,6 +31,11 @@ class SliceOptions(Options):
     frames: bool = True
     # False if the client takes only the slices, and keeps the mask that it has.
     shown: bool = True
+
+
+class ScribbleOptions(Options):
+    # Whether the client keeps the other segments under the answer, and later sends only one of them for each voxel.
+    overlapping: bool = False
 
 
 class _EditingTask(DraftingTask):
@@ -89,6 +96,8 @@ class Clicker(_EditingTask):
     def run(self, given: InferenceInput) -> Answer:
         session, asked = self._open_session(given)
         mask, frames = apply_clicks(session, given.params, given.label)
+        if not given.label and len(self._task.labels) > 1:
+            asked.viewer.note_segments(Segments(mask, np.zeros_like(mask)), asked.view.sequence, asked.grid)
         frame = np.uint8(marked_names(self._task)[TO_CHECK])
         with_frames = np.where(frames & (mask == 0), frame, mask) if frames.any() else None
         return self._answer(asked, session.showing(mask), with_frames)
@@ -98,9 +107,17 @@ class Scribbler(_EditingTask):
     SUFFIX, TYPE = "_scribbles", InferType.SCRIBBLES
     PURPOSE = "Scribble on a missed or a false part of the chosen segment"
 
+    def config(self) -> dict[str, Any]:
+        # Slicer sends every option, so it alone gets this unasked.
+        return super().config() | ({"overlapping": True} if len(self._task.labels) > 1 else {})
+
     def run(self, given: InferenceInput) -> Answer:
+        overlapping = ScribbleOptions.parse(given.params).overlapping
         session, asked = self._open_session(given)
-        found = apply_scribbles(session, given.params, given.label)
+        if overlapping and given.label:
+            found = apply_overlapping_scribbles(session, given.params, given.label)
+        else:
+            found = apply_scribbles(session, given.params, given.label)
         names = {given.params["selected_label_name"]: 1}
         version = session.draft.model_version
         path = self._write_voxels(asked, found, names, version)

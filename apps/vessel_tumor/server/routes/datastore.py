@@ -10,7 +10,7 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import FileResponse, JSONResponse
 from starlette.background import BackgroundTask
 
-from vessel_tumor.annotation.submit import submit_label
+from vessel_tumor.annotation.submit import convert_label, submit_label
 from vessel_tumor.errors import Conflict, NotFound
 from vessel_tumor.imaging.formats import split_name
 from vessel_tumor.server.auth.access import ADMIN, ANNOTATOR, CLINICIAN, REVIEWER, Who, guarded_router, needs
@@ -130,6 +130,16 @@ def save_label(
     return {"image": image, "label": view.case.id, "tag": stored} | ({"note": " ".join(notes)} if notes else {})
 
 
+@router.post("/datastore/label/convert")
+@needs(ANNOTATOR)
+def read_label_file(service: Served, image: str, label: UploadFile) -> Response:
+    """Read a label file as a submission would, and return it as a Slicer segmentation. Nothing is stored."""
+    with service.drafter.interactive(), service.workspace.temporary_folder() as folder:
+        file, converted = receive(label, folder / "sent"), folder / "label.seg.nrrd"
+        convert_label(service.workspace, service.workspace.studies.view(image), file, converted)
+        return Response(converted.read_bytes(), media_type=BINARY)
+
+
 @router.delete("/datastore/label")
 @needs(REVIEWER, did="removed label")
 def remove_label(service: Served, who: Who, id: str, tag: str) -> dict[str, Any]:
@@ -141,7 +151,11 @@ def remove_label(service: Served, who: Who, id: str, tag: str) -> dict[str, Any]
 @router.get("/datastore/label")
 @needs(ANNOTATOR, saw="label")
 def download_label(
-    service: Served, who: Who, label: str, tag: str = FINAL, extension: Literal[".nii.gz", ".nrrd", ".dcm"] = ".nii.gz"
+    service: Served,
+    who: Who,
+    label: str,
+    tag: str = FINAL,
+    extension: Literal[".nii.gz", ".nrrd", ".seg.nrrd", ".dcm"] = ".nii.gz",
 ) -> Response:
     if who.token and who.role >= REVIEWER:
         case = service.workspace.studies.view(label).case

@@ -23,7 +23,8 @@ from vessel_tumor.store.stored_files import StoredFiles, named_by
 from vessel_tumor.tasks import default_task
 
 # By sequence, a draft that is `waiting`. By annotator, the draft that was `sent`, and what has been `shown` since.
-Slot = Literal["waiting", "sent", "shown"]
+# The rest say what Slicer's segments hold: see `ViewerState`.
+Slot = Literal["waiting", "sent", "shown", "held", "covered", "guessed", "scribbled"]
 # The key of a download, which does not say who asks for it. No annotator's name holds a line break.
 ANYONE = "\n"
 UNREADABLE = (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error)
@@ -58,6 +59,8 @@ class MaskCache:
         # Without these, labels in progress could not name their draft.
         StoredFiles("drafts/*/sent-*", backup=True),
         StoredFiles("drafts/*/shown-*", backup=True),
+        # Without these, a scribble that Slicer hides would be lost.
+        *(StoredFiles(f"drafts/*/{slot}-*", backup=True) for slot in ("held", "covered", "guessed", "scribbled")),
     )
 
     def __init__(self, folder: Path, deletions: Deletions | None = None) -> None:
@@ -72,9 +75,19 @@ class MaskCache:
         marked = np.flatnonzero(voxels != 0)
         steps, about = np.diff(marked, prepend=0).astype(np.uint32), json.dumps([case.stamp, mask.sequence, mask.facts])
         np.savez_compressed(packed, steps=steps, values=voxels[marked], about=about, names=[*marked_names(case.task)])
+        self._write(case, slots, key, packed.getvalue())
+
+    def mark(self, case: Case, slot: Slot, key: str) -> None:
+        """Fill a slot that needs no mask."""
+        self._write(case, (slot,), key, b"")
+
+    def has(self, case: Case, slot: Slot, key: str) -> bool:
+        return self._path(case, slot, key).exists()
+
+    def _write(self, case: Case, slots: tuple[Slot, ...], key: str, content: bytes) -> None:
         for slot in slots:
             with replacing(self._path(case, slot, key)) as path:
-                path.write_bytes(packed.getvalue())
+                path.write_bytes(content)
         # Afterwards, so that no deletion can slip in between.
         if self._deletions and self._deletions.has("case", case.id):
             self.clear(case)

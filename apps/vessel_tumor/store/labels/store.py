@@ -46,11 +46,15 @@ def possible_tasks(case: Case) -> list[Task]:
 
 def was_drawn_on(case: Case, notes: Notes, volumes: Mapping[str, Volume] | None = None) -> bool:
     """Return False if a label's notes name a scan that is not among the case's."""
+    return _names_a_scan_of(case, notes, lambda sequence: (volumes or case.read([sequence]))[sequence].digest())
+
+
+def _names_a_scan_of(case: Case, notes: Notes, digest_of: Callable[[str], str]) -> bool:
     if "scan" not in notes:
         return True
     named, digest = notes["scan"]
     likeliest_first = sorted(case.sequences, key=lambda sequence: sequence != named)
-    return any((volumes or case.read([sequence]))[sequence].digest() == digest for sequence in likeliest_first)
+    return any(digest_of(sequence) == digest for sequence in likeliest_first)
 
 
 def checked_count(notes: Notes) -> int | None:
@@ -170,19 +174,24 @@ class LabelStore:
                 header = read_header(path)
                 sequence_under(header, case.grids)
                 is_whole = not _is_prediction(path, header.notes) and "checked" not in header.notes
-                self._fits[path] = state, is_whole and self._is_on_scan(case, header.notes)
+                self._fits[path] = state, is_whole and self.is_on_scan(case, header.notes)
             except Refusal:
                 self._fits[path] = state, False
         return self._fits[path][1]
 
-    def _is_on_scan(self, case: Case, notes: Notes) -> bool:
-        question = ("scan", case.id, case.stamp, *notes.get("scan", ()))
-        return "scan" not in notes or self._memo.answer(question, lambda: was_drawn_on(case, notes))
+    def is_on_scan(self, case: Case, notes: Notes) -> bool:
+        """Return what `was_drawn_on` does, without reading a scan whose digest is known."""
+        return _names_a_scan_of(case, notes, lambda sequence: self.scan_digest(case, sequence))
+
+    def scan_digest(self, case: Case, sequence: str, known: str | None = None) -> str:
+        """Return the digest of one of the case's scans, and keep it. A caller who has just read it says it."""
+        question = ("digest", case.id, case.stamp, sequence)
+        return self._memo.answer(question, lambda: known or case.read([sequence])[sequence].digest())
 
     def was_replaced_under(self, case: Case, path: Path) -> bool:
         """Return whether a label was drawn on a scan that the case no longer has."""
         with suppress(Refusal):
-            return case.fetched and not self._is_on_scan(case, _notes(path))
+            return case.fetched and not self.is_on_scan(case, _notes(path))
         return False
 
     def read(self, case: Case, tag: str = FINAL, volumes: Mapping[str, Volume] | None = None) -> Label:
@@ -227,7 +236,7 @@ class LabelStore:
         )
         if label.checked is None and tag != FINAL and self.records.get(case.id, tag).checked_slices:
             raise Refusal(f"{tag}/{path.name} no longer says which slices were checked. Submit it again.")
-        if not was_drawn_on(case, label.notes, volumes):
+        if not (was_drawn_on(case, label.notes, volumes) if volumes else self.is_on_scan(case, label.notes)):
             raise Conflict(f"The label of {case.id} was drawn on another scan. Was the scan replaced?")
         require_plausible(case, label, volumes)
         if label.unnamed and numbering:
@@ -319,8 +328,7 @@ class LabelStore:
         self, case: Case, label: Label, record: LabelRecord, model_version: str | None
     ) -> Iterator[tuple[Path, LabelRecord]]:
         """Write the label to a temporary file, and yield that with the completed record."""
-        digest = case.read([label.sequence])[label.sequence].digest()
-        self._memo.answer(("scan", case.id, case.stamp, label.sequence, digest), lambda: True)
+        digest = self.scan_digest(case, label.sequence)
         # An empty draft may still say that it is only an outline.
         classes = label.notes["labels"] if model_version else label.names
         notes = Notes(labels=classes, scan=(label.sequence, digest), model_version=model_version)

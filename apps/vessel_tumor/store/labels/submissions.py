@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
+from functools import reduce
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from vessel_tumor.errors import Refusal
 from vessel_tumor.imaging.checked import canonical_planes
 from vessel_tumor.imaging.geometry import Volume
 from vessel_tumor.imaging.labels import Label
-from vessel_tumor.learning.metrics import overlap_of
+from vessel_tumor.learning.metrics import Overlap, overlap_of
 from vessel_tumor.store.cases.case import Case
 from vessel_tumor.store.labels.mask_cache import MaskCache
 from vessel_tumor.store.labels.record import Agreement, Change, Draft, LabelRecord
@@ -20,6 +21,11 @@ from vessel_tumor.store.labels.store import LabelStore
 from vessel_tumor.store.labels.tags import FINAL, PARTIAL, SET_ASIDE
 
 _locks = [threading.RLock() for _ in range(64)]
+
+
+def _overlap(first: Label, second: Label, within: np.ndarray | None) -> Overlap:
+    # Transposed, since indexing is many times slower on arrays in Fortran order.
+    return overlap_of(first.task, first.volume.voxels.T, second.volume.voxels.T, None if within is None else within.T)
 
 
 class Submissions:
@@ -60,7 +66,7 @@ class Submissions:
         if not sent or label.task is not case.task:
             return record
         draft = self._on_sequence(case, Label(label.task, sent.volume, sent.sequence), label.sequence)
-        overlap = overlap_of(label.task, draft.volume.voxels, label.volume.voxels, label.checked)
+        overlap = _overlap(draft, label, label.checked)
         planes = None if label.checked is None else canonical_planes(Volume(label.checked, label.volume.grid))
         change = Change(
             voxels=overlap.differing,
@@ -82,7 +88,7 @@ class Submissions:
                     continue
                 theirs = self._on_sequence(case, theirs, label.sequence)
                 masks = [mask for mask in (theirs.checked, label.checked) if mask is not None]
-                both = np.logical_and.reduce(masks) if masks else None
+                both = reduce(np.logical_and, masks) if masks else None
                 if both is None or both.any():
-                    dice = overlap_of(label.task, theirs.volume.voxels, label.volume.voxels, both).dice()
+                    dice = _overlap(theirs, label, both).dice()
                     yield Agreement(annotator=other, dice=dice)
