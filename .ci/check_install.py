@@ -156,6 +156,8 @@ def has_ended(process: psutil.Process) -> bool:
 
 def use(app: Installed) -> None:
     app.run("demo studies")
+    app.run("slicer-module slicer")
+    app.run_python("import pathlib; assert pathlib.Path('slicer/VesselTumorLib/scene.py').exists()")
     report = json.loads(app.run("segment studies/glioma3 --model tumor --output mask.nii.gz"))
     require(any(report["volumes_ml"].values()), f"`segment` found no tumour: {report}")
     volumes = json.loads(app.run_python(FROM_PYTHON))

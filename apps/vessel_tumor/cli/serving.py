@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import shutil
 from pathlib import Path
 
 from vessel_tumor.cli.shared import Commands, studies
@@ -22,6 +23,17 @@ def demo(args: argparse.Namespace) -> int:
 
     write_demo(args.folder)
     print(f"Generated studies are in {args.folder}")
+    return 0
+
+
+def slicer_module(args: argparse.Namespace) -> int:
+    source = Path(__file__).parents[1] / "slicer_module"
+    # File by file, so that the copy of a read-only installation can be replaced by the next.
+    for file in source.rglob("*.py"):
+        target = args.folder / file.relative_to(source)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, target)
+    print(f"In Slicer, add {args.folder.resolve()} under Edit > Application Settings > Modules, and restart it.")
     return 0
 
 
@@ -48,3 +60,7 @@ def register(commands: Commands) -> None:
     command = commands.add_parser("demo", help="generate small studies to try the app on")
     command.add_argument("folder", type=Path, metavar="FOLDER")
     command.set_defaults(run=demo)
+
+    command = commands.add_parser("slicer-module", help="write this app's module for 3D Slicer into a folder")
+    command.add_argument("folder", type=Path, metavar="FOLDER")
+    command.set_defaults(run=slicer_module)
