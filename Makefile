@@ -28,3 +28,9 @@ check-install: .venv/installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --editable '.[dev]'
 	touch $@
+
+# 3D Slicer's core, which tests/slicer/ needs.
+.venv-slicer/installed: .ci/slicer-requirements.txt
+	$(PYTHON) -m venv .venv-slicer
+	.venv-slicer/bin/pip install --no-deps --no-compile --requirement $<
+	touch $@

@@ -35,9 +35,9 @@ def defaults(entry):
 
 
 class Slicer:
-    """The plugin's requests, with the scene as one array of the values of /info's labels."""
+    """The plugin's requests, for several annotators at once and for Slicer 5.6. tests/slicer/ runs the plugin."""
 
-    def __init__(self, server, case, name="user-xyz", *, reverses=True):
+    def __init__(self, server, case, name="user-xyz"):
         self.server, self.client = server, MONAILabelClient(server.url, tmpdir=str(server.scratch), client_id=name)
         self.info = self.client.info()
         self.names = list(self.info["labels"])
@@ -45,7 +45,7 @@ class Slicer:
         path = server.scratch / "shown.nii.gz"
         path.write_bytes(server.request("GET", "/datastore/image", params={"image": self.id}).content)
         image = nib.load(path)
-        self.affine = (slices_reversed(image) if reverses and np.linalg.det(image.affine) < 0 else image).affine
+        self.affine = image.affine
         self.scene = np.zeros(image.shape, np.int16)
 
     def value(self, name):
@@ -103,47 +103,12 @@ def test_cases_are_scored_unasked_and_each_pick_says_why(server):
     assert server.client.next_sample("random", {})["id"] == picks[2]["id"]
 
 
-def test_suggested_slices_are_seen_checked_and_not_suggested_again(server):
-    truth, slicer = save_tumor(server.studies, "few1", 4, labelled=False).voxels, Slicer(server, "few1", "one")
-    result = slicer.run("tumor_slices", slices=3)
-    slices = np.flatnonzero((slicer.scene == slicer.value("to_check")).any((0, 1))).tolist()
-    assert slices == result["suggested_slices"] and len(slices) == 3
-    # A click replaces the brush's work, so what was marked as checked no longer is.
-    slicer.scene[2:4, 2:4, slices[0]] = slicer.value("checked_slices")
-    slicer.click("tumor_clicks")
-    with pytest.raises(Exception) as refused:
-        slicer.submit()
-    assert "which were checked" in refused.value.msg
-    changed = 0
-    for index in slices:
-        inner = (slice(2, -2), slice(2, -2), index)
-        changed += np.count_nonzero(slicer.scene[inner] != truth[inner])
-        slicer.scene[inner] = truth[inner]
-        slicer.scene[2 + 3 * (index % 2) : 4 + 3 * (index % 2), 2:4, index] = slicer.value("checked_slices")
-    assert slicer.submit()["tag"] == "partial"
-    info = label_info(server, "few1", "partial")
-    assert (info["annotator"], info["checked_slices"], info["change"]["voxels"]) == ("one", 3, changed)
-    assert server.client.info()["datastore"]["partly_labelled"] == 1
-    assert "few1" not in [entry["id"] for entry in server.request("GET", "/datastore/?output=train").json()]
-
-    later = Slicer(server, "few1", "two")
-    again = later.run("tumor_slices", slices=3)
-    assert again["checked_before"] == slices and not {*again["suggested_slices"]} & {*slices}
-    assert np.array_equal(later.scene[..., slices], truth[..., slices])
-    later.scene[2:4, 2:4, again["suggested_slices"][0]] = later.value("checked_slices")
-    later.run("tumor")
-    with pytest.raises(Exception) as refused:
-        later.submit()
-    assert "has replaced the label" in refused.value.msg
-
-
-@pytest.mark.parametrize("reverses", [True, False], ids=["Slicer 5.8", "Slicer 5.6"])
-def test_a_click_lands_where_it_was_made_on_a_left_handed_scan(server, reverses):
+def test_a_click_lands_where_it_was_made_in_a_slicer_that_reverses_no_scan(server):
     sequences, truth = tumor_phantom(5, SHAPE)
     for sequence, volume in sequences.items():
         left_handed = np.array([[0, -1], [1, 1], [2, 1]])
         save(server.studies / f"las1_{sequence}.nii.gz", volume.voxels, truth.grid.affine, left_handed)
-    slicer = Slicer(server, "las1", reverses=reverses)
+    slicer = Slicer(server, "las1")
     slicer.run("tumor")
     draft, spot = slicer.scene.copy(), (30, 12, 11)
     assert not draft[spot] and draft.any()
@@ -176,30 +141,6 @@ def test_clicks_go_on_from_the_annotators_own_label(server):
     server.client.download_label("angio1", "final")
     other.click("vessel_clicks")
     assert not other.scene[own].any()
-
-
-def test_scribbles_change_the_chosen_segment_within_the_box(server):
-    slicer = Slicer(server, "p1")
-    slicer.run("tumor_slices")
-    slicer.names += ["background_scribbles", "foreground_scribbles"]
-    edema, false = slicer.value("edema"), np.s_[28:34, 8:14, 8:14]
-    assert not slicer.scene[false].any()
-    draft = slicer.scene.copy()
-    slicer.scene[false] = edema
-    scribbled = slicer.scene.copy()
-    scribbled[29:33, 10, 10], scribbled[8:12, 30, 30], scribbled[8:12, 36, 9] = (
-        slicer.value("background_scribbles"),
-        *[len(slicer.names)] * 2,
-    )
-    file = str(save(server.scratch / "scribbles.nii.gz", scribbled, slicer.affine))
-    listed = [{"name": name, "id": slicer.value(name)} for name in slicer.names]
-    slicer.run("tumor_scribbles", file, label_info=listed, selected_label_name="edema", roi=[39, 0, 0, 33, 0, 39])
-    assert not slicer.scene[false].any() and (slicer.scene[8:12, 30, 30] == edema).all()
-    assert np.array_equal(slicer.scene[:, 34:], draft[:, 34:])
-    assert np.array_equal(slicer.scene == slicer.value("enhancing_tumor"), draft == slicer.value("enhancing_tumor"))
-    mended = slicer.scene.copy()
-    assert "checked_slices" in slicer.click("tumor_clicks")["label_names"]
-    assert np.array_equal(slicer.scene, mended)
 
 
 @pytest.mark.parametrize(
