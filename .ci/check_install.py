@@ -33,6 +33,12 @@ paths = {name: next(Path("studies/glioma3").glob(f"*{name}.nii*")) for name in (
 for read in (nibabel.load, SimpleITK.ReadImage):
     again = vessel_tumor.segment({name: read(path) for name, path in paths.items()})
     assert again.volumes_ml == result.volumes_ml, f"{read.__module__} gives other volumes."
+label = nibabel.load("studies/glioma1/glioma1_seg.nii.gz")
+drawn = vessel_tumor.measure("studies/glioma1").volumes_ml["whole_tumor"]
+assert abs(drawn - (label.get_fdata() > 0).sum() * 1.5**3 / 1000) < 0.01, "A label has another volume."
+changes = vessel_tumor.compare("studies/glioma1", "studies/glioma1", repeats=2)
+assert [lesion["status"] for lesion in changes.lesions] == ["stable"], "One scan differs from itself."
+changes.save("changes")
 print(json.dumps(result.volumes_ml))
 """
 # Root may write to anything. In a user namespace of its own it may not, and can still read a Python under /root.

@@ -143,6 +143,7 @@ def test_an_export_of_dicom_studies_is_compared_by_their_dates(run, tmp_path):
         ("1.2", "2026-01-15"),
         ("1.1", "2026-04-01"),
     ]
+    assert [*told["regions"]] == ["enhancing_tumor"]
     assert told["total"]["volume_ml"]["percent"] == pytest.approx(100 * (16 / 12) ** 3 - 100, abs=20)
     assert not told["warnings"] and "ID 7".encode("utf-16-be") in (tmp_path / "out/1.2_to_1.1.pdf").read_bytes()
     assert "no series '9'" in run("compare", early, late, *options, "--series", "", "--series", "t1c=9", status=1)

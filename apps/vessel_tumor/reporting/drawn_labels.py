@@ -119,6 +119,8 @@ def label_findings(workspace: Workspace, view: View, choice: LabelChoice | None 
     author = choice.author or record.author
     if case.legend and not (label.unnamed or label.notes or choice.names or is_seg(path)):
         label = _without_unlisted(label, [name for name, _ in case.legend])
+    if is_seg(path) or record.seg or any(seg.file.path == path for seg in case.segs):
+        label = _without_undrawn_outside(label)
     aligned = _align(case, label.sequence, volumes, workspace.alignments)
     approval = ", and approved" if record.status == APPROVED else ""
     notes = [
@@ -196,6 +198,19 @@ def _without_unlisted(label: Label, names: Sequence[str]) -> Label:
     listed = meanings.union(*(task.regions.get(name, ()) for name in meanings))
     absent = {name for name in task.labels.keys() - listed if not (label.volume.voxels == task.labels[name]).any()}
     return replace(label, unknown=label.unknown | absent)
+
+
+def _without_undrawn_outside(label: Label) -> Label:
+    """Return a SEG's label as silent on what it lacks, if it holds only inner classes such as enhancing tumour.
+
+    A SEG often lists only the segments that were drawn, so a missing one need not be empty.
+    """
+    task = label.task
+    held = {value: name for name, value in task.labels.items() if (label.volume.voxels == value).any()}
+    outermost = (region for region, parent in zip(task.regions, task.parents, strict=True) if parent is None)
+    if any(task.shell_value(region) in held for region in outermost):
+        return label
+    return _without_unlisted(label, [*held.values()])
 
 
 def _align(case: Case, drawn_on: str, volumes: dict[str, Volume], cache: Path) -> Aligned:
