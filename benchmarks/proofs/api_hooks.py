@@ -109,6 +109,8 @@ def _real_values(name: str, case: schemathesis.Case) -> list[Any]:
         return [task + kind for task in ("vessel", *BUILT_IN) for kind in ("", "", "_clicks", "_slices", "_scribbles")]
     if name == "case" and case.method == "DELETE":
         return [STAGE["doomed"]]
+    if name == "name" and "/layers/" in case.path:
+        return ["mask.nii.gz"]
     if name == "name":
         return STAGE["downloads"] if "{result}" in case.path else ["index.html"]
     if name == "id" and "label" not in case.path:

@@ -7,6 +7,8 @@ import { viewerOn } from "./viewer.js";
 const SIDES = ["left", "right", "top", "bottom"];
 const SHORTCUTS = { o: "overlay", p: "projection" };
 const OVERLAY_OPACITY = 0.35;
+// The server has windowed the scan to 8 bits. NiiVue would guess its own ranges from a sample.
+const FULL_WINDOW = { cal_min: 0, cal_max: 255, robust_min: 0, robust_max: 255, global_min: 0, global_max: 255 };
 const capitalised = (text) => text[0].toUpperCase() + text.slice(1);
 const chosen = (name) => part("controls").elements[name].value;
 
@@ -16,9 +18,9 @@ const options = ({ DRAG_MODE: modes }) => ({
   isNearestInterpolation: true,
   isOrientationTextVisible: false,
   crosshairColor: [0.55, 0.76, 1, 0.6],
-  crosshairWidth: 0.4,
-  crosshairWidthUnit: "mm",
-  crosshairGap: 60,
+  crosshairWidth: 0.25,
+  crosshairWidthUnit: "percent",
+  crosshairGap: 50,
   mouseEventConfig: {
     leftButton: { primary: modes.crosshair, withShift: modes.pan },
     rightButton: modes.windowing,
@@ -93,7 +95,7 @@ class Planes {
     const read = async (name) => niivue.NVImage.new(await layerBytes(this.result, name, this.signal), name);
     if (!this.#scans.has(sequence)) {
       const scan = await read(`scan-${sequence}.nii.gz`);
-      this.#scans.set(sequence, Object.assign(scan, { cal_min: 0, cal_max: 255, robust_min: 0, robust_max: 255 }));
+      this.#scans.set(sequence, Object.assign(scan, FULL_WINDOW));
     }
     if (!this.mask) {
       const mask = await read("mask.nii.gz");

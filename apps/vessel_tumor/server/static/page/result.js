@@ -2,7 +2,7 @@
 
 import { address, amend } from "./address.js";
 import { showChanges } from "./changes.js";
-import { handler, legendItem, make, part, say, table } from "./dom.js";
+import { bullets, handler, legendItem, make, part, say, table } from "./dom.js";
 import { showPlanes } from "./planes.js";
 import { ask, post } from "./server.js";
 import { showSurfaces } from "./surfaces.js";
@@ -34,6 +34,7 @@ export async function showResult(result, setting, signal) {
   part("welcome").hidden = true;
   part("result").hidden = false;
   part("case").focus();
+  if (result.distance) part("tables").lastChild.scrollIntoView({ block: "nearest" });
   if (!isComparison) await Promise.all([showPlanes(result, signal), showSurfaces(result, signal)]);
 }
 
@@ -41,14 +42,17 @@ function describe(result) {
   const series = Object.entries(result.series).map(
     ([name, one]) => `${result.shown[name] ?? name} is series ${one.SeriesNumber ?? ""} ${one.SeriesDescription ?? ""}`,
   );
-  const notes = [...result.remarks];
+  // What limits a distance stands beside it.
+  const limits = result.distance?.notes ?? [];
+  const notes = result.remarks.filter((remark) => !limits.includes(remark));
   if (series.length) notes.push(`The ${series.join("; ")}.`);
   if (result.title !== result.case) notes.push(`Case ${result.case}`);
+  const tables = Object.entries(result.tables).map(([caption, rows]) => table(caption, [], rows));
   return {
     made: `${result.uploaded ? "Your files: the" : "The"} ${result.origin}`,
     notices: [...result.notices, ...(result.no_vessels ? [result.no_vessels] : [])],
     notes,
-    tables: Object.entries(result.tables).map(([caption, rows]) => table(caption, [], rows)),
+    tables: limits.length ? [...tables, bullets(limits)] : tables,
   };
 }
 

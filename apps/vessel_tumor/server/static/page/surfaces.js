@@ -1,4 +1,4 @@
-// The 3D view: the classes' surfaces and, with a study's vessels, the shortest way to them.
+// The 3D view: the classes' surfaces and, with a study's vessels, the shortest ways to them.
 
 import { part } from "./dom.js";
 import { layerBytes } from "./server.js";
@@ -24,9 +24,9 @@ export async function showSurfaces(result, signal) {
   // What is seen through is drawn after what lies behind it.
   const meshes = await Promise.all(result.surfaces.toSorted((one, other) => other.opacity - one.opacity).map(read));
   signal.throwIfAborted();
-  const [outermost] = Object.values(result.distance?.regions ?? {});
+  const ways = Object.values(result.distance?.regions ?? {}).map((gap) => shortestWay(viewer, gap));
   for (const mesh of [...viewer.meshes]) viewer.removeMesh(mesh);
-  for (const mesh of [...(outermost ? [shortestWay(viewer, outermost)] : []), ...meshes]) viewer.addMesh(mesh);
+  for (const mesh of [...ways, ...meshes]) viewer.addMesh(mesh);
   viewer.opts.isOrientCube = Boolean(result.planes.axial.marks);
   const turn = () => viewer.setRenderAzimuthElevation(part("azimuth").valueAsNumber, part("elevation").valueAsNumber);
   const zoom = () => viewer.setScale(part("scale").valueAsNumber);

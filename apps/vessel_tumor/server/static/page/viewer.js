@@ -31,7 +31,10 @@ async function attach(canvas, options) {
   if (!canvas.getContext("webgl2", { alpha: true, antialias: true })) {
     throw new Error("This browser has no WebGL 2, so it cannot draw the scan. The report (PDF) has pictures.");
   }
-  const viewer = await new niivue.Niivue({ ...OPTIONS, ...options }).attachToCanvas(canvas);
+  const viewer = new niivue.Niivue(OPTIONS);
+  // The constructor would drop those that have no default, such as the mouse's buttons.
+  Object.assign(viewer.opts, options);
+  await viewer.attachToCanvas(canvas);
   // The sliders are the keyboard's way.
   canvas.tabIndex = -1;
   return viewer;
