@@ -177,7 +177,7 @@ def test_a_cache_that_cannot_be_written_is_done_without(tmp_path):
 
 def test_another_persons_sequence_is_refused_by_name():
     stranger = in_header(folded_brain(1).volumes["t2"], from_matvec(np.eye(3), (3, 0, 0)))
-    with pytest.raises(Refusal, match="T2 could not be registered to FLAIR"):
+    with pytest.raises(Refusal, match="T2 and FLAIR could not be registered, and either"):
         align(TUMOR, folded_brain(0).volumes | {"t2": stranger}, None)
 
 

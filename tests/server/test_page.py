@@ -195,7 +195,9 @@ def test_a_result_is_made_again_only_when_what_it_shows_has_changed(studies, wor
     made = set()
     for change in changes:
         change()
+        reads.clear()
         made.add(first := opened(own, case="angio1")["id"])
+        assert len(reads) == 1
         reads.clear()
         assert opened(own, case="angio1")["id"] == first and not reads
     assert len(made) == len(changes)

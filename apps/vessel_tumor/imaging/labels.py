@@ -329,13 +329,13 @@ def _usual_legend(task: Task, present: set[int], own_values: bool) -> Legend:
     if None in meanings or len(set(meanings)) < len(meanings):
         raise Refusal(
             f"The label's values {sorted(present)} fit no known {task.name} numbering ({usual}). "
-            "Name them in label_info, a dataset.json or a .seg.nrrd."
+            "Name them in label_info, a dataset.json or a .seg.nrrd, or with --label-names."
         )
     if task.outline and len(present) == 1 and present <= {1, *task.outline.values(), *task.other_values}:
         (value,) = present
         raise Refusal(
             f"The label holds only the value {value}, which may mean {names[value]} or the whole outline. "
-            "Name it in label_info, a dataset.json or a .seg.nrrd."
+            "Name it in label_info, a dataset.json or a .seg.nrrd, or with --label-names."
         )
     return [(name, [value]) for value, name in names.items()]
 

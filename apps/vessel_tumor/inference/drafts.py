@@ -154,7 +154,7 @@ class Drafter:
             result = replace(result, evidence=evidence_of(result).compact())
         with self._changed:
             if self._evidence_bytes and (in_use or self._bytes() + _size(result) <= self._evidence_bytes):
-                self._recent[_key(view, version)] = result
+                self._recent[_key(view, version)] = replace(result, aligned=None)
                 # A case that was only scored must not push out one that someone is clicking on.
                 self._recent.move_to_end(_key(view, version), last=in_use)
             while len(self._recent) > 1 and self._bytes() > self._evidence_bytes:

@@ -60,6 +60,8 @@ class Segmentation:
     notices: list[Notice]
     # None if it came from the mask cache.
     evidence: Evidence | None = None
+    # The scans that it was made from, for whoever shows it. They are large, so no cache keeps them.
+    aligned: Aligned | None = None
 
     def on(self, grid: Grid) -> "Segmentation":
         """Return the result on another grid, for a client that holds the same voxels in another order."""
@@ -236,7 +238,9 @@ def segment(
     if missed := ", ".join(card.unlearned):
         caveats.append(f"Version {version.id} failed to find {missed} when it was tested. The mask may lack that.")
     notes = [*caveats, *case.notes, *aligned.notes, *_header_notes(case)]
-    return Segmentation(label, version.id, prediction.uncertainty, inputs, notes, warnings, prediction.evidence)
+    return Segmentation(
+        label, version.id, prediction.uncertainty, inputs, notes, warnings, prediction.evidence, aligned
+    )
 
 
 def with_evidence(

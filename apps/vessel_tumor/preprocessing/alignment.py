@@ -184,6 +184,14 @@ class _Registered(Aligned):
         return by_key(channel, parts)
 
 
+def without_skull(image: "WorkingImage", sequence: str) -> "WorkingImage":
+    """Return a sequence's working image with all but the brain blanked."""
+    from vessel_tumor.preprocessing.brain_extraction import extract_brain
+
+    head = np.where(image.unblanked, image.volume.voxels, np.nan)
+    return image.strip_to(extract_brain({sequence: head}, LARGEST_BRAIN_ML))
+
+
 def align(task: Task, volumes: Mapping[str, Volume], cache: Path | None, like: Task | None = None) -> Aligned:
     """Standardise the sequences and, as the task asks, register them and remove the skull.
 
@@ -241,7 +249,8 @@ class _RawStudy:
             if self.task.register and name != self._anchor
         ]
         notes += [
-            f"The {titles([name])} matches the rest only weakly: check that it is this patient's, and not blurred."
+            f"The {titles([name])} and the {titles([self._anchor])} match only weakly: check that both are this "
+            "patient's, and that neither is blurred."
             for name, weak in zip(self.surveys, fits["weak"], strict=True)
             if weak
         ]
@@ -304,11 +313,8 @@ class _RawStudy:
             """Return a sequence's image, stripped if the other's is: a head's outline would mislead the search."""
             if name not in self.heads or other in self.heads:
                 return images[name]
-            from vessel_tumor.preprocessing.brain_extraction import extract_brain
-
             if name not in stripped:
-                head = np.where(images[name].unblanked, images[name].volume.voxels, np.nan)
-                stripped[name] = images[name].strip_to(extract_brain({name: head}, LARGEST_BRAIN_ML))
+                stripped[name] = without_skull(images[name], name)
             return stripped[name]
 
         # Two contrasts may share too little to be sure of, and yet each match a third.
@@ -338,8 +344,11 @@ class _RawStudy:
         failed, matched = list(compress(self.surveys, ~found)), list(compress(self.surveys, found))
         # The anchor may itself be the odd one.
         odd, others = sorted((failed, matched), key=len)
+        fault = f"{titles(odd)} could not be registered to {titles(others)}"
+        if len(odd) == len(others):
+            fault = f"{titles(odd)} and {titles(others)} could not be registered, and either may be at fault"
         reason = (
-            f"The sequences do not line up: {titles(odd)} could not be registered to {titles(others)}. "
+            f"The sequences do not line up: {fault}. "
             "Check that they show the same patient's head, with left and right alike, or leave out the odd one."
         )
         if len(odd) > 1 or len(others) < 2 or not self.task.can_use(others):

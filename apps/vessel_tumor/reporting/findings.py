@@ -57,6 +57,9 @@ class Findings:
 
     @classmethod
     def of(cls, view: View, version: Version, result: Segmentation, alignments: Path | None) -> "Findings":
+        """Return a model's findings. The scans are read and aligned only for a result that has waited in a cache."""
+        if result.aligned:
+            return cls(view, result, result.aligned)
         task, volumes = result.label.task, view.case.read()
         if volumes[view.sequence].digest() != result.label.notes["scan"][1]:
             raise Conflict(f"The files of {view.case.id} changed while it was segmented. Try again.")

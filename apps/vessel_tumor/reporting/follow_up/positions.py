@@ -2,10 +2,8 @@
 
 from collections.abc import Iterator
 
-import numpy as np
-
 from vessel_tumor.imaging.geometry import Volume
-from vessel_tumor.preprocessing.alignment import LARGEST_BRAIN_ML
+from vessel_tumor.preprocessing.alignment import LARGEST_BRAIN_ML, without_skull
 from vessel_tumor.preprocessing.registration import Fit, WorkingImage, register
 from vessel_tumor.preprocessing.skull import SequenceProfile
 from vessel_tumor.reporting.findings import Findings
@@ -22,8 +20,10 @@ def register_sequences(first: Findings, first_sequence: str, second: Findings, s
     scans = _in_masks_world(first, first_sequence), _in_masks_world(second, second_sequence)
     profiles = [SequenceProfile(scan) for scan in scans]
     fixed, moving = (WorkingImage.of(profile, profile.has_skull(LARGEST_BRAIN_ML)) for profile in profiles)
-    if fixed.has_skull != moving.has_skull:
-        fixed, moving = _strip(fixed, first_sequence), _strip(moving, second_sequence)
+    if fixed.has_skull and not moving.has_skull:
+        fixed = without_skull(fixed, first_sequence)
+    elif moving.has_skull and not fixed.has_skull:
+        moving = without_skull(moving, second_sequence)
     return register(fixed, moving)
 
 
@@ -44,12 +44,3 @@ def shared_sequences(first: Findings, *others: Findings) -> list[str]:
 def _in_masks_world(visit: Findings, name: str) -> Volume:
     """Return a sequence where the mask lies: the head may have moved between a visit's sequences."""
     return visit.aligned.shown(name, visit.view.sequence)
-
-
-def _strip(image: WorkingImage, name: str) -> WorkingImage:
-    from vessel_tumor.preprocessing.brain_extraction import extract_brain
-
-    if not image.has_skull:
-        return image
-    head = np.where(image.unblanked, image.volume.voxels, np.nan)
-    return image.strip_to(extract_brain({name: head}, LARGEST_BRAIN_ML))
