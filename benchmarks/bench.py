@@ -19,7 +19,7 @@ from vessel_tumor.store.models.runs import Run
 from vessel_tumor.store.models.versions import SHIPPED_STARTERS, Version
 from vessel_tumor.store.workspace import Workspace, visiting
 from vessel_tumor.tasks import Task
-from vessel_tumor.training.examples import Example, labelled_cases
+from vessel_tumor.training.examples import Example, labelled_cases, read_example
 from vessel_tumor.training.plan import plan_training
 from vessel_tumor.training.run import retrain
 
@@ -106,6 +106,12 @@ class Bench:
 
     def starter(self, task: Task) -> Version:
         return Workspace(self.fresh("starter"), starters=self.starters).versions.get(task, "starter")
+
+    def examples(self, task: Task, patients: list[Patient]) -> dict[str, Example]:
+        """By patient, as training reads them. The registrations are kept for later parts."""
+        workspace = Workspace(self.studies("examples", patients), self.folder / "registrations", starters=None)
+        cases = labelled_cases(workspace, task)
+        return {case.id.rpartition("/")[2]: read_example(workspace, task, case) for case in cases}
 
     def require_unseen(self, version: Version, example: Example) -> None:
         if version.card.has_seen(example.digests):

@@ -17,7 +17,7 @@ from scipy import ndimage
 from bench import Bench
 from harness import glioma_split
 from vessel_tumor.active_learning.features import features_of
-from vessel_tumor.active_learning.ranking import combined, coverage_gain
+from vessel_tumor.active_learning.ranking import coverage_gain, worth_by
 from vessel_tumor.annotation.suggested_slices import doubt_per_slice, suggest
 from vessel_tumor.imaging.geometry import Grid, Volume, resampled
 from vessel_tumor.imaging.scan import Scan
@@ -139,14 +139,13 @@ class Replay:
         """As in the product, a partly labelled case comes again once the others have had their turn."""
         fewest = min(map(len, self._checked.values()))
         cases = [case for case in self._shuffled if len(self._checked[case]) == fewest]
-        features = np.array([self._features[case] for case in self._shuffled])
-        waiting = np.isin(self._shuffled, cases)
-        scores = {"random": np.zeros(len(cases)), "diversity": coverage_gain(features[waiting], features[~waiting])}
-        scores["uncertainty"] = scores["random"]
-        if self._rounds and self._strategy in ("uncertainty", "auto"):
-            scores["uncertainty"] = np.array([self._draft(case).uncertainty for case in cases])
-        scores["auto"] = combined(scores["uncertainty"], scores["diversity"])
-        return cases[int(scores[self._strategy].argmax())]
+        if self._strategy == "random":
+            return cases[0]
+        features, waiting = np.array([self._features[case] for case in self._shuffled]), np.isin(self._shuffled, cases)
+        gains, errors = coverage_gain(features[waiting], features[~waiting]), np.zeros(len(cases))
+        if self._rounds and self._strategy != "diversity":
+            errors = np.array([self._draft(case).uncertainty for case in cases])
+        return cases[int(worth_by(self._strategy, errors, gains).argmax())]
 
     def _next_slices(self, case: str) -> list[int]:
         truth, count, random = self._pool[case].label.voxels, self._setting.slices_per_visit, self._random

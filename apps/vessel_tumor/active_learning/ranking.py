@@ -37,6 +37,7 @@ def percentile_ranks(scores: np.ndarray) -> np.ndarray:
     return np.nan_to_num(places, nan=0.5)
 
 
-def combined(errors: np.ndarray, gains: np.ndarray) -> np.ndarray:
-    """Highest for a scan that the model is unsure of, and that stands for many."""
-    return (percentile_ranks(errors) + percentile_ranks(gains)) / 2
+def worth_by(strategy: str, errors: np.ndarray, gains: np.ndarray) -> np.ndarray:
+    """Return what each scan's label is worth to a strategy, from the expected errors and the coverage gains."""
+    typical = percentile_ranks(gains)
+    return {"uncertainty": errors, "diversity": typical, "auto": (percentile_ranks(errors) + typical) / 2}[strategy]

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from vessel_tumor.active_learning.ranking import combined, coverage_gain, percentile_ranks
+from vessel_tumor.active_learning.ranking import coverage_gain, percentile_ranks, worth_by
 from vessel_tumor.store.cases.assessments import Assessment
 from vessel_tumor.store.cases.case import Case
 from vessel_tumor.store.workspace import Workspace
@@ -57,9 +57,8 @@ class CaseRanking:
             if own := [case.id for case in self.cases if case.task is task]:
                 covered = [case.id for case in everything.values() if case.id not in untouched and case.task is task]
                 errors, gains = self._errors(own), self._gains(own, covered)
-                scores = {"uncertainty": errors, "diversity": percentile_ranks(gains), "auto": combined(errors, gains)}
-                worth |= zip(own, scores[self._strategy].tolist(), strict=True)
-                self._typical |= zip(own, scores["diversity"].tolist(), strict=True)
+                worth |= zip(own, worth_by(self._strategy, errors, gains).tolist(), strict=True)
+                self._typical |= zip(own, percentile_ranks(gains).tolist(), strict=True)
         return worth
 
     def _errors(self, case_ids: list[str]) -> np.ndarray:

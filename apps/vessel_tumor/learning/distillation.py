@@ -9,8 +9,9 @@ from vessel_tumor.learning.patches import Batch
 from vessel_tumor.learning.transfer import added_regions
 from vessel_tumor.tasks import Task
 
-# Against the recipe's own cross-entropy. A label's errors also cost Dice, which the teacher's do not.
-WEIGHT = 4.0
+# Against the recipe's own cross-entropy. A label's errors also cost Dice, which the teacher's do not. An added class
+# learns at a high rate, so the others need a firmer hold then.
+WEIGHT, WEIGHT_BESIDE_NEW_CLASS = 2.0, 4.0
 
 
 class Teacher:
@@ -39,4 +40,5 @@ class Teacher:
         assert network
         with torch.no_grad(), mixed_precision(self._model.device):
             target = network(batch.image).float().sigmoid()
-        return WEIGHT * functional.binary_cross_entropy_with_logits(logits, target, weight=weight.expand_as(logits))
+        strength = WEIGHT_BESIDE_NEW_CLASS if self._model.has_untrained_outputs else WEIGHT
+        return strength * functional.binary_cross_entropy_with_logits(logits, target, weight=weight.expand_as(logits))

@@ -2,9 +2,11 @@
 
 from bisect import bisect
 from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,6 +22,8 @@ RESIDENT_BYTES = 160_000_000
 CENTRES_PER_REGION = 4000
 BRIGHT_PERCENTILE = 99.8
 OPAQUE = 255
+# So that a GPU need not wait. Copying a patch and reading it from disk both release the interpreter.
+CUTTING_THREADS = 4
 # A working voxel is learned from if checked voxels make up this much of it, or less if they are finer.
 CHECKED_SHARE = 0.35
 
@@ -49,6 +53,16 @@ class _StoredCase:
     # Empty unless only some slices are checked: voxels of those, and how often to cut in each of the recipe's planes.
     checked: np.ndarray
     plane_odds: np.ndarray
+
+
+class _Place(NamedTuple):
+    """Where to cut a patch: the plane, the first predicted slice, and the corner within that."""
+
+    case: _StoredCase
+    plane: int
+    first: int
+    corner: tuple[int, ...]
+    size: int
 
 
 def _target(
@@ -84,6 +98,7 @@ class PatchBank:
         # The running total of how often each case is drawn.
         self._odds = [0]
         self._resident: dict[Path, np.ndarray] = {}
+        self._cutters = ThreadPoolExecutor(CUTTING_THREADS)
         self.reseed(seed)
         while self._path("index.npz").exists():
             self._open_next()
@@ -189,7 +204,8 @@ class PatchBank:
 
     def draw(self, size: int, device: torch.device) -> Batch:
         """Draw a batch of square patches of `size` pixels, with neighbouring slices as channels."""
-        patches = [self._patch(size) for _ in range(self._recipe.optimisation.batch)]
+        places = [self._random_place(size) for _ in range(self._recipe.optimisation.batch)]
+        patches = list(self._cutters.map(self._patch, places))
         images, targets, labelled = (torch.from_numpy(np.stack(part)).to(device) for part in zip(*patches, strict=True))
         image = images.permute(0, 4, 1, 2, 3).flatten(1, 2).float()
         target = targets.permute(0, 4, 1, 2, 3).contiguous().float().mul_(1 / OPAQUE)
@@ -210,7 +226,7 @@ class PatchBank:
     def _random_case(self) -> _StoredCase:
         return self._cases[bisect(self._odds, self._random.integers(self._odds[-1])) - 1]
 
-    def _patch(self, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _random_place(self, size: int) -> _Place:
         random, recipe = self._random, self._recipe
         case = self._random_case()
         plane = int(random.choice(recipe.network.planes, p=case.plane_odds if case.checked.size else None))
@@ -234,6 +250,11 @@ class PatchBank:
         corner = np.rint(position + random.uniform(-reach, reach, 2) - size / 2).astype(int)
         network = recipe.network
         first = depth - (random.integers(network.slices) if network.slices > 1 else 0)
+        return _Place(case, plane, int(first), tuple(corner), size)
+
+    def _patch(self, place: _Place) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the image, the target, and which regions are labelled."""
+        network, (case, plane, first, corner, size) = self._recipe.network, place
         return (
             self._cut(case.image, plane, (first - network.neighbours, *corner), (network.input_slices, size, size)),
             self._cut(case.target, plane, (first, *corner), (network.slices, size, size)),

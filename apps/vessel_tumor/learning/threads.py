@@ -1,8 +1,9 @@
 """Sharing work between the cores. NumPy, ITK and the networks' runtimes release the interpreter while they compute."""
 
 import os
-from collections.abc import Callable, Collection, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Collection, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -30,6 +31,17 @@ def in_parallel(work: Callable[[Item], Result], items: Iterable[Item], count: in
         return list(map(work, items))
     with ThreadPoolExecutor(count) as pool:
         return list(pool.map(work, items))
+
+
+def work_ahead(work: Callable[[Item], Result], items: Iterable[Item]) -> Generator[Future[Result], None, None]:
+    """Yield the work on each item, in order. Only a few are begun ahead, so their results never pile up."""
+    with ThreadPoolExecutor(workers()) as pool:
+        begun: deque[Future[Result]] = deque()
+        for item in items:
+            begun.append(pool.submit(work, item))
+            if len(begun) == workers():
+                yield begun.popleft()
+        yield from begun
 
 
 def by_key(work: Callable[[Item], Result], keys: Collection[Item]) -> dict[Item, Result]:

@@ -43,6 +43,13 @@ def _cross_entropy(logits: torch.Tensor, *, real: bool) -> torch.Tensor:
     return functional.binary_cross_entropy_with_logits(logits, torch.full_like(logits, float(real)))
 
 
+def _outline_logits(model: Model) -> torch.Tensor:
+    """Return, for each output channel, the logit over which the mask is drawn."""
+    task, recipe = model.task, model.recipe
+    levels = torch.tensor([recipe.outline if parent is None else 0.5 for parent in task.parents], device=model.device)
+    return levels.logit().repeat_interleave(recipe.network.slices).view(-1, 1, 1)
+
+
 class _Opponent:
     """The discriminator with its optimiser."""
 
@@ -117,6 +124,9 @@ class Trainer:
         self._shared = group.in_step(model.network)
         self.opponent = _Opponent(model, settings.adversary, group) if settings.adversary else None
         self._count, self.progress = (int(state["count"]), float(state["progress"])) if state else (0, 0.0)
+        # A model outlines generously to make up for scans that it does not know. On a team's own it learns to put the
+        # outline where they do, or else every gain in certainty would only widen it.
+        self._outline_logits = _outline_logits(model) if teacher and not model.has_untrained_outputs else 0
         self._overlap = torch.zeros(2, len(model.task.regions), device=model.device)
         # Each process, and each resumed run, needs patches of its own.
         seed = int(np.random.SeedSequence([seed, group.rank, self._count]).generate_state(1)[0])
@@ -170,7 +180,7 @@ class Trainer:
         with mixed_precision(model.device):
             logits = self._shared(batch.image).float().contiguous()
         model.network.eval()
-        loss = mask_loss(logits, batch, settings)
+        loss = mask_loss(logits - self._outline_logits, batch, settings)
         total = settings.loss_weight * loss
         if self._teacher:
             total = total + settings.entropy_weight * self._teacher.disagreement(logits, batch)

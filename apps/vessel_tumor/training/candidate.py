@@ -1,7 +1,8 @@
 """Making a run's candidate from its folds' weights, and judging it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from vessel_tumor.learning.metrics import Overlap
 from vessel_tumor.learning.model import Model
@@ -35,7 +36,7 @@ class Validation:
     results: Results
     served: Results
 
-    @property
+    @cached_property
     def paired(self) -> PairedScores:
         return PairedScores(self.task, by_patient(self.served), by_patient(self.results))
 
@@ -115,9 +116,8 @@ def final_verdict(
         return too_few_patients(evidence.served_id, patients) if patients < FEWEST_PATIENTS else lacking
     if not verdict.serve or not evidence.served_id:
         return verdict
-    own = (
-        evidence if is_scored else validate(task, evidence.served_id, [case for case, _ in evidence.results], candidate)
-    )
+    cases = [case for case, _ in evidence.results]
+    own = evidence if is_scored else replace(evidence, results=_score(cases, candidate))
     if own.paired.gains.mean() <= 0:
         return Verdict(
             False, f"{verdict.reason} But its final weights are no better even on patients that they learned."

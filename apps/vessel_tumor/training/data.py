@@ -3,9 +3,10 @@
 import random
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from vessel_tumor.learning.appearance import Traits, oddities, traits_of
 from vessel_tumor.learning.model import SLAB_CONTEXT, Model, Prediction
 from vessel_tumor.learning.patches import PatchBank
 from vessel_tumor.learning.prepare import Prepared, prepare
+from vessel_tumor.learning.threads import work_ahead
 from vessel_tumor.options import TrainOptions
 from vessel_tumor.preprocessing.alignment import align
 from vessel_tumor.store.cases.case import Case
@@ -26,13 +28,15 @@ from vessel_tumor.store.models.holdouts import Holdout
 from vessel_tumor.store.models.runs import HeldBack
 from vessel_tumor.store.workspace import Workspace
 from vessel_tumor.tasks import Task
-from vessel_tumor.training.examples import Example, read_example
+from vessel_tumor.training.examples import Example, labels_of, read_example
 from vessel_tumor.training.plan import Plan
 from vessel_tumor.training.slips import slip_in
 from vessel_tumor.training.validation import Cost, ValidationCase
 
 # More patients than this add little certainty, and cost a run its minutes.
 MOST_SCORED_PATIENTS = 12
+# Labelled cases that are read however late it is. With fewer, a run could seldom earn promotion.
+FEWEST_READ = 4
 # Unlabelled cases on which the two versions are compared, and further ones on which the parent teaches.
 COMPARED_CASES, DISTILLED_CASES = 3, 3
 # How many times as long a candidate takes, since the served version may have an 8-bit copy.
@@ -53,6 +57,13 @@ class TrainingCase:
     traits: Traits
     # Where it is in the bank.
     places: range
+
+
+class _Draft(NamedTuple):
+    """The served version's prediction for a scan, and the seconds that it took."""
+
+    prediction: Prediction
+    seconds: float
 
 
 class TrainingData:
@@ -78,10 +89,10 @@ class TrainingData:
         self.unlabelled: list[ValidationCase] = []
         # How many labelled and unlabelled cases were read, if time cut that short.
         self.cases_read: int | None = None
-        # Of the latest case.
-        self._seconds_to_predict = 0.0
         self._scored: list[ValidationCase] = []
         self._learned_patients: set[str] = set()
+        # By a scan's digest, the first case that had it.
+        self._first_with: dict[str, str] = {}
 
     @property
     def scored(self) -> list[ValidationCase]:
@@ -94,29 +105,33 @@ class TrainingData:
         # If time runs out, runs with other seeds read other cases.
         random.Random(self._options.seed).shuffle(labelled)
         unlabelled = self._unlabelled_cases()
-        first_with: dict[str, str] = {}
-        for count, case in enumerate((*labelled, *unlabelled)):
-            is_late = count == cases_read if deadline == np.inf else time.monotonic() > deadline
-            if is_late and self.bank.has_foreground:
-                self.cases_read = count
-                if count < len(labelled):
-                    self.notes.append(
-                        f"There was time to read only {count} of {len(labelled)} cases. Allow more minutes."
-                    )
-                break
-            if count >= len(labelled):
-                report("Reading unlabelled cases")
-                with suppress(Refusal):
-                    self._add_unlabelled(case)
-                continue
-            report(f"Reading case {count + 1} of {len(labelled)}")
-            try:
-                example = read_example(self._workspace, self._task, case)
-                if (first := first_with.setdefault(example.digests[0], case.id)) != case.id:
-                    raise Refusal(f"It is the same scan as {first}.")
-                self._add(case, example)
-            except Refusal as refusal:
-                self.notes.append(f"Skipped {case.id}: {refusal}")
+        # However many labels there are, they must not crowd out the check on unlabelled cases.
+        cases = [*labelled[:MOST_SCORED_PATIENTS], *unlabelled, *labelled[MOST_SCORED_PATIENTS:]]
+        labelled_ids, taken = {case.id for case in labelled}, 0
+
+        def read_one(case: Case) -> Example | Scan:
+            return read_example(self._workspace, self._task, case) if case.id in labelled_ids else self._read_scan(case)
+
+        with closing(work_ahead(read_one, cases)) as readings:
+            for count, case in enumerate(cases):
+                is_late = count == cases_read if deadline == np.inf else time.monotonic() > deadline
+                if is_late and self.bank.has_foreground and taken >= min(len(labelled), FEWEST_READ):
+                    self.cases_read = count
+                    break
+                is_labelled = case.id in labelled_ids
+                taken += is_labelled
+                report(f"Reading case {taken} of {len(labelled)}" if is_labelled else "Reading unlabelled cases")
+                try:
+                    found = next(readings).result()
+                    if isinstance(found, Example):
+                        self._add(case, found)
+                    else:
+                        self._add_unlabelled(case, found)
+                except Refusal as refusal:
+                    if is_labelled:
+                        self.notes.append(f"Skipped {case.id}: {refusal}")
+        if taken < len(labelled):
+            self.notes.append(f"There was time to read only {taken} of {len(labelled)} cases. Allow more minutes.")
         if not self.bank.has_foreground:
             raise Conflict(" ".join([f"No usable {self._task.name} label marks anything to learn.", *self.notes]))
 
@@ -124,20 +139,23 @@ class TrainingData:
         if not self._served:
             return []
         cases = [case for case in self._workspace.studies.at_hand.cases.values() if case.task is self._task]
-        labelled = self._workspace.reviews.counted(cases)
+        labelled = labels_of(self._workspace, self._task)
         usable = [case for case in cases if case.fetched and case.id not in labelled and case.task.can_use(case.inputs)]
         return random.Random(self._options.seed).sample(usable, min(len(usable), COMPARED_CASES + DISTILLED_CASES))
 
     def _add(self, case: Case, example: Example) -> None:
         plan, digests = self._plan, example.digests
+        if (first := self._first_with.setdefault(digests[0], case.id)) != case.id:
+            raise Refusal(f"It is the same scan as {first}.")
         patient = case.patient_digest()
         learned = any(version and version.card.has_seen(digests) for version in (plan.rival, plan.parent))
         if learned:
             self._learned_patients.add(patient)
         label = example.label.digest()
-        prediction = None if learned and self._has_learned(label) else self._predict(example.scan)
+        is_settled = learned and (self._options.trust_labels or self._has_learned(label))
+        draft = None if is_settled else self._draft(example.scan)
         traits = traits_of(self._task, example.scan)
-        if prediction and (slip := self._slip(case, example, prediction, traits)):
+        if draft and (slip := self._slip(case, example, draft.prediction, traits)):
             self.held_back[case.id] = HeldBack(reason=slip, label=example.state)
             self.notes.append(f"Held back {case.id} for review: {slip}. If the label is right, approve it.")
             return
@@ -148,7 +166,7 @@ class TrainingData:
         if holdout.role != "patient":
             self._train_on(use, example, prepared, holdout, patient, traits)
         if self._is_evidence(holdout, patient) and not learned:
-            self._scored.append(self._stored(use, patient, example, prediction, prepared))
+            self._scored.append(self._stored(use, patient, example, draft, prepared))
 
     def _has_learned(self, label: str) -> bool:
         return bool(self._plan.rival and any(use.label == label for use in self._plan.rival.card.trained_on))
@@ -163,15 +181,13 @@ class TrainingData:
         is_approved = slip and reviews.verdicts().get((case.id, reviews.counted([case])[case.id].tag)) == APPROVED
         return None if is_approved else slip
 
-    def _predict(self, scan: Scan) -> Prediction | None:
+    def _draft(self, scan: Scan) -> _Draft | None:
         """Return the served version's prediction, or None if there is none or it refuses the scan."""
         if self._served and self._plan.rival:
             with suppress(Refusal):
                 require_known_input(self._task, self._plan.rival, scan)
                 started = time.monotonic()
-                prediction = self._served.segment(scan)
-                self._seconds_to_predict = time.monotonic() - started
-                return prediction
+                return _Draft(self._served.segment(scan), time.monotonic() - started)
         return None
 
     def _holdout(self, case: Case, example: Example, patient: str, *, learned: bool) -> Holdout:
@@ -211,30 +227,32 @@ class TrainingData:
             )
         )
 
-    def _add_unlabelled(self, case: Case) -> None:
+    def _read_scan(self, case: Case) -> Scan:
         case.require_fit(self._task)
-        scan = align(self._task, case.read(), self._workspace.alignments).scan(case.reference)
-        if not (prediction := self._predict(scan)):
+        return align(self._task, case.read(), self._workspace.alignments).scan(case.reference)
+
+    def _add_unlabelled(self, case: Case, scan: Scan) -> None:
+        if not (draft := self._draft(scan)):
             return
-        draft = Example(scan, prediction.labels, unknown=prediction.unknown)
+        example = Example(scan, draft.prediction.labels, unknown=draft.prediction.unknown)
         prepared = prepare(scan, self._plan.recipe.preparation)
         if len(self.unlabelled) < COMPARED_CASES:
             use = CaseUse(case=case.id, scan="", label="", slab=None)
-            self.unlabelled.append(self._stored(use, case.id, draft, prediction, prepared))
-        elif self._plan.distils and prediction.labels.voxels.any():
-            self.bank.add(prepared, draft.regions(self._task), is_draft=True)
+            self.unlabelled.append(self._stored(use, case.id, example, draft, prepared))
+        elif self._plan.distils and example.label.voxels.any():
+            self.bank.add(prepared, example.regions(self._task), is_draft=True)
 
     def _stored(
-        self, use: CaseUse, patient: str, example: Example, prediction: Prediction | None, prepared: Prepared
+        self, use: CaseUse, patient: str, example: Example, draft: _Draft | None, prepared: Prepared
     ) -> ValidationCase:
         _, depth, height, width = prepared.image.shape
         if use.slab:
             slices = prepared.working_slices(*use.slab)
             depth = min(depth, slices.stop - slices.start + 2 * SLAB_CONTEXT)
         pixels = round(depth * height * width * self._plan.recipe.passes)
-        cost = Cost(seconds=WITHOUT_8_BITS * self._seconds_to_predict) if prediction else Cost(pixels=pixels)
+        cost = Cost(seconds=WITHOUT_8_BITS * draft.seconds) if draft else Cost(pixels=pixels)
         # A scan that the served version refuses gets no mask from it.
-        served = prediction.labels.voxels if prediction else np.zeros_like(example.label.voxels)
-        new_classes = prediction.unknown if prediction else frozenset()
+        served = draft.prediction.labels.voxels if draft else np.zeros_like(example.label.voxels)
+        new_classes = draft.prediction.unknown if draft else frozenset()
         file = self._folder / f"scored-{len(self._scored) + len(self.unlabelled)}.npz"
         return ValidationCase.write(self._task, use, patient, example, served, new_classes, file, cost)

@@ -82,7 +82,7 @@ def plan_training(workspace: Workspace, task: Task, options: TrainOptions, witho
     if recipe.preparation.own_spacing:
         recipe = recipe.changed(preparation={"spacing_range": _spacing_range(recipe, cases, parent)})
     if parent:
-        recipe = _going_on_from(parent, task, recipe)
+        recipe = recipe_going_on_from(parent, task, recipe)
     elif options.recipe == "default" and len(cases) < FEW_CASES:
         recipe = task.recipes.get("few_labels", recipe)
     if options.recipe == "default" and device_named(options.device).type == "cuda":
@@ -92,7 +92,7 @@ def plan_training(workspace: Workspace, task: Task, options: TrainOptions, witho
     return Plan(cases, recipe, parent, served, rival, notes, validation)
 
 
-def _going_on_from(parent: Version, task: Task, recipe: Recipe) -> Recipe:
+def recipe_going_on_from(parent: Version, task: Task, recipe: Recipe) -> Recipe:
     """Return the recipe with the parent's networks and, if it is the same task's, its rules for making a mask."""
     trained = parent.card.recipe
     coarse = trained.coarse
