@@ -20,6 +20,7 @@ export async function showProgress() {
 export async function showStanding(image) {
   const { case: id = null, held } = image ? await server.reservation(image) : {};
   open = id;
+  part("open").textContent = id ? `of ${id}` : "";
   const kept = JSON.parse(sessionStorage.getItem(PICK));
   const pick = id && kept?.id === id ? kept : null;
   // A reservation without a name is known by its time.

@@ -16,6 +16,23 @@ const LAYOUT = `
     <small id="vt-reason"></small>
     <p id="vt-reserved" class="vt-warning"></p>
   </section>
+  <section id="vt-study" hidden>
+    <h2>Series <small id="vt-open"></small></h2>
+    <div id="vt-elsewhere" hidden>
+      <p id="vt-caution" class="vt-warning"></p>
+      <fieldset><button id="vt-move">Label this series</button></fieldset>
+    </div>
+    <div id="vt-series"></div>
+    <div id="vt-switching" class="vt-row">
+      <button id="vt-beside">Side by side</button>
+      <small>Key S: next one</small>
+    </div>
+    <details id="vt-choose">
+      <summary>Choose series</summary>
+      <div id="vt-choices"></div>
+      <small>New draft uses your choice, and the server remembers it.</small>
+    </details>
+  </section>
   <section id="vt-case" hidden>
     <h2>Label <small id="vt-title"></small></h2>
     <fieldset>
@@ -47,23 +64,6 @@ const LAYOUT = `
   </section>
   <div id="vt-message" role="status"></div>
   <ul id="vt-facts"></ul>
-  <section id="vt-study" hidden>
-    <h2>Series</h2>
-    <div id="vt-elsewhere" hidden>
-      <p id="vt-caution" class="vt-warning"></p>
-      <fieldset><button id="vt-move">Label this series</button></fieldset>
-    </div>
-    <div id="vt-series"></div>
-    <div id="vt-switching" class="vt-row">
-      <button id="vt-beside">Side by side</button>
-      <small>Key S: next one</small>
-    </div>
-    <details id="vt-choose">
-      <summary>Choose series</summary>
-      <div id="vt-choices"></div>
-      <small>New draft uses your choice, and the server remembers it.</small>
-    </details>
-  </section>
   <section>
     <h2>Training</h2>
     <div class="vt-row">

@@ -1,6 +1,8 @@
 // The panel's list of a study's series: which ones are shown, and what each is used as.
 
 import { titleOf } from "./canvas.js";
+import { STACK_VIEWPORT } from "./extension.js";
+import { nearest } from "./grid.js";
 import { element, part } from "./panel.js";
 import * as server from "./server.js";
 import { goTo, hasCamera, pause, placeOf } from "./viewports.js";
@@ -122,6 +124,7 @@ export class SeriesList {
       else this.#registered.delete(original);
     }
     this.#fill(this.#viewportIds.map((id) => [id, this.#seriesIn(id)]));
+    this.follow(this.#activeId);
   }
 
   show(series) {
@@ -163,19 +166,27 @@ export class SeriesList {
     const { shown } = this;
     const sequences = this.#viewportIds.length > 1 ? [shown] : this.#sequences.slice(0, MOST_SIDE_BY_SIDE);
     const numRows = sequences.length > 2 ? 2 : 1;
-    const viewports = sequences.map((series, at) => ({
-      displaySetInstanceUIDs: [(this.#registered.get(series) ?? series).displaySetInstanceUID],
-      displaySetOptions: [{}],
-      viewportOptions: { viewportType: "stack", toolGroupId: "default", viewportId: `of-${sequences.length}-${at}` },
-    }));
-    const ids = viewports.map(({ viewportOptions }) => viewportOptions.viewportId);
+    const ids = sequences.map((_, at) => `of-${sequences.length}-${at}`);
     this.#keepPlace(ids);
+    const viewports = sequences.map((series, at) => this.#viewportOf(this.#registered.get(series) ?? series, ids[at]));
     this.#services.viewportGridService.setLayout({
       numRows,
       numCols: Math.ceil(sequences.length / numRows),
       activeViewportId: ids[Math.max(0, sequences.indexOf(shown))],
       findOrCreateViewport: (position) => viewports[position],
     });
+  }
+
+  /** OHIF's settings for a new viewport. It starts at its place, or OHIF would first fetch the slices at one end. */
+  #viewportOf(series, viewportId) {
+    const place = this.#places.get(viewportId);
+    const imageIds = this.#ohif.extensionManager.getActiveDataSource()[0].getImageIdsForDisplaySet(series);
+    const initialImageOptions = place ? { index: nearest(imageIds, place.point) } : STACK_VIEWPORT.initialImageOptions;
+    return {
+      displaySetInstanceUIDs: [series.displaySetInstanceUID],
+      displaySetOptions: [{}],
+      viewportOptions: { ...STACK_VIEWPORT, viewportId, initialImageOptions },
+    };
   }
 
   /** For a viewport that has just loaded a series. */
