@@ -10,7 +10,8 @@ from functools import partial
 from vessel_tumor import __version__
 from vessel_tumor.errors import Refusal
 from vessel_tumor.inference.kept_beliefs import keep_beliefs, kept_beliefs
-from vessel_tumor.inference.segment import Segmentation, segment, segmentation_slot, store_draft, with_evidence
+from vessel_tumor.inference.segment import Segmentation, segment, store_draft, with_evidence
+from vessel_tumor.inference.turns import segmentation_slot, wait_while_wanted
 from vessel_tumor.learning.devices import chosen_device
 from vessel_tumor.learning.evidence import Evidence
 from vessel_tumor.store.cases.case import View
@@ -76,9 +77,11 @@ class Drafter:
         with self._changed:
             self._awaited[key] += 1
             self._changed.notify_all()
-            # Whoever is making this very draft is waited for.
-            self._changed.wait_for(lambda: key not in (self._in_background, *self._for_requests))
-            self._awaited -= Counter([key])
+            try:
+                # Whoever is making this very draft is waited for.
+                wait_while_wanted(self._changed, lambda: key not in (self._in_background, *self._for_requests))
+            finally:
+                self._awaited -= Counter([key])
             self._for_requests.add(key)
         try:
             if cached := self._cached(view, version, stored=stored, evidence=evidence):
@@ -87,7 +90,7 @@ class Drafter:
                 return restored
             result = segment(task, view, version, device, self._workspace.alignments)
             if stored:
-                self._store(view, version, result)
+                self._store(view, version, result, is_ahead=False)
             return self._remember(view, version, result)
         finally:
             with self._changed:
@@ -107,7 +110,7 @@ class Drafter:
                 return restored
             pause = partial(self.give_way, key)
             result = segment(view.case.task, view, version, "auto", self._workspace.alignments, pause)
-            self._store(view, version, result, with_beliefs=True)
+            self._store(view, version, result, is_ahead=True)
             return self._remember(view, version, result, in_use=evidence)
         finally:
             with self._changed:
@@ -136,16 +139,16 @@ class Drafter:
             result = with_evidence(waiting, beliefs, view, version, self._workspace.alignments)
         return self._remember(view, version, result)
 
-    def _store(self, view: View, version: Version, result: Segmentation, *, with_beliefs: bool = False) -> None:
-        """Keep the served version's draft waiting on disk."""
+    def _store(self, view: View, version: Version, result: Segmentation, *, is_ahead: bool) -> None:
+        """Keep the served version's draft waiting on disk: with its beliefs if it was made ahead, or else its score."""
         case, workspace, made_by = view.case, self._workspace, _made_by(view, version)
         if version.id != workspace.versions.served_id(case.task):
             return
-        if with_beliefs:
+        if is_ahead:
             # First, since storing the mask then clears up after a deletion of the case.
             keep_beliefs(workspace, view, made_by, evidence_of(result).beliefs)
         workspace.mask_cache.put(case, ("waiting",), view.sequence, result.to_cache(made_by=made_by))
-        if view.sequence == case.reference:
+        if not is_ahead and view.sequence == case.reference:
             workspace.assessments.update(case, version=version.id, uncertainty=result.uncertainty)
 
     def _remember(self, view: View, version: Version, result: Segmentation, *, in_use: bool = True) -> Segmentation:

@@ -1,10 +1,9 @@
 """Segmenting a case."""
 
 import logging
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from vessel_tumor.errors import Busy, SystemFault
+from vessel_tumor.errors import SystemFault
 from vessel_tumor.imaging.formats import write_volume
 from vessel_tumor.imaging.formats.header import Notes
 from vessel_tumor.imaging.geometry import Grid, Volume, resampled
@@ -21,6 +20,7 @@ from vessel_tumor.imaging.names import UNKNOWN, titles
 from vessel_tumor.imaging.scan import Scan
 from vessel_tumor.inference import notices
 from vessel_tumor.inference.notices import Notice
+from vessel_tumor.inference.turns import segmentation_slot
 from vessel_tumor.learning.appearance import traits_of
 from vessel_tumor.learning.devices import chosen_device, is_out_of_memory
 from vessel_tumor.learning.engines import has_onnx
@@ -41,9 +41,6 @@ if TYPE_CHECKING:
     import torch
 
 logger = logging.getLogger(__name__)
-MOST_WAITING = 24
-_waiting = threading.BoundedSemaphore(MOST_WAITING)
-_running = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -161,18 +158,6 @@ def require_known_input(task: Task, version: Version, scan: Scan) -> None:
     version.card.require_voxel_size(scan.grid)
     version.card.require_coverage(scan.large_gaps)
     version.card.require_sequences([name for name in task.sequences if name not in scan.missing])
-
-
-@contextmanager
-def segmentation_slot() -> Iterator[None]:
-    """Wait until no other scan is being segmented: each uses every core, and a gigabyte of memory."""
-    if not _waiting.acquire(blocking=False):
-        raise Busy(f"{MOST_WAITING} segmentations are already waiting. Try again in a minute.")
-    try:
-        with _running:
-            yield
-    finally:
-        _waiting.release()
 
 
 def segment(

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from vessel_tumor import __version__
 from vessel_tumor.errors import Busy, Refusal
-from vessel_tumor.inference.segment import segment, segmentation_slot
+from vessel_tumor.inference.segment import segment
+from vessel_tumor.inference.turns import segmentation_slot
 from vessel_tumor.reporting.drawn_labels import NoLabel, label_findings
 from vessel_tumor.reporting.findings import Findings
 from vessel_tumor.reporting.follow_up.comparison import REPEATS, require_comparable

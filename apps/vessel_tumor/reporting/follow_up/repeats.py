@@ -10,7 +10,8 @@ from scipy.spatial.transform import Rotation
 from vessel_tumor.imaging.geometry import Grid, Volume, resampled
 from vessel_tumor.imaging.masks import crop_to_mask
 from vessel_tumor.imaging.scan import blank_channel, is_absent
-from vessel_tumor.inference.segment import model_of, segmentation_slot
+from vessel_tumor.inference.segment import model_of
+from vessel_tumor.inference.turns import segmentation_slot
 from vessel_tumor.learning.devices import device_named
 from vessel_tumor.preprocessing.registration import apply_motion, corners, resample_mean
 from vessel_tumor.reporting.findings import Findings

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from fastapi import Body, Depends, Query, UploadFile
+from fastapi import Body, Depends, Query, Request, UploadFile
 from fastapi.responses import FileResponse
 
 from vessel_tumor.errors import NotFound, Refusal, TooLarge
@@ -16,6 +16,7 @@ from vessel_tumor.reporting.page_result import Facts, PageResult
 from vessel_tumor.reporting.wording import plain_words
 from vessel_tumor.server.auth.access import CLINICIAN, Who, guarded_router, needs
 from vessel_tumor.server.auth.callers import Caller
+from vessel_tumor.server.disconnects import while_connected
 from vessel_tumor.server.page_results import MOST_VISITS, OpenedCase, comparison_of, result_of
 from vessel_tumor.server.routes import Served
 from vessel_tumor.server.routes.viewer import MEDIA_TYPES
@@ -194,10 +195,15 @@ def _note_for_audit(service: Service, who: Caller, facts: Facts, action: str = "
 @router.post("/results")
 @needs(CLINICIAN, did="segmented")
 def result(
-    service: Served, who: Who, asked: Annotated[Asked, Depends()], case: str = "", vessels: bool = False
+    service: Served,
+    who: Who,
+    request: Request,
+    asked: Annotated[Asked, Depends()],
+    case: str = "",
+    vessels: bool = False,
 ) -> Facts:
     """Measure a stored case or an upload. An upload of several cases, with none named, gives them as `patients`."""
-    with _cases_for(service, who, asked) as found:
+    with while_connected(request), _cases_for(service, who, asked) as found:
         if isinstance(found, _UploadedCases) and not case and len(found.keys) > 1:
             return found.listing()
         opened = found.open(case)
@@ -213,12 +219,12 @@ def result(
 @router.post("/comparisons")
 @needs(CLINICIAN, did="compared")
 def comparison(
-    service: Served, who: Who, asked: Annotated[Asked, Depends()], case: Annotated[list[str], Query()]
+    service: Served, who: Who, request: Request, asked: Annotated[Asked, Depends()], case: Annotated[list[str], Query()]
 ) -> Facts:
     """Compare visits: by their dates or, unless all have one, in this order."""
     if len(case) > MOST_VISITS:
         raise TooLarge(f"The page compares at most {MOST_VISITS} visits at once.")
-    with _cases_for(service, who, asked) as found:
+    with while_connected(request), _cases_for(service, who, asked) as found:
         facts = comparison_of(who.name, [*map(found.open, case)], by_model=asked.use == "model").facts
     _note_for_audit(service, who, facts, "compared")
     return facts
