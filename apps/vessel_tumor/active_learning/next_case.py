@@ -1,11 +1,12 @@
 """Choosing the next case to label, and reserving it."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from itertools import cycle, islice
 
-from vessel_tumor.active_learning.strategies import DEFAULT_STRATEGY, UNASSESSED, CaseRanking
+from vessel_tumor.active_learning.strategies import DEFAULT_STRATEGY, STRATEGIES, UNASSESSED, CaseRanking
 from vessel_tumor.annotation.viewer_state import ViewerState
 from vessel_tumor.errors import ArchiveFault, Refusal
 from vessel_tumor.options import PickOptions, ServerOptions
@@ -20,6 +21,8 @@ from vessel_tumor.store.workspace import Workspace
 MOST_ARCHIVE_FAULTS = 3
 FEW_CASES, MANY_CASES = 50, 500
 IN_USE_SECONDS = 24 * 3600
+# Among many cases, this many of each strategy's first are read before they are asked for.
+READ_AHEAD = 4
 
 
 @dataclass(frozen=True)
@@ -31,20 +34,50 @@ class Pick:
     reservation: Reservation | None = None
 
 
+def _first_free(ranking: CaseRanking) -> list[Case]:
+    return [*islice((case for case in ranking.cases if case.id not in ranking.reserved), READ_AHEAD)]
+
+
 class Picker:
     def __init__(self, workspace: Workspace, options: ServerOptions | None = None) -> None:
         self._workspace, self._reserve_seconds = workspace, 60 * (options or ServerOptions()).reserve_minutes
         # By case stamp, so that a mended file is tried again.
         self._unreadable: set[str] = set()
+        self._readable: set[str] = set()
         self._rankings: dict[str, CaseRanking] = {}
         self._last_used: dict[str, float] = {}
+        self._in_turn = cycle(STRATEGIES)
 
-    def rank_ahead(self) -> None:
-        """Rank the cases ahead of time, by the default strategy and those in use. Many take longer than a pick may."""
+    def rank_ahead(self, pause: Callable[[], None] = lambda: None) -> None:
+        """Rank the cases ahead of time, since many take longer than a pick may. Strategies out of use take turns."""
         cases = self._workspace.studies.at_hand.cases
         candidates, used = self._needs_label(cases), {DEFAULT_STRATEGY}
         used |= {strategy for strategy, at in list(self._last_used.items()) if time.monotonic() - at < IN_USE_SECONDS}
-        self._rankings = {strategy: CaseRanking(self._workspace, strategy, cases, candidates) for strategy in used}
+        used.add(next(self._in_turn))
+        for strategy in STRATEGIES:
+            before = self._rankings.get(strategy)
+            if strategy in used or not before or before.everything is not cases:
+                pause()
+                ranking = CaseRanking(self._workspace, strategy, cases, candidates)
+                if before and strategy == "random":
+                    # What was drawn and read ahead stays drawn.
+                    drawn = {case.id for case in _first_free(before)}
+                    ranking.cases.sort(key=lambda case: case.id not in drawn)
+                self._rankings[strategy] = ranking
+
+    def unread(self) -> list[Case]:
+        """Return the cases, among many, that a pick would soon have to read to know that they are whole."""
+        unread = {
+            case.id: case
+            for ranking in list(self._rankings.values())
+            if len(ranking.cases) > MANY_CASES
+            for case in _first_free(ranking)
+            if case.fetched and ranking.assessment(case.id).features is None
+        }
+        return [case for case in unread.values() if case.stamp not in self._readable]
+
+    def note_readable(self, case: Case) -> None:
+        self._readable.add(case.stamp)
 
     def line(self) -> list[Case]:
         """Returns the cases in the default order of handing out, as last ranked."""
@@ -130,9 +163,12 @@ class Picker:
     def _open(self, case: Case, found: Assessment) -> Case | None:
         """Returns the case, fetched and readable, or None if it is labelled by now or lacks the sequences needed."""
         opened = self._workspace.studies.view(case.id).case
-        if not found.features or opened.stamp != case.stamp:
+        if not self._needs_label({opened.id: opened}):
+            return None
+        is_described = found.features and opened.stamp == case.stamp
+        if not is_described and opened.stamp not in self._readable:
             opened.read()
-        return opened if self._needs_label({opened.id: opened}) else None
+        return opened
 
     def _by_name(self, options: PickOptions, annotator: str) -> Pick:
         view, reservations = self._workspace.studies.view(options.case), self._workspace.reservations

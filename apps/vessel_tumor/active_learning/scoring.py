@@ -47,6 +47,8 @@ class CaseScorer:
         self._workspace, self._picker, self._drafter = workspace, picker, drafter
         # By case id: when a case that failed may be tried again.
         self._resting: dict[str, float] = {}
+        # The cases next in line that `to_draft` has dealt with, each with its stamp and the version.
+        self._drafted: set[tuple[str, str, str | None]] = set()
         with unless_disk_is_full():
             workspace.assessments.forget_refusals()
 
@@ -55,7 +57,29 @@ class CaseScorer:
         self._drafter.give_way()
         self._workspace.studies.poll()
         self._drafter.give_way()
-        self._picker.rank_ahead()
+        self._picker.rank_ahead(self._drafter.give_way)
+
+    def read_ahead(self) -> None:
+        """Spare the next picks reading their cases."""
+        for case in self._awake(self._picker.unread()):
+            self._attempt(self._read, case)
+
+    def _awake(self, cases: list[Case]) -> list[Case]:
+        now = time.monotonic()
+        return [case for case in cases if self._resting.get(case.id, 0) <= now]
+
+    def to_draft(self) -> Iterator[Step]:
+        """Yield the steps that have a draft waiting for each person at work. They are for while a run trains.
+
+        They store no score: that would move a case from the place in line for which it was drafted.
+        """
+        wanted = min(NEXT_IN_LINE + len(self._workspace.reservations.current()), FETCHED_AHEAD)
+        line = {self._draft_key(case): case for case in self._awake(self._picker.line())[:wanted]}
+        self._drafted &= line.keys()
+        yield from (partial(self._attempt, self._draft, case) for key, case in line.items() if key not in self._drafted)
+
+    def _draft_key(self, case: Case) -> tuple[str, str, str | None]:
+        return case.id, case.stamp, self._workspace.versions.served_id(case.task)
 
     def due(self, *, whole_archive: bool = False) -> Iterator[Step]:
         """Yields the steps that are left, the most useful first."""
@@ -63,8 +87,7 @@ class CaseScorer:
         cases = workspace.studies.at_hand.cases
         found = workspace.assessments.of_all(cases)
         served = {name: workspace.versions.served_id(task) for name, task in workspace.tasks.all().items()}
-        resting = {case_id for case_id, until in list(self._resting.items()) if until > time.monotonic()}
-        line = [case for case in self._picker.line() if case.id not in resting]
+        line = self._awake(self._picker.line())
         if not whole_archive:
             room = max(0, FETCHED_AHEAD - sum(case.fetched for case in line))
             wanted = {case.id for case in [case for case in line if not case.fetched][:room]}
@@ -83,7 +106,7 @@ class CaseScorer:
             yield from (partial(self._attempt, self._describe, case) for case in some if known(case).features is None)
 
         yield from scoring(line[:NEXT_IN_LINE])
-        labelled = [cases[case_id] for case_id in counted if case_id not in resting]
+        labelled = self._awake([cases[case_id] for case_id in counted])
         yield from describing([*labelled[:DESCRIBED_FIRST], *line[NEXT_IN_LINE:DESCRIBED_FIRST]])
         yield from scoring(line[NEXT_IN_LINE:])
         yield from describing(labelled[DESCRIBED_FIRST:])
@@ -116,6 +139,18 @@ class CaseScorer:
             log_failure("Assessing", error)
             return f"{case.id}: {failure_reason(error)}"
         return None
+
+    def _read(self, case: Case) -> None:
+        case.read()
+        self._picker.note_readable(case)
+
+    def _draft(self, case: Case) -> None:
+        key = self._draft_key(case)
+        if version := self._workspace.versions.served(case.task):
+            with _unless_case_is_refused():
+                self._drafter.ahead(View(case), version)
+                self._picker.note_readable(case)
+        self._drafted.add(key)
 
     def _describe(self, case: Case) -> None:
         if self._workspace.assessments.of(case).features is None:

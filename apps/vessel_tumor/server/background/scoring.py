@@ -1,4 +1,4 @@
-"""Scoring and drafting in a thread of the server, while no request and no training run needs the cores."""
+"""Scoring and drafting in a thread of the server, while no request needs the cores."""
 
 import time
 from collections import deque
@@ -34,7 +34,7 @@ class BackgroundScorer:
         self._job.start()
 
     def hurry(self) -> bool:
-        """Look for work now. False if none will be done."""
+        """Look for work now. False if no case will be scored."""
         self._job.wake()
         return self._drafting and not self._is_training()
 
@@ -50,17 +50,18 @@ class BackgroundScorer:
                 self._case_scorer.make_ready(self._handed_out.popleft())
         self._case_scorer.look_for_cases()
         follow_up(self._datastore.workspace)
+        if not self._drafting:
+            return
+        self._case_scorer.read_ahead()
         if self._handed_out:
             self._job.wake()
-            return
-        # A run's budget is the clock, and what it serves will need new scores anyway.
-        if not self._drafting or self._is_training():
             return
         for case in self._picker.line()[:NEXT_IN_LINE]:
             with suppress(Refusal):
                 self._datastore.write_views(case)
         ends = time.monotonic() + SECONDS_BETWEEN_ROUNDS
-        for step in self._case_scorer.due():
+        # A run's budget is the clock, and what it serves will need new scores anyway.
+        for step in self._case_scorer.to_draft() if self._is_training() else self._case_scorer.due():
             step()
             self._job.wake()
             if self._handed_out or time.monotonic() > ends:
