@@ -52,23 +52,27 @@ class ResultOptions(InferOptions):
             raise Conflict("A prediction cannot be stored as `final`, which is for labels that a person has checked.")
         return tag
 
-    def extension(self, view: View) -> str:
+    def extension(self, view: View, *, is_named: bool) -> str:
+        """Return the format to send. Only a file's name can tell the caller that a .nii has become a .nii.gz."""
         asked = self.result_extension.lower().lstrip(".")
         if f".{asked}" == SEG_EXTENSION:
             require_dicom(view)
         elif asked and f".{asked}" not in MODULES:
             raise Refusal(f"result_extension must be one of: {', '.join(MODULES)}, {SEG_EXTENSION}.")
-        return f".{asked}" if asked else split_name(view.source.path.name)[1] or ".nii.gz"
+        if asked:
+            return f".{asked}"
+        own = split_name(view.source.path.name)[1] or ".nii.gz"
+        return ".nii.gz" if own == ".nii" and self.result_compress and is_named else own
 
 
 class SegmentOptions(ResultOptions):
     # In place of the mask.
     probabilities: bool = False
 
-    def extension(self, view: View) -> str:
+    def extension(self, view: View, *, is_named: bool) -> str:
         if not self.probabilities:
-            return super().extension(view)
-        extension = super().extension(view) if self.result_extension else ".nii.gz"
+            return super().extension(view, is_named=is_named)
+        extension = super().extension(view, is_named=is_named) if self.result_extension else ".nii.gz"
         if MODULES.get(extension) != "nifti":
             raise Refusal("Probabilities come as NIfTI: result_extension must be .nii.gz or .nii.")
         return extension
@@ -92,6 +96,8 @@ class InferenceInput(NamedTuple):
     # A scan outside the studies: a file, a folder or a zip.
     source: Path | None = None
     label: Path | None = None
+    # Whether the mask reaches the caller under its file name, and not as a bare body.
+    is_named: bool = True
 
 
 @dataclass(frozen=True)
@@ -182,7 +188,7 @@ class DraftingTask(InferTask):
         viewer = ViewerState(masks, view.case, annotator_of({"client_id": params.get("client_id")}))
         if sequence := chosen_sequence(options.sequence):
             view, grid = View(view.case, sequence), None
-        path = given.output / (secrets.token_hex(8) + options.extension(view))
+        path = given.output / (secrets.token_hex(8) + options.extension(view, is_named=given.is_named))
         notes = notes_on_unknown(
             params, [*self.OPTIONS.model_fields, "sequences", *self.config()], workspace.tasks.all()
         )
@@ -200,6 +206,9 @@ class DraftingTask(InferTask):
 
     def _note_sent(self, asked: InferenceRequest, draft: Segmentation) -> None:
         self._workspace.labels.note_draft(asked.view.case, draft.label)
+        if asked.stored:
+            # Spares the submission reading the scan again.
+            self._workspace.labels.scan_digest(asked.view.case, *draft.label.notes["scan"])
         asked.viewer.show(draft.label.volume, draft.label.sequence, draft.label.notes)
 
 

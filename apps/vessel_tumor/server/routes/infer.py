@@ -1,5 +1,6 @@
 """Inference, and the sessions that hold a volume loaded in Slicer."""
 
+import gzip
 import json
 import shutil
 from contextlib import suppress
@@ -75,13 +76,17 @@ def infer(
         label_file = receive(label, folder) if label else None
         # An upload's masks go when it does.
         masks = (upload or folder) / ".masks"
-        path, result = task.run(InferenceInput(image, options, folder, masks, upload, label_file))
+        path, result = task.run(
+            InferenceInput(image, options, folder, masks, upload, label_file, is_named=output != "image")
+        )
         name, mask = Path(path).name, Path(path).read_bytes()
     who.detail = f"{model} {result.get('model_version', '')}".strip()
     if output == "json":
         return JSONResponse(result)
     if output != "all":
         headers = {"Content-Disposition": f'attachment; filename="{name}"', "X-Model-Version": result["model_version"]}
+        if name.endswith(".nii") and "gzip" in request.headers.get("Accept-Encoding", ""):
+            mask, headers["Content-Encoding"] = gzip.compress(mask, 1), "gzip"
         return Response(mask, media_type=BINARY, headers=headers)
     parts = MultipartEncoder({"params": (None, json.dumps(result), "application/json"), "image": (name, mask, BINARY)})
     return Response(parts.to_string(), media_type=parts.content_type)
