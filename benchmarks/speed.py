@@ -1,6 +1,9 @@
 """Whole requests to the real server with the shipped starters, against peers timed in the same run. CPU only."""
 
+import os
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +14,7 @@ import torch
 from monai.networks.nets import SegResNet
 
 import peer
+import pools
 import shifts
 from bench import Bench
 from figures import Result, figure
@@ -57,21 +61,60 @@ def _segresnet_seconds() -> float:
     return min(_seconds(lambda: network.eval()(volume)) for _ in range(2))
 
 
-def tumor_speed(bench: Bench) -> Result:
-    """Each test patient once, after a request for another has loaded the model."""
-    folder, pool, test = bench.fresh("tumor-speed"), bench.gliomas("pool"), bench.gliomas("test")
-    add_scans(folder, [pool[0], *test])
+def _requests(bench: Bench, model: str, first: Patient, timed: list[Patient]) -> list[float]:
+    """The seconds for each patient, once, after a request for the `first` has loaded all that is needed."""
+    folder = bench.fresh("speed")
+    add_scans(folder, [first, *timed])
     with Server(folder, bench.fresh("client")) as server:
-        first = _request(server, "tumor", pool[0].id)
-        each = [_request(server, "tumor", patient.id) for patient in test]
-    ours, segresnet = statistics.mean(each), _segresnet_seconds()
+        _request(server, model, first.id)
+        return [_request(server, model, patient.id) for patient in timed]
+
+
+def _cold_starts(bench: Bench, first: Patient, timed: list[Patient]) -> list[float]:
+    """The seconds of a whole `segment` command for each patient. The `first` leaves bytecode, as installing does."""
+    environment = os.environ | {"PYTHONPYCACHEPREFIX": str(bench.fresh("bytecode")), "PYTHONDONTWRITEBYTECODE": ""}
+
+    def seconds(patient: Patient) -> float:
+        folder, mask = bench.fresh("speed"), bench.fresh("speed-mask") / "mask.nii.gz"
+        add_scans(folder, [patient])
+        command = [Path(sys.executable).with_name("vessel-tumor"), "segment", folder, "--output", mask]
+        command += ["--model", "tumor", "--device", "cpu"]
+        return _seconds(lambda: subprocess.run(command, env=environment, check=True, capture_output=True))
+
+    seconds(first)
+    return [seconds(patient) for patient in timed]
+
+
+def speed_ratios(bench: Bench) -> Result:
+    """The mean over the test patients for four kinds of work, against one forward pass of SegResNet."""
+    gliomas = bench.gliomas("pool")[0], bench.gliomas("test")
+    low_grade = pools.low_grade(bench.data, "pool")[0], pools.low_grade(bench.data, "test")
+    trained_on, unseen = bench.angiograms()
+    # The seconds for each patient, and the target.
+    work = {
+        "a prepared glioma": (_requests(bench, "tumor", *gliomas), 20),
+        "a raw low-grade study": (_requests(bench, "tumor", *low_grade), 9),
+        "a 320x320x247 angiogram": (_requests(bench, "vessel", trained_on, [unseen]), 6),
+        "a cold `segment` of a glioma": (_cold_starts(bench, *gliomas), 9),
+    }
+    segresnet = _segresnet_seconds()
+    figures = [figure("seconds for SegResNet", segresnet)]
+    for name, (each, target) in work.items():
+        figures.append(figure(f"seconds for {name}", statistics.mean(each)))
+        figures.append(figure(f"times faster than SegResNet: {name}", segresnet / statistics.mean(each), least=target))
+    return {"figures": figures, "each": {name: each for name, (each, _) in work.items()}}
+
+
+def tumor_speed(bench: Bench) -> Result:
+    """The test patients' requests, against nnU-Net on the first of them."""
+    pool, test = bench.gliomas("pool"), bench.gliomas("test")
+    ours = statistics.mean(_requests(bench, "tumor", pool[0], test))
     nnunet = peer.run_job("time_whole", "tumor", pool[:4], **peer.files_of(test[:1], bench.fresh("nnunet-speed")))
     figures = [
         figure("seconds a request", ours),
-        figure("times faster than SegResNet", segresnet / ours, least=10),
         figure("times faster than nnU-Net", nnunet["seconds"] / ours, least=40),
     ]
-    return {"figures": figures, "first": first, "each": each, "segresnet": segresnet, "nnunet": nnunet}
+    return {"figures": figures, "nnunet": nnunet}
 
 
 def vessel_speed(bench: Bench) -> Result:

@@ -1,15 +1,36 @@
 """The `vessel-tumor` command. Each subcommand imports what it needs, so that help starts without torch."""
 
 import argparse
+import gc
+import importlib
 import sqlite3
 import sys
 from collections.abc import Sequence
+from functools import cache
+from types import ModuleType
 
 from vessel_tumor import __version__
-from vessel_tumor.cli import data, measuring, models, segmenting, serving, studies, tasks, training, users
 from vessel_tumor.cli.terminal import printable
 from vessel_tumor.errors import Refusal, SystemFault
 from vessel_tumor.failures import admin_message
+
+MODULES = ("serving", "studies", "tasks", "segmenting", "measuring", "training", "models", "data", "users")
+
+
+@cache
+def _command_modules() -> list[ModuleType]:
+    """Import the commands. This is much of the time that a short one takes."""
+    # Modules live until the end, so searching them for garbage, now or at exit, finds none.
+    gc.disable()
+    if "pydicom" not in sys.modules:
+        # nibabel would load pydicom, and that an HTTP client, for a kind of header extension that is not read here.
+        sys.modules["pydicom"] = None  # type: ignore[assignment]
+        importlib.import_module("nibabel")
+        del sys.modules["pydicom"]
+    modules = [importlib.import_module(f"{__name__}.{name}") for name in MODULES]
+    gc.freeze()
+    gc.enable()
+    return modules
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -18,7 +39,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (serving, studies, tasks, segmenting, measuring, training, models, data, users):
+    for module in _command_modules():
         module.register(commands)
     return parser
 
