@@ -1,10 +1,13 @@
 """Reading every file of the studies, to say what can be used and what cannot."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from vessel_tumor.errors import Refusal
 from vessel_tumor.imaging.formats import split_name
+from vessel_tumor.learning.threads import work_ahead
 from vessel_tumor.preprocessing.alignment import align
 from vessel_tumor.store.cases.case import Case
 from vessel_tumor.store.cases.groups import Skipped
@@ -32,6 +35,12 @@ def check_case(workspace: Workspace, case: Case) -> CaseCheck:
     except Refusal as refusal:
         return CaseCheck(case, False, str(refusal))
     return CaseCheck(case, True, None)
+
+
+def check_cases(workspace: Workspace, cases: Iterable[Case]) -> Iterator[CaseCheck]:
+    """Yield each case's finding, in order. Several are checked at once."""
+    for checking in work_ahead(partial(check_case, workspace), cases):
+        yield checking.result()
 
 
 def skipped_files(workspace: Workspace) -> list[Skipped]:

@@ -18,12 +18,12 @@ def _sequence_text(name: str, source: Source) -> str:
 
 
 def check(args: argparse.Namespace) -> int:
-    from vessel_tumor.admin.check import check_case, skipped_files
+    from vessel_tumor.admin.check import check_cases, skipped_files
 
     with visit_workspace(args) as workspace:
         workspace.catch_up()
         cases = list(workspace.studies.catalog.cases.values())
-        findings = [check_case(workspace, case) for case in with_progress(cases, len(cases), "Reading")]
+        findings = list(with_progress(check_cases(workspace, cases), len(cases), "Reading"))
         skipped = skipped_files(workspace)
     rows = [
         [
