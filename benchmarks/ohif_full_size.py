@@ -117,6 +117,16 @@ def test_a_stroke_in_each_voxel_order(start, tmp_path):
         assert_a_stroke_lands_where_it_was_painted(viewer, server, f"blobs{seed}_tof", scan, label)
 
 
+def test_a_scan_that_was_uploaded_beside_an_archive(start, tmp_path):
+    scan, label = labelled_blobs(np.random.default_rng(0), ORIENTATIONS[1])
+    nib.save(scan, path := tmp_path / "p1_tof.nii.gz")
+    with Orthanc(tmp_path / "archive") as archive:
+        server, viewer = start(archive.url)
+        server.client.upload_image(str(path), "p1_tof")
+        server.submit_like_slicer("p1_tof", {"vessel": voxels(label) > 0}, label.affine)
+        assert_a_stroke_lands_where_it_was_painted(viewer, server, "p1_tof", scan, label)
+
+
 def test_choosing_series_in_a_dicom_folder(start, images, tmp_path):
     small = {name: images[name].slicer[::2, ::2, ::3] for name in ("flair", "t2", "tumor")}
     study, _ = write_study(tmp_path / "studies", {"flair": (voxels(small["flair"]), small["flair"].affine)})

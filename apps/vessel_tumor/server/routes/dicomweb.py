@@ -100,9 +100,10 @@ def search_studies(
     workspace, stacks = service.workspace, Stacks(service.workspace)
     catalog = workspace.studies.catalog
     finished, partly = workspace.labels.finished(catalog.cases), workspace.labels.records.checked_counts()
-    titles = {stacks.study_uid("dicom", study.uid): study.uid for study in catalog.dicom_studies}
+    # An archive lists its own studies.
+    titles = {stacks.study_uid("dicom", one.uid): one.uid for one in catalog.dicom_studies if not one.in_archive}
     states: dict[str, list[str]] = {}
-    for case in catalog.cases.values():
+    for case in (case for case in catalog.cases.values() if not (case.study and case.study.in_archive)):
         state = "labelled" if case.id in finished else "partly labelled" if case.id in partly else "to label"
         titles.setdefault(study := stacks.study_uid_of(case), case.id)
         states.setdefault(study, []).append(f"{case.task.name}, {state}")
