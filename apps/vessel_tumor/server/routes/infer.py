@@ -3,7 +3,7 @@
 import gzip
 import json
 import shutil
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -14,6 +14,7 @@ from requests_toolbelt import MultipartEncoder
 from vessel_tumor.errors import Refusal
 from vessel_tumor.server.auth.access import ANNOTATOR, CLINICIAN, REVIEWER, Who, guarded_router, needs
 from vessel_tumor.server.auth.callers import Caller
+from vessel_tumor.server.disconnects import while_connected
 from vessel_tumor.server.monailabel.inference import InferenceInput, ResultOptions, Segmenter
 from vessel_tumor.server.routes import Served
 from vessel_tumor.server.upload_titles import Titles
@@ -68,7 +69,8 @@ def infer(
         raise Refusal("Name a case in `image`, or send a file or a session_id.")
     if output == "dicom_seg":
         options["result_extension"] = SEG_EXTENSION
-    with service.drafter.interactive(), service.workspace.temporary_folder() as folder:
+    patience = nullcontext() if ResultOptions.parse(options).save_label else while_connected(request)
+    with patience, service.drafter.interactive(), service.workspace.temporary_folder() as folder:
         upload = service.sessions.folder(session_id) if session_id else None
         if file and not upload:
             upload = folder / "upload"
