@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from scipy import ndimage
 
 from support import save, save_vessels
 from vessel_tumor.evaluation.case_metrics import centre_line_dice
@@ -14,6 +15,7 @@ from vessel_tumor.learning.dim_tubes import omitted_tubes
 from vessel_tumor.learning.engines import Engine
 from vessel_tumor.learning.losses import missed_skeleton
 from vessel_tumor.learning.patches import Batch, PatchBank
+from vessel_tumor.learning.pieces import numbered_pieces
 from vessel_tumor.learning.prepare import prepare
 from vessel_tumor.learning.slicewise import probabilities
 from vessel_tumor.options import TrainOptions
@@ -49,6 +51,15 @@ def test_an_angiograms_tissue_is_looked_at_and_its_air_is_not(seed):
     probabilities(engine, RECIPE, image, found)
     assert np.array_equal(found > 1, image > 1)
     assert sum(pixels) < image.size / 2
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_pieces_are_those_that_scipy_labels(seed):
+    random = np.random.default_rng(seed)
+    mask = random.random(random.integers(1, 14, 3)) < random.choice([0.03, 0.08, 0.15, 0.6])
+    mask[tuple(random.integers(0, mask.shape))] = True
+    expected = ndimage.label(mask, np.ones((3, 3, 3)))[0][mask] - 1
+    assert np.array_equal(numbered_pieces(mask.nonzero(), mask.shape), expected)
 
 
 def test_a_patchs_targets_are_those_of_its_middle_slices(tmp_path):

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import ndimage
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
 
-from vessel_tumor.learning.prepare import bounding_box
 from vessel_tumor.recipes import Recipe
 
 
@@ -23,9 +23,8 @@ def drop_doubtful_pieces(probability: np.ndarray, recipe: Recipe) -> Pieces:
     joined = probability > (recipe.bridge or recipe.outline)
     if not recipe.smallest_piece or not joined.any():
         return Pieces(np.empty(0), np.empty((0, 3)))
-    box = bounding_box(joined, 0)
-    probability, joined = probability[box], joined[box]
-    pieces, inside = ndimage.label(joined, np.ones((3, 3, 3)))[0][joined] - 1, probability[joined]
+    places = np.unravel_index(np.flatnonzero(joined), joined.shape)
+    pieces, inside = numbered_pieces(places, joined.shape), probability[places]
     found = inside > recipe.outline
     sizes, certainty = np.bincount(pieces, found), np.bincount(pieces, inside * found)
     kept = (sizes >= recipe.smallest_piece) & (certainty >= recipe.least_confidence * sizes)
@@ -33,9 +32,28 @@ def drop_doubtful_pieces(probability: np.ndarray, recipe: Recipe) -> Pieces:
     # A lesion that is small or faint, but the only one, must not vanish.
     likely = np.bincount(pieces, inside > 0.5)
     kept[likely.argmax()] |= likely.any()
-    probability[joined] *= kept[pieces]
+    probability[places] *= kept[pieces]
     dropped = ~kept & (sizes > 0)
-    sums = [
-        np.bincount(pieces, (along + side.start) * found) for along, side in zip(joined.nonzero(), box, strict=True)
-    ]
+    sums = [np.bincount(pieces, along * found) for along in places]
     return Pieces(sizes[dropped], np.column_stack(sums)[dropped] / sizes[dropped, None])
+
+
+def numbered_pieces(places: tuple[np.ndarray, ...], shape: tuple[int, ...]) -> np.ndarray:
+    """Return the number of each voxel's piece, given the voxels in C order. Those that share a corner are of one.
+
+    It joins runs along the last axis. Labelling a whole angiogram would take four bytes for every empty voxel too.
+    """
+    # A spare voxel ends each row, and a spare row each slice, so that no run touches one across the volume's edge.
+    row = shape[2] + 1
+    plane = (shape[1] + 1) * row
+    flat = places[0] * plane + places[1] * row + places[2]
+    starts_run = np.diff(flat, prepend=-2) > 1
+    firsts, lasts = flat[starts_run], flat[np.roll(starts_run, -1)]
+    touching = sparse.csr_array((len(firsts), len(firsts)), dtype=bool)
+    for offset in (row, plane - row, plane, plane + row):
+        # Each run touches those from `low` up to `high` in the row that lies this far on.
+        low, high = np.searchsorted(lasts, firsts + offset - 1), np.searchsorted(firsts, lasts + offset + 1, "right")
+        bounds = np.concatenate([[0], np.cumsum(high - low)])
+        others = np.arange(bounds[-1]) + np.repeat(low - bounds[:-1], high - low)
+        touching += sparse.csr_array((np.ones(len(others), bool), others, bounds), touching.shape)
+    return connected_components(touching, directed=False)[1][np.cumsum(starts_run) - 1]
