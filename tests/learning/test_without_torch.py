@@ -20,13 +20,10 @@ from vessel_tumor.tasks import TUMOR, VESSEL
 NOT_SHIPPED = [task.recipes["paper"].changed(network={"widths": (4, 8, 8)}).network for task in (TUMOR, VESSEL)]
 SEGMENT = """
 import sys
-from pathlib import Path
-from vessel_tumor.inference.segment import segment
-from vessel_tumor.store.workspace import Workspace
-workspace = Workspace(Path(sys.argv[1]))
-for name in ("p1", "angio1"):
-    view = workspace.studies.view(name)
-    assert segment(view.case.task, view, workspace.versions.get(view.case.task), "cpu").label.volume.voxels.any()
+from vessel_tumor.cli import main
+for model in ("tumor", "vessel"):
+    mask = f"{sys.argv[2]}/{model}.nii"
+    assert not main(["segment", sys.argv[1], "--model", model, "--device", "cpu", "--output", mask])
 assert "torch" not in sys.modules
 """
 
@@ -52,10 +49,10 @@ def test_a_graph_computes_what_its_network_does_with_any_weights_and_channels(se
         graph_of(settings, weights | {"another.weight": np.ones(1, np.float32)})
 
 
-def test_the_starters_segment_without_loading_torch(studies):
+def test_the_starters_segment_without_loading_torch(studies, tmp_path):
     save_tumor(studies, "p1", 1)
     save_vessels(studies, "angio1", 1)
-    subprocess.run([sys.executable, "-c", SEGMENT, studies], check=True)
+    subprocess.run([sys.executable, "-c", SEGMENT, studies, tmp_path], check=True)
 
 
 @pytest.mark.parametrize("seed", range(30))

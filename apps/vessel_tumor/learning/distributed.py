@@ -1,4 +1,4 @@
-"""The processes that torchrun started for one job. A process on its own is a group of one."""
+"""The processes that torchrun started for one job. A process on its own is a group of one, without torch."""
 
 import json
 import os
@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
-
-import torch
-from torch import distributed, nn
+from typing import TYPE_CHECKING, Any
 
 from vessel_tumor.errors import Refusal
-from vessel_tumor.learning.devices import ANY_DEVICE, device_named, gpu_fault
+from vessel_tumor.learning.devices import ANY_DEVICE, device_named, gpu_count, gpu_fault
+
+if TYPE_CHECKING:
+    import torch
+    from torch import nn
 
 # Where the processes of one machine meet, if not at torchrun's network address.
 MEETING_FILE = "VESSEL_TUMOR_MEETING_FILE"
@@ -37,10 +38,12 @@ class ProcessGroup:
     @property
     def has_gpu(self) -> bool:
         """Whether this process has a GPU of its own that works."""
-        return self.place_on_machine < torch.cuda.device_count() and not gpu_fault(self.place_on_machine)
+        return self.place_on_machine < gpu_count() and not gpu_fault(self.place_on_machine)
 
-    def device(self, name: str) -> torch.device:
+    def device(self, name: str) -> "torch.device":
         """Return this process's device. In a group, each takes its own GPU."""
+        import torch
+
         if self.size == 1 or name not in ANY_DEVICE or not self.has_gpu:
             device = device_named(name)
             if self.size == 1 or device.type != "cuda":
@@ -55,6 +58,9 @@ class ProcessGroup:
         """Give one process's value to all. It travels as JSON, because a pickle from the network could run code."""
         if self.size == 1:
             return value
+        import torch
+        from torch import distributed
+
         message = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
         length = torch.tensor([len(message)])
         distributed.broadcast(length, source)
@@ -71,8 +77,10 @@ class ProcessGroup:
         if any(other != value for other in self.collect(value)):
             raise Refusal(f"The machines differ in {what}.")
 
-    def in_step(self, network: nn.Module) -> nn.Module:
+    def in_step(self, network: "nn.Module") -> "nn.Module":
         """Wrap the network so that it has the leader's weights, and gradients averaged over the group."""
+        from torch import nn
+
         return nn.parallel.DistributedDataParallel(network) if self.size > 1 else network
 
 
@@ -84,6 +92,8 @@ def join_process_group() -> Iterator[ProcessGroup]:
     if not under_torchrun() or os.environ["WORLD_SIZE"] == "1":
         yield ALONE
         return
+    from torch import distributed
+
     group = ProcessGroup(*(int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")))
     distributed.init_process_group(
         "cpu:gloo,cuda:nccl" if group.has_gpu else "gloo",

@@ -127,13 +127,6 @@ def bounding_box(mask: np.ndarray, margin: int) -> Box:
     return tuple(box)
 
 
-def resize(voxels: "torch.Tensor", shape: tuple[int, ...]) -> "torch.Tensor":
-    """`resized`, for a tensor."""
-    import torch
-
-    return torch.from_numpy(resized(voxels.numpy(), shape))
-
-
 def _scaling(voxels: np.ndarray, tissue: np.ndarray, settings: Preparation) -> Scaling:
     if settings.intensity == "z_score":
         return _z_score(voxels, tissue, skip_gaps=settings.skip_gaps)

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from vessel_tumor.errors import Refusal
 from vessel_tumor.imaging.formats import write_volume
@@ -13,7 +12,7 @@ from vessel_tumor.imaging.geometry import Volume, resampled
 from vessel_tumor.inference.drafts import evidence_of
 from vessel_tumor.inference.segment import Segmentation
 from vessel_tumor.learning.evidence import CERTAIN, Evidence
-from vessel_tumor.learning.prepare import resize
+from vessel_tumor.learning.resampling import resized
 from vessel_tumor.recipes import Recipe
 from vessel_tumor.reporting.findings import Findings
 
@@ -72,7 +71,7 @@ def _on_scan(evidence: Evidence, region: int, threshold: float) -> Volume:
     """Return a region's belief on the scan's canonical grid, stretched so that the threshold lies at a half."""
     voxels = np.zeros(evidence.grid.shape, np.float32, order="F")
     covered = voxels.T[evidence.prepared.box]
-    belief = resize(torch.from_numpy(evidence.beliefs[region]) / CERTAIN, covered.shape).numpy()
+    belief = resized(evidence.beliefs[region] / np.float32(CERTAIN), covered.shape)
     covered[...] = np.interp(belief, [0, threshold, 1], [0, 0.5, 1])
     return Volume(voxels, evidence.grid)
 

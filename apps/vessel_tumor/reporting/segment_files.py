@@ -9,6 +9,7 @@ from vessel_tumor.errors import Conflict, NotFound, Refusal
 from vessel_tumor.imaging.formats import SUPPORTED, split_name
 from vessel_tumor.inference import inputs
 from vessel_tumor.inference.segment import segment
+from vessel_tumor.learning.devices import chosen_device
 from vessel_tumor.learning.distributed import ProcessGroup
 from vessel_tumor.reporting.drawn_labels import LABEL_EXISTS, ids_with_labels
 from vessel_tumor.reporting.findings import DrawnLabel, Findings
@@ -183,7 +184,7 @@ def write_masks(
     group.require_alike([view.id for view, _ in plan.targets], "the cases they find")
     group.require_alike(group.size > 1 and sha256(version.weights), "the model's weights")
     share = plan.targets[group.rank :: group.size]
-    own_device = str(group.device(device))
+    own_device = chosen_device(device) if group.size == 1 else str(group.device(device))
     outcomes: dict[str, dict[str, Any] | str] = {}
     for view, path in track(share) if group.leads else share:
         try:
