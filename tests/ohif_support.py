@@ -206,6 +206,7 @@ def assert_a_stroke_lands_where_it_was_painted(viewer, server, case, scan, label
     listed = server.request("GET", "/datastore/", params={"output": "train"}).json()
     stored = nib.load(next(entry["label"] for entry in listed if entry["id"] == case))
     assert_painted(on_grid_of(scan, stored), voxels(label), distance, 1)
+    assert on_grid_of(scan, stored)[distance <= BRUSH_MM / 2].all()
     viewer.leave()
 
 

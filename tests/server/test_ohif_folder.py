@@ -128,10 +128,11 @@ def test_the_loop_on_a_left_handed_oblique_case_whose_patient_moved(viewer, serv
     assert label_info(server, case, "final")["sequence"] == "t1c"
 
 
-@pytest.mark.parametrize(("seed", "source"), [(0, "file"), (1, "file"), (2, "upload"), (3, "dicom")])
+# The slices of 17 are tilted by a degree, where OHIF's own brush leaves gaps.
+@pytest.mark.parametrize(("seed", "source"), [(17, "file"), (34, "upload"), (43, "dicom")])
 def test_a_stroke_lands_where_it_was_painted(viewer, server, tmp_path, seed, source):
     random = np.random.default_rng(seed)
-    scan, label = labelled_blobs(random, ORIENTATIONS[[7, 21, 34, 43][seed]])
+    scan, label = labelled_blobs(random, ORIENTATIONS[seed])
     case = f"blobs{seed}_tof"
     if source == "dicom":
         case = write_study(server.studies / case, {"tof": (voxels(scan), scan.affine)})[0] + "_tof"

@@ -31,6 +31,7 @@ def _query_for(mends: dict[str, str]) -> str:
 
 
 MAIN_SCRIPT, PANEL_SCRIPT = "app.bundle.af87d1dd396d277eac89.js", "3933.bundle.92d0a0e9bc7e6861b7c9.js"
+TOOLS_SCRIPT = "149.bundle.b8d177954628f4631fc0.js"
 # Each text of the MONAI Label panel's script, with what takes its place.
 PANEL_MENDS = {
     "strategy: 'random',": "strategy: 'auto',",
@@ -63,8 +64,22 @@ PANEL_MENDS = {
         "this.props.updateView(response, model, info.modelLabelNames[model]);"
     ),
 }
+TOOLS_MENDS = {
+    # The brush is an ellipsoid along the patient's axes. On an oblique slice it is narrow, or a line with gaps.
+    "operationData.isInObject = createPointInEllipse({": """
+        const normal = viewport.getCamera().viewPlaneNormal;
+        const distanceInPlane = (point) => {
+            const [x, y, z] = [point[0] - center[0], point[1] - center[1], point[2] - center[2]];
+            return Math.sqrt(Math.max(0, x * x + y * y + z * z - (x * normal[0] + y * normal[1] + z * normal[2]) ** 2));
+        };
+        const radius = distanceInPlane(points[0]), isInOneSlice = boundsIJK.some(([low, high]) => low === high);
+        operationData.isInObject = isInOneSlice ? (point) => distanceInPlane(point) <= radius : createPointInEllipse({
+    """,
+}
+CHUNK_MENDS = {PANEL_SCRIPT: PANEL_MENDS, TOOLS_SCRIPT: TOOLS_MENDS}
+CHUNK_QUERIES = json.dumps({script.partition(".")[0]: _query_for(mends) for script, mends in CHUNK_MENDS.items()})
 MENDS = {
-    PANEL_SCRIPT: PANEL_MENDS,
+    **CHUNK_MENDS,
     MAIN_SCRIPT: {
         # The SEG writer sorts the images by position but not the mask's slices, which mirrors most series' masks.
         "return b[0] - a[0];": "return 0;",
@@ -73,7 +88,7 @@ MENDS = {
             if (hasArchive || !["segmentation", "monai-label"].includes(mode.routeName)) {
                 appConfig.loadedModes.push(mode);
             }""",
-        '}[chunkId] + ".js";': f'}}[chunkId] + ".js" + (chunkId == 3933 ? "{_query_for(PANEL_MENDS)}" : "");',
+        '}[chunkId] + ".js";': f'}}[chunkId] + ".js" + ({CHUNK_QUERIES}[chunkId] ?? "");',
     },
 }
 
