@@ -17,7 +17,7 @@ from figures import Result, all_met, table
 from proofs.trial import Trial
 
 # Each is the function `run` of the module in proofs/ that has its name.
-PARTS = ("kills", "full-disk", "crowd", "growth", "bad-files", "api")
+PARTS = ("kills", "full-disk", "crowd", "memory", "growth", "bad-files", "api")
 OPTIONS = [option for option in fields(Trial) if option.metadata]
 FAULTS_SHOWN = 10
 

@@ -35,10 +35,14 @@ class Glioma:
                 (studies / case / f"{case}_{name}.nii.gz").hardlink_to(path)
 
 
-def clinical_glioma(folder: Path, seed: int) -> Glioma:
-    """On the usual 1 mm grid, with noise in every voxel of the brain, so that its files are as large as real ones."""
-    (sequences, label), random = tumor_phantom(seed, _HALF_BRAIN), np.random.default_rng(seed)
-    margins = [(gap // 2, gap - gap // 2) for gap in np.subtract(CLINICAL_SHAPE, 2 * np.array(_HALF_BRAIN))]
+def clinical_glioma(folder: Path, seed: int, smaller: int = 0) -> Glioma:
+    """On the usual 1 mm grid, with noise in every voxel of the brain, so that its files are as large as real ones.
+
+    The brain is `smaller` by twice so many millimetres along each axis.
+    """
+    half = tuple(size - smaller for size in _HALF_BRAIN)
+    (sequences, label), random = tumor_phantom(seed, half), np.random.default_rng(seed)
+    margins = [(gap // 2, gap - gap // 2) for gap in np.subtract(CLINICAL_SHAPE, 2 * np.array(half))]
 
     def enlarged(volume: Volume, noise: int = 0) -> Volume:
         voxels = volume.voxels.repeat(2, 0).repeat(2, 1).repeat(2, 2)

@@ -14,5 +14,6 @@ class Trial:
     kills: int = field(default=100, metadata={"help": "how often `kills` kills the server"})
     annotators: int = field(default=20, metadata={"help": "how many work at once in `crowd`"})
     crowd_seconds: int = field(default=300, metadata={"help": "how long they work"})
+    requests: int = field(default=500, metadata={"help": "how many `memory` sends"})
     few_cases: int = field(default=500, metadata={"help": "`growth` compares this many cases with ten times as many"})
     api_examples: int = field(default=30, metadata={"help": "how many random requests `api` sends each operation"})

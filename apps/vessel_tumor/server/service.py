@@ -30,6 +30,7 @@ from vessel_tumor.server.background.jobs import Job, JobQueue
 from vessel_tumor.server.background.scheduler import PeriodicJob
 from vessel_tumor.server.background.scoring import BackgroundScorer
 from vessel_tumor.server.health import Health
+from vessel_tumor.server.memory import return_free_memory, share_one_heap
 from vessel_tumor.server.monailabel.datastore import StudiesDatastore
 from vessel_tumor.server.monailabel.inference import DraftingTask, Segmenter
 from vessel_tumor.server.monailabel.interaction import Clicker, Scribbler, SliceSuggester
@@ -131,6 +132,10 @@ class Service:
         for folders in (self.sessions, self.workspace.dropped, self.workspace.results):
             folders.expire()
 
+    def _return_memory(self) -> None:
+        self.drafter.give_way()
+        return_free_memory()
+
     def info(self) -> dict[str, Any]:
         """Return the answer to /info, in a stock server's shape."""
         # Clients show only the first entry of train_stats, so the latest run leads.
@@ -189,6 +194,7 @@ class Service:
         self.auto_training.start()
         self._auto_sending.start()
         PeriodicJob("Removing idle uploads", self._expire_uploads, SECONDS_BETWEEN_SWEEPS).start()
+        PeriodicJob("Returning free memory", self._return_memory, SECONDS_BETWEEN_SWEEPS).start()
         found = workspace.studies.catalog
         logger.info("%d cases; %d files skipped (`vessel-tumor check` says why)", len(found.cases), len(found.skipped))
         # Or each full collection walks torch and every case's headers, and all requests wait for it.
@@ -197,6 +203,7 @@ class Service:
 
 def started_service(studies: str, conf: dict[str, str], *, serving: bool = True) -> Service:
     """Open the studies. Unless it is `serving`, the service trains and drafts only when asked."""
+    share_one_heap()
     options = ServerOptions.parse(conf)
     folder = Path(options.workspace) if options.workspace else None
     require_safe_place(location_of(studies), folder)
