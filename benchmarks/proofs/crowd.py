@@ -31,6 +31,8 @@ SHARED_CASES = 5
 # In one round of this many, an annotator reopens a shared case, and submits it at the same instant as others.
 CONTENDING_EVERY, INSTANT_EVERY_SECONDS = 4, 30
 MOST_GIGABYTES = 4
+IDLE_DRAFTS = 3
+MEDIANS_SHOWN = ("next sample", "submit", "draft", "idle draft")
 
 
 class Crowd:
@@ -63,6 +65,20 @@ class Crowd:
             raise requests.HTTPError(f"{kind}: {response.status_code} {response.text}")
         return response
 
+    def draft_while_idle(self) -> None:
+        """Time whole drafts of the same scans on another server, with nothing else going on and nothing made ahead."""
+        folder = self._trial.folder / "idle"
+        names = list(self._gliomas)[: 1 + IDLE_DRAFTS]
+        for name in names:
+            self._gliomas[name].add_to(folder / "studies", name)
+        server = PlainServer(folder / "studies", folder, draft_ahead="off")
+        annotator = Member(server, "annotator", "annotator")
+        with server:
+            # The first loads the model.
+            annotator.draft(TUMOR, names[0]).raise_for_status()
+            for name in names[1:]:
+                self._timed("idle draft", partial(annotator.draft, TUMOR, name))
+
     def _label_one(self, annotator: Member, shared: str, thinking: float) -> None:
         options = {"case": shared, "right_handed": True, "download_ticket": True}
         sample = self._timed("next sample", partial(annotator.request, "POST", "/activelearning/auto", json=options))
@@ -72,7 +88,8 @@ class Crowd:
             self.handed_out.append(case)
         self._timed("download", partial(self.server.request, "GET", "/datastore/image", params={"image": image}))
         self._timed("listing", partial(annotator.request, "GET", "/datastore/?output=all"))
-        self._timed("draft", partial(annotator.draft, TUMOR, image))
+        # A shared case is drafted once, and then only opened again.
+        self._timed("shared draft" if shared else "draft", partial(annotator.draft, TUMOR, image))
         self._over.wait(-time.monotonic() % INSTANT_EVERY_SECONDS if shared else thinking)
         self._timed("submit", partial(self.ledger.submit, annotator, case, self._gliomas[case].label))
 
@@ -136,6 +153,7 @@ class Crowd:
 
 def run(trial: Trial) -> Result:
     crowd = Crowd(trial)
+    crowd.draft_while_idle()
     with crowd.server:
         crowd.lead.train(TUMOR, minutes=5 + trial.crowd_seconds / 60).raise_for_status()
         before = awaited(lambda: crowd.lead.run_of(TUMOR).get("steps", 0))
@@ -163,7 +181,8 @@ def run(trial: Trial) -> Result:
         figure("its memory in the last third, over that in the second", last / middle, most=1.2),
         figure("/info at the 95th percentile, ms", 1000 * percentiles["/info"][1], most=200),
         figure("seconds by which its count lagged, at most", crowd.count_lag(), most=10),
-        *(figure(f"{kind}, median seconds", percentiles[kind][0]) for kind in ("next sample", "draft", "submit")),
+        *(figure(f"{kind}, median seconds", percentiles[kind][0]) for kind in MEDIANS_SHOWN),
+        figure("median draft, over an idle server's", percentiles["draft"][0] / percentiles["idle draft"][0], most=3),
     ]
     texts = [*crowd.errors, *(text for _, text in faults), *(f"{case} was handed out twice" for case in twice)]
     return {"figures": figures, "faults": texts, "median_p95_most": percentiles, "gigabytes": crowd.gigabytes[::10]}
