@@ -50,7 +50,10 @@ def acquired(scans, names, axes, *, oblique=False):
 
 
 def sampled(values, affine, points, order=0):
-    return map_coordinates(values.astype(float), apply_affine(np.linalg.inv(affine), points).T, order=order)
+    indices = apply_affine(np.linalg.inv(affine), points)
+    # A scan reaches half a voxel beyond its outermost centres.
+    inside = ((indices >= -0.5) & (indices < np.array(values.shape) - 0.5)).all(axis=1)
+    return map_coordinates(values.astype(float), indices.T, order=order, mode="nearest") * inside
 
 
 def mask_in(reply):
