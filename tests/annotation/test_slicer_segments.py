@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from support import AFFINE, SHAPE, classes, save_segmentation
-from vessel_tumor.annotation.slicer_segments import after_scribble, newest_on_top, uncover
+from vessel_tumor.annotation.slicer_segments import after_scribble, is_export_of, newest_on_top, uncover
 from vessel_tumor.annotation.viewer_state import Segments
 from vessel_tumor.errors import Refusal
 from vessel_tumor.imaging.geometry import Grid
@@ -30,7 +30,8 @@ def test_scribbles_survive_an_export_in_any_order_of_segments(seed):
     for value in random.choice(VALUES, 4).tolist():
         sent = exported(segments, order)
         before = uncover(sent, known)
-        assert np.array_equal(before.top, meant)
+        assert np.array_equal(before.top, meant) and is_export_of(sent, known)
+        assert not is_export_of(np.zeros_like(sent), known)
         segments[value] = (meant == value) | (random.random(SHAPE) < 0.2)
         meant[segments[value]] = value
         known = after_scribble(before, sent, value, segments[value], strokes=np.zeros(SHAPE, bool))

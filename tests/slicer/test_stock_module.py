@@ -1,5 +1,6 @@
 """MONAI Label's Slicer module, unmodified and on Slicer's own core, against the real server."""
 
+import json
 import re
 import shutil
 
@@ -91,7 +92,7 @@ def test_a_click_lands_where_it_was_made_and_deleting_it_acts_on_update(slicer, 
     assert clicked[spot] == NECROSIS
     slicer.delete_points()
     assert np.array_equal(slicer.classes(TUMOR.labels), clicked)
-    slicer.press("dgUpdateButton")
+    slicer.update_clicks("tumor_clicks")
     assert np.array_equal(slicer.classes(TUMOR.labels), draft)
 
 
@@ -106,9 +107,10 @@ def test_scribbles_that_slicer_hides_are_stored(slicer, team):
     assert (meant[draft == ENHANCING] == NECROSIS).any() and (meant[draft == ENHANCING] == EDEMA).any()
     submit_after_scribbles(slicer)
     assert np.array_equal(team.stored(slicer, scan), meant)
-    slicer.submit()
+    assert slicer.overlapping(), "The brush could have hidden more by now, so the question comes again."
+    submit_after_scribbles(slicer)
     assert np.array_equal(team.stored(slicer, scan), meant)
-    slicer.press("dgUpdateButton")
+    slicer.update_clicks("tumor_clicks")
     assert np.array_equal(slicer.classes(TUMOR.labels), meant)
 
 
@@ -120,8 +122,43 @@ def test_a_scribble_over_brush_work_is_stored_and_a_new_draft_forgets_it(slicer,
     stored = team.stored(slicer, scan)
     assert (stored[stroke] == NECROSIS).all() and np.array_equal(stored, on_top(slicer, "necrotic_core"))
     slicer.run("tumor")
-    slicer.submit()
+    submit_after_scribbles(slicer)
     assert np.array_equal(team.stored(slicer, scan), draft)
+
+
+def test_scribbles_are_not_laid_over_a_label_that_was_imported_since(slicer, team, tmp_path):
+    scan, draft = drafted(slicer, team, "tumor")
+    slicer.scribble("tumor_scribbles", "necrotic_core", stroke_in(draft == ENHANCING))
+    submit_after_scribbles(slicer)
+    other = draft.copy()
+    other[CORNER] = EDEMA
+    nib.save(nib.Nifti1Image(other, slicer.affine()), tmp_path / "other.nii.gz")
+    slicer.import_label(tmp_path / "other.nii.gz")
+    for _ in range(2):
+        with pytest.raises(Refused, match=r"has been edited since.*\.seg\.nrrd"):
+            slicer.submit()
+    slicer.change_settings(**LAYERS)
+    slicer.press("fetchServerInfoButton")
+    slicer.submit()
+    assert np.array_equal(team.stored(slicer, scan), other)
+
+
+def test_a_scribble_that_could_not_be_remembered_is_refused(team):
+    scan = team.add("tumor")
+    files = [("file", (path.name, path.read_bytes())) for path in team.server.studies.glob(f"{scan.id}_*")]
+    for name, _ in (file for _, file in files):
+        (team.server.studies / name).unlink()
+    strokes = np.zeros(scan.truth.shape, np.uint8)
+    strokes[CORNER] = 1
+    files.append(("label", ("strokes.nii", nib.Nifti1Image(strokes, scan.truth.affine).to_bytes())))
+
+    def scribbled(overlapping):
+        names = [{"name": "foreground_scribbles", "id": 1}]
+        params = {"selected_label_name": "edema", "label_info": names, "overlapping": overlapping}
+        return team.server.request("POST", "/infer/tumor_scribbles", files=files, data={"params": json.dumps(params)})
+
+    assert "Press Upload Volume" in scribbled(True).json()["detail"]
+    assert scribbled(False).ok
 
 
 def test_brush_work_after_a_scribble_is_stored_by_the_refusals_remedy(slicer, team):
@@ -156,7 +193,7 @@ def test_a_background_scribble_removes_one_class_and_clicks_go_on_from_there(sli
     slicer.scribble("tumor_scribbles", "edema", background=np.s_[33:37, 10, 10])
     mended = slicer.classes(TUMOR.labels)
     assert not mended[false].any() and np.array_equal(mended == ENHANCING, draft == ENHANCING)
-    slicer.press("dgUpdateButton")
+    slicer.update_clicks("tumor_clicks")
     assert np.array_equal(slicer.classes(TUMOR.labels), mended) and framed(slicer) == slices
 
 
@@ -272,7 +309,7 @@ def test_checked_slices_count_reopen_and_are_not_suggested_again(slicer, team):
     slices = framed(slicer)
     dab(slicer, (6, 6, slices[0]))
     # A click replaces the brush's work, so what was marked as checked no longer is.
-    slicer.press("dgUpdateButton")
+    slicer.update_clicks("tumor_clicks")
     with pytest.raises(Refused, match="which were checked"):
         slicer.submit()
     for corner, index in zip([(6, 6), (6, 42), (38, 42)], slices, strict=True):

@@ -16,20 +16,32 @@ from vessel_tumor.annotation.interaction import (
 )
 from vessel_tumor.annotation.slicer_segments import after_scribble, uncover
 from vessel_tumor.annotation.viewer_state import Segments
+from vessel_tumor.errors import Refusal
 from vessel_tumor.imaging.checked import TO_CHECK
 from vessel_tumor.imaging.formats import write_volume
 from vessel_tumor.imaging.geometry import Volume
-from vessel_tumor.imaging.labels import meaning_of
+from vessel_tumor.imaging.labels import is_outline, meaning_of
+
+NOT_UPLOADED = (
+    "Slicer would hide this scribble under the other classes, and the server can keep it for you only on a stored "
+    "case. Press Upload Volume, and then Update."
+)
 
 
 def apply_overlapping_scribbles(session: EditingSession, params: Mapping[str, Any], file: Path) -> np.ndarray:
     """Return what `apply_scribbles` does, building on earlier scribbles that Slicer hides, and remember this one."""
     task, viewer, grid, sequence = session.task, session.viewer, session.grid, session.draft.label.sequence
+    name = meaning_of(task, str(params.get("selected_label_name")))
+    if name not in task.outline:
+        if name and not session.stored and not is_outline(task, session.draft.label.volume.voxels):
+            raise Refusal(NOT_UPLOADED)
+        # Slicer's brush has changed even if this scribble is refused.
+        viewer.note_scribbling()
     # Arithmetic on arrays of both memory orders is many times slower.
     exported, adding, erasing, frames = map(np.asfortranarray, _read_scribbles(session, file, params.get("label_info")))
     known = viewer.segments(sequence, grid)
     before = _with_strokes_removed(uncover(exported, known), known, adding | erasing)
-    if viewer.has_overlaps():
+    if known.covered.any() or known.guessed is not None:
         names, voxels = [*task.names, TO_CHECK, ERASING, ADDING], before.top.copy("K")
         for value, mask in enumerate((frames, erasing, adding), len(task.names) + 1):
             np.copyto(voxels, value, where=mask)
@@ -39,10 +51,8 @@ def apply_overlapping_scribbles(session: EditingSession, params: Mapping[str, An
             found = apply_scribbles(session, {**params, "label_info": label_info}, uncovered)
     else:
         found = apply_scribbles(session, params, file)
-    value = task.names[str(meaning_of(task, str(params["selected_label_name"])))]
+    value = task.names[str(name)]
     viewer.note_segments(after_scribble(before, exported, value, found > 0, adding), sequence, grid)
-    if value not in task.outline.values():
-        viewer.note_scribbling()
     return found
 
 

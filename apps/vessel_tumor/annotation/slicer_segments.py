@@ -14,13 +14,19 @@ from vessel_tumor.errors import Conflict
 from vessel_tumor.imaging.geometry import Volume
 from vessel_tumor.imaging.labels import Label
 
-MAY_HIDE_BRUSH_WORK = (
-    "Not stored yet. Once you scribble, Slicer lets segments overlap, and it has sent only one of them for each voxel. "
-    "Your scribbles are safe, but not what you have painted or erased since you began to scribble. If that is "
-    "nothing, press Submit Label again. Otherwise have Slicer send it all: under Edit > Application Settings > MONAI "
-    "Label, set File Extension to .seg.nrrd and tick Allow Overlapping Segmentations. Then press the refresh button "
-    "beside the server's address, and submit."
+_OVERLAPS = (
+    "Not stored yet. Once you scribble, Slicer lets segments overlap until the next sample, and it has sent only one "
+    "of them for each voxel."
 )
+_SEND_ALL_LAYERS = (
+    "have Slicer send it all: under Edit > Application Settings > MONAI Label, set File Extension to .seg.nrrd and "
+    "tick Allow Overlapping Segmentations. Then press the refresh button beside the server's address, and submit."
+)
+MAY_HIDE_EDITS = (
+    f"{_OVERLAPS} Your scribbles are safe, but not what you have painted, erased, undone or imported since you began "
+    f"to scribble. If that is nothing, press Submit Label again. Otherwise {_SEND_ALL_LAYERS}"
+)
+HAS_EDITS = f"{_OVERLAPS} The label has been edited since, and part of that may be hidden. So {_SEND_ALL_LAYERS}"
 
 
 def is_from_stock_module(label_info: Any) -> bool:
@@ -37,6 +43,14 @@ def uncover(exported: np.ndarray, known: Segments) -> Segments:
     hides = is_older & (exported > 0) & (exported != known.top)
     top = np.where(hides, known.top, exported)
     return Segments(top, np.where(hides, exported, known.covered * (top == known.top)))
+
+
+def is_export_of(exported: np.ndarray, known: Segments) -> bool:
+    """Return whether the known segments, in some order, could give this export with one value a voxel."""
+    fits = (exported == known.top) | ((exported == known.covered) & (exported > 0))
+    if known.guessed is not None:
+        fits |= known.guessed
+    return bool(fits.all())
 
 
 def newest_on_top(layers: Segments, known: Segments) -> Segments:
@@ -72,13 +86,16 @@ def label_as_meant(viewer: ViewerState, label: Label) -> Label:
             "add it to the other with Logical operators and then delete it. Then submit again."
         )
     voxels, grid = label.volume.voxels, label.volume.grid
-    has_scribbled = viewer.take_scribbling()
     if label.covered is None:
-        if has_scribbled:
-            raise Conflict(MAY_HIDE_BRUSH_WORK)
-        if not viewer.has_overlaps():
+        if not viewer.may_overlap():
             return label
-        meant = uncover(voxels, viewer.segments(label.sequence, grid))
+        known = viewer.segments(label.sequence, grid)
+        if not is_export_of(voxels, known):
+            raise Conflict(HAS_EDITS)
+        if not viewer.was_warned():
+            viewer.note_warning()
+            raise Conflict(MAY_HIDE_EDITS)
+        meant = uncover(voxels, known)
     elif label.covered.any():
         known = viewer.segments(label.sequence, grid)
         meant = newest_on_top(Segments(voxels, label.covered), known)

@@ -44,7 +44,7 @@ class ViewerState:
         facts = {name: (notes or {}).get(name) for name in ("model_version", "scan")}
         slots: tuple[Slot, ...] = ("sent", "shown") if facts["model_version"] else ("shown",)
         self.mask_cache.put(self.case, slots, self.annotator, self._cached(mask, sequence, **facts))
-        self._drop(*_SEGMENT_SLOTS)
+        self._drop(*_SEGMENT_SLOTS, "warned")
 
     def has_draft_of_replaced_scan(self) -> bool:
         """Return whether the last draft that the viewer was sent lay on a scan that the case no longer has."""
@@ -60,7 +60,7 @@ class ViewerState:
         facts = shown.facts if (shown := self.last_mask()) else {}
         spent = [*facts.get("spent", ()), *facts.get("clicks", ())]
         self.mask_cache.put(self.case, ("shown",), self.annotator, self._cached(mask, sequence, spent=spent))
-        self._drop(*_SEGMENT_SLOTS)
+        self._drop(*_SEGMENT_SLOTS, "warned")
 
     def note_clicks(self, shown: CachedMask, clicks: list[Click]) -> None:
         self.mask_cache.put(
@@ -80,8 +80,9 @@ class ViewerState:
         classes = with_frames * (with_frames <= len(self.case.task.names))
         return Segments(classes, on_grid(covered), on_grid(guessed) > 0 if guessed else None)
 
-    def has_overlaps(self) -> bool:
-        return any(self.mask_cache.has(self.case, slot, self.annotator) for slot in _SEGMENT_SLOTS[1:])
+    def may_overlap(self) -> bool:
+        """Return whether Slicer has let segments overlap since the case was handed out."""
+        return any(self.mask_cache.has(self.case, slot, self.annotator) for slot in ("scribbled", "covered"))
 
     def note_segments(self, segments: Segments, sequence: str, grid: Grid) -> None:
         """Note what the segments hold, where that is more than the last mask says."""
@@ -96,18 +97,19 @@ class ViewerState:
         """Note that Slicer's brush no longer replaces other segments. It stays so until the next sample."""
         self.mask_cache.mark(self.case, "scribbled", self.annotator)
 
-    def take_scribbling(self) -> bool:
-        """Return whether the annotator has scribbled since this was last asked."""
-        has_scribbled = self.mask_cache.has(self.case, "scribbled", self.annotator)
-        self._drop("scribbled")
-        return has_scribbled
+    def note_warning(self) -> None:
+        """Note that the annotator was told of hidden edits. That holds until the next draft, scribble or submission."""
+        self.mask_cache.mark(self.case, "warned", self.annotator)
+
+    def was_warned(self) -> bool:
+        return self.mask_cache.has(self.case, "warned", self.annotator)
 
     def _drop(self, *slots: Slot) -> None:
         for slot in slots:
             self.mask_cache.drop(self.case, slot, self.annotator)
 
     def clear(self) -> None:
-        self._drop(*_SEGMENT_SLOTS, "scribbled")
+        self._drop(*_SEGMENT_SLOTS, "scribbled", "warned")
         for key in (self.annotator, ANYONE):
             self.mask_cache.drop(self.case, "shown", key)
             if self.mask_cache.outdated(self.case, "sent", key):

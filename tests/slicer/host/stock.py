@@ -80,6 +80,10 @@ class StockAnnotator(Annotator):
         self.choose("labelComboBox", label)
         self._place(self.widget.dgPositivePointListNode, voxel)
 
+    def update_clicks(self, model):
+        self.choose("deepgrowModelSelector", model)
+        self.press("dgUpdateButton")
+
     def delete_points(self):
         self.widget.dgPositivePointListNode.RemoveAllControlPoints()
 

@@ -24,7 +24,7 @@ from vessel_tumor.tasks import default_task
 
 # By sequence, a draft that is `waiting`. By annotator, the draft that was `sent`, and what has been `shown` since.
 # The rest say what Slicer's segments hold: see `ViewerState`.
-Slot = Literal["waiting", "sent", "shown", "held", "covered", "guessed", "scribbled"]
+Slot = Literal["waiting", "sent", "shown", "held", "covered", "guessed", "scribbled", "warned"]
 # The key of a download, which does not say who asks for it. No annotator's name holds a line break.
 ANYONE = "\n"
 UNREADABLE = (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error)
