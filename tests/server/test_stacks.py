@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from fastapi.testclient import TestClient
 from nibabel.affines import apply_affine
-from pydicom import Dataset
+from pydicom import Dataset, dcmread
 
 from data_support import contents, submit
 from dicom_writer import write_study
@@ -119,6 +119,18 @@ def test_a_slice_of_a_replaced_scan_is_refused_and_the_new_one_sent(studies, cli
     assert link_of(client, "p1_tof") == (study, series)
     assert "has changed" in frame_of(client, first).json()["detail"]
     assert frame_of(client, slices_of(client, study, series)[0]).content != old
+
+
+def test_any_replaced_file_of_a_dicom_series_is_sent_anew(studies, client):
+    case = write_study(studies / "export", {"tof": (noise(shape=(5, 4, 3)), np.eye(4))})[0] + "_tof"
+    seen = set()
+    for path in (None, *(studies / "export/tof").iterdir()):
+        if path:
+            image = dcmread(path)
+            image.PixelData = image.pixel_array[::-1].tobytes()
+            image.save_as(path)
+        seen.add(pixels_and_places(client, slices_of(client, *link_of(client, case)))[0].tobytes())
+    assert len(seen) == 4
 
 
 def test_the_list_is_searched_by_id_and_state_and_names_no_patient(studies, client):

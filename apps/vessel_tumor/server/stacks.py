@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import ClassVar, Literal
 from weakref import WeakValueDictionary
@@ -48,17 +48,17 @@ class Stack:
     number: int | None
     description: str
     grid: Grid
-    # Changes when its voxels do.
-    stamp: object
+    # Gives what changes when its voxels do.
+    stamp: Callable[[], object]
     read: Callable[[], Volume]
 
     @property
     def uid(self) -> str:
         return uid_of(self.study_uid, self.image)
 
-    @property
+    @cached_property
     def voxels_uid(self) -> str:
-        return uid_of(self.uid, self.stamp)
+        return uid_of(self.uid, self.stamp())
 
 
 def uid_of(*parts: object) -> str:
@@ -132,7 +132,7 @@ class Stacks:
             return align(case.task, case.read(), self._workspace.alignments).shown(sequence, onto.sequence)
 
         image, description = image_of(case, sequence), f"{sequence}, registered"
-        return Stack(study_uid, image, sequence, None, description, shown_grid(onto), case.stamp, read)
+        return Stack(study_uid, image, sequence, None, description, shown_grid(onto), lambda: case.stamp, read)
 
     def register(self, onto: View) -> tuple[list[str], list[Stack]]:
         """Return the scans that match the view's, and stacks on its voxels for those that lie otherwise."""
@@ -168,14 +168,16 @@ def _of_view(study_uid: str, view: View) -> Stack:
     number = list(view.case.sequences).index(view.sequence) + 1
     description = view.case.inputs[0] if view.sequence == UNKNOWN else view.sequence
     stamp = view.source.stamp, view.source.channel
-    return Stack(study_uid, view.id, view.sequence, number, description, shown_grid(view), stamp, view.read)
+    return Stack(study_uid, view.id, view.sequence, number, description, shown_grid(view), lambda: stamp, view.read)
 
 
 def _of_series(study_uid: str, series: Series, sequence: str) -> Stack:
     from vessel_tumor.imaging.dicom.series import read_series
 
+    def stamp() -> object:
+        return [stamp_of(path) for path in sorted({file.path for file in series.files})]
+
     assert series.grid
-    stamp = len(series.files), stamp_of(series.files[0].path)
     description = f"{series.description}, slabs joined" if series.slabs else series.description
     return Stack(
         study_uid, series.uid, sequence, series.number, description, series.grid, stamp, partial(read_series, series)
