@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 
 import vessel_tumor
+from dicom_writer import write_study
 from slicer_core import Refused
-from support import save, save_segmentation
+from support import save, save_segmentation, tilted
+from vessel_tumor.admin.demo import tumor_phantom
 from vessel_tumor.tasks import BUILT_IN, TUMOR
 
 NECROSIS, EDEMA, ENHANCING = TUMOR.labels.values()
@@ -56,6 +58,22 @@ def test_a_case_opens_with_every_sequence_and_clicks_keep_brush_work(slicer, tea
     assert np.array_equal(slicer.classes(labels), shown)
 
 
+def test_a_dicom_study_is_labelled_where_it_is_shown(slicer, team):
+    scans, truth = tumor_phantom(1, (44, 48, 40))
+    affine = tilted(truth.grid.affine) @ np.diag([1, 1.1, -1.3, 1])
+    study, _ = write_study(team.server.studies / "export", {name: (one.voxels, affine) for name, one in scans.items()})
+    slicer.open_case(str(study))
+    assert sorted(slicer.state().affines) == sorted(TUMOR.sequences)
+    slicer.paint("edema", CORNER)
+    shown = slicer.classes(TUMOR.labels)
+    slicer.press("Submit whole scan")
+    stored = nib.load(team.server.client.download_label(study, "final"))
+    places = np.linalg.inv(stored.affine) @ slicer.affine()
+    marked = np.argwhere(shown)
+    found = np.asarray(stored.dataobj)[tuple(np.rint(nib.affines.apply_affine(places, marked)).astype(int).T)]
+    assert np.array_equal(found, shown[tuple(marked.T)]) and np.count_nonzero(stored.dataobj) == len(marked)
+
+
 def test_suggested_slices_are_stepped_through_and_only_the_checked_count(slicer, team):
     scan = team.add("tumor")
     slicer.open_case(scan.id)
@@ -98,10 +116,25 @@ def test_labels_are_imported_by_name_and_in_world_space(slicer, team, tmp_path):
     assert "detail" in team.record(scan), "Importing stores nothing."
 
 
+def test_a_colleagues_draft_of_a_replaced_scan_does_not_stop_an_import(slicer, team, tmp_path):
+    scan = team.add("vessel")
+    team.server.client.infer("vessel", scan.id, {})
+    image = nib.load(path := team.server.studies / f"{scan.id}.nii.gz")
+    save(path, np.asarray(image.dataobj) * 2, image.affine)
+    slicer.open_case(scan.id)
+    nib.save(scan.truth, tmp_path / "truth.nii.gz")
+    slicer.import_label(tmp_path / "truth.nii.gz")
+    assert np.array_equal(slicer.segment("vessel"), scan.as_in(slicer))
+
+
 def test_work_is_neither_hidden_nor_dropped_without_a_word(slicer, team):
     scan = team.add("tumor")
     slicer.open_case(scan.id)
     draft = slicer.classes(TUMOR.labels)
+    slicer.add_segment("background")
+    with pytest.raises(Refused, match="Delete the segment background"):
+        slicer.press("Submit whole scan")
+    slicer.delete_segment("background")
     slicer.allow_overlap()
     slicer.paint("necrotic_core", draft == ENHANCING)
     with pytest.raises(Refused, match="Segments overlap"):

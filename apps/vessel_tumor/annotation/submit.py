@@ -47,9 +47,9 @@ def submit_label(workspace: Workspace, view: View, file: Path, tag: str, info: d
     return tag, notes
 
 
-def convert_label(workspace: Workspace, view: View, file: Path, path: Path) -> None:
+def convert_label(workspace: Workspace, view: View, file: Path, info: dict[str, Any], path: Path) -> None:
     """Write a label file as it would be stored, on the view's grid, and store nothing."""
-    case, label = _read_submission(workspace, view, file, DRAFT, {})
+    case, label = _read_submission(workspace, view, file, DRAFT, info)
     label = transfer_label(workspace, case, label, view.sequence)
     write_volume(path, resampled(label.volume, view.grid, labels=True), {"labels": label.names})
 

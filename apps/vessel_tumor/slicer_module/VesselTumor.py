@@ -68,6 +68,15 @@ class VesselTumorWidget(ScriptedLoadableModuleWidget):
         self.editor_node: Any = None
         self.layout.addWidget(self.editor)
 
+    def enter(self) -> None:
+        self.editor.installKeyboardShortcuts()
+
+    def exit(self) -> None:
+        """Put the brush down, or it would go on painting the label from other modules."""
+        self.editor.setActiveEffect(None)
+        self.editor.uninstallKeyboardShortcuts()
+        self.editor.removeViewObservations()
+
     def _row(self, title: str, widget: Any) -> Any:
         self._form.addRow(title, widget)
         return widget

@@ -132,11 +132,12 @@ def save_label(
 
 @router.post("/datastore/label/convert")
 @needs(ANNOTATOR)
-def read_label_file(service: Served, image: str, label: UploadFile) -> Response:
+def read_label_file(service: Served, who: Who, image: str, label: UploadFile, params: Json = "{}") -> Response:
     """Read a label file as a submission would, and return it as a Slicer segmentation. Nothing is stored."""
     with service.drafter.interactive(), service.workspace.temporary_folder() as folder:
         file, converted = receive(label, folder / "sent"), folder / "label.seg.nrrd"
-        convert_label(service.workspace, service.workspace.studies.view(image), file, converted)
+        view, info = service.workspace.studies.view(image), who.signed(json_object(params))
+        convert_label(service.workspace, view, file, info, converted)
         return Response(converted.read_bytes(), media_type=BINARY)
 
 

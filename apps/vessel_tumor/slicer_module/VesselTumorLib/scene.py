@@ -71,6 +71,9 @@ class CaseScene:
         """Write the label with one value a voxel, and return the values' names as the server takes them."""
         if self.has_overlaps():
             raise Problem("Segments overlap. Subtract the false one's part with Logical operators.")
+        # The server gives this name no value, so the later segments would take each other's names.
+        if "background" in self.names():
+            raise Problem("Delete the segment background: whatever is left unpainted is background.")
         with self._label_map(self.node) as label_map:
             if not slicer.util.saveNode(label_map, str(file)):
                 raise Problem(f"Slicer could not write {file}.")
