@@ -35,6 +35,26 @@ def test_the_label_that_counts_is_measured_and_named_as_its_author_s(run, studie
     assert "flagged" in run(*command, tmp_path / "out", status=1)
 
 
+def test_cases_that_link_to_one_scan_keep_their_own_labels(studies, workspace):
+    label = save_tumor(studies / "a", "p1", 1, labelled=False)
+    (studies / "b").mkdir()
+    for scan in (studies / "a").iterdir():
+        (studies / "b" / scan.name.replace("p1", "p2")).symlink_to(scan)
+    for number in (1, 2):
+        submit(workspace, f"p{number}", label, client_id=f"annotator{number}")
+    authors = [vessel_tumor.measure(studies / name).summary["drawn_by"]["name"] for name in "ab"]
+    assert authors == ["annotator1", "annotator2"]
+
+
+def test_a_label_that_another_program_changed_loses_its_name_and_approval(studies, workspace):
+    label = save_tumor(studies, "p1", 1, labelled=False)
+    submit(workspace, "p1", label, client_id="annotator1")
+    judge(workspace, "p1", "approved")
+    assert "(annotator1), not by a model, and approved" in vessel_tumor.measure(studies).summary["notes"][0]
+    save(studies / "labels" / "final" / "p1.nii.gz", np.roll(label.voxels, 1, axis=0), label.grid.affine)
+    assert "(name not recorded), not by a model." in vessel_tumor.measure(studies).summary["notes"][0]
+
+
 def test_a_label_s_files_and_row_lie_beside_the_model_s(run, studies, tmp_path):
     save_tumor(studies, "p1", 1)
     options = (studies, "--model", "tumor", "--also", "nrrd", "--output")

@@ -4,9 +4,11 @@ import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 from vessel_tumor.errors import NotFound, Refusal, SystemFault
+from vessel_tumor.imaging.formats import split_name
 from vessel_tumor.imaging.formats.header import Notes
 from vessel_tumor.imaging.geometry import Volume, resampled
 from vessel_tumor.imaging.intensities import standardise_intensities
@@ -20,12 +22,13 @@ from vessel_tumor.store.cases.case import Case, View
 from vessel_tumor.store.cases.datasets import FILE_NAME
 from vessel_tumor.store.cases.dicom_cases import series_identifiers
 from vessel_tumor.store.database import INDEX
+from vessel_tumor.store.files import sha256
 from vessel_tumor.store.labels.numbering import require_plausible
-from vessel_tumor.store.labels.record import APPROVED
+from vessel_tumor.store.labels.record import APPROVED, LabelRecord
 from vessel_tumor.store.labels.seg_labels import seg_in
 from vessel_tumor.store.labels.store import was_drawn_on
 from vessel_tumor.store.labels.tags import FINAL, PARTIAL
-from vessel_tumor.store.locations import default_workspace
+from vessel_tumor.store.locations import default_workspace, require_existing
 from vessel_tumor.store.workspace import Workspace, visiting
 
 LABEL_EXISTS = "A person's label of this case exists, and this is not it. `vessel-tumor measure` gives its measures."
@@ -58,8 +61,7 @@ def studies_round(source: Path, studies: Path | None = None, folder: Path | None
 
     Unless `studies` names them, those are the nearest with a workspace, final labels or a dataset.json.
     """
-    if not source.exists():
-        raise NotFound(f"{source} does not exist.")
+    require_existing(source)
     if folder and not (folder / INDEX).exists():
         raise NotFound(f"{folder} is not a workspace.")
     places = _places_round(source)
@@ -115,7 +117,9 @@ def label_findings(workspace: Workspace, view: View, choice: LabelChoice | None 
         raise Refusal(f"{path.name} is a label of the task {label.task.name}, and not of {case.task.name}.")
     if label.checked is not None:
         raise NoLabel(f"The label of {case.id} covers only some slices, so it has no volume. Finish it first.")
-    record = workspace.labels.records.get(case.id, tag)
+    # The record's name and approval are of the file that was submitted.
+    is_edited = tag == FINAL and _was_edited_since(workspace, case, path)
+    record = LabelRecord() if is_edited else workspace.labels.records.get(case.id, tag)
     author = choice.author or record.author
     if case.legend and not (label.unnamed or label.notes or choice.names or is_seg(path)):
         label = _without_unlisted(label, [name for name, _ in case.legend])
@@ -155,16 +159,32 @@ def label_findings(workspace: Workspace, view: View, choice: LabelChoice | None 
 def _as_stored(workspace: Workspace, cases: Sequence[Case]) -> list[Case]:
     """Return the cases under the ids, and with the labels, that the studies know their scans by."""
 
-    def scans(case: Case) -> list[tuple[str, object]]:
-        sources = case.sequences.values()
-        return [(case.task.name, source.series.uid if source.series else source.path.resolve()) for source in sources]
+    def scans(case: Case, follow_links: bool) -> Iterator[tuple[object, ...]]:
+        for source in case.sequences.values():
+            if source.series:
+                yield case.task.name, source.series.study_uid, source.series.uid
+            else:
+                yield case.task.name, source.path.resolve() if follow_links else source.path
 
-    stored = {scan: case for case in workspace.studies.catalog.cases.values() for scan in scans(case)}
-    found = [next((stored[scan] for scan in scans(case) if scan in stored), case) for case in cases]
-    return [
-        replace(known, task=case.task, sequences=case.sequences, study=case.study)
-        for case, known in zip(cases, found, strict=True)
-    ]
+    @cache
+    def by_scan(follow_links: bool) -> dict[tuple[object, ...], Case]:
+        return {scan: case for case in workspace.studies.catalog.cases.values() for scan in scans(case, follow_links)}
+
+    def stored(case: Case) -> Case:
+        # Two cases may link to one file and each have a label, so a file's own path is asked first.
+        for follow_links in (False, True):
+            for scan in scans(case, follow_links):
+                if known := by_scan(follow_links).get(scan):
+                    return replace(known, task=case.task, sequences=case.sequences, study=case.study)
+        return case
+
+    return [*map(stored, cases)]
+
+
+def _was_edited_since(workspace: Workspace, case: Case, path: Path) -> bool:
+    """Return whether another program has changed a final label's file since it was submitted."""
+    submitted = [Path(entry["file"]).name for entry in workspace.labels.history(case, FINAL)]
+    return bool(submitted) and sha256(path) not in {split_name(name)[0] for name in submitted}
 
 
 def _counted(workspace: Workspace, case: Case) -> tuple[str, Path]:
@@ -213,11 +233,11 @@ def _without_undrawn_outside(label: Label) -> Label:
     return _without_unlisted(label, [*held.values()])
 
 
-def _align(case: Case, drawn_on: str, volumes: dict[str, Volume], cache: Path) -> Aligned:
+def _align(case: Case, drawn_on: str, volumes: dict[str, Volume], alignments: Path) -> Aligned:
     """Register the sequences for display. No model reads them, so the skull stays and a misfit is left out."""
     task = replace(case.task, strip=False)
     try:
-        if drawn_on in (aligned := align(task, volumes, cache)).volumes:
+        if drawn_on in (aligned := align(task, volumes, alignments)).volumes:
             return aligned
     except Refusal:
         pass
