@@ -3,7 +3,7 @@
 import importlib
 
 __version__ = "0.6.0"
-# Each name's module is loaded on first use: torch takes seconds, and every command imports this package.
+# Each name's module is loaded on first use: their libraries take seconds, and every command imports this package.
 # __init__.pyi gives type checkers the same names.
 _MODULES = {
     "Changes": "reporting.python_api.measuring",

@@ -23,6 +23,7 @@ from vessel_tumor.options import ServerOptions
 from vessel_tumor.reporting.dashboard import team_view
 from vessel_tumor.reporting.sheet import Sheet
 from vessel_tumor.server.api import create_api
+from vessel_tumor.server.page_results import OpenedCase
 from vessel_tumor.server.routes import page as page_routes
 from vessel_tumor.server.service import Service
 from vessel_tumor.store.accounts.roles import Role
@@ -169,6 +170,8 @@ def test_a_persons_label_is_measured_with_the_model_a_switch_away(studies, works
     switched = opened(own, case=study, use="model")
     assert (switched["volumes_ml"], switched["has_label"]) == (models["volumes_ml"], True)
     assert "label of this case exists" in printed()
+    chosen = opened(own, case=study, series="t1=none")
+    assert (chosen["shows_label"], chosen["has_label"]) == (False, True) and "label of this case exists" in printed()
     judge(workspace, study, "flagged")
     assert opened(own, case=study)["id"] == models["id"]
 
@@ -201,6 +204,49 @@ def test_a_result_is_made_again_only_when_what_it_shows_has_changed(studies, wor
         reads.clear()
         assert opened(own, case="angio1")["id"] == first and not reads
     assert len(made) == len(changes)
+
+
+def test_a_result_is_not_used_again_if_its_label_changed_while_it_was_made(studies, workspace, sign_in, monkeypatch):
+    def visit_once_approved(*given, **options):
+        judge(workspace, "angio1", "approved")
+        return visit(*given, **options)
+
+    submit(workspace, "angio1", save_vessels(studies, "angio1", 1, labelled=False, shape=SMALL))
+    judge(workspace, "angio1", "flagged")
+    own, visit = sign_in("clinician1"), OpenedCase.visit
+    with monkeypatch.context() as patch:
+        patch.setattr(OpenedCase, "visit", visit_once_approved)
+        assert opened(own, case="angio1")["shows_label"]
+    judge(workspace, "angio1", "flagged")
+    assert not opened(own, case="angio1")["shows_label"]
+
+
+def test_a_deletion_while_a_result_is_made_is_named_and_leaves_nothing(studies, workspace, sign_in, monkeypatch):
+    def visit_then_delete(*given, **options):
+        made = visit(*given, **options)
+        deletion.delete(workspace, patient_of(workspace, ["angio1"]), "admin1", own_files=False)
+        return made
+
+    save_vessels(studies, "angio1", 1, shape=SMALL)
+    visit = OpenedCase.visit
+    monkeypatch.setattr(OpenedCase, "visit", visit_then_delete)
+    reply = sign_in("clinician1").post("/results", params={"case": "angio1"})
+    assert reply.status_code == 409 and "patient is deleted" in reply.json()["detail"]
+    assert not [*workspace.folder.glob("page/*/*")]
+
+
+def test_a_name_that_the_font_lacks_leaves_the_id_and_the_date_in_the_report(studies, sign_in, printed):
+    study, _ = save_visit(studies / "a", "20260115", PatientName="ทดสอบหุ่นจำลองทดสอบ^หุ่นจำลองทดสอบ")
+    opened(sign_in("clinician1"), case=study)
+    assert "ID QZ4711 · born 1970-01-01 · study of 2026-01-15" in printed()
+
+
+def test_all_of_an_uploads_cases_are_listed(sign_in, tmp_path, monkeypatch):
+    monkeypatch.setattr(page_routes, "MOST_LISTED", 2)
+    own, content = sign_in("clinician1"), save(tmp_path / "scan.nii").read_bytes()
+    upload = own.post("/uploads").json()["id"]
+    own.post(f"/uploads/{upload}", files=[("files", (f"p{number}_flair.nii", content)) for number in range(3)])
+    assert len(opened(own, upload=upload)["patients"]) == 3
 
 
 def test_visits_are_compared_by_their_dates(studies, workspace, sign_in, printed):

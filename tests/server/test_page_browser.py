@@ -184,6 +184,10 @@ def bring_two_patients(page, folder):
     assert page.locator("#shown input").count() == 4
     file = downloaded(page, "DICOM SEG", folder)
     assert pydicom.dcmread(file).StudyInstanceUID == study and file.name.startswith("Phantom_Two_")
+    # Read in another way, as after Back, the same number may be another patient's.
+    expect(current := page.locator("#uploaded [aria-current=true]")).to_have_count(1)
+    page.evaluate("location.hash += '&model=tumor'")
+    expect(current).to_have_count(0)
 
 
 def drop_an_angiogram(page, path):

@@ -159,6 +159,11 @@ def test_the_server_sends_the_pages_result_and_a_new_study(pacs, tmp_path):
         pacs.cut_after = None
         replies = [server.request("POST", f"/app/results/{result}/send").json() for _ in range(2)]
         assert [reply["already_there"] for reply in replies] == [False, True]
+        upload = server.request("POST", "/app/uploads").json()["id"]
+        files = [("files", (path.name, path.read_bytes())) for path in (tmp_path / "old").rglob("*") if path.is_file()]
+        server.request("POST", f"/app/uploads/{upload}", files=files)
+        copy = server.request("POST", "/app/results", params={"upload": upload}).json()["id"]
+        assert "your own files" in server.request("POST", f"/app/results/{copy}/send").json()["detail"]
         wait_for(lambda: len(pacs.segs()) == 2)
         assert {seg.StudyInstanceUID for seg in stored_segs(pacs)} == {old, new}
     assert not labelled(workspace) and "Secret" not in server.log.read_text()

@@ -29,15 +29,14 @@ def write_page_comparison(folder: Path, visits: Sequence[Visit]) -> Facts:
     write_follow_up_report(report, comparison, pictures)
     numbers.write_text(json.dumps(summary, indent=1))
     stem = f"{file_stem(cases[0])}_to_{cases[-1].identity.date or cases[-1].id}"
-    people = dict.fromkeys(case.identity.person for case in cases)
     return summary | {
-        "title": " and ".join(people) if all(people) else f"{cases[0].title} to {cases[-1].title}",
+        "title": comparison.title,
         "told": [
             {"title": f"{case.title}: {visit.findings.origin}.", "remarks": visit.findings.remarks}
             for case, visit in zip(cases, visits, strict=True)
         ],
         "region_titles": {name: title_of(name) for name in comparison.regions},
         "shows_label": any(visit.version is None for visit in visits),
-        "legend": {name: colour for visit in visits for name, colour in visit.findings.legend().items()},
+        "legend": comparison.legend(),
         "downloads": [download("Report (PDF)", report, f"{stem}.pdf"), download("JSON", numbers, f"{stem}.json")],
     }

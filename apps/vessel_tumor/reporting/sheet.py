@@ -20,6 +20,8 @@ FONT = "DejaVu Sans"
 # Of the font's size: a line's height, and the width of a character in wide text.
 LEADING, CHARACTER = 1.45, 0.56
 MARK_PLACES = ((0.04, 0.5), (0.96, 0.5), (0.5, 0.95), (0.5, 0.04))
+# The characters kept of a long title. Its end has the patient's ID and the dates, which a long name must not push out.
+TITLE_START, TITLE_END = 96, 120
 WARNING = "#a33000"
 # A line's text, the value at its right, its weight and its colour.
 Line = tuple[str, str, str, str]
@@ -84,7 +86,10 @@ class Sheet:
 
     def head(self, title: str, subtitle: str) -> None:
         """Write a title, and under it a subtitle with the time."""
-        for line in textwrap.wrap(legible(title), 44, max_lines=6, break_on_hyphens=False):
+        title = legible(title)
+        if len(title) > TITLE_START + TITLE_END:
+            title = f"{title[:TITLE_START]} […] {title[-TITLE_END:]}"
+        for line in textwrap.wrap(title, 44, break_on_hyphens=False):
             self.write((line, "", "bold", "black"), 12)
         for one in paragraph(f"{subtitle} · {now()[:16].replace('T', ' ')} UTC", 8):
             self.write(one, 8)

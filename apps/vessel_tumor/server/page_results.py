@@ -35,14 +35,14 @@ class OpenedCase:
     view: View
     # The folder of the upload that it is in.
     upload: Path | None = None
-    # False for an upload or a passing choice of series, which have no label and no waiting draft.
+    # False for an upload or a passing choice of series, which always get the model's mask, and no waiting draft.
     is_stored: bool = True
     notes: Sequence[str] = ()
 
     def label_state(self) -> str:
         """Return a text that changes with the whole label that counts. It is empty if none does."""
         workspace, case = self.service.workspace, self.view.case
-        label = workspace.reviews.counted([case]).get(case.id) if self.is_stored else None
+        label = None if self.upload else workspace.reviews.counted([case]).get(case.id)
         if not label or label.tag == PARTIAL:
             return ""
         return f"{label.state} {workspace.labels.records.get(case.id, label.tag).to_json()} {case.legend}"
@@ -51,13 +51,19 @@ class OpenedCase:
         """Return all that its result depends on."""
         case = self.view.case
         scans = case.id, case.stamp, self.view.sequence, case.doubts, case.notes, self.upload, self.notes
-        return *scans, case.task.text, self.service.workspace.versions.served_id(case.task), self.label_state()
+        return (
+            *scans,
+            self.is_stored,
+            case.task.text,
+            self.service.workspace.versions.served_id(case.task),
+            self.label_state(),
+        )
 
     def visit(self, *, by_model: bool) -> Visit:
         """Return the case with its label, or with the model's mask if that is wanted or no label can be measured."""
         if not self.label_state():
             return self._models_visit()
-        if by_model:
+        if by_model or not self.is_stored:
             return self._models_visit(NOT_THE_LABEL)
         with segmentation_slot():
             try:
@@ -125,7 +131,7 @@ def _made_once(owner: str, cases: Sequence[OpenedCase], asked: object, write: Ca
     """Return the owner's result of these very scans, labels and versions. It is written only if there is none."""
     first = cases[0]
     results = first.service.workspace.results
-    made_from = hashlib.sha256(repr([__version__, asked, *(one.state() for one in cases)]).encode()).hexdigest()
+    made_from = _digest_of(asked, cases)
     # What may show more than one patient is filed under no case, and so goes with every deletion.
     filed_under = "" if first.upload or len(cases) > 1 else first.view.case.id
     for folder in results.owned(owner, filed_under):
@@ -135,7 +141,6 @@ def _made_once(owner: str, cases: Sequence[OpenedCase], asked: object, write: Ca
                 results.open(owner, folder.name)
                 return result
     about = {
-        "made_from": made_from,
         "case": first.view.case.id,
         "cases": [one.view.case.id for one in cases],
         "model": first.view.case.task.name,
@@ -143,4 +148,11 @@ def _made_once(owner: str, cases: Sequence[OpenedCase], asked: object, write: Ca
         "has_label": any(one.label_state() for one in cases),
     }
     with results.new(owner, filed_under) as folder:
-        return PageResult.finish(folder, write(folder) | about)
+        facts = write(folder) | about
+        # If a label or a version changed meanwhile, nothing says which one it shows, so it is not used again.
+        is_unchanged = _digest_of(asked, cases) == made_from
+        return PageResult.finish(folder, facts | {"made_from": made_from if is_unchanged else None})
+
+
+def _digest_of(asked: object, cases: Sequence[OpenedCase]) -> str:
+    return hashlib.sha256(repr([__version__, asked, *(one.state() for one in cases)]).encode()).hexdigest()

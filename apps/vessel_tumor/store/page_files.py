@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from vessel_tumor.errors import NotFound
+from vessel_tumor.errors import Conflict, NotFound
 from vessel_tumor.store.files import remove_idle
 from vessel_tumor.store.labels.mask_cache import folder_name
 
@@ -36,7 +36,11 @@ class OwnedFolders:
         folder.mkdir(0o700, parents=True)
         try:
             yield folder
-        except BaseException:
+        except BaseException as error:
+            if isinstance(error, Exception) and not folder.exists():
+                raise Conflict(
+                    f"The {self._kind} was removed while it was made, as when any patient is deleted. Try again."
+                ) from None
             shutil.rmtree(folder, ignore_errors=True)
             raise
 

@@ -36,6 +36,17 @@ class Comparison:
     region: str
     warnings: list[Difference]
 
+    @property
+    def title(self) -> str:
+        """The patients whom DICOM names, or else the first and the last case. It belongs in no log."""
+        cases = [visit.findings.view.case for visit in self.visits]
+        people = dict.fromkeys(case.identity.person for case in cases)
+        return " and ".join(people) if all(people) else f"{cases[0].title} to {cases[-1].title}"
+
+    def legend(self) -> dict[str, str]:
+        """Return each class that any visit's mask may hold, with its colour."""
+        return {name: colour for visit in self.visits for name, colour in visit.findings.legend().items()}
+
     def summary(self) -> dict[str, Any]:
         """Return the comparison as JSON."""
         regions = {name: change.summary() for name, change in self.regions.items()}

@@ -24,12 +24,10 @@ AXES: dict[Measure, str] = {"ml": "Volume, ml", "product_mm2": "Product of diame
 
 def write_follow_up_report(path: Path, comparison: Comparison, pictures: LinkedPictures) -> None:
     """Write the linked pictures, the plots, the changes and the warnings as a PDF."""
-    cases = [visit.findings.view.case for visit in comparison.visits]
-    people = dict.fromkeys(case.identity.person for case in cases)
-    sheet, title = Sheet(), " and ".join(people) if all(people) else f"{cases[0].title} to {cases[-1].title}"
-    sheet.head(title, f"Changes over {len(cases)} visits. These are measures, not a judgement of response")
-    _draw_pictures(sheet, len(cases), pictures)
-    sheet.legend({name: colour for visit in comparison.visits for name, colour in visit.findings.legend().items()})
+    sheet, count = Sheet(), len(comparison.visits)
+    sheet.head(comparison.title, f"Changes over {count} visits. These are measures, not a judgement of response")
+    _draw_pictures(sheet, count, pictures)
+    sheet.legend(comparison.legend())
     sheet.top -= PLOT + GAP
     width = (WIDTH - 2 * MARGIN) / 2
     for index, measure in enumerate(AXES):
@@ -42,7 +40,7 @@ def write_follow_up_report(path: Path, comparison: Comparison, pictures: LinkedP
         for left, cell in zip(COLUMNS, cells, strict=False):
             sheet.text(MARGIN + left, cell, 7, weight=weight)
     sheet.fill(partial(_lines, comparison), 7.5)
-    sheet.save(path, title)
+    sheet.save(path, comparison.title)
 
 
 def _draw_pictures(sheet: Sheet, count: int, pictures: LinkedPictures) -> None:

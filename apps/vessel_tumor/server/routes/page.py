@@ -67,7 +67,10 @@ def setting(service: Served, who: Who) -> dict[str, Any]:
 
 
 def _listing(patients: list[list[ListedCase]], keys: dict[str, str] | None = None) -> dict[str, Any]:
-    """Return the first cases by patient, each with the key that opens it: its id, unless `keys` gives another."""
+    """Return the first stored cases by patient, each with its id as the key that opens it.
+
+    An upload has its own `keys`. It cannot be searched, so all of its cases are returned.
+    """
 
     def row(listed: ListedCase) -> dict[str, Any]:
         case, identity = listed.case, listed.identity
@@ -78,7 +81,7 @@ def _listing(patients: list[list[ListedCase]], keys: dict[str, str] | None = Non
             "comparable": case.task.measures == "lesions",
         }
 
-    shown, room = [], MOST_LISTED
+    shown, room = [], len(keys) if keys else MOST_LISTED
     for visits in patients:
         if room > 0:
             shown.append({"person": visits[0].identity.person, "cases": [*map(row, visits[:room])]})
@@ -230,7 +233,8 @@ def comparison(
     return facts
 
 
-def _open_result(service: Service, who: Caller, result: str) -> PageResult:
+def open_result(service: Service, who: Caller, result: str) -> PageResult:
+    """Return one of the caller's results, and name it in the request's audit entry."""
     shown = PageResult(service.workspace.results.open(who.name, result))
     _note_for_audit(service, who, shown.facts)
     return shown
@@ -240,12 +244,12 @@ def _open_result(service: Service, who: Caller, result: str) -> PageResult:
 @needs(CLINICIAN, saw="result")
 def layer(service: Served, who: Who, result: str, name: str) -> FileResponse:
     """Return a volume, a surface or a picture for the viewer."""
-    return FileResponse(_open_result(service, who, result).layer(name))
+    return FileResponse(open_result(service, who, result).layer(name))
 
 
 @router.get("/results/{result}/files/{name}")
 @needs(CLINICIAN, did="downloaded result")
 def download(service: Served, who: Who, result: str, name: str) -> FileResponse:
-    path, saved_as = _open_result(service, who, result).download(name)
+    path, saved_as = open_result(service, who, result).download(name)
     who.detail += f" {name}"
     return FileResponse(path, filename=saved_as, headers={"Cache-Control": "no-store"})

@@ -6,10 +6,12 @@ import { make, part } from "./dom.js";
 // Each has the case's `key`, its `name`, and the `source` of its list: nothing, or an upload and how to read it.
 let ticked = [];
 
-const isSame = (one, key, upload) => one.key === key && (one.source.upload ?? "") === (upload ?? "");
+// An upload's keys are numbers, which another way of reading it may give to other patients.
+const listOf = ({ upload, model, sequences, series }) => (upload ? [upload, model, sequences, series].join("\n") : "");
+const isSame = (one, key, source) => one.key === key && listOf(one.source) === listOf(source);
 
 function tick(entry, isTicked) {
-  const others = ticked.filter((one) => one.source.upload === entry.source.upload && one.key !== entry.key);
+  const others = ticked.filter((one) => listOf(one.source) === listOf(entry.source) && one.key !== entry.key);
   ticked = isTicked ? [...others, entry] : others;
   markLists();
 }
@@ -21,11 +23,11 @@ export function clearTicks() {
 
 // The marks follow from the address alone, so no case is marked while another is shown.
 export function markLists() {
-  const [shown, upload] = [address().getAll("case"), address().get("upload")];
+  const [shown, source] = [address().getAll("case"), Object.fromEntries(address())];
   for (const row of document.querySelectorAll(".cases .case")) {
-    row.querySelector("button").ariaCurrent = shown.some((key) => isSame(row.entry, key, upload));
+    row.querySelector("button").ariaCurrent = shown.some((key) => isSame(row.entry, key, source));
     const box = row.querySelector("input");
-    if (box) box.checked = ticked.some((one) => isSame(row.entry, one.key, one.source.upload));
+    if (box) box.checked = ticked.some((one) => isSame(row.entry, one.key, one.source));
   }
   part("ticks").hidden = !ticked.length;
   part("ticked").replaceChildren(...ticked.map(({ name }) => make("li", {}, name)));

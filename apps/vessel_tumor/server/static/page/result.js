@@ -57,14 +57,18 @@ function describe(result) {
 }
 
 function* actions(result, setting, isComparison) {
-  if (result.shows_label) yield button("Show the model's mask", () => amend({ use: "model" }));
-  else if (result.has_label && address().has("use")) yield button("Show the person's label", () => amend({ use: "" }));
+  if (result.shows_label) {
+    yield button("Show the model's mask", () => amend({ use: "model" }));
+  } else if (result.has_label && (address().has("use") || address().has("series"))) {
+    yield button("Show the person's label", () => amend({ use: "", series: "" }));
+  }
   if (isComparison) return;
   if (address().has("vessels")) yield button("Hide the vessels", () => amend({ vessels: "" }));
   else if (result.has_angiogram) yield button("Show with the vessels", () => amend({ vessels: "true" }));
+  if (result.uploaded) return;
   const hasSeg = result.downloads.some(({ file, why_not: whyNot }) => file.endsWith(".dcm") && !whyNot);
   if (setting.archive && hasSeg && result.model_version) yield button("Send to the archive", () => send(result));
-  if (setting.labels && !result.uploaded) {
+  if (setting.labels) {
     yield make("a", { href: `../ohif/?case=${encodeURIComponent(result.case)}` }, "Label this case");
   }
 }
