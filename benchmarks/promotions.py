@@ -34,7 +34,7 @@ from vessel_tumor.training.run import retrain
 # The new hospital's scans, how many of them are labelled, and the minutes of training.
 SCANS, LABELS, MINUTES = 30, 6, 3
 # By number of labels: the minutes of the run that follows.
-GLIOMA_ROUNDS = {1: 0.2, 2: 0.6, 4: 1, 8: 1.5, 16: 2}
+GLIOMA_ROUNDS = {1: 0.1, 2: 0.4, 4: 0.7, 8: 1, 16: 1.5}
 STACK_ROUNDS = {1: 0.5, 2: 0.3, 4: 0.7, 6: 1}
 UNLABELLED, SHIFT_MM, MOST_LOST = 6, 10, 0.01
 FAULTS = ("class left out", "shifted", "classes swapped", "another patient's")

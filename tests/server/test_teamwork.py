@@ -94,7 +94,7 @@ def test_cases_are_scored_unasked_and_each_pick_says_why(server):
     ]
     assert [pick["strategy"] for pick in picks] == ["auto", "random", "auto"]
     assert {pick["id"] for pick in picks} == {"p1", "p2", "p3"}
-    assert "expects an error of 0." in picks[0]["reason"] and "stands for" in picks[0]["reason"]
+    assert "to need correcting" in picks[0]["reason"] and "stands for" in picks[0]["reason"]
     assert picks[2]["reserved_for"] == "one" and len(team(server, "reservations")) == 3
     assert "id" not in server.client.next_sample("random", {})
     server.request("DELETE", "/team/reservation", params={"image": picks[2]["id"], "client_id": "two"})

@@ -83,8 +83,8 @@ class CaseRanking:
         total = sum(count for (task, _), count in self._by_version.items() if task == case.task.name)
         error = "The model has not looked at it yet"
         if own.uncertainty is not None:
-            error = f"{own.version} expects an error of {own.uncertainty:.2f}"
-        doubt = f"{error}; {self._by_version[case.task.name, served]} of {total} unlabelled cases are scored."
+            error = f"The model expects about {own.uncertainty:.0%} of its draft to need correcting"
+        doubt = f"{error}; it has drafted {self._by_version[case.task.name, served]} of {total} unlabelled cases."
         doubt = doubt if served else "No model is served."
         likeness = "It has not been compared with the other cases yet."
         if own.features:
