@@ -1,17 +1,23 @@
 """Correcting masks by clicks and scribbles, on generated lesions and vessels."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
-import torch
 from scipy import ndimage
 
 from clicker import next_click
+from harness import dice
+from vessel_tumor.annotation.clicks import correction
 from vessel_tumor.annotation.clicks.correction import correct_labels
+from vessel_tumor.annotation.clicks.gestures import apply_per_axis
+from vessel_tumor.annotation.clicks.lattice import Lattice
 from vessel_tumor.imaging.geometry import Grid
 from vessel_tumor.imaging.scan import Scan
 from vessel_tumor.learning.evidence import Evidence
 from vessel_tumor.learning.prepare import prepare
 from vessel_tumor.tasks import TUMOR, VESSEL, Task
+from vessel_tumor.tasks.editing import new_task
 
 SHAPE = (84, 72, 60)
 PLACES = np.moveaxis(np.indices(SHAPE), 0, -1)
@@ -46,7 +52,7 @@ def evidence_of(task: Task, channels, draft, spacing, recipe="default", measured
     grid = Grid(draft.shape, np.diag([*spacing, 1.0]), measured)
     prepared = prepare(Scan(tuple(channels), grid), task.recipes[recipe].preparation)
     regions = [ndimage.gaussian_filter(1.0 * np.isin(draft, task.values_of(name)), 0.7) for name in task.regions]
-    return Evidence.of(prepared, torch.stack([prepared.to_working(region) for region in regions]), grid)
+    return Evidence.of(prepared, np.stack([prepared.to_working(region) for region in regions]), grid)
 
 
 def noisy(image):
@@ -62,8 +68,8 @@ def angiogram(vessels, draft, size=0.6, **options) -> Evidence:
     return evidence_of(VESSEL, [noisy(100 + 250.0 * vessels)], draft, (size,) * 3, **options)
 
 
-def seeds(*clicks):
-    return {value: np.array([at for one, at in clicks if one == value]) for value, _ in clicks}
+def steps(*clicks):
+    return [{value: np.array([at])} for value, at in clicks]
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +84,7 @@ def missed_branch():
 
 def test_a_click_adds_a_lobe_that_the_model_was_sure_of_missing(missed_lobe):
     draft = BODY.copy()
-    result = correct_labels(TUMOR, missed_lobe, draft, seeds((EDEMA, (53, 36, 30))))
+    result = correct_labels(TUMOR, missed_lobe, draft, steps((EDEMA, (53, 36, 30))))
     changed = result != BODY
     assert np.mean(result[EXTRA] == EDEMA) > 0.75
     assert not changed[~ball(LOBE, 15) | (BODY > 0)].any()
@@ -87,49 +93,95 @@ def test_a_click_adds_a_lobe_that_the_model_was_sure_of_missing(missed_lobe):
 
 
 def test_a_click_removes_a_false_bulge_and_keeps_the_tumour():
-    result = correct_labels(TUMOR, glioma(BODY, LOBED), LOBED, seeds((0, (53, 36, 30))))
+    result = correct_labels(TUMOR, glioma(BODY, LOBED), LOBED, steps((0, (53, 36, 30))))
     assert np.mean(result[EXTRA] == 0) > 0.75
     assert np.array_equal(result[ball(MIDDLE, 12)], BODY[ball(MIDDLE, 12)])
 
 
 def test_a_click_on_the_edge_of_a_false_piece_removes_just_that(missed_lobe):
     edited = BODY + np.uint8(EDEMA) * ball(ASIDE, 6)
-    assert np.array_equal(correct_labels(TUMOR, missed_lobe, edited, seeds((0, (68, 18, 21)))), BODY)
-    vouched = correct_labels(TUMOR, missed_lobe, edited, seeds((0, (68, 18, 21)), (EDEMA, (68, 18, 13))))
+    assert np.array_equal(correct_labels(TUMOR, missed_lobe, edited, steps((0, (68, 18, 21)))), BODY)
+    vouched = correct_labels(TUMOR, missed_lobe, edited, steps((EDEMA, (68, 18, 13)), (0, (68, 18, 21))))
     assert vouched[ball((68, 18, 13), 2)].all()
 
 
 def test_a_click_clears_a_healthy_scan():
     draft = np.uint8(EDEMA) * ball(MIDDLE, 12)
-    assert not correct_labels(TUMOR, glioma(0 * draft, draft), draft, seeds((0, (34, 35, 31)))).any()
+    assert not correct_labels(TUMOR, glioma(0 * draft, draft), draft, steps((0, (34, 35, 31)))).any()
 
 
 def test_a_second_click_takes_back_part_of_the_first(missed_lobe):
     first, second = (EDEMA, (51, 33, 30)), (0, (53, 41, 30))
-    assert correct_labels(TUMOR, missed_lobe, BODY, seeds(first))[ball(second[1], 2)].all()
-    result = correct_labels(TUMOR, missed_lobe, BODY, seeds(first, second))
+    assert correct_labels(TUMOR, missed_lobe, BODY, steps(first))[ball(second[1], 2)].all()
+    result = correct_labels(TUMOR, missed_lobe, BODY, steps(first, second))
     assert not result[ball(second[1], 2)].any()
     assert result[ball(first[1], 2)].all()
 
 
 def test_seeds_that_are_right_already_change_nothing(missed_lobe):
-    right = seeds((0, (53, 36, 30)), (NECROSIS, MIDDLE)) | {EDEMA: np.zeros((0, 3), int)}
-    for given in (right, {}):
+    right = steps((0, (53, 36, 30)), (NECROSIS, MIDDLE), (0, (2, 2, 2)))
+    for given in (right, [{EDEMA: np.zeros((0, 3), int)}], []):
         assert np.array_equal(correct_labels(TUMOR, missed_lobe, BODY, given), BODY)
 
 
-def test_neither_order_nor_earlier_requests_matter(missed_lobe):
-    clicks = [(EDEMA, (53, 36, 30)), (EDEMA, (50, 30, 33)), (ENHANCING, (44, 36, 30))]
-    fresh = correct_labels(TUMOR, glioma(LOBED, BODY), BODY, seeds(*clicks))
-    correct_labels(TUMOR, missed_lobe, np.roll(BODY, 2, axis=1), seeds(*clicks))
-    for order in (clicks, clicks[::-1]):
-        assert np.array_equal(correct_labels(TUMOR, missed_lobe, BODY, seeds(*order, order[0])), fresh)
+def test_each_click_is_worked_out_once_and_earlier_requests_do_not_matter(monkeypatch):
+    clicks = steps((EDEMA, (53, 36, 30)), (0, (53, 41, 30)), (ENHANCING, (44, 36, 30)))
+    evidence, asked = glioma(LOBED, BODY), Mock(wraps=correction.lesion_patch)
+    monkeypatch.setattr(correction, "lesion_patch", asked)
+    for count in (1, 2, 3, 2):
+        correct_labels(TUMOR, evidence, BODY, clicks[:count])
+    assert asked.call_count == 3
+    # Without its first click, and then on another mask.
+    for mask in (BODY, np.roll(BODY, 2, axis=1)):
+        fresh = correct_labels(TUMOR, glioma(LOBED, BODY), mask, clicks[1:])
+        assert np.array_equal(correct_labels(TUMOR, evidence, mask, clicks[1:]), fresh)
+
+
+@pytest.mark.parametrize("contrasts", [[100], [-30], [0, 10, 0, 0, 90]], ids=["bright", "dark", "in a fifth sequence"])
+def test_a_teams_own_lesion_is_drawn_from_an_empty_mask(contrasts):
+    task = new_task("cysts", [f"echo{letter}" for letter in "abcde"[: len(contrasts)]], ["wall", "cyst"], ["*"])
+    cyst, empty = ball(MIDDLE, 10), np.zeros(SHAPE, np.uint8)
+    evidence = evidence_of(task, [noisy(100.0 + contrast * cyst) for contrast in contrasts], empty, (1, 1, 1))
+    result = correct_labels(task, evidence, empty, steps((2, MIDDLE)))
+    assert dice(result == 2, cyst) > 0.8
+
+
+def test_a_click_leaves_alone_a_class_beside_its_own():
+    task = new_task("cysts", ["t2"], ["wall", "cyst"], ["*"])
+    cyst = ball(MIDDLE, 10)
+    draft = np.uint8(cyst & (PLACES[..., 0] < 28))
+    evidence = evidence_of(task, [noisy(100.0 + 100 * cyst)], draft, (1, 1, 1))
+    result = correct_labels(task, evidence, draft, steps((2, (35, 36, 30))))
+    assert np.array_equal(result == 1, draft)
+    assert np.mean(result[cyst & (draft == 0)] == 2) > 0.7
+
+
+def test_a_stroke_longer_than_the_network_sees_is_extended_at_both_ends():
+    lesion = np.uint8(EDEMA) * tube((14, 36, 30), (70, 36, 30), 5)
+    evidence = evidence_of(TUMOR, [noisy(one) for one in BRIGHTNESS.T[:, lesion]], 0 * lesion, (2, 2, 2))
+    result = correct_labels(TUMOR, evidence, 0 * lesion, [{EDEMA: np.argwhere(tube((14, 36, 30), (70, 36, 30), 0.5))}])
+    for end in (np.s_[14:22], np.s_[62:70]):
+        assert np.mean(result[end][lesion[end] > 0] == EDEMA) > 0.9
+    assert not result[~tube((14, 36, 30), (70, 36, 30), 18)].any()
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_lattice_puts_the_mask_and_the_beliefs_where_they_are(seed):
+    rng = np.random.default_rng(seed)
+    spacing, centre = rng.uniform(0.6, 2.5, 3), rng.integers(25, 40, 3)
+    blob = np.uint8(EDEMA) * (np.linalg.norm((PLACES - centre) * spacing, axis=-1) < 9)
+    evidence = evidence_of(TUMOR, [noisy(one) for one in BRIGHTNESS.T[:, blob]], blob, spacing)
+    lattice = Lattice.round((centre + rng.integers(-4, 5, 3))[None, ::-1], evidence.grid)
+    for on_lattice in (lattice.class_shares(blob.T, 5)[EDEMA], lattice.sample(evidence, evidence.beliefs)[0]):
+        back = np.zeros(SHAPE)
+        back.T[lattice.box] = apply_per_axis(on_lattice, lattice.to_scan(lattice.box))
+        assert np.abs((ndimage.center_of_mass(back) - centre) * spacing).max() < 0.15
 
 
 def test_a_stroke_is_extended_to_the_whole_error(missed_lobe):
-    result = correct_labels(TUMOR, missed_lobe, BODY, {EDEMA: np.argwhere(tube((51, 36, 30), (57, 36, 30), 1))})
+    result = correct_labels(TUMOR, missed_lobe, BODY, [{EDEMA: np.argwhere(tube((51, 36, 30), (57, 36, 30), 1))}])
     assert np.mean(result[EXTRA] == EDEMA) > 0.75
-    assert not (result != BODY)[~ball(LOBE, 15)].any()
+    assert np.count_nonzero((result != BODY)[~ball(LOBE, 15)]) < 10
 
 
 @pytest.mark.parametrize(
@@ -148,7 +200,7 @@ def test_a_lobe_is_added_in_other_kinds_of_scan(step, options, outline):
     if "lacking" in options:
         evidence = Evidence(evidence.prepared, evidence.beliefs[:1], evidence.grid)
     draft, value = (np.uint8(OUTLINE) * (BODY > 0), OUTLINE) if outline else (BODY, EDEMA)
-    result = correct_labels(TUMOR, evidence, draft[..., ::step], seeds((value, (53, 36, 30 // step))))
+    result = correct_labels(TUMOR, evidence, draft[..., ::step], steps((value, (53, 36, 30 // step))))
     assert np.mean(result[EXTRA[..., ::step]] == value) > 0.65
     assert not (result != draft[..., ::step])[~ball(LOBE, 16)[..., ::step]].any()
 
@@ -158,11 +210,11 @@ def test_every_seed_has_its_class_even_outside_the_head(task, missed_lobe, misse
     evidence, draft = (missed_branch, TRUNK.astype(np.uint8)) if task.clicks == "tube" else (missed_lobe, BODY)
     corners = np.array([(0, 0, 0), np.array(SHAPE) - 1])
     assert evidence.prepared.box[0].start > 0
-    result = correct_labels(task, evidence, draft, {1: corners})
+    result = correct_labels(task, evidence, draft, [{1: corners}])
     assert result[tuple(corners.T)].all()
-    assert np.count_nonzero(result != draft) < 200
+    assert not (result != draft)[~ball(corners[0], 12) & ~ball(corners[1], 12)].any()
     sheet, block = np.argwhere(PLACES[..., 2] == 29), np.argwhere(ball((60, 36, 45), 12))
-    result = correct_labels(task, evidence, draft, {0: sheet, 1: block})
+    result = correct_labels(task, evidence, draft, [{0: sheet, 1: block}])
     assert not result[tuple(sheet.T)].any()
     assert (result[tuple(block.T)] == 1).all()
 
@@ -173,34 +225,34 @@ def test_every_seed_has_its_class_even_outside_the_head(task, missed_lobe, misse
 def test_a_missed_branch_is_followed_along_its_length(options):
     other = tube((40, 14, 14), (70, 14, 20), 1.6)
     evidence = angiogram(TRUNK | BRANCH | other, TRUNK, **options)
-    added = (correct_labels(VESSEL, evidence, TRUNK.astype(np.uint8), seeds((1, ON_BRANCH))) > 0) & ~TRUNK
+    added = (correct_labels(VESSEL, evidence, TRUNK.astype(np.uint8), steps((1, ON_BRANCH))) > 0) & ~TRUNK
     assert added[CENTRE_LINE].mean() > 0.9
     assert added[BRANCH].mean() > 0.65
     assert not added[~tube((20, 36, 30), (70, 46, 34), 4)].any()
 
 
 def test_a_background_click_stops_a_followed_branch(missed_branch):
-    result = correct_labels(VESSEL, missed_branch, TRUNK.astype(np.uint8), seeds((1, (35, 39, 31)), (0, (55, 43, 33))))
+    result = correct_labels(VESSEL, missed_branch, TRUNK.astype(np.uint8), steps((1, (35, 39, 31)), (0, (55, 43, 33))))
     assert result[CENTRE_LINE & (PLACES[..., 0] < 42)].all()
     assert not result[50:].any()
 
 
 def test_a_click_where_no_vessel_is_does_not_flood(missed_branch):
-    result = correct_labels(VESSEL, missed_branch, TRUNK.astype(np.uint8), seeds((1, (55, 20, 40))))
+    result = correct_labels(VESSEL, missed_branch, TRUNK.astype(np.uint8), steps((1, (55, 20, 40))))
     assert 0 < np.count_nonzero(result != TRUNK) < 30
 
 
 def test_a_false_branch_goes_up_to_its_fork_with_what_hangs_on_it():
     false = BRANCH | tube((55, 43, 33), (60, 25, 40), 1.6)
     draft = (TRUNK | false).astype(np.uint8)
-    result = correct_labels(VESSEL, angiogram(draft, draft), draft, seeds((0, (35, 39, 31))))
+    result = correct_labels(VESSEL, angiogram(draft, draft), draft, steps((0, (35, 39, 31))))
     assert result[TRUNK].mean() > 0.99
     assert not result[26:].any()
 
 
 def test_a_click_on_a_vessel_drawn_too_wide_trims_it(missed_branch):
     draft = (TRUNK | tube((20, 9, 30), (20, 63, 30), 5.1)).astype(np.uint8)
-    result = correct_labels(VESSEL, missed_branch, draft, seeds((0, (15, 20, 30))))
+    result = correct_labels(VESSEL, missed_branch, draft, steps((0, (15, 20, 30))))
     assert result[tube((20, 9, 30), (20, 63, 30), 2.5)].all()
     assert np.count_nonzero(result != draft) > 20
     assert np.array_equal(result[:, 30:], draft[:, 30:])

@@ -1,7 +1,6 @@
 """Working on a draft with the model's help: suggested slices, clicks and scribbles."""
 
 import zlib
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -75,13 +74,14 @@ class EditingSession:
             checked = resampled(Volume(checked, label.volume.grid), self.grid, labels=True).voxels
         return replace(label, volume=resampled(label.volume, self.grid, labels=True), checked=checked)
 
-    def correct(self, mask: np.ndarray, seeds: Mapping[int, np.ndarray]) -> np.ndarray:
-        """Return the mask as corrected by the seeds, which are voxel indices by class value."""
+    def correct(self, mask: np.ndarray, *steps: Mapping[int, np.ndarray]) -> np.ndarray:
+        """Return the mask as corrected by each step in turn. A step holds voxel indices by class value."""
         evidence = evidence_of(self.draft)
         turn = np.linalg.inv(evidence.grid.affine) @ self.grid.affine
-        turned = {
-            value: np.rint(apply_affine(turn, points)).astype(int) for value, points in seeds.items() if len(points)
-        }
+        turned = [
+            {value: np.rint(apply_affine(turn, points)).astype(int) for value, points in step.items() if len(points)}
+            for step in steps
+        ]
         before = resampled(Volume(mask, self.grid), evidence.grid, labels=True).voxels
         after = correct_labels(self.task, evidence, before, turned)
         return resampled(Volume(after, evidence.grid), self.grid, labels=True).voxels
@@ -127,16 +127,19 @@ def apply_clicks(
         shown = session.viewer.last_mask() or CachedMask(own.volume, own.sequence, {})
         mask = session.on_viewer_grid(Label(task, shown.volume, shown.sequence)).volume.voxels
         clicks = [click for click in clicks if click not in shown.facts.get("spent", ())]
+        # A request lists its clicks by label, so only the request before it tells which came first.
+        earlier = shown.facts.get("clicks", [])
+        clicks.sort(key=lambda click: earlier.index(click) if click in earlier else len(earlier))
         session.viewer.note_clicks(shown, clicks)
     frames = mask == marked_names(task)[TO_CHECK]
     mask = mask * ~frames
-    seeds = defaultdict(list)
+    steps = []
     values = {name: _value_to_paint(session, mask, str(name)) for name in {name for name, *_ in clicks}}
     for name, *voxel in clicks:
         # Among classes, a click on the whole tumour only says that the voxel is not background.
         if name not in task.outline or not mask[tuple(map(int, voxel))]:
-            seeds[values[name]].append(voxel)
-    return session.correct(mask, {value: np.array(voxels) for value, voxels in seeds.items()}), frames
+            steps.append({values[name]: np.array([voxel])})
+    return session.correct(mask, *steps), frames
 
 
 def _parse_clicks(params: Mapping[str, Any], session: EditingSession) -> list[Click]:

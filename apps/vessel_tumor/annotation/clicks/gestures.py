@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -29,6 +29,10 @@ class Gesture:
     def is_click(self) -> bool:
         return len(self.voxels) == 1
 
+    def unmet_in(self, labels: np.ndarray) -> "Gesture":
+        """Return the part of it that still lies on the class that it found."""
+        return replace(self, voxels=self.voxels[labels[tuple(self.voxels.T)] == self.found])
+
     def box(self, margin: np.ndarray | int, shape: tuple[int, ...]) -> Box:
         return box_round(self.voxels, margin, shape)
 
@@ -41,6 +45,14 @@ class Patch:
     mask: np.ndarray
     # What finding them cost, as a count of voxels searched. Unlike a clock, it gives the same result every time.
     effort: int = 0
+    # Its pieces count as joined if they touch when each is dilated by so many voxels.
+    slack: np.ndarray | int = 0
+
+    def joined_to(self, voxels: np.ndarray) -> np.ndarray:
+        """Return, one to a row, those of the voxels that lie in its box, and its own that are joined to them."""
+        starts = rasterise(voxels, self.box)
+        reached = joined_to(dilate(self.mask, self.slack), starts)
+        return np.argwhere(starts | (self.mask & reached)) + corner(self.box)
 
 
 def gestures_of(labels: np.ndarray, seeds: Seeds) -> Iterator[Gesture]:

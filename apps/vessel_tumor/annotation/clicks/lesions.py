@@ -1,123 +1,88 @@
-"""How far a gesture on a lesion's mask reaches: a small fitted network judges each point round it."""
+"""How far a gesture on a lesion's mask reaches, as the click network judges it."""
 
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import ClassVar
-from weakref import WeakKeyDictionary
 
 import numpy as np
-from safetensors.numpy import load_file
+import torch
+from safetensors.torch import load_file
+from scipy import ndimage
 
-from vessel_tumor.annotation.clicks.gestures import (
-    Gesture,
-    Patch,
-    Seeds,
-    apply_per_axis,
-    dilate,
-    interpolation_matrix,
-    joined_to,
-    rasterise,
+from vessel_tumor.annotation.clicks.gestures import TOUCHING, Gesture, Patch, Seeds, apply_per_axis, corner, rasterise
+from vessel_tumor.annotation.clicks.lattice import Lattice
+from vessel_tumor.annotation.clicks.network_inputs import (
+    CHANNELS,
+    DISTANCE_MM,
+    SCALARS,
+    SEED_MM,
+    movable,
+    network_inputs,
 )
-from vessel_tumor.annotation.clicks.lesion_cues import STEP_MM, Lattice, Surroundings, movable
+from vessel_tumor.learning.devices import mixed_precision
 from vessel_tumor.learning.evidence import Evidence
-from vessel_tumor.learning.prepare import Box, bounding_box
+from vessel_tumor.learning.prepare import bounding_box
+from vessel_tumor.networks.click_unet import UNCHANGED_LOGIT, ClickUNet
 from vessel_tumor.tasks import Task
 
-# Fitted by benchmarks/fit_clicks.py.
-WEIGHTS = Path(__file__).parents[2] / "weights" / "clicks"
-LIKELY = 0.55
-# A skin is a change that is no thicker than the second, further than the first from its seeds.
-SKIN_REACH_MM, THINNEST_MM = 6.0, 1.0
-# Each takes up to 8 MB.
-KEPT_CLICKS = 16
-# A point of the lattice takes about as long as this many voxels of a vessel's box.
-POINT_EFFORT = 6
-
-
-@dataclass(frozen=True, eq=False)
-class ReachNetwork:
-    """A three-layer perceptron over the cues of `Surroundings`."""
-
-    weights: Mapping[str, np.ndarray]
-
-    def chance(self, cues: np.ndarray, shared: np.ndarray) -> np.ndarray:
-        """Return, for each point, the probability that the gesture's class would be an improvement there."""
-        first, second, last = (self.weights[f"{layer}.weight"] for layer in (0, 2, 4))
-        hidden = first[:, : len(cues)] @ cues
-        hidden += (first[:, len(cues) :] @ shared + self.weights["0.bias"])[:, None]
-        hidden = second @ np.maximum(hidden, 0, out=hidden)
-        hidden += self.weights["2.bias"][:, None]
-        logits = last[0] @ np.maximum(hidden, 0, out=hidden) + self.weights["4.bias"][0]
-        return 0.5 + 0.5 * np.tanh(logits / 2)
+# Trained by benchmarks/fit_clicks.py.
+WEIGHTS = Path(__file__).parents[2] / "weights" / "clicks" / "weights.safetensors"
+# The log odds that a change raises Dice, above which it is made.
+LIKELY = 0.25
+# A thin rim of error comes in pieces, so those twice this far apart count as joined.
+SLACK_MM = 2.0
+# Erasing leaves no loose piece this small.
+CRUMB_MM3 = 30.0
+# How far a glioma stands out, in units of the prepared scan.
+USUAL_CONTRAST = 4.0
+LONGEST_STROKE_MM, BLIND_REACH_MM = 36.0, 10.0
+# An answer takes about as long as this many voxels of a vessel's box.
+EFFORT = 400_000
 
 
 @cache
-def shipped_network(task_name: str) -> ReachNetwork:
-    return ReachNetwork(load_file(WEIGHTS / f"{task_name}.safetensors"))
+def shipped_network() -> ClickUNet:
+    network = ClickUNet(CHANNELS, SCALARS)
+    network.load_state_dict(load_file(WEIGHTS))
+    return network.requires_grad_(False).to(memory_format=torch.channels_last_3d)
 
 
-class LesionProposer:
-    """Turns a gesture on a lesion's mask into a patch.
-
-    Viewers resend every click, so the surroundings of the last request's clicks are kept for the next.
-    """
-
-    _last: ClassVar[WeakKeyDictionary[Evidence, dict[Hashable, Surroundings]]] = WeakKeyDictionary()
-
-    def __init__(self, task: Task, network: ReachNetwork, evidence: Evidence, labels: np.ndarray) -> None:
-        self._task, self._network, self._evidence, self._labels = task, network, evidence, labels
-        self._earlier = self._last.get(evidence, {})
-        self._kept: dict[Hashable, Surroundings] = {}
-        LesionProposer._last = WeakKeyDictionary({evidence: self._kept})
-
-    def __call__(self, gesture: Gesture, seeds: Seeds) -> Patch:
-        around = self.surroundings(gesture)
-        chance = np.zeros(around.lattice.shape, np.float32)
-        chance[around.judged] = self._network.chance(around.cues(self._labels, seeds), around.shared)
-        chance[around.seeds] = 1
-        box, likely = _on_scan(chance, around, self._labels.shape)
-        change = likely & movable(self._task, gesture).take(self._labels[box])
-        if around.model_was_sure:
-            # Such an error says nothing about where the rest of the edge lies.
-            change = _remove_skin(change, rasterise(gesture.voxels, box), STEP_MM / around.lattice.step)
-        return Patch(box, change, POINT_EFFORT * chance.size)
-
-    def surroundings(self, gesture: Gesture) -> Surroundings:
-        """Return the cues round a gesture, from the cache if it is a click on an unchanged mask."""
-        if not gesture.is_click:
-            return Surroundings(self._task, self._evidence, self._labels, gesture)
-        seen = Lattice.round(gesture, self._evidence).nearest(self._labels)
-        key = (gesture.wanted, gesture.voxels.tobytes(), seen.tobytes())
-        around = self._kept.get(key) or self._earlier.get(key)
-        around = around or Surroundings(self._task, self._evidence, self._labels, gesture)
-        if len(self._kept) < KEPT_CLICKS:
-            self._kept[key] = around
-        return around
+def lesion_patch(task: Task, evidence: Evidence, labels: np.ndarray, gesture: Gesture, seeds: Seeds) -> Patch:
+    """Return the voxels that should take a gesture's class. Of a long stroke, it looks at the start."""
+    size = Lattice.round(gesture.voxels, evidence.grid).size
+    near = np.abs((gesture.voxels - gesture.voxels[0]) * size).max(axis=1) <= LONGEST_STROKE_MM
+    gesture = replace(gesture, voxels=gesture.voxels[near])
+    lattice = Lattice.round(gesture.voxels, evidence.grid)
+    image = lattice.sample(evidence, evidence.prepared.voxels)
+    spot = image[:, DISTANCE_MM < SEED_MM]
+    if not labels[lattice.box].any():
+        # With no mask to go by, it would take the halo of a very bright or dark lesion for a part of it.
+        image /= max(1, np.abs(spot.mean(axis=1)).max() / USUAL_CONTRAST)
+    channels, scalars = map(torch.from_numpy, network_inputs(task, evidence, labels, gesture, seeds, lattice, image))
+    with mixed_precision(torch.device("cpu")):
+        logits = shipped_network()(channels.movedim(0, -1).contiguous()[None], scalars[None])[0].float().numpy()
+    if gesture.wanted and not spot.any():
+        # In air, or where the skull was stripped, all looks like the spot and nothing would stop it.
+        logits[lattice.bumps(gesture.voxels, BLIND_REACH_MM) < np.exp(-0.5)] = UNCHANGED_LOGIT
+    return likely_change(task, labels, gesture, lattice, logits)
 
 
-def _on_scan(chance: np.ndarray, around: Surroundings, shape: tuple[int, ...]) -> tuple[Box, np.ndarray]:
-    """Return the likely points that are joined to the seeds, interpolated to the scan's voxels."""
-    near = bounding_box(joined_to(chance > LIKELY, around.seeds), 1)
-    box, weights = [], []
-    for along, side, seeded, size in zip(
-        around.lattice.positions, near, around.gesture.box(0, shape), shape, strict=True
-    ):
-        low, high = np.clip([np.ceil(along[side.start]), along[side.stop - 1] + 1], 0, size).astype(int)
-        voxels = np.arange(min(low, seeded.start), max(high, seeded.stop))
-        box.append(slice(int(voxels[0]), int(voxels[-1]) + 1))
-        count = side.stop - side.start
-        weights.append(interpolation_matrix(np.interp(voxels, along[side], np.arange(count)), count))
-    return tuple(box), apply_per_axis(chance[near], weights) > LIKELY
+def likely_change(task: Task, labels: np.ndarray, gesture: Gesture, lattice: Lattice, logits: np.ndarray) -> Patch:
+    """Return the voxels that the gesture may move, and for which the network's answer is likely enough."""
+    box = lattice.box
+    likely = apply_per_axis(logits, lattice.to_scan(box)) > LIKELY
+    likely |= rasterise(gesture.voxels, box)
+    likely &= movable(task, gesture).take(labels[box])
+    near = bounding_box(likely, 2)
+    box = tuple(slice(start + side.start, start + side.stop) for start, side in zip(corner(box), near, strict=True))
+    change = likely[near]
+    if not gesture.wanted:
+        change |= _crumbs((labels[box] > 0) & ~change, CRUMB_MM3 / lattice.size.prod())
+    return Patch(box, change, EFFORT, slack=np.rint(SLACK_MM / lattice.size).astype(int))
 
 
-def _remove_skin(change: np.ndarray, seeds: np.ndarray, size: np.ndarray) -> np.ndarray:
-    """Drop the thin parts of a change that lie far from its seeds."""
-    thick = change.copy()
-    steps = np.rint(THINNEST_MM / size).astype(int)
-    for axis, count in enumerate(steps):
-        planes = np.moveaxis(thick, axis, 0)
-        for _ in range(count):
-            planes[:-1] &= planes[1:]
-    return change & (dilate(thick, steps) | dilate(seeds, (SKIN_REACH_MM / size).astype(int)))
+def _crumbs(mask: np.ndarray, largest: float) -> np.ndarray:
+    """Return the pieces of up to so many voxels that lie wholly inside the array."""
+    pieces, count = ndimage.label(mask, TOUCHING)
+    sizes, inner = (np.bincount(one[one > 0], minlength=count + 1) for one in (pieces, pieces[1:-1, 1:-1, 1:-1]))
+    return mask & ((sizes <= largest) & (sizes == inner)).take(pieces)

@@ -31,12 +31,12 @@ LARGEST_BOX = 8_000_000
 BACKGROUND_MM = 4.0
 # A vessel's wall lies at this share of its middle's contrast.
 WALL = 0.55
-# Shares of the clicked vessel's contrast down to which it may be followed, boldest first.
-FOLLOWED = (0.6, 0.75, 0.9)
+# Shares of the clicked vessel's contrast down to which it may be followed, boldest first. Following has leaked
+# into other tissue if it fills more than the second share of any cube of this side. Only thin vessels fade far.
+FOLLOWED = ((0.3, 0.015), (0.45, 0.025), (0.6, 0.05), (0.75, 0.12), (0.9, 0.12))
+CUBE_MM = 16.0
 # What is followed stands out by this many times the tissue's own texture.
-LEAST_CONTRAST = 2.5
-# Following has leaked into other tissue if it fills more than this share of any cube of this side.
-LARGEST_FILL, CUBE_MM = 0.12, 16.0
+LEAST_CONTRAST = 2.0
 # How far a gesture on a vessel's wall moves that wall.
 WALL_MM = 3.0
 # A free end of the centre line with fewer voxels than this is a bump, not a branch.
@@ -61,7 +61,7 @@ class _Neighbourhood:
         cls, evidence: Evidence, labels: np.ndarray, gesture: Gesture, box: Box, size: np.ndarray
     ) -> "_Neighbourhood":
         positions = [np.arange(side.start, side.stop) for side in box]
-        (image,) = sample_channels(evidence, evidence.prepared.image.numpy()[:1], positions)
+        (image,) = sample_channels(evidence, evidence.prepared.voxels[:1], positions)
         rough = blur(image, BACKGROUND_MM / size)
         texture = float(np.percentile(np.abs(image - rough)[::2, ::2, ::2], 68))
         # Bright vessels are capped, or they would hide the faint ones beside them.
@@ -116,21 +116,21 @@ def _missed_branch(local: _Neighbourhood) -> np.ndarray:
     floor = LEAST_CONTRAST * local.texture
     starts = dilate(local.seeds, 1)
     believed = local.believed & free
-    for share in (*FOLLOWED, np.inf):
+    for share, largest_fill in (*FOLLOWED, (np.inf, 1)):
         bright = believed | (lumen & (contrast > max(share * max(peak, 1e-6), floor)))
         branch = joined_to(bright & clear, starts & bright & clear)
-        if not _has_leaked(branch & ~believed, local.size):
+        if not _has_leaked(branch & ~believed, local.size, largest_fill):
             break
     wall = free & (contrast > max(WALL * peak, floor)) & local.near(local.seeds)
     return branch | (bright & dilate(branch, 1)) | (wall & lumen)
 
 
-def _has_leaked(branch: np.ndarray, size: np.ndarray) -> bool:
+def _has_leaked(branch: np.ndarray, size: np.ndarray, largest_fill: float) -> bool:
     cube = np.maximum(1, np.rint(CUBE_MM / size)).astype(int)
-    if np.count_nonzero(branch) <= LARGEST_FILL * cube.prod():
+    if np.count_nonzero(branch) <= largest_fill * cube.prod():
         return False
     fill = ndimage.uniform_filter(branch[bounding_box(branch, 0)].astype(np.float32), cube, mode="constant")
-    return bool(fill.max() > LARGEST_FILL)
+    return bool(fill.max() > largest_fill)
 
 
 def _false_branch(local: _Neighbourhood, vouched: np.ndarray) -> np.ndarray:
