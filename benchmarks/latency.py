@@ -19,7 +19,7 @@ from figures import Result, figure
 from harness import PlainServer, voxels_of
 from loop import CLASSES, Patient, add_scans
 from proofs.members import Member, nifti_bytes
-from vessel_tumor.annotation.interaction import ADDING
+from vessel_tumor.annotation.scribbles import ADDING
 from vessel_tumor.imaging.geometry import Grid, Volume
 from vessel_tumor.tasks import TUMOR, VESSEL, Task
 

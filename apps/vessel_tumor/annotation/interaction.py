@@ -1,16 +1,15 @@
-"""Working on a draft with the model's help: suggested slices, clicks and scribbles."""
+"""Working on a draft with the model's help: suggested slices and clicks."""
 
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
 from nibabel import orientations
 from nibabel.affines import apply_affine
-from pydantic import Field, FiniteFloat, TypeAdapter, ValidationError
-from scipy import ndimage
+from pydantic import FiniteFloat, TypeAdapter, ValidationError
 
 from vessel_tumor.annotation.clicks.correction import correct_labels
 from vessel_tumor.annotation.provenance import label_to_build_on, transfer_label
@@ -18,14 +17,10 @@ from vessel_tumor.annotation.suggested_slices import doubt_per_slice, suggest
 from vessel_tumor.annotation.viewer_state import Click, ViewerState
 from vessel_tumor.errors import Refusal, TooLarge
 from vessel_tumor.imaging.checked import MARKS, TO_CHECK, marked_names, whole_slices
-from vessel_tumor.imaging.formats import read_header, read_voxels
-from vessel_tumor.imaging.geometry import Grid, Volume, resampled, same_voxels
+from vessel_tumor.imaging.geometry import Grid, Volume, resampled
 from vessel_tumor.imaging.labels import (
     Label,
-    classes_of,
     is_outline,
-    meaning_of,
-    named_masks,
     read_label,
     slicer_legend,
 )
@@ -37,11 +32,8 @@ from vessel_tumor.tasks import Task
 from vessel_tumor.training.examples import labels_of
 
 BACKGROUND = "background"
-ADDING, ERASING = "foreground_scribbles", "background_scribbles"
 MOST_CLICKS = 200
-MOST_SCRIBBLED_VOXELS = 500_000
 _POINTS = TypeAdapter(list[tuple[FiniteFloat, FiniteFloat, FiniteFloat]])
-_BOX = TypeAdapter(Annotated[list[int], Field(min_length=6, max_length=6)])
 
 
 @dataclass(frozen=True)
@@ -134,7 +126,7 @@ def apply_clicks(
     frames = mask == marked_names(task)[TO_CHECK]
     mask = mask * ~frames
     steps = []
-    values = {name: _value_to_paint(session, mask, str(name)) for name in {name for name, *_ in clicks}}
+    values = {name: value_to_paint(session, mask, str(name)) for name in {name for name, *_ in clicks}}
     for name, *voxel in clicks:
         # Among classes, a click on the whole tumour only says that the voxel is not background.
         if name not in task.outline or not mask[tuple(map(int, voxel))]:
@@ -170,7 +162,7 @@ def _parse_clicks(params: Mapping[str, Any], session: EditingSession) -> list[Cl
     return clicks
 
 
-def _value_to_paint(session: EditingSession, mask: np.ndarray, name: str) -> int:
+def value_to_paint(session: EditingSession, mask: np.ndarray, name: str) -> int:
     if name == BACKGROUND:
         return 0
     task = session.task
@@ -180,74 +172,3 @@ def _value_to_paint(session: EditingSession, mask: np.ndarray, name: str) -> int
     if outline:
         raise Refusal(f"This mask is an outline with no classes, so use {next(iter(task.outline))}, not {name}.")
     return task.labels[name]
-
-
-def apply_scribbles(session: EditingSession, params: Mapping[str, Any], file: Path | None) -> np.ndarray:
-    """Return the chosen segment as corrected by scribbles, as 0 and 1.
-
-    `file` holds all of Slicer's segments, the scribbles too.
-    """
-    task = session.task
-    chosen = str(params.get("selected_label_name"))
-    name = meaning_of(task, chosen)
-    if not name or name not in task.names:
-        raise Refusal(f"Scribbles on {chosen!r} mean nothing here. Choose one of: {', '.join(task.names)}.")
-    if not file:
-        raise Refusal("Send the segments and the scribbles as the file `label`.")
-    mask, adding, erasing, frames = _read_scribbles(session, file, params.get("label_info"))
-    if not (count := np.count_nonzero(adding | erasing)):
-        raise Refusal("There is no scribble. Paint on what is missed or false first.")
-    if count > MOST_SCRIBBLED_VOXELS:
-        raise TooLarge(f"Scribbles may cover at most {MOST_SCRIBBLED_VOXELS:,} voxels.")
-    _fill_beneath(mask, adding | erasing)
-    value = _value_to_paint(session, mask, name)
-    if value != task.names[name]:
-        raise Refusal(f"This mask has classes, so scribble on one of: {', '.join(task.labels)}.")
-    box = _parse_roi(params.get("roi"))
-    found = mask == value
-    result = session.correct(mask, {value: np.argwhere(adding), 0: np.argwhere(erasing)})
-    found[box] = result[box] == value
-    mask[mask == value] = 0
-    mask[found] = value
-    mask[frames & (mask == 0)] = marked_names(task)[TO_CHECK]
-    session.viewer.take_back(Volume(mask, session.grid), session.draft.label.sequence)
-    return found.astype(np.uint8)
-
-
-def _read_scribbles(session: EditingSession, file: Path, label_info: Any) -> Sequence[np.ndarray]:
-    """Return the classes, the two kinds of scribble, and the frames."""
-    header = read_header(file)
-    if header.channels > 1 or not same_voxels(header.grid, session.grid):
-        raise Refusal(
-            f"The scribbles belong to another scan: they have {header.grid}, and the scan has {session.grid}."
-        )
-    try:
-        legend = [(str(entry["name"]), [int(entry["id"])]) for entry in label_info]
-    except (TypeError, KeyError, ValueError, OverflowError):
-        raise Refusal('label_info must give each value a name, such as [{"name": "edema", "id": 1}].') from None
-    voxels = resampled(Volume(read_voxels(file)[..., 0], header.grid), session.grid, labels=True).voxels
-    masks = named_masks(voxels, legend)
-    own = [(name, mask) for name, mask in masks if meaning_of(session.task, name)]
-    strokes = ([value for name, (value,) in legend if name == kind] for kind in (ADDING, ERASING, TO_CHECK))
-    return [classes_of(session.task, own, voxels.shape), *(np.isin(voxels, values) for values in strokes)]
-
-
-def _fill_beneath(mask: np.ndarray, strokes: np.ndarray) -> None:
-    """Fill the mask under the strokes, in place, with what lies beside them.
-
-    Slicer sends one value a voxel, so a stroke hides what it lies on.
-    """
-    for box in ndimage.find_objects(ndimage.label(strokes)[0]):
-        near = tuple(slice(max(0, side.start - 1), side.stop + 1) for side in box)
-        nearest = ndimage.distance_transform_edt(strokes[near], return_distances=False, return_indices=True)
-        mask[near] = mask[near][tuple(nearest)]
-
-
-def _parse_roi(roi: Any) -> tuple[slice, ...]:
-    if not roi:
-        return (slice(None),) * 3
-    try:
-        ends = np.sort(np.reshape(_BOX.validate_python(roi), (3, 2)))
-    except ValidationError:
-        raise Refusal("roi must be six voxel indices: two for each axis.") from None
-    return tuple(slice(max(0, int(low)), max(0, int(high) + 1)) for low, high in ends)

@@ -244,9 +244,9 @@ def _marked_values(voxels: np.ndarray) -> np.ndarray:
     return np.unique(in_memory_order[in_memory_order != 0])
 
 
-def _mask_of(voxels: np.ndarray, values: Sequence[int]) -> np.ndarray:
+def mask_of_values(voxels: np.ndarray, values: Sequence[int]) -> np.ndarray:
     """Return where the voxels hold one of the values. Unlike `np.isin`, this keeps their memory order."""
-    return reduce(np.logical_or, (voxels == value for value in values))
+    return reduce(np.logical_or, (voxels == value for value in values), np.zeros_like(voxels, bool))
 
 
 def _round_values(voxels: np.ndarray) -> np.ndarray:
@@ -275,7 +275,7 @@ def named_masks(voxels: np.ndarray, legend: Legend) -> Masks:
     if len(legend) > MOST_SEGMENTS:
         raise Refusal(f"A label may have at most {MOST_SEGMENTS} segments.")
     _require_within_memory(sum(bool(present & {*values}) for _, values in legend), "drawn segments", voxels.shape)
-    return [(name, _mask_of(voxels, values) if present & {*values} else None) for name, values in legend]
+    return [(name, mask_of_values(voxels, values) if present & {*values} else None) for name, values in legend]
 
 
 def _choose_legend(task: Task, voxels: np.ndarray, possible: Legend | None, own_values: bool) -> Legend:
@@ -383,7 +383,8 @@ def classes_of(task: Task, masks: Masks, shape: tuple[int, ...]) -> np.ndarray:
     for name, mask in reversed(_smallest_first(task, drawn)):
         np.copyto(classes, task.labels[name], where=mask)
     for region in regions:
-        np.copyto(classes, task.shell_value(region), where=drawn[region] & ~_mask_of(classes, task.values_of(region)))
+        shell = drawn[region] & ~mask_of_values(classes, task.values_of(region))
+        np.copyto(classes, task.shell_value(region), where=shell)
     return classes
 
 

@@ -7,7 +7,8 @@ import numpy as np
 from monailabel.interfaces.tasks.infer_v2 import InferType
 from pydantic import Field
 
-from vessel_tumor.annotation.interaction import EditingSession, apply_clicks, apply_scribbles, suggest_slices
+from vessel_tumor.annotation.interaction import EditingSession, apply_clicks, suggest_slices
+from vessel_tumor.annotation.scribbles import apply_scribbles, read_scribbles
 from vessel_tumor.annotation.slicer_scribbles import apply_overlapping_scribbles
 from vessel_tumor.annotation.viewer_state import Segments
 from vessel_tumor.errors import Refusal
@@ -114,10 +115,8 @@ class Scribbler(_EditingTask):
     def run(self, given: InferenceInput) -> Answer:
         overlapping = ScribbleOptions.parse(given.params).overlapping
         session, asked = self._open_session(given)
-        if overlapping and given.label:
-            found = apply_overlapping_scribbles(session, given.params, given.label)
-        else:
-            found = apply_scribbles(session, given.params, given.label)
+        scribbles = read_scribbles(session, given.params, given.label)
+        found = (apply_overlapping_scribbles if overlapping else apply_scribbles)(session, scribbles)
         names = {given.params["selected_label_name"]: 1}
         version = session.draft.model_version
         path = self._write_voxels(asked, found, names, version)
