@@ -89,6 +89,7 @@ def test_a_partly_labelled_case_opens_on_the_sequence_that_it_was_begun_on(works
     file = save(tmp_path / "label.nii.gz", label.voxels, label.grid.affine)
     submit_label(workspace, workspace.studies.view("p1@flair"), file, "final", {"checked_slices": [3]})
     assert Picker(workspace).pick("auto", PickOptions()).view.id == "p1@flair"
+    assert Picker(workspace).pick("auto", PickOptions(case="p1")).view.id == "p1@flair"
 
 
 def test_a_partly_labelled_case_comes_again_after_the_others(workspace, picker, tmp_path):

@@ -151,9 +151,7 @@ class Picker:
                 reason = "It is still reserved for you. Submit it, or skip it."
             else:
                 reason = ranking.reason(case)
-            # Further slices must be of the grid that the first were checked on.
-            begun = self._workspace.labels.records.get(opened.id, PARTIAL).sequence
-            sequence = chosen_sequence(options.sequence) or (begun if begun != opened.reference else None)
+            sequence = chosen_sequence(options.sequence) or self._begun_on(opened)
             view = View(opened, sequence if sequence in opened.sequences else None)
             return self._hand_out(view, options, annotator, reason, skipped)
         if self._workspace.archive and self._workspace.archive.fault:
@@ -170,10 +168,16 @@ class Picker:
             opened.read()
         return opened
 
+    def _begun_on(self, case: Case) -> str | None:
+        """Return the sequence of a partial label, unless it is the usual one. Further slices must be of its grid."""
+        begun = self._workspace.labels.records.get(case.id, PARTIAL).sequence
+        return begun if begun != case.reference and begun in case.sequences else None
+
     def _by_name(self, options: PickOptions, annotator: str) -> Pick:
         view, reservations = self._workspace.studies.view(options.case), self._workspace.reservations
         if not view.series_uid:
-            view = replace(view, chosen=chosen_sequence(options.sequence) or view.sequence)
+            asked = chosen_sequence(options.sequence) or view.chosen
+            view = replace(view, chosen=asked or self._begun_on(view.case) or view.sequence)
         reason, held = "Asked for by name.", reservations.current().get(view.case.id)
         if held and (held.annotator != annotator or not annotator):
             until = datetime.fromtimestamp(held.until, UTC)

@@ -55,7 +55,8 @@ class CaseScorer:
     def look_for_cases(self) -> None:
         """List and rank the cases, so that a request need not wait for a large folder."""
         self._drafter.give_way()
-        self._workspace.studies.poll()
+        # A walk's stream of system calls keeps the interpreter from every other thread.
+        self._workspace.studies.poll(self._drafter.give_way)
         self._drafter.give_way()
         self._picker.rank_ahead(self._drafter.give_way)
 

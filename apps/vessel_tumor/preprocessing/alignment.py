@@ -104,6 +104,7 @@ class Aligned:
 
     def shown(self, name: str, reference: str) -> Volume:
         """Resample a sequence for display, skull and all, onto another's canonical grid."""
+        self._require(name, reference)
         grid = self.volumes[reference].grid.canonical()
         return resampled(self._move(self.volumes[name], name, reference), grid, labels=False)
 

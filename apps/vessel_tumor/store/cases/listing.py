@@ -1,7 +1,7 @@
 """The files in a folder of scans, and their headers."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -33,8 +33,11 @@ def home_of(path: Path, root: Path) -> Path:
     return path.parent.parent if is_wrapped else path.parent
 
 
-def list_files(root: Path, ignored: Path | None = None) -> dict[Path, Stamp]:
-    """Return every visible file, but for the tagged labels in root/labels, which the label store reads."""
+def list_files(root: Path, ignored: Path | None = None, pause: Callable[[], None] = lambda: None) -> dict[Path, Stamp]:
+    """Return every visible file, but for the tagged labels in root/labels, which the label store reads.
+
+    `pause` is called before each file.
+    """
     listing: dict[Path, Stamp] = {}
     # Each folder that is still to be walked, and where it really is. Resolving them all would double the time.
     pending = [(root, root.resolve())]
@@ -43,6 +46,7 @@ def list_files(root: Path, ignored: Path | None = None) -> dict[Path, Stamp]:
         inner = []
         with suppress(OSError), os.scandir(folder) as entries:
             for entry in (entry for entry in entries if not entry.name.startswith(".")):
+                pause()
                 path = folder / entry.name
                 if not (os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()):  # noqa: PTH112
                     listing[path] = stamp_of(path)

@@ -3,7 +3,7 @@
 import json
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -76,19 +76,26 @@ class Studies:
         """The catalog as last made, for background work, which leaves looking at the folder to `poll`."""
         return self._catalog
 
-    def poll(self) -> None:
+    def poll(self, pause: Callable[[], None] = lambda: None) -> None:
         """Take in new files once they have stopped coming: a case's id depends on its neighbours, and is kept."""
         if self._deletions.marks() != self._deleted or not self._has_present_tasks():
             self.refresh()
         if (started := time.monotonic()) < self._next_poll:
             return
-        listing, before = self._walk(), self._polled
+
+        def pause_the_clock() -> None:
+            nonlocal started
+            paused = time.monotonic()
+            pause()
+            started += time.monotonic() - paused
+
+        listing, before = self._walk(pause_the_clock), self._polled
         self._polled, self._next_poll = listing, time.monotonic() + REST_FACTOR * (time.monotonic() - started)
         if self._archive or listing == before != self._listing:
             self.refresh()
 
-    def _walk(self) -> dict[Path, Stamp]:
-        listing = list_files(self.root, self._workspace)
+    def _walk(self, pause: Callable[[], None] = lambda: None) -> dict[Path, Stamp]:
+        listing = list_files(self.root, self._workspace, pause)
         if self.writable_root != self.root:
             listing |= list_files(self.writable_root)
         return listing | ({self._zip: stamp_of(self._zip)} if self._zip else {})
