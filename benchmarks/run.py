@@ -8,18 +8,24 @@ from pathlib import Path
 import torch
 
 import accuracy
+import choosing
 import comparisons
 import effort
 import follow_up
 import hospitals
+import latency
+import lesion_clicks
 import own_tasks
+import picking
+import promotions
 import raw_studies
 import report
-import retraining
 import robustness
 import second_lesions
+import slips
 import speed
 import thin_vessels
+import vessel_clicks
 from bench import Bench
 from figures import all_met
 from vessel_tumor.learning.devices import device_named
@@ -46,8 +52,11 @@ PARTS = {
         own_tasks.own_task,
         own_tasks.added_class,
         own_tasks.exclusive_classes,
-        retraining.slips,
-        retraining.new_hospital,
+        slips.slips,
+        promotions.new_hospital,
+        promotions.bad_labels,
+        promotions.two_photon_promotions,
+        choosing.choosing,
         robustness.tumor_shifts,
         robustness.vessel_shifts,
         raw_studies.raw_studies,
@@ -59,29 +68,34 @@ PARTS = {
         effort.uncertainty,
         effort.glioma_replay,
         effort.two_photon_replay,
-        effort.clicks,
-        effort.next_sample,
+        lesion_clicks.clicks,
+        lesion_clicks.clicks_from_nothing,
+        vessel_clicks.vessel_clicks,
+        picking.next_sample,
+        latency.quick_requests,
+        latency.tenfold,
+        speed.speed_ratios,
         speed.tumor_speed,
         speed.vessel_speed,
         speed.loading,
     )
 }
 
-# It needs --starters with a tumour starter that has seen no low-grade study, such as 0.5.0's.
-ASKED_FOR = {"new-hospital"}
+# They need --starters with a tumour starter that has seen no low-grade study, such as 0.5.0's.
+ASKED_FOR = {"new-hospital", "bad-labels", "choosing"}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)} (default: all but new-hospital)"
+        "parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)} (default: all that need no --starters)"
     )
     parser.add_argument("--output", type=Path, default=Path(__file__).parent / "results")
     parser.add_argument("--time-factor", type=float, default=1.0, help="multiplies every training budget")
     parser.add_argument("--report-only", action="store_true", help="run nothing; report the results so far")
     parser.add_argument("--starters", type=Path, default=SHIPPED_STARTERS, help="score these in place of the shipped")
     parser.add_argument("--validate", action="store_true", help="score the tumour starter on the validation patients")
-    parser.add_argument("--seeds", type=int, default=5, help="how many runs new-hospital makes")
+    parser.add_argument("--seeds", type=int, default=5, help="how many replays new-hospital and bad-labels make")
     args = parser.parse_args()
     if unknown := set(args.parts) - set(PARTS):
         parser.error(f"no such part: {', '.join(unknown)}")

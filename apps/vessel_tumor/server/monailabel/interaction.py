@@ -7,6 +7,7 @@ import numpy as np
 from monailabel.interfaces.tasks.infer_v2 import InferType
 from pydantic import Field
 
+from vessel_tumor.annotation.clicks.empty_draft import empty_draft
 from vessel_tumor.annotation.interaction import EditingSession, apply_clicks, suggest_slices
 from vessel_tumor.annotation.scribbles import apply_scribbles, read_scribbles
 from vessel_tumor.annotation.slicer_scribbles import apply_overlapping_scribbles
@@ -40,6 +41,8 @@ class ScribbleOptions(Options):
 
 
 class _EditingTask(DraftingTask):
+    NEEDS_MODEL = False
+
     def config(self) -> dict[str, Any]:
         return {"version": self._workspace.versions.choices(self._task)}
 
@@ -49,7 +52,10 @@ class _EditingTask(DraftingTask):
         asked = self._resolve(given)
         if asked.path.suffix == ".dcm":
             raise Refusal(f"Only the model {self._task.name} gives a DICOM SEG.")
-        draft = self._draft(asked, evidence=True)
+        if self.NEEDS_MODEL or self.is_valid() or asked.options.version != "served":
+            draft = self._draft(asked, evidence=True)
+        else:
+            draft = empty_draft(self._workspace, self._task, asked.view)
         return EditingSession(self._workspace, asked.viewer, draft, asked.grid, asked.stored), asked
 
     def _write_voxels(self, asked: InferenceRequest, voxels: np.ndarray, names: Mapping[str, int], version: str) -> str:
@@ -70,6 +76,7 @@ class _EditingTask(DraftingTask):
 class SliceSuggester(_EditingTask):
     SUFFIX, TYPE = "_slices", InferType.SEGMENTATION
     PURPOSE = "A draft, with a frame round the few slices most worth correcting"
+    NEEDS_MODEL = True
 
     @staticmethod
     def labels_of(task: Task) -> dict[str, int]:
