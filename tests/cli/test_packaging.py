@@ -63,6 +63,9 @@ def installed_for(lines):
 def test_the_package_imports_nothing_that_only_the_dev_extra_brings():
     imported = set()
     for path in (REPOSITORY / "apps" / "vessel_tumor").rglob("*.py"):
+        # That one runs in Slicer's Python.
+        if "slicer_module" in path.parent.parts:
+            continue
         for node in ast.walk(ast.parse(path.read_bytes())):
             if isinstance(node, ast.Import):
                 imported |= {alias.name.partition(".")[0] for alias in node.names}

@@ -74,7 +74,7 @@ def test_draft_submit_train_and_serve_on_the_demo(server, model):
         submit(server, model, number)
     config = server.client.info()["trainers"][model]["config"]
     options = {key: value[0] if isinstance(value, list) else value for key, value in config.items()}
-    assert server.client.train_start(model, options | {"minutes": 0.6})["status"] == "RUNNING"
+    assert server.client.train_start(model, options | {"minutes": 1})["status"] == "RUNNING"
 
     # Slicer's progress bar reads the first entry.
     leader, stats = wait_for(

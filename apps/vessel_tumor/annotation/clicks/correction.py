@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -70,12 +69,12 @@ def _changes(task: Task, evidence: Evidence, mask: np.ndarray, new: Seeds, seeds
     gestures = sorted(gestures_of(mask, new), key=lambda gesture: -len(gesture.voxels))
     if any(not gesture.wanted for gesture in gestures):
         yield _false_pieces(task, mask, new[0], seeds), 0
-    patch_of = vessel_patch if task.clicks == "tube" else partial(lesion_patch, task)
+    patch_of = vessel_patch if task.clicks == "tube" else lesion_patch
     spent = 0
     for gesture in gestures:
         # One patch may take in several gestures, or only a part of a long stroke.
         while spent < STROKE_EFFORT and len((left := gesture.unmet_in(mask)).voxels):
-            patch = patch_of(evidence, mask, left, seeds)
+            patch = patch_of(task, evidence, mask, left, seeds)
             spent += patch.effort
             yield _unguarded(patch, left, seeds, evidence.grid.spacing[::-1]).joined_to(left.voxels), left.wanted
     yield from ((voxels, value) for value, voxels in new.items())

@@ -22,6 +22,7 @@ from vessel_tumor.annotation.clicks.gestures import (
 from vessel_tumor.imaging.morphometry.centrelines import skeleton
 from vessel_tumor.learning.evidence import CERTAIN, Evidence
 from vessel_tumor.learning.prepare import Box, bounding_box
+from vessel_tumor.tasks import Task
 
 # The wider box is searched only if the branch leaves the narrower.
 REACHES_MM = (16.0, 44.0)
@@ -58,7 +59,7 @@ class _Neighbourhood:
 
     @classmethod
     def of(
-        cls, evidence: Evidence, labels: np.ndarray, gesture: Gesture, box: Box, size: np.ndarray
+        cls, task: Task, evidence: Evidence, labels: np.ndarray, gesture: Gesture, box: Box, size: np.ndarray
     ) -> "_Neighbourhood":
         positions = [np.arange(side.start, side.stop) for side in box]
         (image,) = sample_channels(evidence, evidence.prepared.voxels[:1], positions)
@@ -66,16 +67,23 @@ class _Neighbourhood:
         texture = float(np.percentile(np.abs(image - rough)[::2, ::2, ::2], 68))
         # Bright vessels are capped, or they would hide the faint ones beside them.
         contrast = image - blur(np.minimum(image, rough + 2 * texture), BACKGROUND_MM / size)
-        believed = sample_channels(evidence, evidence.beliefs, positions)[0] > CERTAIN / 2
-        return cls(labels[box] > 0, rasterise(gesture.voxels, box), size, contrast, texture, believed)
+        # The smallest region that holds the wanted class speaks for it, if the model knows one.
+        regions = zip(task.regions, evidence.beliefs, strict=False)
+        holding = [belief for region, belief in regions if gesture.wanted in task.values_of(region)]
+        believed = np.zeros(image.shape, bool)
+        if holding:
+            believed = sample_channels(evidence, holding[-1][None], positions)[0] > CERTAIN / 2
+        # A gesture on a vessel takes from that class alone.
+        mask = labels[box] == gesture.found if gesture.found else labels[box] > 0
+        return cls(mask, rasterise(gesture.voxels, box), size, contrast, texture, believed)
 
     def near(self, mask: np.ndarray) -> np.ndarray:
         """Dilate a mask by as far as a gesture may move a wall."""
         return dilate(mask, np.maximum(1, np.rint(WALL_MM / self.size)).astype(int))
 
 
-def vessel_patch(evidence: Evidence, labels: np.ndarray, gesture: Gesture, seeds: Seeds) -> Patch:
-    """Return the branch that a gesture adds to a vessel mask, or removes from it."""
+def vessel_patch(task: Task, evidence: Evidence, labels: np.ndarray, gesture: Gesture, seeds: Seeds) -> Patch:
+    """Return the branch that a gesture adds to a vessel mask, or takes from the class that it lands on."""
     size = voxel_size(evidence.grid, usual_mm=0.6, finest_mm=0.45)
     box = gesture.box(0, labels.shape)
     patch = Patch(box, rasterise(gesture.voxels, box))
@@ -83,9 +91,9 @@ def vessel_patch(evidence: Evidence, labels: np.ndarray, gesture: Gesture, seeds
         box = gesture.box(np.ceil(reach / size).astype(int), labels.shape)
         if math.prod(side.stop - side.start for side in box) > LARGEST_BOX:
             break
-        local = _Neighbourhood.of(evidence, labels, gesture, box, size)
+        local = _Neighbourhood.of(task, evidence, labels, gesture, box, size)
         faces = _cut_faces(box, labels.shape)
-        if gesture.wanted:
+        if not gesture.found:
             branch, may_go_on = _missed_branch(local), False
         else:
             vouched = rasterise(seeds.get(gesture.found, gesture.voxels[:0]), box)
