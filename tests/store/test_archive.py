@@ -378,3 +378,27 @@ def test_the_server_on_an_archive(pacs, tmp_path):
         assert result["sequences"] == ["t1c", "flair", "t2"]
     log = server.log.read_text()
     assert "Secret" not in log and pacs.login[1] not in log
+
+
+def test_a_patient_whom_the_archive_corrects_is_copied_again_once_and_keeps_the_label(pacs, tmp_path, monkeypatch):
+    study, _, label = save_dicom_tumor(tmp_path / "in", 1, PatientName="Wröng^One", PatientID="7", **SMALL)
+    pacs.store(tmp_path / "in")
+    workspace, downloads, download = listed(pacs), [], dicomweb.DicomWeb.download
+    file = save(tmp_path / "label.nii.gz", label.voxels, label.grid.affine)
+    submit_label(workspace, workspace.studies.view(study), file, "final", {})
+    # This fetches the SEG that the label became.
+    workspace.catch_up()
+    monkeypatch.setattr(dicomweb.DicomWeb, "download", lambda *request: downloads.append(download(*request)))
+    assert "Wröng, One · ID 7" in Workspace(pacs.url).studies.view(study).case.title
+    assert not downloads
+
+    pacs.request("DELETE", f"/patients/{pacs.request('GET', '/patients').json()[0]}")
+    for path in (tmp_path / "in").glob("*/IM*"):
+        image = pydicom.dcmread(path)
+        image.PatientName, image.PatientID = "Right^One", "8"
+        image.save_as(path)
+    pacs.store(tmp_path / "in")
+    for _ in range(2):
+        assert "Right, One · ID 8" in workspace.studies.view(study).case.title
+        assert len(downloads) == 4
+    assert np.array_equal(label_of(workspace, study, label.grid), label.voxels)

@@ -53,6 +53,7 @@ class OpenedCase:
         scans = case.id, case.stamp, self.view.sequence, case.doubts, case.notes, self.upload, self.notes
         return (
             *scans,
+            case.title,
             self.is_stored,
             case.task.text,
             self.service.workspace.versions.served_id(case.task),

@@ -20,6 +20,7 @@ from vessel_tumor.store.archive.dicomweb import (
     value,
     whole,
 )
+from vessel_tumor.store.cases import identity
 from vessel_tumor.store.cases.deleted import Deletions
 from vessel_tumor.store.database import Database
 
@@ -45,6 +46,15 @@ class ListedSeries(NamedTuple):
     description: str
     sequence: str
     unused: str | None
+
+
+def identity_in(match: Match) -> identity.Identity:
+    """Return the patient and the date that a search's match states."""
+    fields = (value(match, tag) for tag in identity.FIELDS.values())
+    # A name comes as an object, with an entry for each script.
+    return identity.Identity(
+        *("=".join(map(str, one.values())) if isinstance(one, dict) else str(one or "") for one in fields)
+    )
 
 
 class ArchiveListing:
@@ -89,7 +99,8 @@ class ArchiveListing:
         return {uid: matches for uid, matches in studies.items() if uid and not deleted.has("uid", uid)}
 
     def search_study(self, study: str) -> list[Match]:
-        matches = self._client.search("series", FIELDS | {"StudyInstanceUID": study})
+        fields = [*FIELDS["includefield"], *identity.FIELDS.values()]
+        matches = self._client.search("series", {"includefield": fields, "StudyInstanceUID": study})
         return [
             match for match in matches if value(match, STUDY_UID) == study and value(match, MODALITY) in ("MR", SEG)
         ]

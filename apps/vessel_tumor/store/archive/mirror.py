@@ -26,11 +26,12 @@ from vessel_tumor.imaging.geometry import Grid
 from vessel_tumor.imaging.names import UNKNOWN, find_spelling
 from vessel_tumor.store.archive.corrections import Corrections
 from vessel_tumor.store.archive.dicomweb import SERIES_UID, DicomWeb, Match, value
-from vessel_tumor.store.archive.listing import SEG, ArchiveListing, ListedSeries
+from vessel_tumor.store.archive.listing import SEG, ArchiveListing, ListedSeries, identity_in
 from vessel_tumor.store.cases.assignment import TaskAssignment
 from vessel_tumor.store.cases.case import Case, Source, Study
 from vessel_tumor.store.cases.dicom_cases import LEFT_OUT, Choices, case_id, cases_of, studies_of, tasks_of, uid_as_name
 from vessel_tumor.store.cases.dicom_index import DicomIndex
+from vessel_tumor.store.cases.identity import Identity
 from vessel_tumor.store.cases.listing import Listing, Stamp, list_files
 from vessel_tumor.store.cases.series_choices import ChoiceStore
 from vessel_tumor.store.database import Database
@@ -66,6 +67,8 @@ class Archive:
         self._listing, self._choices = ArchiveListing(self.client, database), ChoiceStore(database)
         self._database, self._tasks = database, tasks
         self._asked: dict[str, float] = {}
+        # By study: whom the archive named when its copies were last checked.
+        self._named: dict[str, dict[str, Identity]] = {}
         self._contents: dict[str, tuple[Listing, Contents]] = {}
         self._built: dict[str, tuple[object, Study, list[Case]]] = {}
         self._syncing = threading.Lock()
@@ -161,12 +164,31 @@ class Archive:
                 matches = self._listing.search_study(uid)
                 known = self._listing.of_study(uid)
                 self._record(uid, matches, known, self._labelled(), self._choices.all(), recount=True)
+                self._renew_if_renamed(uid, matches)
             except ArchiveFault:
                 if not self._listing.of_study(uid):
                     raise
             finally:
                 self._asked[uid] = time.monotonic()
         return self._fetch(uid, also)
+
+    def _renew_if_renamed(self, uid: str, matches: list[Match]) -> None:
+        """Copy again the series whose patient the archive has corrected. It may do that and keep every UID."""
+        named = {str(value(match, SERIES_UID)): identity_in(match) for match in matches}
+        if named == self._named.get(uid):
+            return
+        entries = {entry.uid: entry for entry in self._listing.of_study(uid) if self._copy(entry).exists()}
+        if entries:
+            folder = self._folder / uid_as_name(uid)
+            with FileLock(folder / ".lock"):
+                study = self._study([*entries.values()], list_files(folder), self._choices.all(), self._assignment())
+                copies = (series for series in study.series if series.frames and not series.unused)
+                # The series of one study share their patient.
+                if (copy := next(copies, None)) and any(one.contradicts(Identity.of(copy)) for one in named.values()):
+                    outdated = [entry for entry in entries.values() if entry.uid in named]
+                    if fault := self._download(outdated, again=True):
+                        raise fault
+        self._named[uid] = named
 
     def studies_now(self) -> set[str]:
         """Ask the archive for the UIDs of its studies."""
@@ -247,12 +269,12 @@ class Archive:
                 stale.unlink()
         return study
 
-    def _download(self, entries: list[ListedSeries]) -> Refusal | None:
+    def _download(self, entries: list[ListedSeries], *, again: bool = False) -> Refusal | None:
         """Download all of these series, or else none and return the reason."""
         try:
             with ExitStack() as finishing:
                 for entry in entries:
-                    if not self._copy(entry).exists():
+                    if again or not self._copy(entry).exists():
                         unfinished = finishing.enter_context(replacing(self._copy(entry)))
                         self.client.download(entry.study, entry.uid, entry.instances, unfinished)
         except Refusal as fault:

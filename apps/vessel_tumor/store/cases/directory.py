@@ -122,15 +122,12 @@ def _searchable(text: str) -> str:
 def _ask_archive(archive: "Archive", studies: Collection[str]) -> dict[str, Identity]:
     """Return identities by study, from an archive's search. No scan is fetched."""
     from vessel_tumor.store.archive.dicomweb import search_filter, value
-    from vessel_tumor.store.archive.listing import STUDY_UID
-
-    def text(field: object) -> str:
-        return "=".join(map(str, field.values())) if isinstance(field, dict) else str(field or "")
+    from vessel_tumor.store.archive.listing import STUDY_UID, identity_in
 
     searches = [{"StudyInstanceUID": uid} for uid in studies] if len(studies) <= FEW_STUDIES else [search_filter()]
     asked = {"includefield": [STUDY_UID, *FIELDS.values()]}
     return {
-        str(value(match, STUDY_UID)): Identity(*(text(value(match, tag)) for tag in FIELDS.values()))
+        str(value(match, STUDY_UID)): identity_in(match)
         for keys in searches
         for match in archive.client.search("series", asked | keys)
     }

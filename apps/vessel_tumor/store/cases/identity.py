@@ -42,6 +42,11 @@ class Identity:
             return None
         return repr([self.patient_id, self.name, self.birth_date])
 
+    def contradicts(self, other: "Identity") -> bool:
+        """Return whether this states an ID, a name or a birth date that the other does not."""
+        own, theirs = ((_clipped(one.patient_id), one._spoken_name, _date(one.birth_date)) for one in (self, other))
+        return any(stated and stated != known for stated, known in zip(own, theirs, strict=True))
+
     @property
     def date(self) -> datetime.date | None:
         return _date(self.study_date)
