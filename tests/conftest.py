@@ -71,3 +71,13 @@ def train(workspace, monkeypatch):
 def archive_programs():
     if not (orthanc.PROGRAM and orthanc.PLUGIN.exists()):
         pytest.skip("Orthanc with its DICOMweb plugin is absent")
+
+
+@pytest.fixture
+def predictions(monkeypatch):
+    """Grows by one for each prediction that a model makes."""
+    from vessel_tumor.learning.model import Model
+
+    calls, real = [], Model.segment
+    monkeypatch.setattr(Model, "segment", lambda *given, **named: calls.append(1) or real(*given, **named))
+    return calls

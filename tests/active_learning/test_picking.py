@@ -47,13 +47,6 @@ def served(studies):
     return Workspace(studies)
 
 
-@pytest.fixture
-def predictions(monkeypatch):
-    calls, real = [], Model.segment
-    monkeypatch.setattr(Model, "segment", lambda *given, **named: calls.append(1) or real(*given, **named))
-    return calls
-
-
 def test_a_case_stays_its_annotators_until_it_is_submitted_skipped_or_expired(workspace, picker, tmp_path, monkeypatch):
     assert [pick(picker, client_id=name) for name in ("one", "two", "one", " one ")] == ["a", "b", "a", "a"]
     assert pick(Picker(Workspace(workspace.root)), client_id="two") == "b"

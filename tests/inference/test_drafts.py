@@ -11,7 +11,6 @@ from fastapi.testclient import TestClient
 
 from support import save_tumor
 from vessel_tumor.inference.drafts import Drafter
-from vessel_tumor.learning.model import Model
 from vessel_tumor.options import ServerOptions
 from vessel_tumor.server.api import create_api
 from vessel_tumor.server.service import Service
@@ -23,13 +22,6 @@ from vessel_tumor.tasks import TUMOR
 def workspace(studies):
     save_tumor(studies, "p1", 1, labelled=False)
     return Workspace(studies)
-
-
-@pytest.fixture
-def predictions(monkeypatch):
-    calls, real = [], Model.segment
-    monkeypatch.setattr(Model, "segment", lambda *given, **named: calls.append(1) or real(*given, **named))
-    return calls
 
 
 def test_a_draft_made_ahead_gets_its_evidence_back_without_the_networks(workspace, studies, predictions):
