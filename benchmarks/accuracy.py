@@ -1,15 +1,18 @@
-"""Dice with the default recipes, and nnU-Net's on the same split and budget."""
+"""Dice with the default and the published recipes, and nnU-Net's on the same split and budget."""
 
-from collections import defaultdict
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
 
 import peer
 import pools
-from bench import GRADES, Bench, note_progress
+from bench import GRADES, Bench, announce, announced, note_progress
 from figures import Result, figure
-from loop import run_loop
+from loop import Patient, run_loop
 from vessel_tumor.cli.evaluation_tables import evaluation_record
 from vessel_tumor.evaluation.case_metrics import measure
 from vessel_tumor.evaluation.cross_validation import assign_folds, cross_validate
@@ -17,15 +20,20 @@ from vessel_tumor.evaluation.evaluate import CaseScore
 from vessel_tumor.imaging.formats import read_channels
 from vessel_tumor.imaging.geometry import Volume, resampled
 from vessel_tumor.inference.segment import model_of
+from vessel_tumor.learning.devices import chosen_device
 from vessel_tumor.learning.metrics import Overlap, as_number
 from vessel_tumor.learning.model import Model
+from vessel_tumor.learning.threads import in_parallel
 from vessel_tumor.options import TrainOptions
+from vessel_tumor.store.cases.case import Case
+from vessel_tumor.store.models.runs import Run
 from vessel_tumor.store.workspace import Workspace, visiting
 from vessel_tumor.tasks import TUMOR, VESSEL
 from vessel_tumor.training.examples import labelled_cases, read_example
 
 FEW_LABELS, FEW_LABELS_MINUTES = 4, 10
-VESSEL_MINUTES = 5
+VESSEL_MINUTES, PAPER_MINUTES = 5, 30
+FOLDS = ("1", "2", "3")
 
 
 def _regions(scores: Result, *targets: float | None) -> list[Result]:
@@ -61,22 +69,42 @@ def few_labels(bench: Bench) -> Result:
     return {"figures": _regions(scores, 0.85, None, None), "scores": scores, "loop": loop}
 
 
+def _gliomas_from_scratch(bench: Bench, name: str, labelled: list[Patient], minutes: float, recipe: str) -> Result:
+    trained = bench.train(name, TUMOR, labelled, minutes, hold_out=False, recipe=recipe)
+    scores = bench.score(name, TUMOR, trained.version, bench.gliomas("test"))
+    return {"figures": _regions(scores, None, None, None), "scores": scores, "run": trained.record()}
+
+
+def few_labels_direct(bench: Bench) -> Result:
+    """The same four gliomas as nnU-Net gets them: with no server, and nothing held out."""
+    labelled = bench.gliomas("pool")[:FEW_LABELS]
+    return _gliomas_from_scratch(bench, "few-labels-direct", labelled, FEW_LABELS_MINUTES, "default")
+
+
+def paper_tumor(bench: Bench) -> Result:
+    """NNRET as published, on the whole pool."""
+    return _gliomas_from_scratch(bench, "paper-tumor", bench.gliomas("pool"), PAPER_MINUTES, "paper")
+
+
 def nnunet(bench: Bench) -> Result:
     """nnU-Net on the same four gliomas. Its planning and preprocessing are not counted against its budget."""
     masks, test = bench.fresh("nnunet-masks"), bench.gliomas("test")
     labelled, minutes = bench.gliomas("pool")[:FEW_LABELS], bench.minutes(FEW_LABELS_MINUTES)
     run = peer.run_job("train_and_predict", "tumor", labelled, minutes=minutes, **peer.files_of(test, masks))
-    scored = []
+
+    def score(case: Case) -> CaseScore:
+        label = read_example(workspace, TUMOR, case).label
+        header, voxels = read_channels(masks / f"{case.id}.nii.gz")
+        mask = resampled(Volume(voxels[..., 0], header.grid), label.grid, labels=True).voxels
+        return announced(CaseScore(case.id, Overlap.of(TUMOR, mask, label.voxels), measure(TUMOR, mask, label)))
+
     with visiting(bench.studies("nnunet-scored", test)) as workspace:
-        for case in labelled_cases(workspace, TUMOR):
-            label = read_example(workspace, TUMOR, case).label
-            header, voxels = read_channels(masks / f"{case.id}.nii.gz")
-            mask = resampled(Volume(voxels[..., 0], header.grid), label.grid, labels=True).voxels
-            scored.append(CaseScore(case.id, Overlap.of(TUMOR, mask, label.voxels), measure(TUMOR, mask, label)))
-    scores = evaluation_record(TUMOR, scored, GRADES)
-    ours = bench.result("few-labels")["scores"]["mean"]["whole_tumor"]
-    lead = figure("our lead in whole tumour", ours - scores["mean"]["whole_tumor"], least=0)
-    return {"figures": [*_regions(scores, None, None, None), lead], "scores": scores, "run": run}
+        scores = evaluation_record(TUMOR, in_parallel(score, labelled_cases(workspace, TUMOR)), GRADES)
+    figures = _regions(scores, None, None, None)
+    if ours := bench.result("few-labels-direct"):
+        lead = ours["scores"]["mean"]["whole_tumor"] - scores["mean"]["whole_tumor"]
+        figures.append(figure("our lead in whole tumour", lead, least=0))
+    return {"figures": figures, "scores": scores, "run": run}
 
 
 def angiograms(bench: Bench) -> Result:
@@ -90,20 +118,47 @@ def angiograms(bench: Bench) -> Result:
     return {"figures": figures, "runs": runs}
 
 
-def two_photon(bench: Bench) -> Result:
-    """Three folds, as `vessel-tumor evaluate --folds 3` runs them."""
-    workspace = Workspace(bench.data / "twophoton", bench.fresh("two-photon"), starters=None)
-    folds = assign_folds(labelled_cases(workspace, VESSEL), 3, bench.two_photon_folds(), seed=0)
-    options, curves = TrainOptions(minutes=bench.minutes(VESSEL_MINUTES), start_from="scratch"), defaultdict(list)
-    maps = bench.folder / "error-maps/two-photon"
-    scored = list(
-        cross_validate(workspace, VESSEL, folds, options, lambda fold, run: note_progress(curves[fold], run), maps)
-    )
-    if skipped := [score.case for score in scored if score.skipped]:
-        raise RuntimeError(f"{skipped} were not scored")
+def _fold(
+    bench: Bench, stacks: Path, name: str, recipe: str, minutes: float, fold: str
+) -> tuple[list[CaseScore], Result]:
+    """One two-photon fold's scores, and a record of its training."""
+    workspace = Workspace(stacks, bench.fresh(f"{name}-{fold}"), starters=None)
+    folds = assign_folds(labelled_cases(workspace, VESSEL), len(FOLDS), bench.two_photon_folds(), seed=0)
+    options = TrainOptions(minutes=bench.minutes(minutes), start_from="scratch", recipe=recipe)
+    record: Result = {"curve": []}
+
+    def note(_: str, run: Run) -> None:
+        note_progress(record["curve"], run)
+        if run.status == "DONE":
+            record.update(steps=run.steps, seconds=run.seconds, notes=run.notes)
+            announce(f"fold {fold}", record)
+
+    scores = cross_validate(workspace, VESSEL, {fold: folds[fold]}, options, note, bench.folder / "error-maps" / name)
+    return list(map(announced, scores)), record
+
+
+def _two_photon(bench: Bench, name: str, recipe: str, minutes: float, least: float | None) -> Result:
+    """Three folds, as `vessel-tumor evaluate --folds 3` runs them. They share a GPU, or take the CPU in turn."""
+    at_once = 1 if chosen_device("auto") == "cpu" else len(FOLDS)
+    run_fold = partial(_fold, bench, bench.data / "twophoton", name, recipe, minutes)
+    with ProcessPoolExecutor(at_once, multiprocessing.get_context("spawn")) as pool:
+        by_fold, records = zip(*pool.map(run_fold, FOLDS), strict=True)
+    scored = [score for scores in by_fold for score in scores]
+    if skipped := {score.case: score.skipped for score in scored if score.skipped}:
+        raise RuntimeError(f"Not scored: {skipped}")
     scores = evaluation_record(VESSEL, scored, bench.two_photon_folds())
     figures = [
-        figure("pooled over voxels", scores["summary"]["pooled_dice"]["vessel"], least=0.83),
+        figure("pooled over voxels", scores["summary"]["pooled_dice"]["vessel"], least=least),
         figure("mean of stacks", scores["mean"]["vessel"]),
     ]
-    return {"figures": figures, "scores": scores, "curves": curves}
+    return {"figures": figures, "scores": scores, "folds": dict(zip(FOLDS, records, strict=True)), "at_once": at_once}
+
+
+def two_photon(bench: Bench) -> Result:
+    """The default recipe on the two-photon stacks."""
+    return _two_photon(bench, "two-photon", "default", VESSEL_MINUTES, least=0.83)
+
+
+def paper_vessel(bench: Bench) -> Result:
+    """UUr-cGAN as published, on the two-photon stacks."""
+    return _two_photon(bench, "paper-vessel", "paper", PAPER_MINUTES, least=None)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,7 +14,7 @@ from figures import Result
 from harness import SCANS, glioma_split, unpack
 from loop import ANGIOGRAMS, Patient, angiogram
 from vessel_tumor.cli.evaluation_tables import evaluation_record
-from vessel_tumor.evaluation.evaluate import evaluate
+from vessel_tumor.evaluation.evaluate import CaseScore, evaluate
 from vessel_tumor.options import TrainOptions
 from vessel_tumor.store.models.runs import Run
 from vessel_tumor.store.models.versions import SHIPPED_STARTERS, Version
@@ -34,7 +35,15 @@ class Trained:
 
     def record(self) -> Result:
         card = self.version.card
-        return {"steps": card.steps, "seconds": card.seconds, "held_out": card.scores, "curve": self.curve}
+        return {
+            "steps": card.steps,
+            "batch": card.recipe.optimisation.batch,
+            "seconds": card.seconds,
+            "cases": len(card.trained_on),
+            "notes": card.notes,
+            "held_out": card.scores,
+            "curve": self.curve,
+        }
 
 
 class Bench:
@@ -46,15 +55,20 @@ class Bench:
         *,
         validate: bool = False,
         seeds: int = 5,
+        minutes: float | None = None,
+        data: Path | None = None,
     ) -> None:
-        self._validate, self.seeds = validate, seeds
+        """`minutes` takes the place of every training budget. `data` holds scans that are already unpacked."""
+        self._validate, self.seeds, self._minutes, self._data = validate, seeds, minutes, data
         self.folder, self._time_factor, self.starters = folder.resolve(), time_factor, starters
 
     def minutes(self, stated: float) -> float:
-        return stated * self._time_factor
+        return self._minutes or stated * self._time_factor
 
     @cached_property
     def data(self) -> Path:
+        if self._data:
+            return self._data.resolve()
         data = self.folder / "data"
         if not (data / "unpacked").exists():
             (unpack(data) / "unpacked").touch()
@@ -94,15 +108,18 @@ class Bench:
         *,
         parent: Version | None = None,
         hold_out: bool = True,
+        recipe: str = "default",
         **switches: Any,
     ) -> Trained:
-        """The default recipe with `switches` changed, from scratch or from a `parent`. No starter takes part."""
+        """The recipe with `switches` changed, from scratch or from a `parent`. No starter takes part."""
         workspace, curve = Workspace(self.studies(name, patients), starters=None), []
-        options = TrainOptions(minutes=self.minutes(minutes), start_from="scratch")
+        options = TrainOptions(minutes=self.minutes(minutes), start_from="scratch", recipe=recipe)
         plan = plan_training(workspace, task, options)
         plan = replace(plan, recipe=plan.recipe.changed(**switches), parent=parent)
         retrain(workspace, task, options, lambda run: note_progress(curve, run), hold_out=hold_out, plan=plan)
-        return Trained(workspace.versions.get(task, "latest"), curve)
+        trained = Trained(workspace.versions.get(task, "latest"), curve)
+        announce(name, trained.record())
+        return trained
 
     def starter(self, task: Task) -> Version:
         return Workspace(self.fresh("starter"), starters=self.starters).versions.get(task, "starter")
@@ -121,17 +138,29 @@ class Bench:
         """The version that an earlier part trained."""
         return Workspace(self.folder / "runs" / name, starters=None).versions.get(task, "latest")
 
-    def result(self, part: str) -> Result:
-        return json.loads((self.folder / f"{part}.json").read_bytes())
+    def result(self, part: str) -> Result | None:
+        """None if that part has not been run."""
+        path = self.folder / f"{part}.json"
+        return json.loads(path.read_bytes()) if path.exists() else None
 
     def score(self, name: str, task: Task, version: Version, patients: list[Patient]) -> Result:
         """As `vessel-tumor evaluate --json` gives it. The error maps are kept beside the results."""
         with visiting(self.studies(f"{name}-scored", patients)) as workspace:
             cases, maps = labelled_cases(workspace, task), self.folder / "error-maps" / name
-            scores = list(evaluate(workspace, task, cases, version, "auto", maps))
+            scores = [announced(score) for score in evaluate(workspace, task, cases, version, "auto", maps)]
         if unfit := [score.case for score in scores if score.skipped or score.trained_on]:
             raise RuntimeError(f"{name}: {unfit} were skipped or trained on")
         return evaluation_record(task, scores, {case.id: GRADES[case.id] for case in cases if case.id in GRADES})
+
+
+def announce(name: str, result: Result) -> None:
+    """Print a result at once, so that a part that is cut short leaves what it had measured."""
+    print(f"{name}: {json.dumps(result)}", file=sys.stderr, flush=True)
+
+
+def announced(score: CaseScore) -> CaseScore:
+    announce(score.case, score.dice)
+    return score
 
 
 def note_progress(curve: list[tuple[float, float]], run: Run) -> None:

@@ -1,4 +1,7 @@
-"""The real server, the stock client and the real scans, for benchmarks and tests."""
+"""The real server, the stock client and the real scans, for benchmarks and tests.
+
+The client and the accounts are imported on use, because a bare training host lacks their packages.
+"""
 
 import json
 import os
@@ -14,10 +17,8 @@ from typing import Any, Self
 import nibabel as nib
 import numpy as np
 import requests
-from monailabel.client import MONAILabelClient
 
 from vessel_tumor.store.accounts.roles import Role
-from vessel_tumor.store.accounts.store import Accounts
 from vessel_tumor.store.database import ACCOUNTS
 from vessel_tumor.store.locations import default_workspace
 
@@ -53,6 +54,8 @@ class Server:
     """The admin's command, bound to loopback. Unless asked, it drafts nothing ahead, so a request does all its work."""
 
     def __init__(self, studies: Path, scratch: Path, **conf: str) -> None:
+        from monailabel.client import MONAILabelClient
+
         self.studies, self.scratch = studies, scratch
         scratch.mkdir(parents=True, exist_ok=True)
         with socket.socket() as probe:
@@ -95,6 +98,8 @@ class Server:
 
     def add_account(self, name: str, role: str) -> str:
         """Its password is PASSWORD. Gives a personal token."""
+        from vessel_tumor.store.accounts.store import Accounts
+
         self.workspace.mkdir(parents=True, exist_ok=True)
         accounts = Accounts(self.workspace / ACCOUNTS)
         return accounts.new_token(accounts.add(name, Role[role.upper()], PASSWORD), "personal")

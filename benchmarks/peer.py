@@ -16,7 +16,7 @@ from harness import REPOSITORY
 from loop import Patient
 
 HERE = Path(__file__).parent / "nnunet"
-ENVIRONMENT = Path(os.environ.get("NNUNET_ENVIRONMENT", REPOSITORY / ".venv-nnunet"))
+ENVIRONMENT = REPOSITORY / ".venv-nnunet"
 # Regions, as nnU-Net's own BraTS example has them. The values are the tasks' own.
 DESCRIPTIONS = {
     "tumor": {
@@ -29,6 +29,9 @@ DESCRIPTIONS = {
 
 
 def nnunet_python() -> Path:
+    """$NNUNET_PYTHON, or else that of an environment which is installed on first use."""
+    if stated := os.environ.get("NNUNET_PYTHON"):
+        return Path(stated)
     if not (ENVIRONMENT / "bin/nnUNetv2_train").exists():
         subprocess.run([sys.executable, "-m", "venv", ENVIRONMENT], check=True)
         subprocess.run([ENVIRONMENT / "bin/pip", "install", "-r", HERE / "requirements.txt"], check=True)
@@ -45,8 +48,9 @@ def _lay_out(dataset: Path, model: str, patients: list[Patient]) -> None:
         # BraTS skips the value 3.
         voxels = np.asanyarray(label.dataobj).clip(0, 3).astype(np.uint8)
         nib.save(nib.Nifti1Image(voxels, label.affine, label.header), dataset / "labelsTr" / f"{patient.id}.nii.gz")
-    description = DESCRIPTIONS[model] | {"numTraining": len(patients), "file_ending": ".nii.gz"}
-    (dataset / "dataset.json").write_text(json.dumps(description))
+    # A bare training host has no SimpleITK, which is its default reader.
+    files = {"numTraining": len(patients), "file_ending": ".nii.gz", "overwrite_image_reader_writer": "NibabelIO"}
+    (dataset / "dataset.json").write_text(json.dumps(DESCRIPTIONS[model] | files))
 
 
 def run_job(job: str, model: str, labelled: list[Patient], **order: Any) -> dict[str, Any]:
@@ -55,6 +59,8 @@ def run_job(job: str, model: str, labelled: list[Patient], **order: Any) -> dict
         folders = {f"nnUNet_{name}": f"{scratch}/{name}" for name in ("raw", "preprocessed", "results")}
         _lay_out(Path(scratch, "raw", "Dataset001_Peer"), model, labelled)
         settings = dict.fromkeys(("OMP_NUM_THREADS", "nnUNet_def_n_proc"), str(torch.get_num_threads()))
+        # Compiling would take the minutes that it has to train.
+        settings["nnUNet_compile"] = "false"
         if job.startswith("time"):
             # Our requests are timed on the CPU.
             settings["CUDA_VISIBLE_DEVICES"] = ""

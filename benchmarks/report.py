@@ -24,7 +24,8 @@ def _titles(kinds: Iterable[str]) -> list[str]:
 def figures_table(results: dict[str, Result]) -> str:
     rows = []
     for part, result in results.items():
-        setting = "{device}, {threads} threads, budget x {time_factor:g}".format_map(result)
+        budget = "{minutes:g} minutes" if result.get("minutes") else "budget x {time_factor:g}"
+        setting = ("{device}, {threads} threads, " + budget).format_map(result)
         setting += ", validation patients" if result.get("validation") else ""
         for one in result["figures"]:
             rows.append(
@@ -67,7 +68,7 @@ def _draw_curves(results: dict[str, Result], path: Path) -> None:
     by_labels.set(xlabel="Labelled gliomas", ylabel="Dice on the test patients", ylim=(0, 1))
     curves = {"Four gliomas, whole tumour": runs["4"]["curve"]}
     curves["One angiogram"] = next(iter(results["angiograms"]["runs"].values()))["curve"]
-    curves["Six two-photon stacks"] = results["two-photon"]["curves"]["1"]
+    curves["Six two-photon stacks"] = results["two-photon"]["folds"]["1"]["curve"]
     for name, curve in curves.items():
         seconds, dice = np.transpose(curve)
         by_time.plot(seconds / 60, dice, label=name)

@@ -12,26 +12,33 @@ from importlib.metadata import version
 from pathlib import Path
 
 import torch
-from nnunetv2.experiment_planning.plan_and_preprocess_api import extract_fingerprints, plan_experiments, preprocess
+from nnunetv2.experiment_planning.dataset_fingerprint.fingerprint_extractor import DatasetFingerprintExtractor
+from nnunetv2.experiment_planning.plan_and_preprocess_api import plan_experiments, preprocess
 from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
 from nnunetv2.run.run_training import get_trainer_from_args
+from nnunetv2.utilities.default_n_proc_DA import get_allowed_n_proc_DA
 
 DATASET = 1
 CONFIGURATION = "3d_fullres"
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if ON_GPU else "cpu")
+PROCESSES = min(4, torch.get_num_threads())
 TIMED_PATCHES = 2
 
 
 def planned_trainer():
-    extract_fingerprints([DATASET], num_processes=1, check_dataset_integrity=True, verbose=False)
+    fingerprint = DatasetFingerprintExtractor(DATASET, PROCESSES)
+    # Its hundred million samples are slow to gather, and only CT is scaled by them.
+    fingerprint.num_foreground_voxels_for_intensitystats = 100_000
+    fingerprint.run()
     plan_experiments([DATASET])
-    preprocess([DATASET], configurations=[CONFIGURATION], num_processes=[1])
+    preprocess([DATASET], configurations=[CONFIGURATION], num_processes=[PROCESSES])
     return get_trainer_from_args(str(DATASET), CONFIGURATION, "all", device=DEVICE)
 
 
-def predictor_of(trainer):
+def predictor_of(trainer, *, mirroring=False):
     trainer.set_deep_supervision_enabled(False)
-    predictor = nnUNetPredictor(use_mirroring=False, device=DEVICE, allow_tqdm=False)
+    predictor = nnUNetPredictor(use_mirroring=mirroring, device=DEVICE, allow_tqdm=False)
     network = trainer.network.eval()
     predictor.manual_initialization(
         network,
@@ -40,26 +47,50 @@ def predictor_of(trainer):
         [network.state_dict()],
         trainer.dataset_json,
         type(trainer).__name__,
-        None,
+        trainer.inference_allowed_mirroring_axes,
     )
     return predictor
 
 
-def train_and_predict(order):
-    trainer = planned_trainer()
-    if DEVICE.type == "cpu":
-        # Its dozen loading processes would take the cores from training.
-        os.environ["nnUNet_n_proc_DA"] = "0"  # noqa: SIM112
-    trainer.on_train_start()
+def train(trainer, budget):
+    """Train for `budget` seconds after the first step, in which cuDNN tunes its kernels."""
+    torch.backends.cudnn.benchmark = True
     trainer.network.train()
-    budget, started, steps = 60 * order["minutes"], time.monotonic(), 0
+    trainer.train_step(next(trainer.dataloader_train))
+    started, losses, waited = time.monotonic(), [], 0.0
     while (spent := time.monotonic() - started) < budget:
         trainer.lr_scheduler.step(trainer.num_epochs * spent / budget)
-        trainer.train_step(next(trainer.dataloader_train))
-        steps += 1
+        batch = next(trainer.dataloader_train)
+        waited += time.monotonic() - started - spent
+        losses.append(round(float(trainer.train_step(batch)["loss"]), 3))
+    return {"steps": 1 + len(losses), "training_seconds": spent, "waiting_seconds": waited, "losses": losses[::10]}
+
+
+def train_and_predict(order):
+    started, trainer = time.monotonic(), planned_trainer()
+    if not ON_GPU:
+        # Its dozen loading processes would take the cores from training.
+        os.environ.setdefault("nnUNet_n_proc_DA", "0")
+    trainer.disable_checkpointing = True
+    trainer.on_train_start()
+    run = {
+        "preparing_seconds": time.monotonic() - started,
+        "patch": trainer.configuration_manager.patch_size,
+        "batch": trainer.batch_size,
+        "loading_processes": get_allowed_n_proc_DA(),
+        "mirroring": ON_GPU,
+    }
+    run |= train(trainer, 60 * order["minutes"])
+    print(f"nnU-Net: {json.dumps(run)}", flush=True)
     trainer.on_train_end()
-    predictor_of(trainer).predict_from_files_sequential(order["scans"], order["masks"])
-    return {"steps": steps, "training_seconds": spent, "patch": trainer.configuration_manager.patch_size}
+    # On a CPU, mirroring would take longer than the training did.
+    predictor_of(trainer, mirroring=ON_GPU).predict_from_files(
+        order["scans"],
+        order["masks"],
+        num_processes_preprocessing=PROCESSES,
+        num_processes_segmentation_export=PROCESSES,
+    )
+    return run
 
 
 def untrained_predictor():
