@@ -46,11 +46,12 @@ def test_the_network_sees_the_other_hemisphere_however_far():
 
 @pytest.mark.parametrize("seed", range(6))
 def test_warped_and_pasted_lesions_are_labelled_where_they_show(seed):
-    lesion = torch.zeros(1, 3, 40, 40, 40)
+    lesion = torch.zeros(1 + seed % 3, 3, 40, 40, 40)
     lesion[..., 12:22, 14:24, 6:16] = 1
     brain = Batch(1 + 9 * lesion[:, :1].repeat(1, 4, 1, 1, 1), lesion, torch.ones_like(lesion))
     healthy = Batch(torch.ones_like(brain.image), 0 * lesion, brain.known)
-    augment = CoarseAugmenter(TUMOR, RECIPE.model_copy(update={"augmentation": Augmentation(pasted_share=1)}), seed)
+    recipe = RECIPE.model_copy(update={"augmentation": Augmentation(pasted_share=1)})
+    augment = CoarseAugmenter(TUMOR, recipe, CPU, seed)
     for host in (brain, healthy):
         batches = [augment(host, brain) for _ in range(12)]
         brightness = torch.cat([batch.image[:, 0] for batch in batches])
@@ -62,9 +63,11 @@ def test_warped_and_pasted_lesions_are_labelled_where_they_show(seed):
 def test_an_outline_teaches_the_coarse_stage_no_parts_and_a_held_out_slab_nothing(tmp_path):
     example = example_of(TUMOR, 1)
     example.label.voxels[example.label.voxels > 0] = 4
-    batch = bank_of(tmp_path, TUMOR, RECIPE, example, hidden=(15, 25)).draw_coarse(CPU)
-    assert batch.known[0, 0, 0].all() and not batch.known[0, 0, 9:11].any()
-    assert not batch.known[0, 1:].any()
+    batch = bank_of(tmp_path, TUMOR, RECIPE, example, hidden=(15, 25)).draw_coarse(2, CPU)
+    with_tissue = batch.image[0].flatten(2).any(2).any(0).nonzero()[:, 0]
+    assert batch.known[:, 0, with_tissue[0]].all()
+    assert not batch.known[:, 0, with_tissue[9:11]][batch.image[:, 0, with_tissue[9:11]] != 0].any()
+    assert not batch.known[:, 1:].any()
 
 
 def test_a_run_has_a_coarse_stage_if_it_starts_from_one_or_has_many_cases(studies):

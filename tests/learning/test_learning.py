@@ -196,6 +196,8 @@ def test_the_fast_path_gives_pytorchs_mask_for_a_model_just_trained(tmp_path, ta
     with monkeypatch.context() as full_look:
         full_look.setattr(slicewise, "COARSELY_SUSPICIOUS", -1)
         reference = model.segment(scan).labels.voxels
+    # After so few steps, many voxels are close to the threshold.
+    monkeypatch.setattr(quantise, "MOST_DICE_LOST", 0.02)
     int8 = quantise.quantised(model, trainer.next_batch, tmp_path)
     assert bool(int8) == (task is TUMOR)
     if int8:

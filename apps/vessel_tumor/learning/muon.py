@@ -22,9 +22,29 @@ def suits_muon(parameter: nn.Parameter) -> bool:
     return parameter.ndim >= 4 and min(parameter.shape[:2]) >= NARROWEST
 
 
+def orthogonalised(kernels: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Return each kernel with singular values near 1. They are padded with zeros to one batch, which changes none."""
+    sizes = [(len(kernel), kernel[0].numel()) for kernel in kernels]
+    batch = kernels[0].new_zeros(len(kernels), *map(max, zip(*sizes, strict=True)))
+
+    def unpadded(batch: torch.Tensor) -> list[torch.Tensor]:
+        parts = zip(batch, sizes, kernels, strict=True)
+        return [matrix[:rows, :columns].view(kernel.shape) for matrix, (rows, columns), kernel in parts]
+
+    for place, kernel in zip(unpadded(batch), kernels, strict=True):
+        place.copy_(kernel)
+    batch /= batch.norm(dim=(1, 2), keepdim=True) + 1e-7
+    with mixed_precision(batch.device):
+        for _ in range(ITERATIONS):
+            gram = batch @ batch.mT
+            batch = batch.baddbmm(gram.baddbmm(gram, gram, beta=CUBIC, alpha=QUINTIC), batch, beta=LINEAR)
+    return unpadded(batch)
+
+
 class Muon:
     def __init__(self, kernels: list[nn.Parameter], weight_decay: float) -> None:
-        self._kernels, self._weight_decay = kernels, weight_decay
+        self._kernels: list[torch.Tensor] = [*kernels]
+        self._weight_decay = weight_decay
         self._momenta = [torch.zeros_like(kernel) for kernel in kernels]
 
     def state_dict(self) -> dict[str, list[torch.Tensor]]:
@@ -36,14 +56,14 @@ class Muon:
 
     @torch.no_grad()
     def step(self, rate: float) -> None:
-        for kernel, momentum in zip(self._kernels, self._momenta, strict=True):
-            assert kernel.grad is not None
-            momentum.lerp_(kernel.grad, 1 - MOMENTUM)
-            update = kernel.grad.lerp(momentum, MOMENTUM).flatten(1)
-            update /= update.norm() + 1e-7
-            with mixed_precision(kernel.device):
-                for _ in range(ITERATIONS):
-                    gram = update @ update.T
-                    update = torch.addmm(update, gram.addmm(gram, gram, beta=CUBIC, alpha=QUINTIC), update, beta=LINEAR)
-            size = rate * ADAM_SIZE * max(update.shape) ** 0.5
-            kernel.mul_(1 - rate * self._weight_decay).sub_(update.view(kernel.shape), alpha=size)
+        if not self._kernels:
+            return
+        gradients = [kernel.grad for kernel in self._kernels if kernel.grad is not None]
+        torch._foreach_lerp_(self._momenta, gradients, 1 - MOMENTUM)
+        directions = list(torch._foreach_lerp(gradients, self._momenta, MOMENTUM))
+        # A GPU pays for each call, and a CPU for the padding.
+        batches = [directions] if directions[0].is_cuda else [[direction] for direction in directions]
+        updates = (update for batch in batches for update in orthogonalised(batch))
+        torch._foreach_mul_(self._kernels, 1 - rate * self._weight_decay)
+        for kernel, update in zip(self._kernels, updates, strict=True):
+            kernel.sub_(update, alpha=rate * ADAM_SIZE * max(len(kernel), kernel.numel() // len(kernel)) ** 0.5)

@@ -1,29 +1,29 @@
 """Prepared cases on disk, and random patches of them. Memory does not grow with the number of cases."""
 
-from bisect import bisect
 from collections.abc import Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
-from typing import NamedTuple
+from random import Random
 
 import numpy as np
 import torch
 from scipy import ndimage
 
-from vessel_tumor.learning.coarse import coarsened
+from vessel_tumor.learning.coarse import coarsened, padded_shape
 from vessel_tumor.learning.dim_tubes import omitted_tubes
 from vessel_tumor.learning.prepare import Prepared
+from vessel_tumor.learning.volumes import AXES, Places, ResidentVolumes, StoredVolumes
 from vessel_tumor.recipes import Recipe
 
-# The first cases stay in memory, up to this size. A few labels, where every step counts, all fit.
-RESIDENT_BYTES = 160_000_000
+# Cases that take no more than this stay in memory, or no more than this share of what a GPU has free.
+RESIDENT_BYTES, RESIDENT_GPU_SHARE = 320_000_000, 0.25
+PARTS = ("image", "target", "coarse")
+# A batch of brains has room for this share of the cases. Each further shape would cost a GPU seconds of tuning.
+UNCROPPED_BRAINS = 0.9
 CENTRES_PER_REGION = 4000
 BRIGHT_PERCENTILE = 99.8
 OPAQUE = 255
-# So that a GPU need not wait. Copying a patch and reading it from disk both release the interpreter.
-CUTTING_THREADS = 4
 # A working voxel is learned from if checked voxels make up this much of it, or less if they are finer.
 CHECKED_SHARE = 0.35
 
@@ -36,14 +36,14 @@ class Batch:
     # 1 where the target may be learned from, 0 where it is held out or was not labelled. For all regions, or each.
     known: torch.Tensor
 
+    def __getitem__(self, examples: slice) -> "Batch":
+        return Batch(self.image[examples], self.target[examples], self.known[examples])
+
 
 @dataclass(frozen=True)
 class _StoredCase:
-    image: Path
-    target: Path
-    # The image and the target, one after the other, on the coarse stage's grid.
-    coarse: Path
     shape: tuple[int, ...]
+    coarse_shape: tuple[int, ...]
     open_slices: np.ndarray
     # Voxels to centre patches on: a row for each region that the label has.
     centres: np.ndarray
@@ -53,16 +53,6 @@ class _StoredCase:
     # Empty unless only some slices are checked: voxels of those, and how often to cut in each of the recipe's planes.
     checked: np.ndarray
     plane_odds: np.ndarray
-
-
-class _Place(NamedTuple):
-    """Where to cut a patch: the plane, the first predicted slice, and the corner within that."""
-
-    case: _StoredCase
-    plane: int
-    first: int
-    corner: tuple[int, ...]
-    size: int
 
 
 def _target(
@@ -97,8 +87,7 @@ class PatchBank:
         self._cases: list[_StoredCase] = []
         # The running total of how often each case is drawn.
         self._odds = [0]
-        self._resident: dict[Path, np.ndarray] = {}
-        self._cutters = ThreadPoolExecutor(CUTTING_THREADS)
+        self._volumes: dict[str, StoredVolumes | ResidentVolumes] = {}
         self.reseed(seed)
         while self._path("index.npz").exists():
             self._open_next()
@@ -127,20 +116,19 @@ class PatchBank:
         return sum(case.open_slices.size for case in self._cases)
 
     def reseed(self, seed: int) -> None:
-        self._random = np.random.default_rng(seed)
+        # Python's generator draws single numbers ten times as fast.
+        self._random, self._placing = np.random.default_rng(seed), Random(seed)
 
     def _path(self, part: str) -> Path:
         return self._folder / f"{len(self._cases)}-{part}"
 
     def _open_next(self) -> None:
-        paths = self._path("image.npy"), self._path("target.npy")
         with np.load(self._path("index.npz")) as index:
-            shape = tuple(index["shape"].tolist())
+            shapes = (tuple(index[name].tolist()) for name in ("shape", "coarse_shape"))
             parts = (index[name] for name in ("open_slices", "centres", "bright", "labelled", "checked", "plane_odds"))
-            self._cases.append(_StoredCase(*paths, self._path("coarse.npy"), shape, *parts))
+            self._cases.append(_StoredCase(*shapes, *parts))  # type: ignore[arg-type]
         self.leave_out(())
-        if sum(path.stat().st_size for path in (*self._resident, *paths)) <= RESIDENT_BYTES:
-            self._resident |= {path: np.load(path) for path in paths}
+        self._volumes.clear()
 
     def add(
         self,
@@ -173,12 +161,16 @@ class PatchBank:
             odds = np.sqrt([np.moveaxis(known, plane, 0).mean((1, 2)).max() for plane in self._recipe.network.planes])
         np.save(self._path("image.npy"), prepared.image.permute(1, 2, 3, 0).contiguous().numpy())
         np.save(self._path("target.npy"), target)
+        coarse_shape: Sequence[int] = ()
         if self._recipe.coarse:
             parts = prepared.image, torch.from_numpy(target).movedim(-1, 0) / OPAQUE
-            np.save(self._path("coarse.npy"), torch.cat([coarsened(part, self._recipe) for part in parts]).half())
+            coarse = torch.cat([coarsened(part, self._recipe) for part in parts]).half()
+            np.save(self._path("coarse.npy"), coarse.movedim(0, -1).contiguous())
+            coarse_shape = coarse.shape[1:]
         np.savez(
             self._path("index.npz"),
             shape=known.shape,
+            coarse_shape=coarse_shape,
             open_slices=open_slices,
             centres=centres,
             bright=self._bright_background(prepared, target),
@@ -204,71 +196,74 @@ class PatchBank:
 
     def draw(self, size: int, device: torch.device) -> Batch:
         """Draw a batch of square patches of `size` pixels, with neighbouring slices as channels."""
-        places = [self._random_place(size) for _ in range(self._recipe.optimisation.batch)]
-        patches = list(self._cutters.map(self._patch, places))
-        images, targets, labelled = (torch.from_numpy(np.stack(part)).to(device) for part in zip(*patches, strict=True))
-        image = images.permute(0, 4, 1, 2, 3).flatten(1, 2).float()
-        target = targets.permute(0, 4, 1, 2, 3).contiguous().float().mul_(1 / OPAQUE)
+        network, numbers = self._recipe.network, self._random_cases(self._recipe.optimisation.batch)
+        drawn = np.array([self._random_place(self._cases[number], size) for number in numbers])
+        places = Places(numbers, drawn[:, 0], drawn[:, 1:])
+        with_neighbours = places._replace(corners=places.corners - (network.neighbours, 0, 0))
+        images = self._cut("image", with_neighbours, (network.input_slices, size, size), device)
+        target = self._cut("target", places, (network.slices, size, size), device).contiguous().float().div_(OPAQUE)
         known = 1 - target[:, -1:]
-        if self._recipe.network.slices > 1 or not all(patch[2].all() for patch in patches):
-            known = known * labelled[..., None, None, None]
-        return Batch(image, target[:, :-1].flatten(1, 2), known.flatten(1, 2))
+        if network.slices > 1 or not all(self._cases[number].labelled.all() for number in numbers):
+            known = known * self._labelled(numbers, device)
+        return Batch(images.flatten(1, 2).float(), target[:, :-1].flatten(1, 2), known.flatten(1, 2))
 
-    def draw_coarse(self, device: torch.device) -> Batch:
-        """Draw one whole case, on the coarse stage's grid."""
-        case = self._random_case()
-        voxels = torch.from_numpy(np.load(case.coarse)).to(device).float()[None]
-        image, target, hidden = voxels.tensor_split([-len(case.labelled) - 1, -1], dim=1)
-        labelled = torch.from_numpy(case.labelled).to(device)[:, None, None, None]
+    def draw_coarse(self, count: int, device: torch.device) -> Batch:
+        """Draw whole cases on the coarse stage's grid, each in the middle of a shape that its network can take."""
+        assert self._recipe.coarse
+        numbers, shapes = self._random_cases(count), np.array([case.coarse_shape for case in self._cases])
+        roomy = np.sort(shapes, axis=0)[int(UNCROPPED_BRAINS * len(shapes))]
+        shape = padded_shape((roomy if count > 1 else shapes[numbers[0]]).tolist(), self._recipe.coarse)
+        places = Places(numbers, np.zeros_like(numbers), (shapes[numbers] - shape) // 2)
+        voxels, labelled = self._cut("coarse", places, shape, device).float(), self._labelled(numbers, device)
+        image, target, hidden = voxels.contiguous().tensor_split([-labelled.shape[1] - 1, -1], dim=1)
         # Rounding must not make an unchecked voxel known.
         return Batch(image, target, (1 - hidden) * (hidden < 0.99) * labelled)
 
-    def _random_case(self) -> _StoredCase:
-        return self._cases[bisect(self._odds, self._random.integers(self._odds[-1])) - 1]
+    def _random_cases(self, count: int) -> np.ndarray:
+        return np.searchsorted(self._odds, self._random.integers(self._odds[-1], size=count), "right") - 1
 
-    def _random_place(self, size: int) -> _Place:
-        random, recipe = self._random, self._recipe
-        case = self._random_case()
-        plane = int(random.choice(recipe.network.planes, p=case.plane_odds if case.checked.size else None))
-        lot = random.random()
-        if case.centres.size and lot < recipe.optimisation.foreground_share:
-            voxel = random.choice(case.centres[random.integers(len(case.centres))])
-            centre = np.array(np.unravel_index(voxel, case.shape))
-        elif case.bright.size and lot > 1 - recipe.optimisation.bright_share:
-            centre = np.array(np.unravel_index(random.choice(case.bright), case.shape))
-        elif case.checked.size:
-            centre = np.array(np.unravel_index(random.choice(case.checked), case.shape))
-        else:
-            # Keep most of the patch inside the scan; a patch as large as the slice takes all of it.
-            inset = np.minimum(np.array(case.shape) // 2, recipe.optimisation.patch // 2)
-            inset[plane] = 0
-            centre = random.integers(inset, np.maximum(np.array(case.shape) - inset, inset + 1))
-            if plane == 0:
-                centre[0] = random.choice(case.open_slices)
-        depth, *position = centre[[plane, *(axis for axis in range(3) if axis != plane)]]
+    def _labelled(self, numbers: np.ndarray, device: torch.device) -> torch.Tensor:
+        """Return (case, region, 1, 1, 1): whether the label gives the region."""
+        labelled = torch.from_numpy(np.array([self._cases[number].labelled for number in numbers]))
+        return labelled.to(device, non_blocking=True)[..., None, None, None]
+
+    def _random_place(self, case: _StoredCase, size: int) -> list[int]:
+        """Return a patch's plane, its first predicted slice, and its corner within that."""
+        random, recipe = self._placing, self._recipe
+        (plane,) = random.choices(recipe.network.planes, case.plane_odds.tolist() or None)
+        centre = self._random_centre(case, plane)
+        depth, *position = (centre[axis] for axis in AXES[plane].tolist())
         reach = recipe.augmentation.shift * recipe.optimisation.patch
-        corner = np.rint(position + random.uniform(-reach, reach, 2) - size / 2).astype(int)
-        network = recipe.network
-        first = depth - (random.integers(network.slices) if network.slices > 1 else 0)
-        return _Place(case, plane, int(first), tuple(corner), size)
+        corner = (round(middle + random.uniform(-reach, reach) - size / 2) for middle in position)
+        return [plane, depth - random.randrange(recipe.network.slices), *corner]
 
-    def _patch(self, place: _Place) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return the image, the target, and which regions are labelled."""
-        network, (case, plane, first, corner, size) = self._recipe.network, place
-        return (
-            self._cut(case.image, plane, (first - network.neighbours, *corner), (network.input_slices, size, size)),
-            self._cut(case.target, plane, (first, *corner), (network.slices, size, size)),
-            case.labelled,
-        )
+    def _random_centre(self, case: _StoredCase, plane: int) -> list[int]:
+        random, settings = self._placing, self._recipe.optimisation
+        lot, voxels = random.random(), case.checked
+        if case.centres.size and lot < settings.foreground_share:
+            voxels = case.centres[random.randrange(len(case.centres))]
+        elif case.bright.size and lot > 1 - settings.bright_share:
+            voxels = case.bright
+        if voxels.size:
+            row, column = divmod(int(voxels[random.randrange(len(voxels))]), case.shape[2])
+            return [*divmod(row, case.shape[1]), column]
+        # Keep most of the patch inside the scan; a patch as large as the slice takes all of it.
+        insets = [0 if axis == plane else min(side, settings.patch) // 2 for axis, side in enumerate(case.shape)]
+        centre = [random.randint(low, max(low, side - low - 1)) for low, side in zip(insets, case.shape, strict=True)]
+        if plane == 0:
+            centre[0] = int(case.open_slices[random.randrange(len(case.open_slices))])
+        return centre
 
-    def _cut(self, path: Path, plane: int, corner: tuple[int, ...], shape: tuple[int, ...]) -> np.ndarray:
-        # Mapped afresh each time: a map that stays open keeps every page it has touched.
-        stored = self._resident[path] if path in self._resident else np.load(path, mmap_mode="r")
-        # A voxel's channels are copied as one item, which is several times faster across the grain.
-        voxels = np.moveaxis(stored.view(f"V{stored.strides[2]}")[..., 0], plane, 0)
-        start = np.array(corner)
-        low, high = np.maximum(start, 0), np.minimum(start + shape, voxels.shape)
-        patch = np.zeros(shape, voxels.dtype)
-        if (high > low).all():
-            patch[tuple(map(slice, low - start, high - start))] = voxels[tuple(map(slice, low, high))]
-        return patch[..., None].view(stored.dtype)
+    def _cut(self, part: str, places: Places, shape: Sequence[int], device: torch.device) -> torch.Tensor:
+        """Return blocks of one part of the cases, as (block, channel, *shape)."""
+        if not self._volumes:
+            self._open_volumes(device)
+        return self._volumes[part].cut(places, shape, device).movedim(-1, 1)
+
+    def _open_volumes(self, device: torch.device) -> None:
+        parts = PARTS if self._recipe.coarse else PARTS[:-1]
+        paths = {part: [self._folder / f"{number}-{part}.npy" for number in range(len(self))] for part in parts}
+        room = RESIDENT_GPU_SHARE * torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else RESIDENT_BYTES
+        fits = sum(path.stat().st_size for files in paths.values() for path in files) <= room
+        for part, files in paths.items():
+            self._volumes[part] = ResidentVolumes(files, device) if fits else StoredVolumes(files)

@@ -29,6 +29,8 @@ FINE_TUNING_RATE = 0.3
 # Predicting a pixel costs at most this share of training on one.
 PREDICTION_COST = 0.4
 RECENT_STEPS = 50
+# The coarse stage takes one brain a step for this many patches of the slice network.
+PATCHES_PER_BRAIN = 8
 
 
 @dataclass(frozen=True)
@@ -87,20 +89,23 @@ class _CoarseLearner:
         self._teacher = teacher
         self._bank, self._device, self._stage = bank, model.device, model.recipe.coarse
         self._shared = group.in_step(model.coarse)
-        self._augment = CoarseAugmenter(model.task, model.recipe, seed)
+        self._augment = CoarseAugmenter(model.task, model.recipe, model.device, seed)
+        self._brains = max(1, model.recipe.optimisation.batch // PATCHES_PER_BRAIN)
         self.optimiser = Optimiser(
             model.coarse, model.recipe.optimisation, untrained_outputs=model.has_untrained_outputs
         )
 
     def step(self, schedule: float) -> torch.Tensor:
-        """Learn from one brain, and give the loss."""
-        batch = self._augment(self._bank.draw_coarse(self._device), self._bank.draw_coarse(self._device))
+        """Learn from a batch of brains, and give the loss."""
+        batch = self._augment(*(self._bank.draw_coarse(self._brains, self._device) for _ in range(2)))
         with mixed_precision(self._device):
             logits = self._shared(batch.image).float().contiguous()
-        loss = dice_and_cross_entropy(logits, batch, self._stage.entropy_weight)
+        # As channels of one example, each brain has a Dice of its own, and a small tumour counts as a large one.
+        side_by_side = Batch(*(part.flatten(0, 1)[None] for part in (batch.image[:, :0], batch.target, batch.known)))
+        loss = dice_and_cross_entropy(logits.flatten(0, 1)[None], side_by_side, self._stage.entropy_weight)
         if self._teacher:
             loss = loss + self._stage.entropy_weight * self._teacher.disagreement(logits, batch)
-        self.optimiser.descend(loss, self._stage.learning_rate * schedule)
+        self.optimiser.descend(loss, self._stage.learning_rate * math.sqrt(self._brains) * schedule)
         return loss.detach()
 
 

@@ -28,11 +28,13 @@ def seed_lesions(
     image: torch.Tensor, target: torch.Tensor, hidden: torch.Tensor, count: int, slices: int, random: BatchRandom
 ) -> None:
     """Blend a disc from some patch's core into each of the last patches, as a small second lesion."""
-    cores = (target[:, 1] * (1 - hidden[:, :2][:, -1]) > 0.9).nonzero()
-    if not count or not len(cores):
+    if not count:
         return
     size, hosts = image.shape[-1], slice(len(image) - count, None)
-    donors, row, column = cores[(random.uniform(0, 1, count) * len(cores)).long()].T[..., None, None]
+    # How many pixels of a core there are up to each pixel. Listing them would make a GPU wait.
+    cores = (target[:, 1] * (1 - hidden[:, :2][:, -1]) > 0.9).flatten().cumsum(0)
+    chosen = torch.searchsorted(cores, (random.uniform(0, 1, count, 1, 1) * cores[-1]).long(), right=True)
+    donors, row, column = chosen // size**2 % len(image), chosen // size % size, chosen % size
     # Each pixel's offset from the disc's centre.
     offsets = torch.arange(size, device=image.device) - random.uniform(0.1 * size, 0.9 * size, 2, count, 1).long()
     down, across = offsets[0, :, :, None], offsets[1, :, None]
@@ -41,7 +43,7 @@ def seed_lesions(
     radius, stretch = random.uniform(*SEED_RADII, count, 1, 1), random.uniform(0.8, 1.25, count, 1, 1)
     depth = radius - torch.hypot(down * stretch, across / stretch)
     weight = (0.5 + depth / random.uniform(1, 3, count, 1, 1)).clamp_(0, 1)[:, None]
-    weight *= _room(image[hosts], target[hosts], seed, slices)
+    weight *= _room(image[hosts], target[hosts], seed, slices) * (chosen < len(cores))[:, None]
     strength = random.uniform(FAINTEST_PASTE, 1.4, count, 1, 1, 1).clamp_(max=1)
     image[hosts] = image[hosts].lerp(seed, weight * strength * (image[hosts] != 0))
     target[hosts] = target[hosts].maximum(label * weight)

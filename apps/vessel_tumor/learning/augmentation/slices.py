@@ -9,13 +9,12 @@ from vessel_tumor.learning.augmentation.lesions import paste_lesions, seed_lesio
 from vessel_tumor.learning.augmentation.mimics import with_plaques, with_shaded_slab
 from vessel_tumor.learning.augmentation.tools import (
     BatchRandom,
+    SequenceDropper,
     any_region,
     mostly_known,
-    sequences_in,
     shows_lesions,
     smoothed,
     smoothing,
-    usable_subsets,
 )
 from vessel_tumor.learning.augmentation.vessels import VesselAugmenter
 from vessel_tumor.learning.patches import Batch
@@ -31,10 +30,11 @@ PLAQUE_SIGMAS, PLAQUE_MARGIN = (1.5, 4.0), 5.0
 
 class Augmenter:
     def __init__(self, task: Task, recipe: Recipe, device: torch.device, seed: int) -> None:
-        self._task, self._settings, self._device = task, recipe.augmentation, device
+        self._settings, self._device = recipe.augmentation, device
         self._patch, self._slices = recipe.optimisation.patch, recipe.network.input_slices
         self._random = BatchRandom(device, seed)
-        self._subsets = torch.tensor(usable_subsets(task), device=device)
+        self._dropper = SequenceDropper(task, self._random)
+        self._bright = shows_lesions(task, device).repeat_interleave(self._slices)
         self._vessels = VesselAugmenter(recipe, self._random, seed)
 
     @property
@@ -57,8 +57,11 @@ class Augmenter:
         image, target = self._vessels(image, target)
         self._add_mimics(image, target)
         image, known = self._recoloured(image, target * mostly_known(hidden)), (hidden < 1e-3).float()
-        if self._settings.dropped_share and len(self._subsets):
-            image, known = self._with_fewer_sequences(image, known.expand_as(target).clone())
+        if self._settings.dropped_share and self._dropper.can_drop:
+            shares = self._settings.dropped_share, self._settings.truncated_share
+            shown = self._dropper.shown(image, self._slices, *shares)[..., None]
+            image = image * shown.repeat_interleave(self._slices, 1)
+            known = self._dropper.known_with(shown, known.expand_as(target))
         # Padding reads as known, but says nothing of a region that is known nowhere else in the patch.
         known = known * batch.known.amax((2, 3), keepdim=True).ceil()
         return Batch(image.contiguous(memory_format=torch.channels_last), target, known)
@@ -72,26 +75,9 @@ class Augmenter:
             room = smoothed(
                 image[chosen].any(1, keepdim=True) * (1 - any_region(target[chosen])), PLAQUE_MARGIN
             ).square()
-            bright = shows_lesions(self._task, self._device).repeat_interleave(self._slices)
-            image[chosen] = with_plaques(image[chosen], room, bright, PLAQUE_SIGMAS, random)
+            image[chosen] = with_plaques(image[chosen], room, self._bright, PLAQUE_SIGMAS, random)
         if count := round(settings.shaded_share * len(image)):
             image[order[-count:]] = with_shaded_slab(image[order[-count:]], 2, random)
-
-    def _with_fewer_sequences(self, image: torch.Tensor, known: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        task, count, present = self._task, len(image), sequences_in(image, self._slices)
-        kept = present & self._subsets[(self._random.uniform(0, 1, count) * len(self._subsets)).long()]
-        usable = kept[:, [task.sequences.index(name) for name in task.needs_one_of]].any(1, keepdim=True)
-        kept = torch.where(usable & self._random.chance(self._settings.dropped_share, count, 1), kept, present)
-        # Past a row of the patch, or everywhere.
-        rows, cut = torch.arange(self._patch, device=self._device), self._random.uniform(0, self._patch, count, 1)
-        spared = ((rows < cut) ^ self._random.chance(0.5, count, 1)) & self._random.chance(
-            self._settings.truncated_share, count, 1
-        )
-        shown = (kept[..., None] | (present[..., None] & spared[:, None]))[..., None]
-        if task.parts_need:
-            # What will not be reported need not be guessed.
-            known[:, 1:] *= shown[:, task.sequences.index(task.parts_need), None]
-        return image * shown.repeat_interleave(self._slices, 1), known
 
     def _thick_slicing(self, *shape: int) -> torch.Tensor:
         """Matrices that average one axis of a patch over thick slices, and interpolate between those."""

@@ -1,8 +1,7 @@
 """What the changes to a batch of patches share: random numbers, smoothing, and telling what a patch shows."""
 
-import itertools
+from itertools import compress, product
 
-import numpy as np
 import torch
 
 from vessel_tumor.tasks import Task
@@ -31,15 +30,40 @@ def smoothing(sigma: torch.Tensor, size: int) -> torch.Tensor:
 
 
 def smoothed(patches: torch.Tensor, sigma: float) -> torch.Tensor:
-    matrix = smoothing(patches.new_tensor(sigma), patches.shape[-1])
+    matrix = smoothing(patches.new_full((), sigma), patches.shape[-1])
     return matrix @ patches @ matrix.T
 
 
-def usable_subsets(task: Task) -> np.ndarray:
-    """Return each way to lose sequences and still see the target, as a row that says which are kept."""
-    choices = itertools.product((False, True), repeat=len(task.sequences))
-    usable = [kept for kept in choices if not all(kept) and task.can_use([*itertools.compress(task.sequences, kept)])]
-    return np.array(usable, bool).reshape(-1, len(task.sequences))
+class SequenceDropper:
+    """Chooses sequences for the examples of a batch to lack, such that the target can still be seen."""
+
+    def __init__(self, task: Task, random: BatchRandom) -> None:
+        self._task, self._random = task, random
+        choices = product((False, True), repeat=len(task.sequences))
+        usable = [kept for kept in choices if not all(kept) and task.can_use([*compress(task.sequences, kept)])]
+        self.can_drop = bool(usable)
+        self._subsets, self._needed = torch.tensor(usable, device=random.device), shows_lesions(task, random.device)
+
+    def shown(
+        self, image: torch.Tensor, slices: int, share: float, truncated: float, cuts: tuple[float, float] = (0, 1)
+    ) -> torch.Tensor:
+        """Return (example, sequence, place along the first spatial axis): whether the sequence is left there.
+
+        A `share` of the examples lose some. Of those, the share `truncated` lose them only on one side of a cut.
+        """
+        random, count, size, present = self._random, len(image), image.shape[2], sequences_in(image, slices)
+        kept = present & self._subsets[(random.uniform(0, 1, count) * len(self._subsets)).long()]
+        kept = torch.where((kept & self._needed).any(1, keepdim=True) & random.chance(share, count, 1), kept, present)
+        before_cut = torch.arange(size, device=image.device) < size * random.uniform(*cuts, count, 1)
+        spared = (before_cut ^ random.chance(0.5, count, 1)) & random.chance(truncated, count, 1)
+        return kept[..., None] | (present[..., None] & spared[:, None])
+
+    def known_with(self, shown: torch.Tensor, known: torch.Tensor) -> torch.Tensor:
+        """Return `known` without the parts where their sequence is not shown: what is not reported is not guessed."""
+        if not self._task.parts_need:
+            return known
+        parts = known[:, 1:] * shown[:, self._task.sequences.index(self._task.parts_need), None]
+        return torch.cat([known[:, :1], parts], 1)
 
 
 def shows_lesions(task: Task, device: torch.device) -> torch.Tensor:

@@ -1,0 +1,38 @@
+"""What is done to a whole batch at once equals what is done to each of its members."""
+
+import numpy as np
+import pytest
+import torch
+
+from vessel_tumor.learning.muon import orthogonalised
+from vessel_tumor.learning.volumes import AXES, Places, ResidentVolumes, StoredVolumes
+
+CPU = torch.device("cpu")
+MARGIN = 30
+
+
+@pytest.mark.parametrize("resident", [False, True])
+@pytest.mark.parametrize("seed", range(8))
+def test_a_block_holds_the_voxels_of_its_place_and_zeros_outside_its_volume(tmp_path, seed, resident):
+    random = np.random.default_rng(seed)
+    volumes = [random.integers(1, 255, (*random.integers(1, 14, 3), 3), np.uint8) for _ in range(4)]
+    paths = [tmp_path / f"{number}.npy" for number in range(4)]
+    for path, volume in zip(paths, volumes, strict=True):
+        np.save(path, volume)
+    places = Places(random.integers(4, size=40), random.integers(3, size=40), random.integers(-8, 10, (40, 3)))
+    shape = tuple(random.integers(1, 12, 3))
+    blocks = (ResidentVolumes(paths, CPU) if resident else StoredVolumes(paths)).cut(places, shape, CPU)
+    assert blocks.any()
+    for block, number, plane, corner in zip(blocks, *places, strict=True):
+        padded = np.pad(volumes[number].transpose(*AXES[plane], 3), [(MARGIN, MARGIN)] * 3 + [(0, 0)])
+        assert np.array_equal(block, padded[tuple(map(slice, MARGIN + corner, MARGIN + corner + shape))])
+
+
+def test_kernels_of_different_sizes_are_orthogonalised_together_as_they_are_alone():
+    torch.manual_seed(0)
+    shapes = (16, 16, 3, 3), (48, 32, 3, 3), (32, 48, 1, 1), (16, 32, 3, 3, 3)
+    kernels = [torch.randn(shape) * 10**power for power, shape in enumerate(shapes)]
+    for kernel, together in zip(kernels, orthogonalised(kernels), strict=True):
+        assert torch.allclose(together.float(), orthogonalised([kernel])[0].float(), atol=0.02)
+        values = torch.linalg.svdvals(together.float().flatten(1))
+        assert values.min() > 0.6 and values.max() < 1.25
