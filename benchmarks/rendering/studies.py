@@ -1,6 +1,8 @@
 """The vessel starter's training scans, and the whole-head renderings that it is scored on."""
 
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 from nibabel.affines import from_matvec
@@ -25,12 +27,14 @@ TRAINING_ANGIOGRAM, TEST_ANGIOGRAM, FILTERED_ANGIOGRAM = "manual/MNI_0656", "man
 FATTY_HEAD = "controls/sub-ms04/ses-1/anat/sub-ms04_ses-1_T1w.nii.gz"
 # A label draws no vessel under 1 mm wide, so radii are narrowed by this many mm: for the test, and at most.
 TEST_NARROWING, MOST_NARROWING = 0.3, 0.5
-RENDERINGS, BLOCK = 180, (176, 176, 48)
-# The real angiogram is cut into slabs, so that it is drawn from about as often as a third of the renderings.
-REAL_SLABS, REAL_SLICES = 60, 56
+TRAINING_SCANS, BLOCK = 720, (176, 176, 48)
+# Of every six training scans, one is a slab of the real angiogram, and one a block of it in voxels of another size.
+KINDS, REAL_SLICES = 6, 56
 # In the angiograms' 8 bits.
 WHITE = 235
 BRAIN_LEVEL = 400
+# Under a half, so that a vessel one voxel wide survives interpolation.
+LABELLED_SHARE = 0.4
 
 
 def read(path: Path) -> Volume:
@@ -60,22 +64,46 @@ def whole_head(data: Path, tree_name: str, head_name: str) -> Rendering:
     return render(tree, head, grid, Protocol(), np.random.default_rng(0))
 
 
+@dataclass(frozen=True, eq=False)
+class Material:
+    """What the training scans are made of."""
+
+    scan: Volume
+    label: Volume
+    heads: list[Head]
+    tree: Tree
+
+    @classmethod
+    def of(cls, data: Path) -> Self:
+        scan, manual = angiogram(data, TRAINING_ANGIOGRAM)
+        filtered, fatty = angiogram(data, FILTERED_ANGIOGRAM), read(data / FATTY_HEAD)
+        heads = [Head.of(scan, manual), Head.of(*filtered), Head.of(fatty)]
+        return cls(scan, _with_bright_vessels(scan, manual, heads[0]), heads, traced(data, TRAINING_TREE))
+
+    def training_scan(self, number: int) -> tuple[Volume, Volume]:
+        """A scan and its label. The first is the whole real angiogram."""
+        random = np.random.default_rng(number)
+        if not number:
+            return self.scan, self.label
+        if number % KINDS == 0:
+            start = random.integers(self.scan.grid.shape[2] - REAL_SLICES + 1)
+            return _slab(self.scan, start), _slab(self.label, start)
+        if number % KINDS == 1:
+            return _in_other_voxels(self.scan, self.label, random)
+        block = self.rendering(random)
+        return Volume(block.scan.voxels * BRAIN_LEVEL, block.scan.grid), block.label
+
+    def rendering(self, random: np.random.Generator) -> Rendering:
+        return _block(self.tree, self.heads[random.choice(3, p=[0.4, 0.4, 0.2])], random)
+
+
 def write_training_scans(data: Path, folder: Path) -> Path:
-    random, (scan, manual) = np.random.default_rng(0), angiogram(data, TRAINING_ANGIOGRAM)
-    heads = [Head.of(scan, manual), Head.of(*angiogram(data, FILTERED_ANGIOGRAM)), Head.of(read(data / FATTY_HEAD))]
-    tree, label = traced(data, TRAINING_TREE), _with_bright_vessels(scan, manual, heads[0])
+    material = Material.of(data)
     folder.mkdir(parents=True, exist_ok=True)
-
-    def write(name: str, scan: Volume, label: Volume) -> None:
-        write_volume(folder / f"{name}_tof.nii", Volume(scan.voxels.astype(np.int16), scan.grid))
-        write_volume(folder / f"{name}_seg.nii.gz", label)
-
-    write(Path(TRAINING_ANGIOGRAM).name, scan, label)
-    for number, start in enumerate(np.linspace(0, scan.grid.shape[2] - REAL_SLICES, REAL_SLABS).astype(int)):
-        write(f"slab{number}", *(_slab(volume, start) for volume in (scan, label)))
-    for number in range(RENDERINGS):
-        block = _block(tree, heads[random.choice(3, p=[0.4, 0.4, 0.2])], random)
-        write(f"rendered{number}", Volume(block.scan.voxels * BRAIN_LEVEL, block.scan.grid), block.label)
+    for number in range(TRAINING_SCANS):
+        scan, label = material.training_scan(number)
+        write_volume(folder / f"scan{number}_tof.nii", Volume(scan.voxels.astype(np.int16), scan.grid))
+        write_volume(folder / f"scan{number}_seg.nii.gz", label)
     return folder
 
 
@@ -90,6 +118,25 @@ def _slab(volume: Volume, start: int) -> Volume:
     return Volume(voxels, Grid(voxels.shape, volume.grid.affine @ from_matvec(np.eye(3), [0, 0, start])))
 
 
+def _random_spacing(random: np.random.Generator) -> np.ndarray:
+    pixel = float(np.exp(random.uniform(np.log(0.28), np.log(0.85))))
+    return np.array([pixel, pixel, np.clip(pixel * random.uniform(0.9, 2.2), 0.3, 1.2)])
+
+
+def _in_other_voxels(scan: Volume, label: Volume, random: np.random.Generator) -> tuple[Volume, Volume]:
+    """A block near a labelled vessel, interpolated as scanners do, so that real tissue is seen at every voxel size."""
+    steps, sides = _random_spacing(random) / scan.grid.spacing, np.array(scan.grid.shape)
+    shape = np.minimum(BLOCK, sides // steps).astype(int)
+    corner = random.choice(np.argwhere(label.voxels)) - steps * shape * random.uniform(0.1, 0.9, 3)
+    corner = corner.clip(0, sides - steps * shape)
+    grid = Grid(tuple(shape.tolist()), scan.grid.affine @ from_matvec(np.diag(steps), corner))
+    voxels, shares = (
+        ndimage.affine_transform(one.voxels, steps, corner, grid.shape, np.float32, order, "nearest")
+        for one, order in ((scan, 3), (label, 1))
+    )
+    return Volume(voxels.clip(0), grid), Volume((shares >= LABELLED_SHARE).astype(np.uint8), grid)
+
+
 def _with_bright_vessels(scan: Volume, manual: np.ndarray, head: Head) -> Volume:
     """The label omits many vessels that are as bright as those it has. A threshold adds those within the skull."""
     bright = (scan.voxels >= WHITE) & (resample_mean(head.distance, scan.grid, np.inf) < SURFACE_MM)
@@ -99,8 +146,7 @@ def _with_bright_vessels(scan: Volume, manual: np.ndarray, head: Head) -> Volume
 
 def _block(tree: Tree, head: Head, random: np.random.Generator) -> Rendering:
     """A part of the head with a part of the real tree, or a generated one, under a random protocol."""
-    pixel = float(np.exp(random.uniform(np.log(0.28), np.log(0.85))))
-    spacing = np.array([pixel, pixel, np.clip(pixel * random.uniform(0.9, 2.2), 0.3, 1.2)])
+    spacing = _random_spacing(random)
     extent, brain = spacing * BLOCK, head.brain_points
     # Most false finds arise round the brain, in the orbits, the skull base and the scalp.
     centre = brain.mean(0) + (random.choice(brain) - brain.mean(0)) * random.uniform([0.7, 0.7, 0.8], [1.1, 1.2, 1.4])
