@@ -14,6 +14,7 @@ from vessel_tumor.imaging.checked import TO_CHECK, marked_names
 from vessel_tumor.imaging.formats import read_header, read_voxels
 from vessel_tumor.imaging.geometry import Volume, resampled, same_voxels
 from vessel_tumor.imaging.labels import classes_of, mask_of_values, meaning_of, named_masks
+from vessel_tumor.imaging.masks import bounding_box, marked_places
 
 ADDING, ERASING = "foreground_scribbles", "background_scribbles"
 MOST_SCRIBBLED_VOXELS = 500_000
@@ -49,22 +50,24 @@ def apply_scribbles(session: EditingSession, scribbles: Scribbles) -> np.ndarray
     """Return the chosen segment as corrected by the scribbles, as 0 and 1."""
     name, classes, adding, erasing, frames, box = scribbles
     task, mask = session.task, classes.copy("K")
-    if not (count := np.count_nonzero(adding | erasing)):
+    strokes = adding | erasing
+    if not (count := np.count_nonzero(strokes)):
         raise Refusal("There is no scribble. Paint on what is missed or false first.")
     if count > MOST_SCRIBBLED_VOXELS:
         raise TooLarge(f"Scribbles may cover at most {MOST_SCRIBBLED_VOXELS:,} voxels.")
-    fill_beneath(mask, adding | erasing)
+    fill_beneath(mask, strokes)
     value = value_to_paint(session, mask, name)
     if value != task.names[name]:
         raise Refusal(f"This mask has classes, so scribble on one of: {', '.join(task.labels)}.")
     found = mask == value
-    result = session.correct(mask, {value: np.argwhere(adding), 0: np.argwhere(erasing)})
+    result = session.correct(mask, {value: marked_places(adding), 0: marked_places(erasing)})
+    np.copyto(mask, 0, where=found)
     found[box] = result[box] == value
-    mask[mask == value] = 0
-    mask[found] = value
-    mask[frames & (mask == 0)] = marked_names(task)[TO_CHECK]
+    np.copyto(mask, value, where=found)
+    if frames.any():
+        np.copyto(mask, marked_names(task)[TO_CHECK], where=frames & (mask == 0))
     session.viewer.take_back(Volume(mask, session.grid), session.draft.label.sequence)
-    return found.astype(np.uint8)
+    return found.view(np.uint8)
 
 
 def _read_masks(
@@ -97,8 +100,9 @@ def fill_beneath(mask: np.ndarray, strokes: np.ndarray) -> None:
 
     Slicer sends one value a voxel, so a stroke hides what it lies on.
     """
+    reach = bounding_box(strokes, 1)
     # Transposed, since SciPy is several times slower on arrays in Fortran order.
-    mask, strokes = mask.T, strokes.T
+    mask, strokes = mask[reach].T, strokes[reach].T
     for box in ndimage.find_objects(ndimage.label(strokes)[0]):
         near = tuple(slice(max(0, side.start - 1), side.stop + 1) for side in box)
         nearest = ndimage.distance_transform_edt(strokes[near], return_distances=False, return_indices=True)

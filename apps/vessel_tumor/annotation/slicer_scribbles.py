@@ -8,6 +8,7 @@ from vessel_tumor.annotation.slicer_segments import after_scribble, uncover
 from vessel_tumor.annotation.viewer_state import Segments
 from vessel_tumor.errors import Refusal
 from vessel_tumor.imaging.labels import is_outline
+from vessel_tumor.imaging.masks import overlaid
 
 NOT_UPLOADED = (
     "Slicer would hide this scribble under the other classes, and the server can keep it for you only on a stored "
@@ -37,5 +38,5 @@ def _with_strokes_removed(seen: Segments, known: Segments, strokes: np.ndarray) 
     # One more than the class, so that 0 can mean unchanged.
     painted = (seen.top + 1) * (seen.top != known.top)
     fill_beneath(painted, strokes)
-    top = np.where(painted > 0, painted - 1, known.top)
-    return Segments(top, np.where(strokes, known.covered * (top == known.top), seen.covered))
+    top = overlaid(known.top, painted > 0, painted - 1)
+    return Segments(top, overlaid(seen.covered, strokes, known.covered * (top == known.top)))

@@ -13,6 +13,7 @@ from vessel_tumor.annotation.viewer_state import Segments, ViewerState
 from vessel_tumor.errors import Conflict
 from vessel_tumor.imaging.geometry import Volume
 from vessel_tumor.imaging.labels import Label
+from vessel_tumor.imaging.masks import overlaid
 
 _OVERLAPS = (
     "Not stored yet. Once you scribble, Slicer lets segments overlap until the next sample, and it has sent only one "
@@ -41,8 +42,8 @@ def uncover(exported: np.ndarray, known: Segments) -> Segments:
     if known.guessed is not None:
         is_older |= known.guessed
     hides = is_older & (exported > 0) & (exported != known.top)
-    top = np.where(hides, known.top, exported)
-    return Segments(top, np.where(hides, exported, known.covered * (top == known.top)))
+    top = overlaid(exported, hides, known.top)
+    return Segments(top, overlaid(known.covered * (top == known.top), hides, exported))
 
 
 def is_export_of(exported: np.ndarray, known: Segments) -> bool:
@@ -60,7 +61,7 @@ def newest_on_top(layers: Segments, known: Segments) -> Segments:
         return (classes == known.top) + np.uint8(2) * (classes == known.covered)
 
     swap = (layers.covered > 0) & (age(layers.top) > age(layers.covered))
-    return Segments(np.where(swap, layers.covered, layers.top), np.where(swap, layers.top, layers.covered))
+    return Segments(overlaid(layers.top, swap, layers.covered), overlaid(layers.covered, swap, layers.top))
 
 
 def after_scribble(
@@ -68,13 +69,13 @@ def after_scribble(
 ) -> Segments:
     """Return the segments once the one of this value is replaced with `found`."""
     is_on_top = before.top == value
-    others = np.where(is_on_top, before.covered, before.top)
+    others = overlaid(before.top, is_on_top, before.covered)
     # Of two others, the one that an export shows could hide this one too.
-    shown = np.where((exported > 0) & (exported != value), exported, others)
+    shown = overlaid(others, (exported > 0) & (exported != value), exported)
     beneath_others = before.covered * (~is_on_top & (before.covered != value))
     # Nobody has seen what lies under a stroke, nor whether a third class lay under the one that leaves.
-    guessed = np.where(found, strokes, before.covered == value)
-    return Segments(np.where(found, np.uint8(value), others), np.where(found, shown, beneath_others), guessed)
+    guessed = overlaid(before.covered == value, found, strokes)
+    return Segments(overlaid(others, found, value), overlaid(beneath_others, found, shown), guessed)
 
 
 def label_as_meant(viewer: ViewerState, label: Label) -> Label:

@@ -3,6 +3,7 @@
 import argparse
 import gc
 import importlib
+import os
 import sqlite3
 import sys
 from collections.abc import Sequence
@@ -20,6 +21,8 @@ MODULES = ("serving", "studies", "tasks", "segmenting", "measuring", "training",
 @cache
 def _command_modules() -> list[ModuleType]:
     """Import the commands. This is much of the time that a short one takes."""
+    # OpenBLAS's threads spin on every other core, when it loads and after each affine that it inverts.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Modules live until the end, so searching them for garbage, now or at exit, finds none.
     gc.disable()
     if "pydicom" not in sys.modules:

@@ -16,6 +16,7 @@ from vessel_tumor.cli.shared import (
 )
 from vessel_tumor.cli.terminal import with_progress
 from vessel_tumor.errors import Refusal
+from vessel_tumor.server.memory import reuse_free_memory, share_one_heap
 from vessel_tumor.store.locations import location_of
 from vessel_tumor.store.workspace import Workspace, visiting, workspace_near
 
@@ -35,6 +36,8 @@ def segment(args: argparse.Namespace) -> int:
 
     if args.send and not isinstance(args.input, str):
         raise Refusal("--send stores results in the archive that the scans came from. Give its address as the input.")
+    share_one_heap()
+    reuse_free_memory()
     output = output_path(args.output)
     task, version = chosen_version(args, args.input)
     with _workspace(args) as workspace:

@@ -7,9 +7,9 @@ import numpy as np
 from scipy import ndimage, spatial
 
 from vessel_tumor.imaging.geometry import Volume
+from vessel_tumor.imaging.masks import bounding_box
 from vessel_tumor.imaging.morphometry.centrelines import skeleton
 from vessel_tumor.learning.metrics import scored_names
-from vessel_tumor.learning.prepare import bounding_box
 from vessel_tumor.tasks import Task
 
 # None where a figure is undefined, such as the precision of an empty mask.

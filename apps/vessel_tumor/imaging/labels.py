@@ -246,7 +246,7 @@ def _marked_values(voxels: np.ndarray) -> np.ndarray:
 
 def mask_of_values(voxels: np.ndarray, values: Sequence[int]) -> np.ndarray:
     """Return where the voxels hold one of the values. Unlike `np.isin`, this keeps their memory order."""
-    return reduce(np.logical_or, (voxels == value for value in values), np.zeros_like(voxels, bool))
+    return reduce(np.logical_or, (voxels == value for value in values)) if values else np.zeros_like(voxels, bool)
 
 
 def _round_values(voxels: np.ndarray) -> np.ndarray:

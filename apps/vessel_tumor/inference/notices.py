@@ -6,14 +6,13 @@ from typing import Literal, NotRequired, TypedDict
 import numpy as np
 
 from vessel_tumor.imaging.geometry import Grid, Volume
-from vessel_tumor.imaging.masks import faces, reaches_edge
+from vessel_tumor.imaging.masks import bounding_box, faces, reaches_edge
 from vessel_tumor.imaging.names import title_of, titles
 from vessel_tumor.imaging.pictures import states_directions
 from vessel_tumor.imaging.scan import Scan
 from vessel_tumor.learning.appearance import Traits, oddities
 from vessel_tumor.learning.metrics import ExpectedError
 from vessel_tumor.learning.model import PossibleLesion
-from vessel_tumor.learning.prepare import bounding_box
 from vessel_tumor.preprocessing.angiograms import is_plainly_no_angiogram
 from vessel_tumor.store.models.cards import Card
 from vessel_tumor.tasks import Task

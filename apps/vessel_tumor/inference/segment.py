@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -181,6 +181,8 @@ def segment(
             card.require_voxel_size(own)
     target = chosen_device(device)
     with nullcontext() if pause else segmentation_slot(), ThreadPoolExecutor(1) as aside:
+        # The first request loads the model while the files are unpacked. If that fails, predicting will say so.
+        loading = aside.submit(model_of, version, "cpu", task) if target == "cpu" else None
         volumes = case.read()
         if pause:
             pause()
@@ -190,6 +192,7 @@ def segment(
         # These take the time in which preparing and painting leave a core idle.
         digest = aside.submit(volumes[view.sequence].digest)
         traits = aside.submit(traits_of, task, scan)
+        wait([loading] if loading else [])
         prediction = _predict(task, version, target, scan, pause)
         aligned.require_room(prediction.labels, view.sequence)
         if task.parts_need and aligned.hides(task.parts_need, prediction.labels, view.sequence):

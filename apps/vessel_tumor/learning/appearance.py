@@ -36,16 +36,19 @@ USUAL_SPREAD = {
 def traits_of(task: Task, scan: Scan) -> Traits:
     tissue = subsample(scan.tissue)
     tissue = tissue | (not tissue.any())
-    traits, levels = {}, {}
+    traits, levels, not_fluid = {}, {}, {}
     for name, channel in zip(task.sequences, scan.channels, strict=True):
         if name in scan.missing:
             continue
         sample = subsample(channel)[tissue].astype(np.float32)
-        low, median, high = np.percentile(sample, [16, 50, 84]).tolist()
+        # Sorting takes less time than it saves.
+        ordered = np.sort(sample)
+        low, median, high = np.percentile(ordered, [16, 50, 84]).tolist()
         spread = (high - low) / 2 or float(sample.std()) or 1.0
         bulk = median - 3 * spread, median + 3 * spread
         levels[name] = sample.clip(*bulk)
-        for share, level in zip(PERCENTILES, np.percentile(sample, PERCENTILES), strict=True):
+        not_fluid[name] = levels[name] > np.percentile(ordered.clip(*bulk), 30)
+        for share, level in zip(PERCENTILES, np.percentile(ordered, PERCENTILES), strict=True):
             traits[f"contrast {share} {name}"] = math.asinh((level - median) / spread)
         traits[f"grain near {name}"] = max(_likeness_to_neighbours(channel, scan, bulk))
         if name == "tof" and scan.grid.spacing.min() > MICROSCOPY_MM:
@@ -53,7 +56,7 @@ def traits_of(task: Task, scan: Scan) -> Traits:
     for one, other in combinations(levels, 2):
         traits[f"agreement tissue {one} {other}"] = _correlation(levels[one], levels[other])
         # Without the fluid, which is dark in both, a FLAIR differs from a T1.
-        bright = np.all([levels[name] > np.percentile(levels[name], 30) for name in (one, other)], axis=0)
+        bright = not_fluid[one] & not_fluid[other]
         traits[f"agreement bright {one} {other}"] = _correlation(levels[one][bright], levels[other][bright])
     return {name: round(value, 3) for name, value in traits.items()}
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from vessel_tumor.learning.engines import Engine
 from vessel_tumor.learning.resampling import averaging, transformed
+from vessel_tumor.learning.threads import in_parallel
 from vessel_tumor.recipes import CoarseStage, Recipe
 
 if TYPE_CHECKING:
@@ -42,4 +43,5 @@ def coarse_probabilities(engine: Engine, recipe: Recipe, image: np.ndarray) -> n
     z, y, x = (slice((new - old) // 2, (new + old) // 2) for old, new in zip(small.shape[1:], shape, strict=True))
     brain = np.zeros((1, len(small), *shape), np.float32)
     brain[..., z, y, x] = small
-    return (engine.predict(brain) + engine.predict(brain[..., ::-1])[..., ::-1])[0, :, z, y, x] / 2
+    straight, mirrored = in_parallel(engine.predict, (brain, brain[..., ::-1]), engine.workers)
+    return (straight + mirrored[..., ::-1])[0, :, z, y, x] / 2

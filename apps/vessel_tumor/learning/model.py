@@ -137,7 +137,10 @@ class Model:
     def _use_onnx_runtime(self, state: Mapping[str, np.ndarray], int8: bytes | None) -> None:
         recipe, (of_slices, of_coarse) = self.recipe, _by_network(state)
         self._engine = onnx_engine(int8 or graph_of(recipe.network, of_slices), workers())
-        self._coarse_engine = onnx_engine(graph_of(recipe.coarse, of_coarse)) if recipe.coarse else None
+        # It sees a scan and its mirror image.
+        self._coarse_engine = (
+            onnx_engine(graph_of(recipe.coarse, of_coarse), min(2, workers())) if recipe.coarse else None
+        )
 
     def state_dict(self) -> dict[str, "torch.Tensor"]:
         return self.network.state_dict() | (self.coarse.state_dict(prefix=COARSE) if self.coarse else {})

@@ -8,14 +8,14 @@ import numpy as np
 from scipy import ndimage
 
 from vessel_tumor.errors import TooLarge
-from vessel_tumor.imaging.scan import Scan, is_absent, reversed_axes, subsample
+from vessel_tumor.imaging.masks import Box, bounding_box
+from vessel_tumor.imaging.scan import Scan, is_absent, subsample
 from vessel_tumor.learning.resampling import Scaling, resize_into, resized, resizing, transformed
 from vessel_tumor.recipes import MICROSCOPY_MM, Preparation
 
 if TYPE_CHECKING:
     import torch
 
-Box = tuple[slice, ...]
 CROP_MARGIN = 4
 BRIGHTEST_INFLOW = 40
 # Over all channels. A whole head takes a fifth of this with either starter.
@@ -60,7 +60,7 @@ class Prepared:
             return
         covered = labels.T[self.box]
         if covered.shape == found.shape:
-            covered[found] = value
+            np.copyto(covered, value, where=found)
             return
         # Only the new voxels that the box round the finds has a part in are resampled.
         places, matrices = [], []
@@ -69,7 +69,7 @@ class Prepared:
             (place,) = bounding_box(matrix[:, side].any(axis=1), 0)
             places.append(place)
             matrices.append(matrix[place])
-        covered[tuple(places)][transformed(probability, matrices) > threshold] = value
+        np.copyto(covered[tuple(places)], value, where=transformed(probability, matrices) > threshold)
 
     def working_slices(self, start: int, stop: int) -> slice:
         """Return the working slices that touch a range of the scan's axial slices."""
@@ -113,18 +113,6 @@ def prepare(scan: Scan, settings: Preparation) -> Prepared:
 
 def _floats(voxels: np.ndarray) -> np.ndarray:
     return np.array(voxels, np.float32, order="C")
-
-
-def bounding_box(mask: np.ndarray, margin: int) -> Box:
-    """Return the box round the mask, with a margin. An empty mask gives its whole extent."""
-    box, axes = [], reversed_axes(mask)
-    forwards = np.flip(mask, axes)
-    for axis, size in enumerate(mask.shape):
-        shadow = forwards.any(axis=tuple(set(range(mask.ndim)) - {axis}), keepdims=True)
-        filled = np.flatnonzero(np.flip(shadow, axes))
-        low, high = (filled[0], filled[-1] + 1) if filled.size else (0, size)
-        box.append(slice(max(0, int(low) - margin), min(size, int(high) + margin)))
-    return tuple(box)
 
 
 def _scaling(voxels: np.ndarray, tissue: np.ndarray, settings: Preparation) -> Scaling:

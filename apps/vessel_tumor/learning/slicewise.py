@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from vessel_tumor.imaging.masks import Box, bounding_box
 from vessel_tumor.learning.engines import PIXELS_PER_BATCH, Engine
-from vessel_tumor.learning.prepare import Box, bounding_box
 from vessel_tumor.learning.threads import in_parallel
 from vessel_tumor.recipes import Network, Recipe
 

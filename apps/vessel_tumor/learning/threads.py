@@ -33,6 +33,13 @@ def in_parallel(work: Callable[[Item], Result], items: Iterable[Item], count: in
         return list(pool.map(work, items))
 
 
+def both(first: Callable[[], Item], second: Callable[[], Result]) -> tuple[Item, Result]:
+    """Return the results of two pieces of work that run at once. The first runs in the caller's thread."""
+    with ThreadPoolExecutor(1) as aside:
+        later = aside.submit(second)
+        return first(), later.result()
+
+
 def work_ahead(work: Callable[[Item], Result], items: Iterable[Item]) -> Generator[Future[Result], None, None]:
     """Yield the work on each item, in order. Only a few are begun ahead, so their results never pile up."""
     with ThreadPoolExecutor(workers()) as pool:

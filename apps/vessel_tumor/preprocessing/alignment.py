@@ -412,8 +412,9 @@ class _RawStudy:
     @cached_property
     def _key(self) -> str:
         key = hashlib.sha256(f"{METHOD_VERSION} {self.heads} {self.task.register}".encode())
+        digests = by_key(lambda name: self.surveys[name].volume.digest(), self.surveys)
         for name, survey in self.surveys.items():
-            key.update(f"{name} {survey.volume.digest()}".encode() + survey.volume.grid.canonical().affine.tobytes())
+            key.update(f"{name} {digests[name]}".encode() + survey.volume.grid.canonical().affine.tobytes())
         return key.hexdigest()[:32]
 
     def _cached(self, name: str, compute: Callable[[], Arrays]) -> Arrays:

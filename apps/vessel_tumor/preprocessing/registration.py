@@ -12,7 +12,7 @@ from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
 from vessel_tumor.imaging.geometry import Grid, Volume
-from vessel_tumor.learning.prepare import bounding_box
+from vessel_tumor.imaging.masks import bounding_box
 from vessel_tumor.preprocessing.skull import SequenceProfile, fill_holes
 
 WORKING_MM = 2.0

@@ -6,8 +6,8 @@ import numpy as np
 from scipy import ndimage
 
 from vessel_tumor.imaging.geometry import Volume, same_voxels
+from vessel_tumor.imaging.masks import bounding_box
 from vessel_tumor.imaging.scan import TISSUE_LEVEL, subsample
-from vessel_tumor.learning.prepare import bounding_box
 
 RAYS = 600
 STEP_MM = 0.5
@@ -51,7 +51,7 @@ class Levels:
 
     def subtract_air(self, voxels: np.ndarray) -> np.ndarray:
         """Return the voxels as floats, with air at 0."""
-        shifted = voxels.astype(np.float32) - np.float32(self.darkest)
+        shifted = np.subtract(voxels, np.float32(self.darkest), dtype=np.float32)
         if self.darkest != self.air:
             shifted[voxels == self.air] = 0
         return shifted.clip(0, out=shifted)
@@ -92,11 +92,11 @@ class SequenceProfile:
             headings, (inverse @ [*centre, 1]).tolist(), self.volume.grid.shape, strict=False
         ):
             along = np.rint(heading[:, None] * distances + start)
-            seen &= (along >= 0) & (along < size)
-            places.append(along)
-        rays = np.full(seen.shape, np.nan, np.float32)
-        brightness = self.volume.voxels[tuple(along[seen].astype(np.intp) for along in places)]
-        rays[seen] = self.levels.subtract_air(brightness) / self.levels.bright
+            within = along.clip(0, size - 1)
+            seen &= along == within
+            places.append(within.astype(np.intp))
+        rays = self.levels.subtract_air(self.volume.voxels[tuple(places)]) / self.levels.bright
+        np.copyto(rays, np.nan, where=~seen)
         return rays
 
     def _bony_share(self) -> float:
@@ -147,13 +147,13 @@ def fill_holes(mask: np.ndarray) -> np.ndarray:
     """Fill every hole that some plane encloses, since bone and sinuses open to the air elsewhere."""
     filled, box = mask.copy(), bounding_box(mask, 0)
     open_space = ~np.pad(mask[box], 1)
+    within_plane = ndimage.generate_binary_structure(3, 1)
+    within_plane[::2] = False
     for axis in range(3):
-        within_plane = ndimage.generate_binary_structure(3, 1)
-        np.moveaxis(within_plane, axis, 0)[::2] = False
-        gaps, count = ndimage.label(open_space, within_plane)
-        enclosed = np.ones(count + 1, bool)
-        enclosed[np.moveaxis(gaps, axis, 0)[:, 0, 0]] = False
-        filled[box] |= enclosed.take(gaps)[1:-1, 1:-1, 1:-1]
+        # SciPy labels along rows in memory, so those must lie within the planes.
+        gaps = ndimage.label(np.ascontiguousarray(np.moveaxis(open_space, axis, 0)), within_plane)[0]
+        enclosed = gaps != gaps[:, :1, :1]
+        filled[box] |= np.moveaxis(enclosed, 0, axis)[1:-1, 1:-1, 1:-1]
     return filled
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from cachetools import TTLCache
+from threadpoolctl import threadpool_limits
 
 from vessel_tumor import __version__
 from vessel_tumor.active_learning.next_case import Picker
@@ -30,7 +31,7 @@ from vessel_tumor.server.background.jobs import Job, JobQueue
 from vessel_tumor.server.background.scheduler import PeriodicJob
 from vessel_tumor.server.background.scoring import BackgroundScorer
 from vessel_tumor.server.health import Health
-from vessel_tumor.server.memory import return_free_memory, share_one_heap
+from vessel_tumor.server.memory import return_free_memory, reuse_free_memory, share_one_heap
 from vessel_tumor.server.monailabel.datastore import StudiesDatastore
 from vessel_tumor.server.monailabel.inference import DraftingTask, Segmenter
 from vessel_tumor.server.monailabel.interaction import Clicker, Scribbler, SliceSuggester
@@ -171,7 +172,7 @@ class Service:
         Import Label names a file's values by position. In this order a mask gets its own names, or only those of
         another task, which a submission refuses. In any other, its classes could shift onto each other.
         """
-        counts = Counter(case.task.name for case in self.workspace.studies.catalog.cases.values())
+        counts = Counter(case.task.name for case in self.workspace.studies.last_catalog.cases.values())
         tasks = self.workspace.tasks.all().values()
         return sorted(tasks, key=lambda task: (not counts[task.name], -len(task.names), -counts[task.name]))
 
@@ -194,6 +195,7 @@ class Service:
         self.auto_training.start()
         self._auto_sending.start()
         PeriodicJob("Removing idle uploads", self._expire_uploads, SECONDS_BETWEEN_SWEEPS).start()
+        reuse_free_memory()
         PeriodicJob("Returning free memory", self._return_memory, SECONDS_BETWEEN_SWEEPS).start()
         found = workspace.studies.catalog
         logger.info("%d cases; %d files skipped (`vessel-tumor check` says why)", len(found.cases), len(found.skipped))
@@ -204,6 +206,8 @@ class Service:
 def started_service(studies: str, conf: dict[str, str], *, serving: bool = True) -> Service:
     """Open the studies. Unless it is `serving`, the service trains and drafts only when asked."""
     share_one_heap()
+    # Inverting one affine wakes OpenBLAS's threads, which then spin on every other core for a tenth of a second.
+    threadpool_limits(1, "blas")
     options = ServerOptions.parse(conf)
     folder = Path(options.workspace) if options.workspace else None
     require_safe_place(location_of(studies), folder)

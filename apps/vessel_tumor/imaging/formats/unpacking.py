@@ -5,6 +5,8 @@ import zlib
 from io import BufferedIOBase
 from typing import IO, Any, BinaryIO
 
+import numpy as np
+
 from vessel_tumor.errors import Refusal, TooLarge
 
 # Noise keeps a scan from packing much tighter than 40 to 1, even with all but the brain blanked.
@@ -15,7 +17,8 @@ LONGEST_HEADER = 1 << 24
 # Room for 200,000 files with long paths.
 LONGEST_DIRECTORY = 48_000_000
 _SHORT_ENTRY = 100
-_CHUNK = 1 << 20
+# This much stays in a core's cache while it is checked and copied.
+_CHUNK = 1 << 18
 
 
 def require_credible(unpacked: int, packed: int) -> None:
@@ -54,16 +57,19 @@ def inflate(file: BinaryIO, size: int) -> bytearray:
     return content
 
 
-def read_exactly(stream: BufferedIOBase, size: int, *, padding: int = 0) -> bytearray:
+def read_exactly(stream: BufferedIOBase, size: int, *, padding: int = 0) -> np.ndarray:
     """Read the rest of a stream, which must be `size` bytes and at most `padding` more.
 
     It reads to the end, since only there does a decompressor compare its checksum.
     """
-    content = bytearray()
-    while len(content) < size and (chunk := stream.read(min(_CHUNK, size - len(content)))):
-        content += chunk
-    if len(content) < size:
-        raise Refusal(f"it is cut short: its header states {size:,} bytes of voxels, and it holds {len(content):,}")
+    # NumPy asks for huge pages, which fill several times faster than a bytearray's.
+    content, filled = np.empty(min(size, ALWAYS_ALLOWED_BYTES), np.uint8), 0
+    while filled < size and (count := stream.readinto(content[filled : filled + _CHUNK].data)):
+        filled += count
+        if filled == len(content):
+            content.resize(min(size, filled + ALWAYS_ALLOWED_BYTES), refcheck=False)
+    if filled < size:
+        raise Refusal(f"it is cut short: its header states {size:,} bytes of voxels, and it holds {filled:,}")
     if len(stream.read(padding + 1)) > padding:
         raise Refusal(f"it is damaged: it holds more than the {size:,} bytes of voxels that its header states")
     return content
