@@ -41,7 +41,7 @@ def _first_free(ranking: CaseRanking) -> list[Case]:
 class Picker:
     def __init__(self, workspace: Workspace, options: ServerOptions | None = None) -> None:
         self._workspace, self._reserve_seconds = workspace, 60 * (options or ServerOptions()).reserve_minutes
-        # By case stamp, so that a mended file is tried again.
+        # By each case's cache key, so that a mended file is tried again.
         self._unreadable: set[str] = set()
         self._readable: set[str] = set()
         self._rankings: dict[str, CaseRanking] = {}
@@ -74,10 +74,10 @@ class Picker:
             for case in _first_free(ranking)
             if case.fetched and ranking.assessment(case.id).features is None
         }
-        return [case for case in unread.values() if case.stamp not in self._readable]
+        return [case for case in unread.values() if case.cache_key not in self._readable]
 
     def note_readable(self, case: Case) -> None:
-        self._readable.add(case.stamp)
+        self._readable.add(case.cache_key)
 
     def line(self) -> list[Case]:
         """Returns the cases in the default order of handing out, as last ranked."""
@@ -112,7 +112,7 @@ class Picker:
             for case in cases.values()
             if case.id not in labelled
             and case.task.can_use(case.inputs)
-            and not (self._unreadable and case.stamp in self._unreadable)
+            and not (self._unreadable and case.cache_key in self._unreadable)
         ]
 
     def pick(self, strategy: str, options: PickOptions) -> Pick:
@@ -141,7 +141,7 @@ class Picker:
                     raise
                 opened = None
             except Refusal as refusal:
-                self._unreadable.add(case.stamp)
+                self._unreadable.add(case.cache_key)
                 skipped[case_id], opened = str(refusal), None
             if not opened:
                 reservations.release(case_id)
@@ -164,7 +164,7 @@ class Picker:
         if not self._needs_label({opened.id: opened}):
             return None
         is_described = found.features and opened.stamp == case.stamp
-        if not is_described and opened.stamp not in self._readable:
+        if not is_described and opened.cache_key not in self._readable:
             opened.read()
         return opened
 

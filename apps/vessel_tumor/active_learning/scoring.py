@@ -47,8 +47,8 @@ class CaseScorer:
         self._workspace, self._picker, self._drafter = workspace, picker, drafter
         # By case id: when a case that failed may be tried again.
         self._resting: dict[str, float] = {}
-        # The cases next in line that `to_draft` has dealt with, each with its stamp and the version.
-        self._drafted: set[tuple[str, str, str | None]] = set()
+        # The cases next in line that `to_draft` has dealt with, each with the version.
+        self._drafted: set[tuple[str, str | None]] = set()
         with unless_disk_is_full():
             workspace.assessments.forget_refusals()
 
@@ -79,8 +79,8 @@ class CaseScorer:
         self._drafted &= line.keys()
         yield from (partial(self._attempt, self._draft, case) for key, case in line.items() if key not in self._drafted)
 
-    def _draft_key(self, case: Case) -> tuple[str, str, str | None]:
-        return case.id, case.stamp, self._workspace.versions.served_id(case.task)
+    def _draft_key(self, case: Case) -> tuple[str, str | None]:
+        return case.cache_key, self._workspace.versions.served_id(case.task)
 
     def due(self, *, whole_archive: bool = False) -> Iterator[Step]:
         """Yields the steps that are left, the most useful first."""

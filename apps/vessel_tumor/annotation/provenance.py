@@ -17,12 +17,15 @@ from vessel_tumor.imaging.names import titles
 from vessel_tumor.preprocessing.alignment import align
 from vessel_tumor.store.cases.case import Case
 from vessel_tumor.store.labels.record import APPROVED, Info, LabelRecord, annotator_of, from_client
+from vessel_tumor.store.labels.submissions import SentDraft
 from vessel_tumor.store.labels.tags import FINAL, PARTIAL
 from vessel_tumor.store.workspace import Workspace
 from vessel_tumor.tasks import Task
 
 
-def record_label(workspace: Workspace, case: Case, tag: str, label: Label, sent: Info) -> tuple[str, Label, list[str]]:
+def record_label(
+    workspace: Workspace, case: Case, tag: str, label: Label, sent: Info, draft: SentDraft | None
+) -> tuple[str, Label, list[str]]:
     """Returns the tag and the label as they were stored, and what the annotator should know."""
     annotator, notes = annotator_of(sent), list[str]()
     viewer = ViewerState(workspace.mask_cache, case, annotator)
@@ -52,7 +55,7 @@ def record_label(workspace: Workspace, case: Case, tag: str, label: Label, sent:
                 stored = _merged(workspace, case, earlier, label)
                 notes.append("They were added to the case's label.")
             tag = FINAL if stored.checked is None else PARTIAL
-        workspace.submissions.save(case, tag, label, record, stored)
+        workspace.submissions.save(case, tag, label, record, stored, draft)
     shown = label.volume.voxels
     if label.checked is not None and "checked_slices" not in sent:
         # Slicer still holds the dabs, and only the answer to a click on a framed mask clears them.

@@ -13,6 +13,7 @@ from vessel_tumor.imaging.checked import canonical_planes, frame_checked_slices,
 from vessel_tumor.imaging.formats import read_header, split_name, write_volume
 from vessel_tumor.imaging.geometry import Volume, resampled
 from vessel_tumor.imaging.labels import Label, read_label, slicer_legend
+from vessel_tumor.learning.threads import both
 from vessel_tumor.store.cases.case import Case, View
 from vessel_tumor.store.cases.dicom_cases import view_of_seg
 from vessel_tumor.store.labels.numbering import require_plausible
@@ -33,8 +34,13 @@ class ScanReplaced(Conflict):
 def submit_label(workspace: Workspace, view: View, file: Path, tag: str, info: dict[str, Any]) -> tuple[str, list[str]]:
     """Store a label file. Returns the tag that it went under, and what the annotator should know."""
     try:
-        case, label = _read_submission(workspace, view, file, tag, info)
-        tag, label, notes = record_label(workspace, case, tag, label, info)
+        read, draft = both(
+            lambda: _read_submission(workspace, view, file, tag, info),
+            lambda: workspace.submissions.sent_draft(view.case, annotator_of(info)),
+        )
+        case, label = read
+        # A DICOM segmentation may lie on another series than the view's.
+        tag, label, notes = record_label(workspace, case, tag, label, info, draft if case is view.case else None)
     except Refusal as refusal:
         if not (tag.startswith(REVIEWED) or isinstance(refusal, ScanReplaced)):
             raise
@@ -59,7 +65,8 @@ def _read_submission(
 ) -> tuple[Case, Label]:
     case = view.case
     names_its_scan = not split_name(file.name)[1] or "scan" in read_header(file).notes
-    if not names_its_scan and ViewerState(workspace.mask_cache, case, annotator_of(info)).has_draft_of_replaced_scan():
+    viewer = ViewerState(workspace.mask_cache, case, annotator_of(info))
+    if not names_its_scan and not workspace.labels.is_on_scan(case, viewer.origin_of_draft()):
         raise ScanReplaced(
             f"The scan of {case.id} has been replaced since you were sent its draft, so this label is of another "
             "scan. Open the case again, and run the model on it."

@@ -1,5 +1,6 @@
 """What an annotator's viewer shows of a case, as far as the server knows. A click does not bring its mask along."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -8,8 +9,7 @@ import numpy as np
 from vessel_tumor.imaging.formats.header import Notes
 from vessel_tumor.imaging.geometry import Grid, Volume, resampled
 from vessel_tumor.store.cases.case import Case
-from vessel_tumor.store.labels.mask_cache import ANYONE, CachedMask, MaskCache, Slot
-from vessel_tumor.store.labels.store import was_drawn_on
+from vessel_tumor.store.labels.mask_cache import ANYONE, About, CachedMask, MaskCache, Slot
 
 # A label's name and a voxel.
 Click = list[str | int]
@@ -46,18 +46,18 @@ class ViewerState:
         self.mask_cache.put(self.case, slots, self.annotator, self._cached(mask, sequence, **facts))
         self._drop(*_SEGMENT_SLOTS, "warned")
 
-    def has_draft_of_replaced_scan(self) -> bool:
-        """Return whether the last draft that the viewer was sent lay on a scan that the case no longer has."""
-        for key in (self.annotator, ANYONE):
-            if facts := self.mask_cache.outdated(self.case, "sent", key):
-                return bool(facts.get("scan")) and not was_drawn_on(self.case, Notes(scan=facts["scan"]))
-            if self.mask_cache.get(self.case, "sent", key):
-                break
-        return False
+    def origin_of_draft(self) -> Notes:
+        """Return notes that name the scan under the last draft that the viewer was sent, if that is known."""
+        sent = next(self._about("sent"), None)
+        return Notes(scan=sent.facts["scan"]) if sent and sent.facts.get("scan") else Notes()
+
+    def _about(self, slot: Slot) -> Iterator[About]:
+        """Yield what is known of the annotator's own mask, and then of the last that anyone downloaded."""
+        return filter(None, (self.mask_cache.about(self.case, slot, key) for key in (self.annotator, ANYONE)))
 
     def take_back(self, mask: Volume, sequence: str) -> None:
         """Note a mask that came from the viewer. Slicer goes on sending the points whose effect is in it."""
-        facts = shown.facts if (shown := self.last_mask()) else {}
+        facts = next((shown.facts for shown in self._about("shown") if shown.is_current), {})
         spent = [*facts.get("spent", ()), *facts.get("clicks", ())]
         self.mask_cache.put(self.case, ("shown",), self.annotator, self._cached(mask, sequence, spent=spent))
         self._drop(*_SEGMENT_SLOTS, "warned")
@@ -112,7 +112,7 @@ class ViewerState:
         self._drop(*_SEGMENT_SLOTS, "scribbled", "warned")
         for key in (self.annotator, ANYONE):
             self.mask_cache.drop(self.case, "shown", key)
-            if self.mask_cache.outdated(self.case, "sent", key):
+            if (sent := self.mask_cache.about(self.case, "sent", key)) and not sent.is_current:
                 self.mask_cache.drop(self.case, "sent", key)
 
     def _cached(self, mask: Volume, sequence: str, **facts: object) -> CachedMask:

@@ -24,7 +24,7 @@ EVIDENCE_BYTES = 400_000_000
 
 
 def _key(view: View, version: Version) -> tuple[object, ...]:
-    return view.source.path, view.case.stamp, view.sequence, version.weights, version.card.created, view.case.task
+    return view.source.path, view.sequence, version.weights, view.case.task, *_made_by(view, version)
 
 
 class Drafter:
@@ -173,7 +173,9 @@ def _size(result: Segmentation) -> int:
 
 
 def _made_by(view: View, version: Version) -> list[str]:
-    return [version.id, version.card.created, __version__, *view.case.task.names]
+    """Return all that a draft and its notes depend on."""
+    case = view.case
+    return [case.cache_key, version.id, version.card.created, __version__, case.task.text, *case.notes]
 
 
 def evidence_of(result: Segmentation) -> Evidence:

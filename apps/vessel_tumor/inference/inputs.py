@@ -14,7 +14,7 @@ from vessel_tumor.store.cases.catalog import Catalog
 from vessel_tumor.store.cases.dicom_cases import requested_choices, with_choices
 from vessel_tumor.store.cases.dicom_index import DicomIndex
 from vessel_tumor.store.cases.discovery import Discovery
-from vessel_tumor.store.cases.listing import IMAGE_FOLDERS, HeaderCache, list_files, stamp_of
+from vessel_tumor.store.cases.listing import IMAGE_FOLDERS, HeaderCache, exact_stamp_of, list_files, stamp_of
 from vessel_tumor.store.cases.series_choices import ChoiceStore
 from vessel_tumor.store.cases.studies import Studies
 from vessel_tumor.store.cases.uploads import holds
@@ -89,7 +89,7 @@ def view_of_file(path: Path, order: tuple[str, ...] = (), assignment: TaskAssign
     files = [file for file in folder.glob("[!.]*") if split_name(file.name)[1] or file.suffix == ".json"]
     if folder.name.lower() in IMAGE_FOLDERS:
         files += folder.parent.glob(datasets.FILE_NAME)
-    listing = {file: stamp_of(file) for file in files}
+    listing = {file: exact_stamp_of(file) for file in files}
     catalog = Catalog([Discovery(folder, listing, HeaderCache(), order, assignment=assignment)], {})
     for case in catalog.cases.values():
         if names := [name for name, source in case.sequences.items() if source.path == path]:

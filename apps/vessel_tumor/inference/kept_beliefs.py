@@ -17,22 +17,18 @@ def _path(workspace: Workspace, view: View) -> Path:
     return workspace.folder / "drafts" / folder_name(view.case.id) / f"beliefs-{folder_name(view.sequence)}.npz"
 
 
-def _origin(view: View, made_by: list[str]) -> str:
-    return json.dumps([view.case.stamp, made_by])
-
-
 def keep_beliefs(workspace: Workspace, view: View, made_by: list[str], beliefs: np.ndarray) -> None:
     # NumPy's own compression takes several times as long.
     packed = np.frombuffer(zlib.compress(beliefs.tobytes(), 1), np.uint8)
     with replacing(_path(workspace, view)) as path:
-        np.savez(path, origin=_origin(view, made_by), shape=beliefs.shape, packed=packed)
+        np.savez(path, origin=json.dumps(made_by), shape=beliefs.shape, packed=packed)
 
 
 def kept_beliefs(workspace: Workspace, view: View, made_by: list[str]) -> np.ndarray | None:
     """Return the beliefs. None if there are none, or they are damaged, or of other files or another version."""
     try:
         with np.load(_path(workspace, view)) as stored:
-            if str(stored["origin"]) != _origin(view, made_by):
+            if str(stored["origin"]) != json.dumps(made_by):
                 return None
             return np.frombuffer(bytearray(zlib.decompress(stored["packed"])), np.uint8).reshape(stored["shape"])
     except UNREADABLE:

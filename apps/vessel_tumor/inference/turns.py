@@ -10,19 +10,24 @@ from vessel_tumor.errors import Busy
 
 MOST_WAITING = 24
 SECONDS_BETWEEN_CHECKS = 0.2
-_require_caller: ContextVar[Callable[[], None]] = ContextVar("require_caller", default=lambda: None)
+_caller_check: ContextVar[Callable[[], None]] = ContextVar("caller_check", default=lambda: None)
 _queue: deque[object] = deque()
 _moved = threading.Condition()
 
 
 @contextmanager
-def checking_caller(require_caller: Callable[[], None]) -> Iterator[None]:
-    """Have each wait within this block call `require_caller` now and then. It raises if the caller has gone."""
-    before = _require_caller.set(require_caller)
+def checking_caller(check: Callable[[], None]) -> Iterator[None]:
+    """Have each wait within this block call `check` now and then. It raises if the caller has gone."""
+    before = _caller_check.set(check)
     try:
         yield
     finally:
-        _require_caller.reset(before)
+        _caller_check.reset(before)
+
+
+def require_caller() -> None:
+    """Raise if whoever asked for this work has gone."""
+    _caller_check.get()()
 
 
 def wait_while_wanted(changed: threading.Condition, is_ready: Callable[[], bool]) -> None:
@@ -32,7 +37,7 @@ def wait_while_wanted(changed: threading.Condition, is_ready: Callable[[], bool]
         # The check may be slow, and others need the lock meanwhile.
         changed.release()
         try:
-            _require_caller.get()()
+            require_caller()
         finally:
             changed.acquire()
 

@@ -50,7 +50,7 @@ class OpenedCase:
     def state(self) -> tuple[object, ...]:
         """Return all that its result depends on."""
         case = self.view.case
-        scans = case.id, case.stamp, self.view.sequence, case.doubts, case.notes, self.upload, self.notes
+        scans = case.cache_key, self.view.sequence, case.doubts, case.notes, self.upload, self.notes
         return (
             *scans,
             case.title,

@@ -101,7 +101,7 @@ class Stacks:
 
     def study_uid_onto(self, view: View) -> str:
         """Return the UID for the copies on a view's voxels. OHIF loads a study once, so it changes with the case."""
-        return f"{self.study_uid('onto', view.id)}.{zlib.crc32(view.case.stamp.encode())}"
+        return f"{self.study_uid('onto', view.id)}.{zlib.crc32(view.case.cache_key.encode())}"
 
     def is_own(self, study_uid: str) -> bool:
         return study_uid.startswith(self._root)
@@ -132,7 +132,7 @@ class Stacks:
             return align(case.task, case.read(), self._workspace.alignments).shown(sequence, onto.sequence)
 
         image, description = image_of(case, sequence), f"{sequence}, registered"
-        return Stack(study_uid, image, sequence, None, description, shown_grid(onto), lambda: case.stamp, read)
+        return Stack(study_uid, image, sequence, None, description, shown_grid(onto), lambda: case.cache_key, read)
 
     def register(self, onto: View) -> tuple[list[str], list[Stack]]:
         """Return the scans that match the view's, and stacks on its voxels for those that lie otherwise."""

@@ -159,7 +159,7 @@ class StudiesDatastore(Datastore):
             return str(view.source.path)
         views = self.workspace.folder / "views"
         name = view.sequence + RIGHT_HANDED if view.right_handed else view.sequence
-        path = views / view.case.stamp / f"{name}.nii.gz"
+        path = views / view.case.cache_key / f"{name}.nii.gz"
         if not path.exists():
             remove_idle(views, VIEW_IDLE_SECONDS)
             with replacing(path) as partial:

@@ -6,6 +6,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -19,7 +20,9 @@ from vessel_tumor.imaging.geometry import Grid
 from vessel_tumor.inference import inputs
 from vessel_tumor.inference.drafts import Drafter, draft_cases
 from vessel_tumor.inference.segment import Segmentation, store_draft
+from vessel_tumor.inference.turns import require_caller
 from vessel_tumor.learning.devices import device_names
+from vessel_tumor.learning.threads import both
 from vessel_tumor.options import InferOptions
 from vessel_tumor.reporting.probabilities import assessed_regions, write_probabilities
 from vessel_tumor.server.background.jobs import Job
@@ -202,6 +205,8 @@ class DraftingTask(InferTask):
             asked.options.device,
         )
         draft = self._drafter.draft(self._task, asked.view, version, device, stored=asked.stored, evidence=evidence)
+        # A mask that no viewer will get must not be noted as shown, in place of the annotator's work.
+        require_caller()
         return replace(draft, notes=[*draft.notes, *asked.notes])
 
     def _note_sent(self, asked: InferenceRequest, draft: Segmentation) -> None:
@@ -231,17 +236,18 @@ class Segmenter(DraftingTask):
         # The version is fixed first: the mask and the recipe must be of one, even if another is served meanwhile.
         version = self._workspace.versions.get(self._task, options.version)
         result = self._draft(asked, version, evidence=options.probabilities)
-        self._note_sent(asked, result)
+        summary = result.summary() | {"sequence": asked.view.sequence}
+        write: Callable[[], object] = partial(asked.write_mask, result)
+        if options.probabilities:
+            write = partial(write_probabilities, asked.path, result.on(asked.grid), version.card.recipe)
+            summary["channels"] = assessed_regions(result)
+        both(partial(self._note_sent, asked, result), write)
         if not result.evidence:
             # The draft was waiting, and clicks may follow.
             self._make_ready(asked.view)
         if tag:
             store_draft(self._workspace, asked.view.case, result, tag)
-        summary = result.summary() | {"sequence": asked.view.sequence}
-        if options.probabilities:
-            write_probabilities(asked.path, result.on(asked.grid), version.card.recipe)
-            return str(asked.path), summary | {"channels": assessed_regions(result)}
-        return asked.write_mask(result), summary
+        return str(asked.path), summary
 
     def _case_ids(self, images: str | list[str]) -> list[str]:
         """The ids that are listed, or those of the task's cases that are `all`, `labeled` or `unlabeled`."""

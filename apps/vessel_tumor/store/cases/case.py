@@ -104,8 +104,16 @@ class Case:
 
     @cached_property
     def stamp(self) -> str:
-        parts = [(name, source.path.name, source.channel, source.stamp) for name, source in self.sequences.items()]
+        """Changes when its scans are written, and outlasts a move or a restore. Two cases may have the same."""
+        parts = [(name, one.path.name, one.channel, one.stamp[:2]) for name, one in self.sequences.items()]
         return self.fixed_stamp or hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+    @cached_property
+    def cache_key(self) -> str:
+        """Stands for these very scans of this case, for whatever is made from their voxels and can be made again."""
+        # A study's stamp holds its series' UIDs, and stays while its copy comes and goes.
+        files = [] if self.study else [source.stamp for source in self.sequences.values()]
+        return hashlib.sha256(repr([self.id, self.stamp, files]).encode()).hexdigest()[:32]
 
     @cached_property
     def identity(self) -> Identity:

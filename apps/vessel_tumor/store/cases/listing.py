@@ -19,12 +19,18 @@ Listing = Mapping[Path, Stamp]
 
 
 def stamp_of(path: Path) -> Stamp:
+    """Return a file's size and time of writing, which a faithful copy shares."""
+    return exact_stamp_of(path)[:2]
+
+
+def exact_stamp_of(path: Path) -> Stamp:
+    """Return the stamp, and when the file itself last changed. Uncompressed scans from one zip may share the rest."""
     try:
         status = path.stat()
     except OSError:
         # A dangling link, or a file that has just gone. Reading it gives the reason.
         return ()
-    return status.st_size, status.st_mtime_ns
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def home_of(path: Path, root: Path) -> Path:
@@ -49,7 +55,7 @@ def list_files(root: Path, ignored: Path | None = None, pause: Callable[[], None
                 pause()
                 path = folder / entry.name
                 if not (os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()):  # noqa: PTH112
-                    listing[path] = stamp_of(path)
+                    listing[path] = exact_stamp_of(path)
                 elif not entry.name.startswith(("__MACOSX", "@eaDir")) and not entry.name.endswith(WORKSPACE_NAME):
                     inner.append((path, path.resolve() if entry.is_symlink() else real / entry.name))
         if inner and folder != root / "labels":

@@ -16,7 +16,7 @@ from vessel_tumor.store.cases.deleted import NOBODY, Deletions
 from vessel_tumor.store.cases.dicom_cases import cases_of, requested_choices, with_choices
 from vessel_tumor.store.cases.dicom_index import DicomIndex
 from vessel_tumor.store.cases.discovery import Discovery
-from vessel_tumor.store.cases.listing import HeaderCache, Listing, Stamp, list_files, stamp_of
+from vessel_tumor.store.cases.listing import HeaderCache, Listing, Stamp, exact_stamp_of, list_files, stamp_of
 from vessel_tumor.store.cases.series_choices import ChoiceStore
 from vessel_tumor.store.database import Database
 from vessel_tumor.store.files import unless_disk_is_full
@@ -174,7 +174,7 @@ class Studies:
                 return self.refresh().view(name)
             # A draft is kept by its scans' stamps, so those must be the present ones.
             sources = view.case.sequences.values()
-            if self._is_large and not view.case.study and all(stamp_of(one.path) == one.stamp for one in sources):
+            if self._is_large and not view.case.study and all(exact_stamp_of(one.path) == one.stamp for one in sources):
                 return view
             if view.case.study:
                 return self.catalog.view(name)

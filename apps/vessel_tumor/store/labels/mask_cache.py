@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -35,6 +35,12 @@ class CachedMask:
     # On the sequence's own grid.
     volume: Volume
     sequence: str
+    facts: dict[str, Any]
+
+
+class About(NamedTuple):
+    # False if the case's files have been written since.
+    is_current: bool
     facts: dict[str, Any]
 
 
@@ -110,11 +116,11 @@ class MaskCache:
         """Returns the annotator's own mask, or else the last that anyone downloaded."""
         return self.get(case, slot, annotator) or self.get(case, slot, ANYONE)
 
-    def outdated(self, case: Case, slot: Slot, key: str) -> dict[str, Any] | None:
-        """Return the facts of a mask that was made before the case's files changed, if there is one."""
+    def about(self, case: Case, slot: Slot, key: str) -> About | None:
+        """Return what is known of a mask, without unpacking it. None if there is none, or it is damaged."""
         with suppress(*UNREADABLE), np.load(self._path(case, slot, key)) as stored:
             stamp, _, facts = json.loads(str(stored["about"]))
-            return facts if stamp != case.stamp else None
+            return About(stamp == case.stamp, facts)
         return None
 
     def drop(self, case: Case, slot: Slot, key: str) -> None:

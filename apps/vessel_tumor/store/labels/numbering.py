@@ -117,5 +117,5 @@ class Numbering:
             return None
 
         return self._memo.answer(
-            ("contradiction", path, stamp_of(path), case.stamp, case.task.text, own_values), compare
+            ("contradiction", path, stamp_of(path), case.cache_key, case.task.text, own_values), compare
         )

@@ -44,9 +44,9 @@ def possible_tasks(case: Case) -> list[Task]:
     return [case.task, TUMOR] if case.reference == UNKNOWN else [case.task]
 
 
-def was_drawn_on(case: Case, notes: Notes, volumes: Mapping[str, Volume] | None = None) -> bool:
+def was_drawn_on(case: Case, notes: Notes, volumes: Mapping[str, Volume]) -> bool:
     """Return False if a label's notes name a scan that is not among the case's."""
-    return _names_a_scan_of(case, notes, lambda sequence: (volumes or case.read([sequence]))[sequence].digest())
+    return _names_a_scan_of(case, notes, lambda sequence: volumes[sequence].digest())
 
 
 def _names_a_scan_of(case: Case, notes: Notes, digest_of: Callable[[str], str]) -> bool:
@@ -168,7 +168,7 @@ class LabelStore:
     def _fit(self, case: Case, path: Path) -> bool:
         if not case.fetched or _is_seg(case, path):
             return True
-        state = stamp_of(path), case.stamp
+        state = stamp_of(path), case.cache_key
         if self._fits.get(path, (None,))[0] != state:
             try:
                 header = read_header(path)
@@ -185,7 +185,7 @@ class LabelStore:
 
     def scan_digest(self, case: Case, sequence: str, known: str | None = None) -> str:
         """Return the digest of one of the case's scans, and keep it. A caller who has just read it says it."""
-        question = ("digest", case.id, case.stamp, sequence)
+        question = ("digest", case.cache_key, sequence)
         return self._memo.answer(question, lambda: known or case.read([sequence])[sequence].digest())
 
     def was_replaced_under(self, case: Case, path: Path) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,13 +15,18 @@ from vessel_tumor.imaging.geometry import Volume
 from vessel_tumor.imaging.labels import Label
 from vessel_tumor.learning.metrics import Overlap, overlap_of
 from vessel_tumor.store.cases.case import Case
-from vessel_tumor.store.labels.mask_cache import MaskCache
+from vessel_tumor.store.labels.mask_cache import CachedMask, MaskCache
 from vessel_tumor.store.labels.record import Agreement, Change, Draft, LabelRecord
 from vessel_tumor.store.labels.reservations import ReservationStore
 from vessel_tumor.store.labels.store import LabelStore
 from vessel_tumor.store.labels.tags import FINAL, PARTIAL, SET_ASIDE
 
 _locks = [threading.RLock() for _ in range(64)]
+
+
+class SentDraft(NamedTuple):
+    mask: CachedMask
+    source: Draft
 
 
 def _overlap(first: Label, second: Label, within: np.ndarray | None) -> Overlap:
@@ -38,15 +44,32 @@ class Submissions:
         """Returns the lock by which two people who submit one case at once each see the other's label."""
         return _locks[hash(case.id) % len(_locks)]
 
-    def save(self, case: Case, tag: str, label: Label, record: LabelRecord, merged: Label | None = None) -> None:
-        """Store a label, or `merged` if it was added to earlier work. Only the `label` itself is compared."""
+    def sent_draft(self, case: Case, annotator: str) -> SentDraft | None:
+        """Return the draft that the annotator's label would be compared with."""
+        if sent := self._mask_cache.last_for(case, "sent", annotator):
+            return SentDraft(sent, Draft(model_version=sent.facts["model_version"], digest=sent.volume.digest()))
+        return None
+
+    def save(
+        self,
+        case: Case,
+        tag: str,
+        label: Label,
+        record: LabelRecord,
+        merged: Label | None = None,
+        sent: SentDraft | None = None,
+    ) -> None:
+        """Store a label, or `merged` if it was added to earlier work. Only the `label` itself is compared.
+
+        A caller who has the draft that was `sent` spares reading it here.
+        """
         annotator, is_review = record.author, tag not in (FINAL, PARTIAL)
         with self.lock(case):
             record = replace(record, agreement=list(self._agreements(case, label, annotator)))
             if not is_review:
                 record = replace(record, nullable=frozenset({"draft"}))
                 with suppress(Refusal):
-                    record = self._compare_with_draft(case, label, record)
+                    record = self._compare_with_draft(case, label, record, sent or self.sent_draft(case, annotator))
             self._labels.save(case, tag, merged or label, record)
         held = self._reservations.current().get(case.id)
         # A few slices from a colleague do not finish the case, so it must not go to a third person meanwhile.
@@ -61,11 +84,10 @@ class Submissions:
             raise Refusal("Labels of two sequences cannot be compared without registration.")
         return self.transfer(case, label, sequence)
 
-    def _compare_with_draft(self, case: Case, label: Label, record: LabelRecord) -> LabelRecord:
-        sent = self._mask_cache.last_for(case, "sent", record.author)
+    def _compare_with_draft(self, case: Case, label: Label, record: LabelRecord, sent: SentDraft | None) -> LabelRecord:
         if not sent or label.task is not case.task:
             return record
-        draft = self._on_sequence(case, Label(label.task, sent.volume, sent.sequence), label.sequence)
+        draft = self._on_sequence(case, Label(label.task, sent.mask.volume, sent.mask.sequence), label.sequence)
         overlap = _overlap(draft, label, label.checked)
         planes = None if label.checked is None else canonical_planes(Volume(label.checked, label.volume.grid))
         change = Change(
@@ -74,8 +96,7 @@ class Submissions:
             dice=overlap.dice(),
             slices=sum(map(len, planes)) if planes else None,
         )
-        source = Draft(model_version=sent.facts["model_version"], digest=sent.volume.digest())
-        return replace(record, draft=source, change=change)
+        return replace(record, draft=sent.source, change=change)
 
     def _agreements(self, case: Case, label: Label, annotator: str) -> Iterator[Agreement]:
         """Yields the Dice with each other person's latest label, where both checked."""
