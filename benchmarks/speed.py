@@ -31,6 +31,7 @@ from vessel_tumor.training.examples import Example, labelled_cases, read_example
 
 CLINICAL_SHAPE = (560, 560, 200)
 TIMED_STEPS = 60
+TIMES_NNUNET = 80
 
 
 def _seconds(work: Callable[[], object]) -> float:
@@ -112,7 +113,7 @@ def tumor_speed(bench: Bench) -> Result:
     nnunet = peer.run_job("time_whole", "tumor", pool[:4], **peer.files_of(test[:1], bench.fresh("nnunet-speed")))
     figures = [
         figure("seconds a request", ours),
-        figure("times faster than nnU-Net", nnunet["seconds"] / ours, least=40),
+        figure("times faster than nnU-Net", nnunet["seconds"] / ours, least=TIMES_NNUNET),
     ]
     return {"figures": figures, "nnunet": nnunet}
 
@@ -136,7 +137,7 @@ def vessel_speed(bench: Bench) -> Result:
     nnunet = peer.run_job("time_patches", "vessel", [Patient("clinical", [scan], label)], shape=CLINICAL_SHAPE[::-1])
     figures = [
         figure("seconds for 560x560x200", ours),
-        figure("times faster than nnU-Net", nnunet["seconds"] / ours, least=40),
+        figure("times faster than nnU-Net", nnunet["seconds"] / ours, least=TIMES_NNUNET),
         figure("server's peak memory in GB", gigabytes, most=2.5),
         figure("seconds for 320x320x247", once),
         figure("times that for ten times the voxels", tenfold / once, most=12),
