@@ -30,7 +30,7 @@ from ohif_support import (
 )
 from orthanc import Orthanc
 from support import ORIENTATIONS, save_vessels, wait_for
-from vessel_tumor.reporting.model_history import KILLED
+from vessel_tumor.store.models.runs import KILLED
 
 
 @pytest.fixture(scope="module")

@@ -4,21 +4,23 @@ The glioma parts need a starter that has seen no low-grade study. Each seed's re
 """
 
 import json
+import re
 import shutil
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
 
 import nibabel as nib
 import numpy as np
-from skimage.transform import resize
 
 import pools
 from bench import Bench
 from choosing import assessed_pool, handed_out
 from figures import Result, figure
 from loop import CLASSES, Patient
+from slips import FAULTS, OF_CLASSES, spoiled
 from vessel_tumor.active_learning.strategies import DEFAULT_STRATEGY
 from vessel_tumor.errors import Conflict
 from vessel_tumor.inference.segment import model_of
@@ -34,10 +36,10 @@ from vessel_tumor.training.run import retrain
 # The new hospital's scans, how many of them are labelled, and the minutes of training.
 SCANS, LABELS, MINUTES = 30, 6, 3
 # By number of labels: the minutes of the run that follows.
-GLIOMA_ROUNDS = {1: 0.1, 2: 0.4, 4: 0.7, 8: 1, 16: 1.5}
-STACK_ROUNDS = {1: 0.5, 2: 0.3, 4: 0.7, 6: 1}
-UNLABELLED, SHIFT_MM, MOST_LOST = 6, 10, 0.01
-FAULTS = ("class left out", "shifted", "classes swapped", "another patient's")
+GLIOMA_ROUNDS = {1: 0.05, 2: 0.3, 4: 0.6, 8: 1, 16: 2}
+TRUE_ROUNDS = {count: GLIOMA_ROUNDS[count] for count in (4, 16)}
+STACK_ROUNDS = {1: 0.5, 4: 0.8, 6: 1.2}
+UNLABELLED, MOST_LOST = 6, 0.01
 Scores = dict[str, float]
 
 
@@ -63,8 +65,10 @@ class Team:
         try:
             run = retrain(self.workspace, self._task, options, lambda _: None)
         except Conflict as refusal:
-            return {"served": False, "message": str(refusal), "held_back": []}
-        return run.model_dump(include={"served", "message", "steps", "notes"}) | {"held_back": sorted(run.held_back)}
+            return {"served": False, "message": str(refusal), "kept_out": []}
+        skipped = [found[1] for note in run.notes if (found := re.match(r"Skipped (\S+):", note))]
+        kept_out = sorted(name.rpartition("/")[2] for name in (*run.held_back, *skipped))
+        return run.model_dump(include={"served", "message", "steps", "notes"}) | {"kept_out": kept_out}
 
 
 def _scorer(bench: Bench, task: Task, groups: Mapping[str, list[Patient]]) -> Callable[[Version], Scores]:
@@ -125,7 +129,7 @@ def new_hospital(bench: Bench) -> Result:
         return team.retrain(MINUTES, seed) | {"candidate": scores(team.workspace.versions.get(TUMOR, "latest"))}
 
     before = _starter_scores(bench, scores)
-    runs = [_kept(bench, f"new-hospital, seed {seed}", lambda seed=seed: replay(seed)) for seed in range(bench.seeds)]
+    runs = [_kept(bench, f"new-hospital, seed {seed}", partial(replay, seed)) for seed in range(bench.seeds)]
     served = [run["candidate"] if run["served"] else before for run in runs]
 
     def removed(after: list[Scores]) -> float:
@@ -143,17 +147,9 @@ def new_hospital(bench: Bench) -> Result:
 
 def _with_fault(bench: Bench, patient: Patient, fault: str, stranger: Patient) -> Patient:
     """Return the patient with a bad label. The faults of classes take a label with BraTS's values."""
-    image, classes = nib.load(patient.label), CLASSES["tumor"]
-    voxels = np.asanyarray(image.dataobj).astype(np.uint8)
-    edema, enhancing = voxels == classes["edema"], voxels == classes["enhancing_tumor"]
-    if fault == "class left out":
-        voxels[edema] = 0
-    elif fault == "classes swapped":
-        voxels[edema], voxels[enhancing] = classes["enhancing_tumor"], classes["edema"]
-    elif fault == "shifted":
-        voxels = np.roll(voxels, round(SHIFT_MM / image.header.get_zooms()[1]), axis=1)
-    else:
-        voxels = resize(np.asanyarray(nib.load(stranger.label).dataobj).astype(np.uint8), voxels.shape, order=0)
+    image = nib.load(patient.label)
+    own, other = (np.asanyarray(one.dataobj).astype(np.uint8) for one in (image, nib.load(stranger.label)))
+    voxels = spoiled(fault, own, image.header.get_zooms(), CLASSES["tumor"], other)
     path = bench.folder / f"{patient.id}, {fault}.nii.gz"
     nib.save(nib.Nifti1Image(voxels, image.affine), path)
     return replace(patient, label=path)
@@ -177,42 +173,66 @@ def _rounds(
     return rounds
 
 
-def _promotion_figures(replays: list[list[Result]], start: list[Scores]) -> list[Result]:
-    """`start` holds the starter's scores, if there is a starter."""
+def _promotion_figures(replays: list[list[Result]], start: list[Scores], arm: str = "") -> list[Result]:
+    """`start` holds the starter's scores, if there is a starter. `arm` begins each figure's name."""
     served = [[*start, *(run["scores"] for run in rounds if run["served"])] for rounds in replays]
     # Small losses must not add up, so each version is compared with every one before it.
     changes = [(before, after) for one in served for place, after in enumerate(one) for before in one[:place]]
     return [
-        figure(f"Promotions over a served version, in {len(replays)} replays", sum(len(one[1:]) for one in served)),
-        figure("Most lost in any region", _most_lost(changes), most=MOST_LOST),
+        figure(
+            f"{arm}Promotions over a served version, in {len(replays)} replays", sum(len(one[1:]) for one in served)
+        ),
+        figure(f"{arm}Most lost in any region", _most_lost(changes), most=MOST_LOST),
         *(
-            figure(f"Mean gain at the end: {name}", np.mean([one[-1][name] - one[0][name] for one in served if one]))
+            figure(
+                f"{arm}Mean gain at the end: {name}", np.mean([one[-1][name] - one[0][name] for one in served if one])
+            )
             for name in next(one[0] for one in served if one)
         ),
     ]
 
 
+def _arrivals(bench: Bench, seed: int) -> tuple[list[Patient], dict[str, tuple[str, Patient]], list[Patient]]:
+    """Return 16 patients in random order; for one in each four, a fault and a stranger; and some unlabelled ones."""
+    random, outlined, classed = np.random.default_rng(seed), _low_grade_pool(bench, seed), bench.gliomas("pool")
+    classed = [classed[index] for index in random.permutation(len(classed))]
+    arrivals, faults = [], {}
+    for fault in np.roll(FAULTS, seed).tolist():
+        four = [classed.pop(), outlined.pop(), outlined.pop(), outlined.pop()]
+        faults[four[0 if fault in OF_CLASSES else 1].id] = fault, outlined.pop()
+        arrivals += [four[index] for index in random.permutation(len(four))]
+    return arrivals, faults, outlined[:UNLABELLED]
+
+
+def _kept_out(runs: list[Result]) -> list[Result]:
+    """Count the labels that the last round of each replay did not train on, of the bad ones and of the true ones."""
+    counts = Counter(run["faults"].get(name, "true") for run in runs for name in run["rounds"][-1]["kept_out"])
+    return [figure(f"Kept out of training: {name}", counts[name]) for name in (*FAULTS, "true")]
+
+
 def bad_labels(bench: Bench) -> Result:
-    """1 to 16 labels from both pools, in random order. One in each four is bad, and nobody reviews any."""
+    """1 to 16 labels from both pools, none reviewed. In one arm all are true, and in the other one in four is bad."""
     scores = _glioma_scorer(bench)
 
-    def replay(seed: int) -> Result:
-        random, outlined, classed = np.random.default_rng(seed), _low_grade_pool(bench, seed), bench.gliomas("pool")
-        classed = [classed[index] for index in random.permutation(len(classed))]
-        patients, arrivals, faults = [], [], {}
-        for fault in np.roll(FAULTS, seed):
-            four = [classed.pop(), outlined.pop(), outlined.pop(), outlined.pop()]
-            bad = 0 if "class" in fault else 1
-            faults[four[bad].id] = fault
-            patients += four
-            four[bad] = _with_fault(bench, four[bad], fault, outlined.pop())
-            arrivals += [four[index] for index in random.permutation(len(four))]
-        team = Team(bench, f"bad-labels-{seed}", TUMOR, [*patients, *outlined[:UNLABELLED]], has_starter=True)
-        return {"faults": faults, "rounds": _rounds(team, TUMOR, arrivals, GLIOMA_ROUNDS, scores, seed)}
+    def replay(arm: str, seed: int) -> Result:
+        patients, faults, unlabelled = _arrivals(bench, seed)
+        faults, minutes = (faults, GLIOMA_ROUNDS) if arm == "bad" else ({}, TRUE_ROUNDS)
+        arrivals = [_with_fault(bench, one, *faults[one.id]) if one.id in faults else one for one in patients]
+        team = Team(bench, f"{arm}-labels-{seed}", TUMOR, [*patients, *unlabelled], has_starter=True)
+        rounds = _rounds(team, TUMOR, arrivals, minutes, scores, seed)
+        return {"faults": {name: fault for name, (fault, _) in faults.items()}, "rounds": rounds}
 
     before = _starter_scores(bench, scores)
-    runs = [_kept(bench, f"bad-labels, seed {seed}", lambda seed=seed: replay(seed)) for seed in range(bench.seeds)]
-    return {"figures": _promotion_figures([run["rounds"] for run in runs], [before]), "before": before, "seeds": runs}
+    arms = {
+        arm: [_kept(bench, f"{arm}-labels, seed {seed}", partial(replay, arm, seed)) for seed in range(bench.seeds)]
+        for arm in ("bad", "true")
+    }
+    figures = [
+        one
+        for arm, runs in arms.items()
+        for one in _promotion_figures([run["rounds"] for run in runs], [before], f"With {arm} labels. ")
+    ]
+    return {"figures": [*figures, *_kept_out(arms["bad"])], "before": before, "seeds": arms}
 
 
 def two_photon_promotions(bench: Bench) -> Result:
@@ -228,5 +248,5 @@ def two_photon_promotions(bench: Bench) -> Result:
         return {"rounds": _rounds(team, VESSEL, arrivals, STACK_ROUNDS, scores, int(fold))}
 
     names = sorted(set(folds.values()))
-    runs = [_kept(bench, f"two-photon-promotions, fold {fold}", lambda fold=fold: replay(fold)) for fold in names]
+    runs = [_kept(bench, f"two-photon-promotions, fold {fold}", partial(replay, fold)) for fold in names]
     return {"figures": _promotion_figures([run["rounds"] for run in runs], []), "folds": runs}

@@ -1,38 +1,39 @@
 """Which spoiled labels a run holds back for review, and which true ones."""
 
-from collections.abc import Iterator
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
+from skimage.transform import resize
 
 import pools
 from bench import Bench
 from figures import Result, figure
-from vessel_tumor.imaging.geometry import Volume, resampled
+from vessel_tumor.imaging.geometry import Volume
 from vessel_tumor.inference.segment import model_of
 from vessel_tumor.learning.appearance import oddities, traits_of
 from vessel_tumor.learning.devices import device_named
 from vessel_tumor.tasks import TUMOR
-from vessel_tumor.training.examples import Example
 from vessel_tumor.training.slips import slip_in
 
 SHIFT_MM = 10
+FAULTS = LEFT_OUT, SHIFTED, SWAPPED, STRANGERS = "class left out", "shifted", "classes swapped", "another patient's"
+# These take a label with classes.
+OF_CLASSES = (LEFT_OUT, SWAPPED)
 
 
-def _spoiled(example: Example, stranger: Example) -> Iterator[tuple[str, np.ndarray]]:
-    label = example.label.voxels
-    yield "shifted", np.roll(label, round(SHIFT_MM / example.scan.grid.spacing[1]), axis=1)
-    centred = stranger.label.grid.affine.copy()
-    centred[:3, 3] += _centre(example) - _centre(stranger)
-    moved = Volume(stranger.label.voxels, replace(stranger.label.grid, affine=centred))
-    yield "another patient's", resampled(moved, example.label.grid, labels=True).voxels
-    if example.has_parts(TUMOR):
-        yield "edema left out", label * (label != TUMOR.labels["edema"])
-        yield "edema and enhancing swapped", np.array([0, 1, 3, 2], np.uint8)[label]
-
-
-def _centre(example: Example) -> np.ndarray:
-    return (example.scan.grid.affine @ [*np.argwhere(example.scan.tissue).mean(0), 1])[:3]
+def spoiled(
+    fault: str, label: np.ndarray, spacing: Sequence[float], values: Mapping[str, int], stranger: np.ndarray
+) -> np.ndarray:
+    """Return a glioma's label with the fault. `values` numbers its classes, and `stranger` is another's label."""
+    edema, enhancing = values["edema"], values["enhancing_tumor"]
+    if fault == LEFT_OUT:
+        return label * (label != edema)
+    if fault == SWAPPED:
+        return np.select([label == edema, label == enhancing], [enhancing, edema], label).astype(label.dtype)
+    if fault == SHIFTED:
+        return np.roll(label, round(SHIFT_MM / spacing[1]), axis=1)
+    return resize(stranger, label.shape, order=0)
 
 
 def slips(bench: Bench) -> Result:
@@ -44,9 +45,15 @@ def slips(bench: Bench) -> Result:
         for example, stranger in zip(examples, [*examples[1:], examples[0]], strict=True):
             bench.require_unseen(starter, example)
             prediction = model.segment(example.scan)
-            is_judged = not oddities(traits_of(TUMOR, example.scan), starter.card.appearance or {})
-            for name, voxels in [("true", example.label.voxels), *_spoiled(example, stranger)]:
-                spoiled = replace(example, label=Volume(voxels, example.label.grid))
-                held.setdefault(name, []).append(slip_in(TUMOR, spoiled, prediction) if is_judged else None)
+            is_familiar = not oddities(traits_of(TUMOR, example.scan), starter.card.appearance or {})
+            label, grid = example.label.voxels, example.label.grid
+            labels = {"true": label} | {
+                fault: spoiled(fault, label, grid.spacing, TUMOR.labels, stranger.label.voxels)
+                for fault in FAULTS
+                if fault not in OF_CLASSES or example.has_parts(TUMOR)
+            }
+            for name, voxels in labels.items():
+                labelled = replace(example, label=Volume(voxels, grid))
+                held.setdefault(name, []).append(slip_in(TUMOR, labelled, prediction, is_familiar=is_familiar))
     figures = [figure(f"{name}, of {len(why)}", sum(map(bool, why))) for name, why in held.items()]
     return {"figures": figures, "reasons": held}

@@ -16,13 +16,14 @@ from harness import PASSWORD, PlainServer
 from support import save_tumor, save_vessels
 from vessel_tumor.imaging.labels import Label
 from vessel_tumor.options import ServerOptions
+from vessel_tumor.reporting.dashboard import team_view
 from vessel_tumor.server.api import create_api
 from vessel_tumor.server.background.jobs import Job
 from vessel_tumor.server.service import Service
 from vessel_tumor.store.accounts import store
 from vessel_tumor.store.accounts.roles import Role
 from vessel_tumor.store.models.cards import Comparison, PatientScores
-from vessel_tumor.store.models.runs import HeldBack, Run
+from vessel_tumor.store.models.runs import KILLED, HeldBack, Run
 from vessel_tumor.store.workspace import Workspace
 from vessel_tumor.tasks import TUMOR, VESSEL
 
@@ -95,6 +96,7 @@ def test_damaged_weights_are_not_rolled_back_to_and_a_damaged_card_can_be_left(w
         assert (reply.status_code, reply.json()["detail"]) == (503, "The weights of version v1 are missing or damaged.")
     assert workspace.versions.served_id(VESSEL) == "v2"
     damage(second.weights.with_name("card.json"))
+    assert "card of version v2 is damaged" in str(team_view(Workspace(workspace.root))["models"])
     assert client.post("/models/vessel/promote", params={"version": "v3", "served": "v2"}).json() == {"served": "v3"}
 
 
@@ -102,10 +104,14 @@ def test_a_run_counts_from_its_request_and_one_without_a_trainer_has_failed(work
     workspace.runs.record(VESSEL, Run(status="DONE"))
     workspace.runs.record(TUMOR, Run(message="Training"))
     assert states(client) == [("tumor", "ERROR"), ("vessel", "DONE")]
-    with workspace.runs.exclusive():
-        workspace.runs.record(VESSEL, Run())
-        assert states(client) == [("vessel", "RUNNING"), ("tumor", "ERROR")]
-        workspace.runs.record(VESSEL, Run(status="DONE"))
+    for alive in (workspace.runs.exclusive(), workspace.runs.supervising(VESSEL)):
+        workspace.runs.record(TUMOR, Run(message="Training"))
+        with alive:
+            workspace.runs.begin(VESSEL)
+            assert states(client) == [("vessel", "RUNNING"), ("tumor", "ERROR")]
+            assert [trainer.stats()["status"] for trainer in service.trainers.values()].count("RUNNING") == 1
+        assert service.trainers["vessel"].stats()["message"] == KILLED
+    workspace.runs.record(VESSEL, Run(status="DONE"))
     release = threading.Event()
     first, last = (Job({"model": name}, lambda _: {"waited": release.wait(60)}) for name in ("vessel", "tumor"))
     for job in (first, last):
@@ -156,7 +162,7 @@ def test_a_held_back_label_is_listed_until_someone_has_seen_to_it(studies, works
     judge(workspace, "flagged1", "flagged")
     submit(workspace, "redone1", volumes["redone1"])
     os.utime(workspace.reviews.counted([workspace.studies.view("own2").case])["own2"].paths[0])
-    workspace.runs.record(VESSEL, workspace.runs.fresh(VESSEL))
+    workspace.runs.begin(VESSEL)
     assert held_back() == ["own1"]
 
 

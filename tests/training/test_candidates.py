@@ -25,7 +25,8 @@ SLIPS = {
     "no edema": lambda label: label * (label != 2),
     "changed places": lambda label: np.array([0, 2, 1, 3], np.uint8)[label],
     "moved by": lambda label: np.roll(label, 5, axis=0),
-    "another place": lambda label: np.roll(label, 20, axis=0),
+    "another place": lambda label: np.roll(label * (label != 2), 20, axis=0),
+    "is empty": np.zeros_like,
 }
 
 
@@ -75,14 +76,15 @@ def test_slips_are_held_back_until_a_reviewer_approves_them(workspace, studies, 
     for number, change in enumerate(SLIPS.values()):
         save_relabelled(studies, number, change)
     held_back = train(1).held_back
-    assert sorted(held_back) == ["p0", "p1", "p2", "p3"]
-    assert all(words in held_back[f"p{number}"].reason for number, words in enumerate(SLIPS))
+    assert sorted(held_back) == ["p0", "p1", "p2", "p3", "p4"]
+    for number, words in enumerate(SLIPS):
+        assert words in held_back[f"p{number}"].reason
     assert [use.case for use in latest(workspace).trained_on] == ["p9"]
 
     before = label_state(workspace, TUMOR)
     workspace.labels.update_info(workspace.studies.view("p0").case, "final", {"segmentationMeta": {"status": APPROVED}})
     assert label_state(workspace, TUMOR) != before
-    assert sorted(train(1).held_back) == ["p1", "p2", "p3"]
+    assert sorted(train(1).held_back) == ["p1", "p2", "p3", "p4"]
     assert not train(1, trust_labels=True).held_back
 
 
@@ -103,6 +105,44 @@ def test_each_patient_is_scored_by_the_fold_that_did_not_learn_from_them(workspa
     assert [len(places) for places in left_out] == [2, 2]
     assert (run.steps, run.served) == (4, False)
     assert sorted(latest(workspace).comparison.patients) == sorted(use.case for use in latest(workspace).trained_on)
+
+
+def test_a_patient_is_no_evidence_once_any_visit_was_learned_even_one_that_this_run_does_not_read(
+    workspace, studies, train
+):
+    save_tumor(studies, "sub-1_ses-1", 1)
+    train(1)
+    save_tumor(studies, "sub-2_ses-1", 2)
+    workspace.versions.serve(TUMOR, "v1")
+    (studies / "sub-1_ses-1_seg.nii.gz").unlink()
+    train(1)
+    workspace.versions.serve(TUMOR, "v2")
+    for number, name in enumerate(("sub-1_ses-2", "sub-3_ses-1", "sub-4_ses-1"), 3):
+        save_tumor(studies, name, number)
+    train(1)
+    assert sorted(use.case for use in latest(workspace).scored_on) == ["sub-3_ses-1", "sub-4_ses-1"]
+
+
+def test_a_run_with_no_time_still_reads_new_patients_and_the_cases_to_compare_on(
+    workspace, studies, train, monkeypatch
+):
+    for number in range(8):
+        save_tumor(studies, f"old{number}", number)
+    train(1, hold_out=False)
+    workspace.versions.serve(TUMOR, "v1")
+    for number, name in enumerate(("new1", "new2", "new3", "unlabelled1"), 8):
+        save_tumor(studies, name, number, labelled="new" in name)
+    compared, final_verdict = [], retraining.final_verdict
+
+    def spy(evidence, model, unlabelled, *more, **named):
+        compared.extend(case.use.case for case in unlabelled)
+        return final_verdict(evidence, model, unlabelled, *more, **named)
+
+    monkeypatch.setattr(retraining, "final_verdict", spy)
+    monkeypatch.setattr(retraining, "READING_SHARE_GOING_ON", 0)
+    assert "read only 6 of 11" in " ".join(train(1).notes)
+    assert sorted(use.case for use in latest(workspace).scored_on) == ["new1", "new2", "new3"]
+    assert compared == ["unlabelled1"]
 
 
 def test_an_interrupted_second_fold_resumes_with_the_first(workspace, studies, train, monkeypatch):

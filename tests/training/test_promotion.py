@@ -6,7 +6,7 @@ import pytest
 from vessel_tumor.admin.demo import tumor_phantom
 from vessel_tumor.learning.metrics import Overlap
 from vessel_tumor.tasks import TUMOR
-from vessel_tumor.training.promotion import PairedScores, judge, large_shift
+from vessel_tumor.training.promotion import PairedScores, judge, large_shift, untested_shift
 
 LABEL = np.repeat(np.array([0, 1, 2, 3], np.uint8), 1000).reshape(4, 10, 100)
 
@@ -51,6 +51,19 @@ def test_a_better_mean_does_not_excuse_a_worse_region():
     assert "on the enhancing" in reason
 
 
+def test_large_gains_on_a_few_patients_do_not_excuse_losses_on_most():
+    served, candidate = [overlap(800, 800, 800)] * 2 + [overlap()] * 4, [overlap()] * 2 + [overlap(60, 60, 60)] * 4
+    serve, reason = verdict(served, candidate)
+    assert not serve
+    assert "worse on 4 of them" in reason
+
+
+def test_gains_on_scans_that_the_served_version_refuses_do_not_hide_losses_on_the_others():
+    refused = [overlap(1000, 1000, 1000)] * 3
+    assert not verdict(refused + [overlap()] * 3, [overlap(100, 100, 100)] * 6).serve
+    assert verdict(refused + [overlap(100, 100, 100)] * 3, [overlap(100, 100, 100)] * 6).serve
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_a_candidate_that_is_only_as_good_is_rarely_served(seed):
     random = np.random.default_rng(seed)
@@ -68,3 +81,11 @@ def test_a_large_shift_on_unlabelled_cases_waits_for_a_person():
     assert large_shift(TUMOR, same, same) is None
     assert "of the served version's volume" in large_shift(TUMOR, Overlap.of(TUMOR, mask * (mask != 2), mask), same)
     assert "Dice" in large_shift(TUMOR, Overlap.of(TUMOR, np.roll(mask, 10, 0), mask), same)
+
+
+def test_outlines_do_not_vouch_for_a_change_inside_them():
+    served = tumor_phantom(1)[1].voxels
+    changed = Overlap.of(TUMOR, np.where(served == 3, 1, served), served)
+    assert "which no label tested" in untested_shift(TUMOR, changed, ["whole_tumor"])
+    assert untested_shift(TUMOR, changed, TUMOR.regions) is None
+    assert untested_shift(TUMOR, Overlap.of(TUMOR, served, served), ["whole_tumor"]) is None

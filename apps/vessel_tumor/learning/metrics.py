@@ -63,6 +63,12 @@ class Overlap:
         """How many voxels the prediction marks, and how many the truth does."""
         return int(self._confusion[1:].sum()), int(self._confusion[:, 1:].sum())
 
+    def share_of(self, name: str) -> float:
+        """Return the share of the marked voxels that either side gives to this region or class."""
+        values = self._task.values_of(name)
+        inside = self._confusion[values].sum() + self._confusion[:, values].sum()
+        return float(inside - self._confusion[np.ix_(values, values)].sum()) / max(1, self.marked)
+
     @property
     def differing(self) -> int:
         return self.marked - int(self._confusion.trace())

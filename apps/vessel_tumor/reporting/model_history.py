@@ -1,11 +1,11 @@
 """A task's versions, each beside the one it was compared with, and its latest training run."""
 
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from statistics import fmean
 from typing import Any
 
-from vessel_tumor.errors import Refusal
+from vessel_tumor.errors import SystemFault
 from vessel_tumor.learning.metrics import as_number
 from vessel_tumor.store.models.cards import Card, Comparison, PatientScores
 from vessel_tumor.store.models.runs import AWAITS_ADMIN, NOT_SERVED, NOW_SERVED, Run
@@ -18,7 +18,6 @@ Row = dict[str, Any]
 Pairs = dict[str, tuple[float, float]]
 # What a run's message says of its version, which a promotion or a rollback can make untrue.
 SERVING_CLAIM = re.compile(rf"(\S+) is ({NOW_SERVED}|{NOT_SERVED})\.")
-KILLED = "Training was killed, or its machine stopped. Ask again to resume it."
 
 
 def version_rows(versions: VersionStore, task: Task, case_ids: Collection[str]) -> Iterator[Row]:
@@ -27,8 +26,8 @@ def version_rows(versions: VersionStore, task: Task, case_ids: Collection[str]) 
     for name in (*([STARTER] if versions.starter(task) else []), *versions.trained_ids(task)):
         try:
             card = versions.get(task, name).card
-        except Refusal as refusal:
-            yield {"id": name, "scores": {}, "notes": [str(refusal)]}
+        except SystemFault as fault:
+            yield {"id": name, "scores": {}, "notes": [str(fault)]}
             continue
         rival = card.comparison and card.comparison.rival
         yield card.model_dump(include={"id", "created", "started_from", "scores", "notes"}) | {
@@ -74,27 +73,20 @@ def _mean(pairs: list[tuple[float, float]]) -> tuple[float, float] | None:
     return (fmean(rival for rival, _ in pairs), fmean(own for _, own in pairs)) if pairs else None
 
 
-def run_rows(workspace: Workspace, jobs: Callable[[], Mapping[str, bool]]) -> list[Row]:
+def run_rows(workspace: Workspace, jobs: Mapping[str, bool]) -> list[Row]:
     """Return each model's latest run as it stands now, the most recently active first.
 
     `jobs` gives the models that the server is to train, in order, each with whether its trainer has reported yet.
     """
-    # Asked before and after, so that a run which starts or ends meanwhile is not taken for dead.
-    asked, locked = jobs(), workspace.runs.in_progress()
-    runs = workspace.runs.latest()
-    asked, locked = jobs() or asked, locked or workspace.runs.in_progress()
-    # One trainer runs at a time.
-    alive = next(iter(asked or (runs if locked else ())), None)
-    if alive and not asked.get(alive, True):
-        runs = {alive: Run()} | {name: run for name, run in runs.items() if name != alive}
+    runs, (first, *queued) = workspace.runs.current(), jobs or [""]
+    if first and not jobs[first]:
+        runs = {first: Run()} | {name: run for name, run in runs.items() if name != first}
     tasks, rows = workspace.tasks.all(), list[Row]()
     for name, run in runs.items():
-        if run.status == "RUNNING" and name != alive:
-            run = run.model_copy(update={"status": "ERROR", "message": KILLED})
         served = workspace.versions.served_id(tasks[name]) if name in tasks else None
         line = run.line() if run.status == "RUNNING" else _in_hindsight(run.message, served)
         rows.append({"model": name, "status": run.status, "progress": run.progress, "line": line, "notes": run.notes})
-    return rows + [{"model": name, "status": "QUEUED"} for name in asked if name != alive]
+    return rows + [{"model": name, "status": "QUEUED"} for name in queued]
 
 
 def _in_hindsight(message: str, served: str | None) -> str:

@@ -17,6 +17,7 @@ from vessel_tumor.training.promotion import (
     judge_first,
     large_shift,
     too_few_patients,
+    untested_shift,
 )
 from vessel_tumor.training.validation import Scored, ValidationCase, by_patient
 
@@ -122,11 +123,10 @@ def final_verdict(
         return Verdict(
             False, f"{verdict.reason} But its final weights are no better even on patients that they learned."
         )
-    if unlabelled:
-        moved, explained = (
-            sum((scored.with_served for _, scored in results), Overlap(task))
-            for results in (_score(unlabelled, candidate), own.results)
-        )
-        if shift := large_shift(task, moved, explained):
-            return Verdict(False, f"{verdict.reason} But {shift}. Look at its masks, and serve it if they are right.")
+    moved, explained = (
+        sum((scored.with_served for _, scored in results), Overlap(task))
+        for results in (_score(unlabelled, candidate), own.results)
+    )
+    if shift := large_shift(task, moved, explained) or untested_shift(task, moved + explained, evidence.scores):
+        return Verdict(False, f"{verdict.reason} But {shift}. Look at its masks, and serve it if they are right.")
     return verdict

@@ -1,26 +1,22 @@
 """Reading a run's cases, and deciding which of them train, which are evidence, and which wait for a reviewer."""
 
-import random
+import math
 import time
-from collections.abc import Callable
-from contextlib import closing, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from vessel_tumor.errors import Conflict, Refusal
 from vessel_tumor.imaging.geometry import Grid
-from vessel_tumor.imaging.scan import Scan
-from vessel_tumor.inference.segment import require_known_input
-from vessel_tumor.learning.appearance import Traits, oddities, traits_of
-from vessel_tumor.learning.model import SLAB_CONTEXT, Model, Prediction
+from vessel_tumor.learning.appearance import Traits
+from vessel_tumor.learning.model import SLAB_CONTEXT, Model
 from vessel_tumor.learning.patches import PatchBank
-from vessel_tumor.learning.prepare import Prepared, prepare
 from vessel_tumor.learning.threads import work_ahead
 from vessel_tumor.options import TrainOptions
-from vessel_tumor.preprocessing.alignment import align
 from vessel_tumor.store.cases.case import Case
 from vessel_tumor.store.labels.record import APPROVED
 from vessel_tumor.store.models.cards import CaseUse
@@ -28,15 +24,15 @@ from vessel_tumor.store.models.holdouts import Holdout
 from vessel_tumor.store.models.runs import HeldBack
 from vessel_tumor.store.workspace import Workspace
 from vessel_tumor.tasks import Task
-from vessel_tumor.training.examples import Example, labels_of, read_example
+from vessel_tumor.training.examples import Example
 from vessel_tumor.training.plan import Plan
-from vessel_tumor.training.slips import slip_in
+from vessel_tumor.training.reading import CaseReader, Reading
 from vessel_tumor.training.validation import Cost, ValidationCase
 
 # More patients than this add little certainty, and cost a run its minutes.
 MOST_SCORED_PATIENTS = 12
 # Labelled cases that are read however late it is. With fewer, a run could seldom earn promotion.
-FEWEST_READ = 4
+FEWEST_READ = 6
 # Unlabelled cases on which the two versions are compared, and further ones on which the parent teaches.
 COMPARED_CASES, DISTILLED_CASES = 3, 3
 # How many times as long a candidate takes, since the served version may have an 8-bit copy.
@@ -59,13 +55,6 @@ class TrainingCase:
     places: range
 
 
-class _Draft(NamedTuple):
-    """The served version's prediction for a scan, and the seconds that it took."""
-
-    prediction: Prediction
-    seconds: float
-
-
 class TrainingData:
     def __init__(
         self,
@@ -75,22 +64,33 @@ class TrainingData:
         options: TrainOptions,
         folder: Path,
         served: Model | None,
+        held_back: Mapping[str, HeldBack],
         *,
         hold_out: bool,
     ) -> None:
-        """Start empty. `served` is the served version's model. Without `hold_out`, every label trains."""
-        self._workspace, self._task, self._plan, self._options = workspace, task, plan, options
-        self._folder, self._served, self._hold_out = folder, served, hold_out
+        """Start empty. `served` is the rival's model, and `held_back` what the last run listed.
+
+        Without `hold_out`, every label trains.
+        """
+        self._workspace, self._task, self._plan = workspace, task, plan
+        self._folder, self._hold_out = folder, hold_out
+        self._reader = CaseReader(workspace, task, plan, options, served)
         self.bank = PatchBank(folder, plan.recipe, options.seed)
         self.notes: list[str] = []
         self.cases: list[TrainingCase] = []
-        # By case id.
-        self.held_back: dict[str, HeldBack] = {}
+        # By case id. A label stays listed until a run has read it again.
+        self.held_back = {case.id: held_back[case.id] for case in plan.cases if case.id in held_back}
         self.unlabelled: list[ValidationCase] = []
         # How many labelled and unlabelled cases were read, if time cut that short.
         self.cases_read: int | None = None
         self._scored: list[ValidationCase] = []
-        self._learned_patients: set[str] = set()
+        self._count = 0
+        # A patient stays learned even if this run does not read the visit that was.
+        ids = {
+            name for version in (plan.rival, plan.parent) for name in workspace.versions.cases_learned(task, version)
+        }
+        cases = workspace.studies.at_hand.cases
+        self._learned_patients = {cases[name].patient_digest() for name in ids & cases.keys()}
         # By a scan's digest, the first case that had it.
         self._first_with: dict[str, str] = {}
 
@@ -101,96 +101,82 @@ class TrainingData:
 
     def read(self, deadline: float, cases_read: int | None, report: Callable[[str], object]) -> None:
         """Read cases until the monotonic `deadline` or, to resume a run, the same number as that read."""
-        labelled = list(self._plan.cases)
-        # If time runs out, runs with other seeds read other cases.
-        random.Random(self._options.seed).shuffle(labelled)
-        unlabelled = self._unlabelled_cases()
-        # However many labels there are, they must not crowd out the check on unlabelled cases.
-        cases = [*labelled[:MOST_SCORED_PATIENTS], *unlabelled, *labelled[MOST_SCORED_PATIENTS:]]
-        labelled_ids, taken = {case.id for case in labelled}, 0
+        reader, take = self._reader, partial(self._take, report)
+        labelled, unlabelled = reader.labelled_cases(self._learned_patients), reader.unlabelled_cases()
+        patients = {case.patient_digest() for case in labelled}
+        # A patient who is evidence must not teach through another visit.
+        taught = [case for case in unlabelled[COMPARED_CASES:] if case.patient_digest() not in patients]
+        del taught[DISTILLED_CASES:]
 
-        def read_one(case: Case) -> Example | Scan:
-            return read_example(self._workspace, self._task, case) if case.id in labelled_ids else self._read_scan(case)
+        def is_late() -> bool:
+            is_over = self._count == cases_read if deadline == math.inf else time.monotonic() > deadline
+            if is_over and self.cases_read is None:
+                self.cases_read = self._count
+            return is_over
 
-        with closing(work_ahead(read_one, cases)) as readings:
-            for count, case in enumerate(cases):
-                is_late = count == cases_read if deadline == np.inf else time.monotonic() > deadline
-                if is_late and self.bank.has_foreground and taken >= min(len(labelled), FEWEST_READ):
-                    self.cases_read = count
-                    break
-                is_labelled = case.id in labelled_ids
-                taken += is_labelled
-                report(f"Reading case {taken} of {len(labelled)}" if is_labelled else "Reading unlabelled cases")
-                try:
-                    found = next(readings).result()
-                    if isinstance(found, Example):
-                        self._add(case, found)
-                    else:
-                        self._add_unlabelled(case, found)
-                except Refusal as refusal:
-                    if is_labelled:
-                        self.notes.append(f"Skipped {case.id}: {refusal}")
+        def has_enough_labels(taken: int) -> bool:
+            return taken >= FEWEST_READ and self.bank.has_foreground and is_late()
+
+        # These come first, so that no shortage of time can skip the check on them.
+        take("unlabelled case", unlabelled[:COMPARED_CASES], reader.read_unlabelled, self._add_compared)
+        taken = take("case", labelled, reader.read_labelled, self._add, has_enough_labels)
         if taken < len(labelled):
             self.notes.append(f"There was time to read only {taken} of {len(labelled)} cases. Allow more minutes.")
         if not self.bank.has_foreground:
             raise Conflict(" ".join([f"No usable {self._task.name} label marks anything to learn.", *self.notes]))
+        if self._plan.distils and not is_late():
+            take("unlabelled case", taught, reader.read_unlabelled, self._add_taught, lambda _: is_late())
 
-    def _unlabelled_cases(self) -> list[Case]:
-        if not self._served:
-            return []
-        cases = [case for case in self._workspace.studies.at_hand.cases.values() if case.task is self._task]
-        labelled = labels_of(self._workspace, self._task)
-        usable = [case for case in cases if case.fetched and case.id not in labelled and case.task.can_use(case.inputs)]
-        return random.Random(self._options.seed).sample(usable, min(len(usable), COMPARED_CASES + DISTILLED_CASES))
+    def _take(
+        self,
+        report: Callable[[str], object],
+        kind: str,
+        cases: Sequence[Case],
+        read: Callable[[Case], Reading],
+        add: Callable[[Case, Reading], None],
+        is_enough: Callable[[int], bool] = lambda _: False,
+    ) -> int:
+        """Read cases side by side, and add them in order until their number `is_enough`. Return that number."""
+        with closing(work_ahead(read, cases)) as readings:
+            for taken, case in enumerate(cases):
+                if is_enough(taken):
+                    return taken
+                report(f"Reading {kind} {taken + 1} of {len(cases)}")
+                self._count += 1
+                self.held_back.pop(case.id, None)
+                try:
+                    add(case, next(readings).result())
+                except Refusal as refusal:
+                    self.notes.append(f"Skipped {case.id}: {refusal}")
+        return len(cases)
 
-    def _add(self, case: Case, example: Example) -> None:
-        plan, digests = self._plan, example.digests
-        if (first := self._first_with.setdefault(digests[0], case.id)) != case.id:
+    def _add(self, case: Case, reading: Reading) -> None:
+        plan, example, patient = self._plan, reading.example, case.patient_digest()
+        if (first := self._first_with.setdefault(example.digests[0], case.id)) != case.id:
             raise Refusal(f"It is the same scan as {first}.")
-        patient = case.patient_digest()
-        learned = any(version and version.card.has_seen(digests) for version in (plan.rival, plan.parent))
-        if learned:
+        if any(version and version.card.has_seen(example.digests) for version in (plan.rival, plan.parent)):
             self._learned_patients.add(patient)
-        label = example.label.digest()
-        is_settled = learned and (self._options.trust_labels or self._has_learned(label))
-        draft = None if is_settled else self._draft(example.scan)
-        traits = traits_of(self._task, example.scan)
-        if draft and (slip := self._slip(case, example, draft.prediction, traits)):
-            self.held_back[case.id] = HeldBack(reason=slip, label=example.state)
-            self.notes.append(f"Held back {case.id} for review: {slip}. If the label is right, approve it.")
+        if reading.slip and not self._is_approved(case):
+            self.held_back[case.id] = HeldBack(reason=reading.slip, label=example.state)
+            self.notes.append(f"Held back {case.id} for review: {reading.slip}. If the label is right, approve it.")
             return
-        holdout = self._holdout(case, example, patient, learned=learned)
+        learned = patient in self._learned_patients
+        holdout = self._holdout(example, patient, learned=learned)
         checked = None if example.checked is None else float(example.checked.mean())
-        use = CaseUse(case=case.id, scan=digests[0], label=label, slab=holdout.slab, checked=checked)
-        prepared = prepare(example.scan, plan.recipe.preparation)
+        use = CaseUse(
+            case=case.id, scan=example.digests[0], label=reading.label_digest, slab=holdout.slab, checked=checked
+        )
         if holdout.role != "patient":
-            self._train_on(use, example, prepared, holdout, patient, traits)
+            self._train_on(use, reading, holdout, patient)
         if self._is_evidence(holdout, patient) and not learned:
-            self._scored.append(self._stored(use, patient, example, draft, prepared))
+            self._scored.append(self._stored(use, patient, reading))
 
-    def _has_learned(self, label: str) -> bool:
-        return bool(self._plan.rival and any(use.label == label for use in self._plan.rival.card.trained_on))
+    def _is_approved(self, case: Case) -> bool:
+        reviews = self._workspace.reviews
+        label = reviews.counted([case]).get(case.id)
+        return label is not None and reviews.verdicts().get((case.id, label.tag)) == APPROVED
 
-    def _slip(self, case: Case, example: Example, prediction: Prediction, traits: Traits) -> str | None:
-        """Say why the label should wait for a reviewer, or return None."""
-        assert self._plan.rival
-        # On scans unlike those it learned from, a model can be sure and wrong.
-        if self._options.trust_labels or oddities(traits, self._plan.rival.card.appearance or {}):
-            return None
-        slip, reviews = slip_in(self._task, example, prediction), self._workspace.reviews
-        is_approved = slip and reviews.verdicts().get((case.id, reviews.counted([case])[case.id].tag)) == APPROVED
-        return None if is_approved else slip
-
-    def _draft(self, scan: Scan) -> _Draft | None:
-        """Return the served version's prediction, or None if there is none or it refuses the scan."""
-        if self._served and self._plan.rival:
-            with suppress(Refusal):
-                require_known_input(self._task, self._plan.rival, scan)
-                started = time.monotonic()
-                return _Draft(self._served.segment(scan), time.monotonic() - started)
-        return None
-
-    def _holdout(self, case: Case, example: Example, patient: str, *, learned: bool) -> Holdout:
+    def _holdout(self, example: Example, patient: str, *, learned: bool) -> Holdout:
         if not self._hold_out:
             return Holdout("train")
         if self._task.validation:
@@ -208,11 +194,9 @@ class TrainingData:
         may_be_folded = self._hold_out and bool(self._plan.rival) and not self._task.validation
         return may_be_folded and len(patients) <= MOST_SCORED_PATIENTS
 
-    def _train_on(
-        self, use: CaseUse, example: Example, prepared: Prepared, holdout: Holdout, patient: str, traits: Traits
-    ) -> None:
-        task, place = self._task, len(self.bank)
-        self.bank.add(prepared, example.regions(task), holdout.hidden, example.checked)
+    def _train_on(self, use: CaseUse, reading: Reading, holdout: Holdout, patient: str) -> None:
+        task, example, place = self._task, reading.example, len(self.bank)
+        self.bank.add(reading.prepared, example.regions(task), holdout.hidden, example.checked)
         scan = example.scan
         self.cases.append(
             TrainingCase(
@@ -222,29 +206,20 @@ class TrainingData:
                 sequences=frozenset(task.sequences) - {*scan.missing},
                 has_parts=example.has_parts(task),
                 grid=scan.grid,
-                traits=traits,
+                traits=reading.traits,
                 places=range(place, len(self.bank)),
             )
         )
 
-    def _read_scan(self, case: Case) -> Scan:
-        case.require_fit(self._task)
-        return align(self._task, case.read(), self._workspace.alignments).scan(case.reference)
+    def _add_compared(self, case: Case, reading: Reading) -> None:
+        self.unlabelled.append(self._stored(CaseUse(case=case.id, scan="", label="", slab=None), case.id, reading))
 
-    def _add_unlabelled(self, case: Case, scan: Scan) -> None:
-        if not (draft := self._draft(scan)):
-            return
-        example = Example(scan, draft.prediction.labels, unknown=draft.prediction.unknown)
-        prepared = prepare(scan, self._plan.recipe.preparation)
-        if len(self.unlabelled) < COMPARED_CASES:
-            use = CaseUse(case=case.id, scan="", label="", slab=None)
-            self.unlabelled.append(self._stored(use, case.id, example, draft, prepared))
-        elif self._plan.distils and example.label.voxels.any():
-            self.bank.add(prepared, example.regions(self._task), is_draft=True)
+    def _add_taught(self, _case: Case, reading: Reading) -> None:
+        if reading.example.label.voxels.any():
+            self.bank.add(reading.prepared, reading.example.regions(self._task), is_draft=True)
 
-    def _stored(
-        self, use: CaseUse, patient: str, example: Example, draft: _Draft | None, prepared: Prepared
-    ) -> ValidationCase:
+    def _stored(self, use: CaseUse, patient: str, reading: Reading) -> ValidationCase:
+        example, prepared, draft = reading.example, reading.prepared, reading.draft
         _, depth, height, width = prepared.image.shape
         if use.slab:
             slices = prepared.working_slices(*use.slab)

@@ -1,7 +1,7 @@
 """The rule for serving a candidate: it must beat the served version on whole patients that neither has learned."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -21,6 +21,8 @@ LEAST_DICE = 0.3
 # On unlabelled cases: the factor by which the marked volume may change, and how much less the two versions may agree
 # there than on the labelled ones.
 LARGEST_VOLUME_FACTOR, MOST_UNEXPLAINED = 1.35, 0.2
+# A region with less of the marked voxels is a few specks, whose Dice says nothing.
+LEAST_SHARE = 0.05
 
 
 class Verdict(NamedTuple):
@@ -48,6 +50,10 @@ class PairedScores:
         """Return the mean Dice that each region and class loses, over the patients whose labels give it."""
         lost: dict[str, list[float]] = {}
         for patient, overlap in self.candidate.items():
+            marked, labelled = self.served[patient].volumes
+            # The gain on one scan that the served version refuses would hide losses on many that it serves.
+            if labelled and not marked:
+                continue
             before = self.served[patient].dice()
             for name, dice in overlap.dice().items():
                 lost.setdefault(name, []).append(as_number(before[name]) - as_number(dice))
@@ -99,6 +105,10 @@ def judge(scores: PairedScores, served_id: str) -> Verdict:
     needed = math.ceil(max(math.sqrt(MARGIN_OF_FEW / gain), (spread / gain) ** 2))
     if needed > count:
         return Verdict(False, f"{found}: that may be chance. About {_patients(needed - count)} would settle it.")
+    # The patients who get labelled are those that the served version doubts, so a few large gains overstate the rest.
+    if np.median(gains) < -MOST_LOST_BY_REGION:
+        worse = np.count_nonzero(gains < 0)
+        return Verdict(False, f"{found}, but it is worse on {worse} of them. More labels or more minutes may help.")
     return Verdict(True, f"{found}.")
 
 
@@ -119,5 +129,21 @@ def large_shift(task: Task, unlabelled: Overlap, labelled: Overlap) -> str | Non
         if name in task.regions and as_number(dice) < as_number(explained.get(name)) - MOST_UNEXPLAINED:
             return (
                 f"on unlabelled cases its {title_of(name).lower()} has a Dice of {dice:.2f} with the served version's"
+            )
+    return None
+
+
+def untested_shift(task: Task, agreement: Overlap, tested: Collection[str]) -> str | None:
+    """Say if a region that no label `tested` has changed far more than the outline has.
+
+    `agreement` is the overlap of the candidate's masks with the served version's.
+    """
+    scores = agreement.dice()
+    least = as_number(scores[next(iter(task.regions))]) - MOST_UNEXPLAINED
+    for name in (name for name in task.regions if name in scores and name not in tested):
+        if as_number(scores[name]) < least and agreement.share_of(name) >= LEAST_SHARE:
+            return (
+                f"its {title_of(name).lower()}, which no label tested, "
+                f"has a Dice of {scores[name]:.2f} with the served version's"
             )
     return None

@@ -38,8 +38,9 @@ from vessel_tumor.training.promotion import Verdict
 from vessel_tumor.training.serving import promote
 from vessel_tumor.training.validation import cost_of
 
-# Reading the cases, with the served version's masks of them, ends by this share of the budget.
-READING_SHARE = 0.4
+# Reading the cases, with the served version's masks of them, ends by this share of the budget. A run that goes on from
+# a version needs fewer of them, and more time for scoring.
+READING_SHARE, READING_SHARE_GOING_ON = 0.4, 0.25
 NEXT_TO_NO_BYTES = 1 << 20
 SECONDS_BETWEEN_REPORTS = 1.0
 SECONDS_BETWEEN_CHECKPOINTS = 15.0
@@ -102,7 +103,7 @@ class _Training:
         self._workspace, self._task, self._options, self._report = workspace, task, options, report
         self._started, self._budget = started, options.minutes * 60
         self._checkpoint_file = checkpoint
-        self._run = workspace.runs.fresh(task)
+        self._run = workspace.runs.begin(task)
         self._notes: list[str] = []
         self._resumed_at = 0.0
 
@@ -146,6 +147,8 @@ class _Training:
         verdict = final_verdict(evidence, model, data.unlabelled, patients, is_scored=not plan.distils)
         card = self._card(model, step, cases, evidence)
         verdict = self._unless_blocked(verdict, card)
+        if verdict.serve and served_id and not data.unlabelled:
+            self._notes.append("There was no unlabelled case on which to compare the two versions as well.")
         if missed := ", ".join(card.unlearned):
             self._notes.append(f"It has not learned {missed}. Label more of that, or train for longer.")
 
@@ -161,9 +164,11 @@ class _Training:
     def _read(self, folder: Path, hold_out: bool, group: ProcessGroup, checkpoint: Checkpoint) -> TrainingData:
         task, plan = self._task, self._plan
         served = model_of(plan.rival, group.device(self._options.device), task) if plan.rival else None
-        data = TrainingData(self._workspace, task, plan, self._options, folder, served, hold_out=hold_out)
+        held_back = self._run.held_back
+        data = TrainingData(self._workspace, task, plan, self._options, folder, served, held_back, hold_out=hold_out)
+        share = READING_SHARE_GOING_ON if plan.distils else READING_SHARE
         # To resume, it must read what the interrupted run did, however long that takes now.
-        deadline = math.inf if checkpoint.has_same_settings else self._started + READING_SHARE * self._budget
+        deadline = math.inf if checkpoint.has_same_settings else self._started + share * self._budget
         try:
             data.read(deadline, checkpoint.cases_read, lambda message: self.update(message=message))
         finally:

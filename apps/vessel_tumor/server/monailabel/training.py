@@ -13,7 +13,6 @@ from vessel_tumor.errors import Refusal
 from vessel_tumor.learning.devices import device_names
 from vessel_tumor.learning.metrics import mean_over_regions
 from vessel_tumor.options import TrainOptions
-from vessel_tumor.reporting.model_history import KILLED
 from vessel_tumor.server.background.jobs import Job, JobQueue
 from vessel_tumor.store.files import unless_disk_is_full
 from vessel_tumor.store.workspace import Workspace
@@ -49,13 +48,8 @@ class TrainingTask(TrainTask):
 
     def stats(self) -> dict[str, Any]:
         served = {"served_version": self._workspace.versions.served_id(self._task)}
-        runs = self._workspace.runs
-        if not (run := runs.latest().get(self._task.name)):
+        if not (run := self._workspace.runs.current().get(self._task.name)):
             return served
-        is_orphan = run.status == "RUNNING" and not self._queue.current and not runs.in_progress()
-        # A command that was killed says nothing. The second look rules out a run that has just ended by itself.
-        if is_orphan and runs.latest()[self._task.name] == run:
-            run = run.model_copy(update={"status": "ERROR", "message": KILLED})
         figures = run.scores or (run.training_dice if run.status == "RUNNING" else {})
         stats = {"epoch": int(run.progress * EPOCHS), "total_epochs": EPOCHS}
         best = {"best_metric": mean_over_regions(self._task, figures) if figures else 0.0}
@@ -72,12 +66,15 @@ class TrainingTask(TrainTask):
         if not self._queue.current:
             self._workspace.runs.require_idle()
         request = {"model": self._task.name, "automatic": automatic, **options.model_dump()}
-        return Job(request, lambda job: self._supervise(job, options, automatic))
+
+        def work(job: Job) -> dict[str, Any]:
+            with self._workspace.runs.supervising(self._task):
+                return self._supervise(job, options, automatic)
+
+        return Job(request, work)
 
     def _supervise(self, job: Job, options: TrainOptions, automatic: bool) -> dict[str, Any]:
         runs, task = self._workspace.runs, self._task
-        with runs.exclusive():
-            runs.record(task, runs.fresh(task))
         order = {"options": options.model_dump(), "processes": options.processes, "automatic": automatic}
         labels, served = label_state(self._workspace, task), self._workspace.versions.served_id(task)
         quiet_seconds = SCORING_SHARE * 60 * options.minutes

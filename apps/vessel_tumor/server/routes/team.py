@@ -69,10 +69,7 @@ def team_view(service: Served) -> dict[str, Any]:
 @router.get("/app/training")
 @needs(REVIEWER)
 def training(service: Served) -> list[dict[str, Any]]:
-    def jobs() -> dict[str, bool]:
-        reported: dict[str, bool] = {}
-        for job in service.training.unfinished():
-            reported.setdefault(job["request"]["model"], bool(job["details"]))
-        return reported
-
-    return model_history.run_rows(service.workspace, jobs)
+    reported: dict[str, bool] = {}
+    for job in service.training.unfinished():
+        reported.setdefault(job["request"]["model"], bool(job["details"]))
+    return model_history.run_rows(service.workspace, reported)

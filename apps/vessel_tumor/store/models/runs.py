@@ -18,6 +18,8 @@ from vessel_tumor.tasks import Task
 DISPLACING_SECONDS = 30
 # The words of a run's message that others look for.
 NOW_SERVED, NOT_SERVED, AWAITS_ADMIN = "now served", "kept, but not served", "waits for an admin."
+KILLED = "Training was killed, or its machine stopped. Ask again to resume it."
+Ending = Literal["DONE", "ERROR", "STOPPED"]
 
 
 class HeldBack(BaseModel):
@@ -56,6 +58,7 @@ class RunStore:
         self.automatic = lock_file.with_suffix(".automatic")
         # By task: a dead trainer's last state, and how it ended. A full disk keeps that from being stored.
         self._ended: dict[str, tuple[Run, Run]] = {}
+        self._is_supervising = False
 
     @contextmanager
     def exclusive(self, wait_seconds: float = 1) -> Iterator[None]:
@@ -95,10 +98,28 @@ class RunStore:
     def note_learned(self, task: Task, labels: str) -> None:
         self._database.write("REPLACE INTO learned VALUES (?, ?)", task.name, labels)
 
-    def fresh(self, task: Task) -> Run:
-        """Return the first state of a run. The last run's held-back labels stay listed until it has read its own."""
+    def begin(self, task: Task) -> Run:
+        """Record and return a run's first state. The caller holds the lock, so any other unfinished run is dead.
+
+        The last run's held-back labels stay listed until this one has read them.
+        """
         last = self.latest().get(task.name)
-        return Run(held_back=last.held_back if last else {})
+        run = Run(held_back=last.held_back if last else {})
+        with unless_disk_is_full():
+            self.record(task, run)
+        self._close("ERROR", KILLED, but_for=task.name)
+        return run
+
+    @contextmanager
+    def supervising(self, task: Task) -> Iterator[None]:
+        """Begin a run whose trainer is another process. It counts as alive in this block, even without the lock."""
+        self._is_supervising = True
+        try:
+            with self.exclusive():
+                self.begin(task)
+            yield
+        finally:
+            self._is_supervising = False
 
     def record(self, task: Task, run: Run) -> None:
         self._ended.pop(task.name, None)
@@ -110,16 +131,24 @@ class RunStore:
         runs = {task: Run.model_validate_json(state) for task, state in rows}
         return runs | {task: end for task, (last, end) in list(self._ended.items()) if runs.get(task) == last}
 
-    def close_unfinished(self, status: Literal["DONE", "ERROR", "STOPPED"], message: str) -> None:
+    def current(self) -> dict[str, Run]:
+        """Return `latest`, in which a run whose trainer was killed has failed."""
+        if not self._is_supervising and any(run.status == "RUNNING" for run in self.latest().values()):
+            with suppress(Busy), self.exclusive(wait_seconds=0):
+                # A run may have begun since the first look.
+                if not self._is_supervising:
+                    self._close("ERROR", KILLED)
+        return self.latest()
+
+    def close_unfinished(self, status: Ending, message: str) -> None:
         """Account for a trainer that died without a word. A live one is left alone."""
-        try:
-            with self.exclusive(wait_seconds=0):
-                for task, run in self.latest().items():
-                    if run.status == "RUNNING":
-                        closed = run.model_copy(update={"status": status, "message": message})
-                        self._ended[task] = run, closed
-                        with unless_disk_is_full():
-                            statement = "UPDATE runs SET state = ? WHERE task = ?"
-                            self._database.write(statement, closed.model_dump_json(), task)
-        except Busy:
-            return
+        with suppress(Busy), self.exclusive(wait_seconds=0):
+            self._close(status, message)
+
+    def _close(self, status: Ending, message: str, but_for: str | None = None) -> None:
+        for task, run in self.latest().items():
+            if run.status == "RUNNING" and task != but_for:
+                closed = run.model_copy(update={"status": status, "message": message})
+                self._ended[task] = run, closed
+                with unless_disk_is_full():
+                    self._database.write("UPDATE runs SET state = ? WHERE task = ?", closed.model_dump_json(), task)

@@ -3,6 +3,7 @@
 import re
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -92,6 +93,18 @@ class VersionStore:
         if served := self.served(task):
             return served
         raise Conflict(f"No {task.name} model is served yet. Submit a label and train one.")
+
+    def cases_learned(self, task: Task, version: Version | None) -> set[str]:
+        """Return the ids of this workspace's cases that the version or its ancestors trained on."""
+        ids, trained = set[str](), self.trained_ids(task)
+        name = version.id if version else None
+        # A damaged ancestor must not stop all training.
+        with suppress(SystemFault):
+            while name in trained and not (card := self.get(task, name).card).imported_as:
+                ids.update(use.case for use in card.trained_on)
+                trained.remove(name)
+                name = card.started_from
+        return ids
 
     def add(self, task: Task, card: Card, weights: bytes, int8: bytes | None = None) -> Version:
         """Store a version under the next free id. It appears whole or not at all."""
