@@ -231,6 +231,14 @@ def test_a_missed_branch_is_followed_along_its_length(options):
     assert not added[~tube((20, 36, 30), (70, 46, 34), 4)].any()
 
 
+def test_a_branch_is_traced_across_its_gaps():
+    gaps = np.isin(PLACES[..., 0], (32, 33, 34, 56, 57, 58))
+    evidence = angiogram(TRUNK | (BRANCH & ~gaps), TRUNK)
+    added = (correct_labels(VESSEL, evidence, TRUNK.astype(np.uint8), steps((1, ON_BRANCH))) > 0) & ~TRUNK
+    assert ndimage.maximum_filter(added, 3)[CENTRE_LINE].mean() > 0.9
+    assert np.count_nonzero(added & ~tube((20, 36, 30), (70, 46, 34), 4)) < 20
+
+
 def test_a_background_click_stops_a_followed_branch(missed_branch):
     result = correct_labels(VESSEL, missed_branch, TRUNK.astype(np.uint8), steps((1, (35, 39, 31)), (0, (55, 43, 33))))
     assert result[CENTRE_LINE & (PLACES[..., 0] < 42)].all()

@@ -13,12 +13,15 @@ from vessel_tumor.annotation.clicks.gestures import (
     Patch,
     Seeds,
     blur,
+    box_round,
+    corner,
     dilate,
     joined_to,
     rasterise,
     sample_channels,
     voxel_size,
 )
+from vessel_tumor.annotation.clicks.tracing import traced
 from vessel_tumor.imaging.morphometry.centrelines import skeleton
 from vessel_tumor.learning.evidence import CERTAIN, Evidence
 from vessel_tumor.learning.prepare import Box, bounding_box
@@ -37,7 +40,12 @@ WALL = 0.55
 FOLLOWED = ((0.3, 0.015), (0.45, 0.025), (0.6, 0.05), (0.75, 0.12), (0.9, 0.12))
 CUBE_MM = 16.0
 # What is followed stands out by this many times the tissue's own texture.
-LEAST_CONTRAST = 2.0
+LEAST_CONTRAST = 2.3
+# A click's vessel is traced further as a curve. In units of the texture, a voxel speaks for that curve above the first
+# contrast, and for or against it by at most the second. A bright vessel is not traced below this share of its own.
+FAINTEST_TRACED, MOST_EVIDENCE, TRACED_SHARE = 1.4, 2.1, 0.3
+# A blur of this width leaves half of a bright sheet, such as the scalp's fat, but little of a thin tube.
+SHEET_MM = 1.5
 # How far a gesture on a vessel's wall moves that wall.
 WALL_MM = 3.0
 # A free end of the centre line with fewer voxels than this is a bump, not a branch.
@@ -64,7 +72,9 @@ class _Neighbourhood:
         positions = [np.arange(side.start, side.stop) for side in box]
         (image,) = sample_channels(evidence, evidence.prepared.voxels[:1], positions)
         rough = blur(image, BACKGROUND_MM / size)
-        texture = float(np.percentile(np.abs(image - rough)[::2, ::2, ::2], 68))
+        # Measured near the gesture, so that a wider box does not lose what the narrower found.
+        near = box_round(gesture.voxels - corner(box), np.ceil(REACHES_MM[0] / size).astype(int), image.shape)
+        texture = float(np.percentile(np.abs(image[near] - rough[near])[::2, ::2, ::2], 68))
         # Bright vessels are capped, or they would hide the faint ones beside them.
         contrast = image - blur(np.minimum(image, rough + 2 * texture), BACKGROUND_MM / size)
         # The smallest region that holds the wanted class speaks for it, if the model knows one.
@@ -94,7 +104,9 @@ def vessel_patch(task: Task, evidence: Evidence, labels: np.ndarray, gesture: Ge
         local = _Neighbourhood.of(task, evidence, labels, gesture, box, size)
         faces = _cut_faces(box, labels.shape)
         if not gesture.found:
-            branch, may_go_on = _missed_branch(local), False
+            branch = _missed_branch(local)
+            # A traced line stops up to a step short of the box's face.
+            may_go_on = bool((dilate(branch, 1) & faces).any())
         else:
             vouched = rasterise(seeds.get(gesture.found, gesture.voxels[:0]), box)
             branch, may_go_on = _add_hanging_pieces(_false_branch(local, vouched), local.mask, faces)
@@ -130,7 +142,17 @@ def _missed_branch(local: _Neighbourhood) -> np.ndarray:
         if not _has_leaked(branch & ~believed, local.size, largest_fill):
             break
     wall = free & (contrast > max(WALL * peak, floor)) & local.near(local.seeds)
+    if np.count_nonzero(local.seeds) == 1 and peak > floor > 0:
+        branch |= _traced_line(local, peak) & free
     return branch | (bright & dilate(branch, 1)) | (wall & lumen)
+
+
+def _traced_line(local: _Neighbourhood, peak: float) -> np.ndarray:
+    """Return the centre line through a click, also where it is too faint to be followed voxel by voxel."""
+    tubes = local.contrast - 2 * blur(local.contrast, SHEET_MM / local.size).clip(0)
+    level = max(FAINTEST_TRACED, TRACED_SHARE * peak / local.texture)
+    evidence = (tubes / local.texture - level).clip(-MOST_EVIDENCE, MOST_EVIDENCE) + local.believed
+    return traced(evidence, local.mask, np.argwhere(local.seeds)[0], local.size)
 
 
 def _has_leaked(branch: np.ndarray, size: np.ndarray, largest_fill: float) -> bool:
