@@ -76,7 +76,8 @@ class EditingSession:
         ]
         before = resampled(Volume(mask, self.grid), evidence.grid, labels=True).voxels
         after = correct_labels(self.task, evidence, before, turned)
-        return resampled(Volume(after, evidence.grid), self.grid, labels=True).voxels
+        # Every later step reads the mask in the file's order.
+        return np.asfortranarray(resampled(Volume(after, evidence.grid), self.grid, labels=True).voxels)
 
 
 def suggest_slices(session: EditingSession, count: int) -> tuple[np.ndarray, list[int], list[int]]:
