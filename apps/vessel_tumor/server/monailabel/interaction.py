@@ -1,6 +1,7 @@
 """Suggested slices, clicks and scribbles as MONAI Label infer tasks. Each works from the case's draft."""
 
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -104,11 +105,14 @@ class Clicker(_EditingTask):
     def run(self, given: InferenceInput) -> Answer:
         session, asked = self._open_session(given)
         mask, frames = apply_clicks(session, given.params, given.label)
-        if not given.label and len(self._task.labels) > 1:
-            asked.viewer.note_segments(Segments(mask, np.zeros_like(mask)), asked.view.sequence, asked.grid)
         frame = np.uint8(marked_names(self._task)[TO_CHECK])
         with_frames = np.where(frames & (mask == 0), frame, mask) if frames.any() else None
-        return self._answer(asked, session.showing(mask), with_frames)
+        # Packing the answer and packing the note of it take a core each.
+        with ThreadPoolExecutor(1) as aside:
+            answer = aside.submit(self._answer, asked, session.showing(mask), with_frames)
+            if not given.label and len(self._task.labels) > 1:
+                asked.viewer.note_segments(Segments(mask, np.zeros_like(mask)), asked.view.sequence, asked.grid)
+        return answer.result()
 
 
 class Scribbler(_EditingTask):
