@@ -3,9 +3,15 @@
 import numpy as np
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
+from support import bank_of, example_of
+from vessel_tumor.learning.augmentation.slices import Augmenter
+from vessel_tumor.learning.augmentation.tools import BatchRandom
+from vessel_tumor.learning.augmentation.whole_brain import CoarseAugmenter
 from vessel_tumor.learning.muon import orthogonalised
 from vessel_tumor.learning.volumes import AXES, Places, ResidentVolumes, StoredVolumes
+from vessel_tumor.tasks import TUMOR, VESSEL
 
 CPU = torch.device("cpu")
 MARGIN = 30
@@ -36,3 +42,19 @@ def test_kernels_of_different_sizes_are_orthogonalised_together_as_they_are_alon
         assert torch.allclose(together.float(), orthogonalised([kernel])[0].float(), atol=0.02)
         values = torch.linalg.svdvals(together.float().flatten(1))
         assert values.min() > 0.6 and values.max() < 1.25
+
+
+@pytest.mark.parametrize(("task", "name"), [(task, name) for task in (TUMOR, VESSEL) for name in task.recipes])
+def test_a_batch_is_made_on_its_device_and_nothing_is_read_back(tmp_path, monkeypatch, task, name):
+    """Fake tensors have no values to read, and refuse to mix with those of another device, as a GPU's do."""
+    recipe, device = task.recipes[name].changed(optimisation={"batch": 16}), torch.device("meta")
+    bank = bank_of(tmp_path, task, recipe, example_of(task, 1))
+    monkeypatch.setattr(BatchRandom, "__init__", lambda self, *_: vars(self).update(device=device, generator=None))
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        augment = Augmenter(task, recipe, device, 0)
+        batches = [augment(bank.draw(augment.source_size, device))]
+        if recipe.coarse:
+            brains = bank.draw_coarse(16, device)
+            batches.append(CoarseAugmenter(task, recipe, device, 0)(brains, brains))
+    for batch in batches:
+        assert {(len(part), part.device) for part in vars(batch).values()} == {(16, device)}
