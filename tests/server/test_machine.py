@@ -154,11 +154,11 @@ os.kill(os.getpid(), signal.SIGSTOP)
 def test_a_trainers_errors_and_warnings_reach_neither_client_nor_log(served, monkeypatch, tmp_path, caplog):
     source = f"""
 import runpy, sys, warnings
-from vessel_tumor.training import data
+from vessel_tumor.training import reading
 def broken(*_, name={SECRET!r}):
     warnings.warn(name)
     raise ValueError(name)
-data.read_example = broken
+reading.read_example = broken
 sys.argv = sys.argv[-2:]
 runpy.run_module({worker.MODULE!r}, run_name="__main__")
 """

@@ -50,12 +50,15 @@ def slip_in(task: Task, example: Example, prediction: Prediction, *, is_familiar
     if not label.any():
         # A few checked slices may rightly cut off the mask's tip.
         return "it is empty, and the model is sure of a finding" if is_whole and doubt <= SURE else None
-    if _dice(mask > 0, label > 0) < ELSEWHERE:
-        return "it marks another place than the model, which is sure of its own"
-    if doubt > SURE:
-        return None
     classes = {name: value for name, value in task.labels.items() if name not in example.unknown | prediction.unknown}
-    return _swapped(mask, label, classes) or _left_out(task, mask, label, classes, errors)
+    is_within_mask = np.count_nonzero(mask[label > 0]) > np.count_nonzero(label) / 2
+    of_classes = None
+    if doubt <= SURE:
+        of_classes = _swapped(mask, label, classes) or _left_out(task, mask, label, classes, errors)
+    # A label that lacks its largest class also overlaps the mask little.
+    if _dice(mask > 0, label > 0) < ELSEWHERE and not (of_classes and is_within_mask):
+        return "it marks another place than the model, which is sure of its own"
+    return of_classes
 
 
 def _swapped(mask: np.ndarray, label: np.ndarray, classes: Mapping[str, int]) -> str | None:
