@@ -51,7 +51,7 @@ def standardise_intensities(volume: Volume) -> Volume:
         return volume
     shifted = voxels.astype(np.float32)
     for value in {*padding} - {zero}:
-        shifted[voxels == value] = zero
+        np.copyto(shifted, np.float32(zero), where=voxels == value)
     shifted -= np.float32(zero)
     return Volume(shifted, volume.grid)
 

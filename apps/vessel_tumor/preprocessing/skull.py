@@ -53,7 +53,7 @@ class Levels:
         """Return the voxels as floats, with air at 0."""
         shifted = np.subtract(voxels, np.float32(self.darkest), dtype=np.float32)
         if self.darkest != self.air:
-            shifted[voxels == self.air] = 0
+            np.copyto(shifted, 0, where=voxels == self.air)
         return shifted.clip(0, out=shifted)
 
 
