@@ -27,7 +27,7 @@ TRAINING_ANGIOGRAM, TEST_ANGIOGRAM, FILTERED_ANGIOGRAM = "manual/MNI_0656", "man
 FATTY_HEAD = "controls/sub-ms04/ses-1/anat/sub-ms04_ses-1_T1w.nii.gz"
 # A label draws no vessel under 1 mm wide, so radii are narrowed by this many mm: for the test, and at most.
 TEST_NARROWING, MOST_NARROWING = 0.3, 0.5
-TRAINING_SCANS, BLOCK = 720, (176, 176, 48)
+TRAINING_SCANS, BLOCK = 300, (176, 176, 48)
 # Of every six training scans, one is a slab of the real angiogram, and one a block of it in voxels of another size.
 KINDS, REAL_SLICES = 6, 56
 # In the angiograms' 8 bits.
