@@ -2,12 +2,13 @@
 
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from support import bank_of, example_of
+from support import bank_of, example_of, wait_for
 from vessel_tumor.learning.distributed import join_process_group
 from vessel_tumor.learning.model import Model
 from vessel_tumor.learning.training import Trainer
@@ -20,6 +21,11 @@ def weights_of(trainer):
     if trainer.opponent:
         networks = {"generator": trainer.model.network, "discriminator": trainer.opponent.network}
     return {name: torch.cat([part.detach().flatten() for part in one.parameters()]) for name, one in networks.items()}
+
+
+def gloo_threads_have_ended():
+    with suppress(OSError):
+        return not any("gloo" in name.read_text() for name in Path("/proc/self/task").glob("*/comm"))
 
 
 with join_process_group() as group:
@@ -42,3 +48,6 @@ with join_process_group() as group:
     for _ in range(2):
         trainer.step(0.5)
     np.savez(folder.with_suffix(".npz"), patches=patches, steps=steps, **trained, **weights_of(trainer), **at_first)
+    del trainer
+# One that is left can abort the process as it ends.
+wait_for(gloo_threads_have_ended)

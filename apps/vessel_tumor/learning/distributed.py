@@ -1,5 +1,6 @@
 """The processes that torchrun started for one job. A process on its own is a group of one, without torch."""
 
+import gc
 import json
 import os
 from collections.abc import Iterator
@@ -92,6 +93,8 @@ def join_process_group() -> Iterator[ProcessGroup]:
     if not under_torchrun() or os.environ["WORLD_SIZE"] == "1":
         yield ALONE
         return
+    # Training loads this module. Loaded while there is a group, it holds that for good, in its functions' defaults.
+    import torch.distributed.nn.functional  # noqa: F401
     from torch import distributed
 
     group = ProcessGroup(*(int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")))
@@ -105,4 +108,7 @@ def join_process_group() -> Iterator[ProcessGroup]:
     try:
         yield group
     finally:
+        # gloo's threads end only if nothing else holds the group, as a network among the garbage does. One that frees
+        # a tensor while Python shuts down aborts the process.
+        gc.collect()
         distributed.destroy_process_group()
