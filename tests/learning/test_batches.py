@@ -6,10 +6,12 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 from support import bank_of, example_of
+from vessel_tumor.learning.augmentation.brain_lesions import paste_into_brains
 from vessel_tumor.learning.augmentation.slices import Augmenter
 from vessel_tumor.learning.augmentation.tools import BatchRandom
 from vessel_tumor.learning.augmentation.whole_brain import CoarseAugmenter
 from vessel_tumor.learning.muon import orthogonalised
+from vessel_tumor.learning.patches import Batch
 from vessel_tumor.learning.volumes import AXES, Places, ResidentVolumes, StoredVolumes
 from vessel_tumor.tasks import TUMOR, VESSEL
 
@@ -42,6 +44,18 @@ def test_kernels_of_different_sizes_are_orthogonalised_together_as_they_are_alon
         assert torch.allclose(together.float(), orthogonalised([kernel])[0].float(), atol=0.02)
         values = torch.linalg.svdvals(together.float().flatten(1))
         assert values.min() > 0.6 and values.max() < 1.25
+
+
+@pytest.mark.parametrize(("checked_slices", "is_pasted"), [(12, True), (4, False)])
+def test_padding_does_not_make_a_barely_checked_brain_a_donor(checked_slices, is_pasted):
+    image, target = torch.zeros(8, 1, 24, 24, 24), torch.zeros(8, 1, 24, 24, 24)
+    image[..., 6:18, 6:18, 6:18] = 1
+    hosts = Batch(image.clone(), target.clone(), torch.ones_like(target))
+    target[..., 6:10, 9:15, 9:15] = 1
+    known = torch.ones_like(target)
+    known[..., 6 + checked_slices : 18, 6:18, 6:18] = 0
+    paste_into_brains(hosts, Batch(image, target, known), 3.0, np.random.default_rng(0), BatchRandom(CPU, 0))
+    assert hosts.target.any() == is_pasted
 
 
 @pytest.mark.parametrize(("task", "name"), [(task, name) for task in (TUMOR, VESSEL) for name in task.recipes])

@@ -45,9 +45,15 @@ def paste_into_brains(
     weight = ((2 * softened(any_region(copies.target))).clamp_(max=1) * copies.image.any(1, keepdim=True)).flatten(2)
     weight *= (torch.where(is_ball, radius, 1.5 * radius)[:, None, None] + 0.5 - offsets.norm(dim=1)).clamp(0, 1)
     has_sequences = (sequences_in(image, 1) | ~sequences_in(hosts.image, 1)).all(1)
-    weight *= (has_sequences & lesion.any(1) & (donors.known[:, 0].mean((1, 2, 3)) >= 0.5))[:, None, None]
+    weight *= (has_sequences & lesion.any(1) & _mostly_checked(donors))[:, None, None]
     spots = _random_voxels(hosts.image.any(1).flatten(1), hosts.image.shape[2:], noise)
     _blend(hosts, copies, spots[:, None] + offsets, weight, BALL_WEIGHT * is_ball[:, None, None], noise)
+
+
+def _mostly_checked(brains: Batch) -> torch.Tensor:
+    """Return which brains are labelled in most of their tissue. The padding round it is always known."""
+    tissue = brains.image.any(1)
+    return (brains.known[:, 0] * tissue).sum((1, 2, 3)) >= 0.5 * tissue.sum((1, 2, 3))
 
 
 def _random_voxels(masks: torch.Tensor, shape: torch.Size, noise: BatchRandom) -> torch.Tensor:
