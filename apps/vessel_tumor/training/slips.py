@@ -8,10 +8,10 @@ import numpy as np
 from scipy import fft
 
 from vessel_tumor.imaging.geometry import Grid
+from vessel_tumor.imaging.masks import bounding_box
 from vessel_tumor.imaging.names import title_of
 from vessel_tumor.learning.metrics import as_outline
 from vessel_tumor.learning.model import Prediction
-from vessel_tumor.learning.prepare import bounding_box
 from vessel_tumor.tasks import Task
 from vessel_tumor.training.examples import Example
 
