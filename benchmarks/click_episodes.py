@@ -13,8 +13,8 @@ from vessel_tumor.annotation.clicks.lattice import Lattice
 from vessel_tumor.annotation.clicks.lesions import likely_change
 from vessel_tumor.annotation.clicks.network_inputs import DISTANCE_MM, membership, movable, network_inputs
 from vessel_tumor.imaging.labels import is_outline
+from vessel_tumor.imaging.masks import bounding_box
 from vessel_tumor.learning.evidence import CERTAIN
-from vessel_tumor.learning.prepare import bounding_box
 from vessel_tumor.tasks import TUMOR
 
 CLICKS = 6

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import ndimage
 
-from vessel_tumor.learning.prepare import bounding_box
+from vessel_tumor.imaging.masks import bounding_box
 
 
 def next_click(

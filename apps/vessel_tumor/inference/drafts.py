@@ -9,6 +9,7 @@ from functools import partial
 
 from vessel_tumor import __version__
 from vessel_tumor.errors import Refusal
+from vessel_tumor.inference.empty_draft import empty_draft
 from vessel_tumor.inference.kept_beliefs import keep_beliefs, kept_beliefs
 from vessel_tumor.inference.segment import Segmentation, segment, store_draft, with_evidence
 from vessel_tumor.inference.turns import segmentation_slot, wait_while_wanted
@@ -91,7 +92,7 @@ class Drafter:
             result = segment(task, view, version, device, self._workspace.alignments)
             if stored:
                 self._store(view, version, result, is_ahead=False)
-            return self._remember(view, version, result)
+            return self._remember(key, result)
         finally:
             with self._changed:
                 self._for_requests.remove(key)
@@ -111,18 +112,27 @@ class Drafter:
             pause = partial(self.give_way, key)
             result = segment(view.case.task, view, version, "auto", self._workspace.alignments, pause)
             self._store(view, version, result, is_ahead=True)
-            return self._remember(view, version, result, in_use=evidence)
+            return self._remember(key, result, in_use=evidence)
         finally:
             with self._changed:
                 self._in_background = None
                 self._changed.notify_all()
 
-    def _cached(self, view: View, version: Version, *, stored: bool, evidence: bool) -> Segmentation | None:
-        key = _key(view, version)
+    def empty(self, task: Task, view: View) -> Segmentation:
+        """Return what clicks work from while the task has no model."""
+        view.case.require_fit(task)
+        key = view.source.path, view.sequence, task, view.case.cache_key
+        return self._recalled(key) or self._remember(key, empty_draft(task, view, self._workspace.alignments))
+
+    def _recalled(self, key: object) -> Segmentation | None:
         with self._changed:
-            if key in self._recent and (stored or evidence):
+            if key in self._recent:
                 self._recent.move_to_end(key)
-                return self._recent[key]
+            return self._recent.get(key)
+
+    def _cached(self, view: View, version: Version, *, stored: bool, evidence: bool) -> Segmentation | None:
+        if (stored or evidence) and (known := self._recalled(_key(view, version))):
+            return known
         if evidence or not stored:
             return None
         waiting = self._workspace.mask_cache.get(view.case, "waiting", view.sequence)
@@ -137,7 +147,7 @@ class Drafter:
             return None
         with turn:
             result = with_evidence(waiting, beliefs, view, version, self._workspace.alignments)
-        return self._remember(view, version, result)
+        return self._remember(_key(view, version), result)
 
     def _store(self, view: View, version: Version, result: Segmentation, *, is_ahead: bool) -> None:
         """Keep the served version's draft waiting on disk: with its beliefs if it was made ahead, or else its score."""
@@ -151,15 +161,15 @@ class Drafter:
         if not is_ahead and view.sequence == case.reference:
             workspace.assessments.update(case, version=version.id, uncertainty=result.uncertainty)
 
-    def _remember(self, view: View, version: Version, result: Segmentation, *, in_use: bool = True) -> Segmentation:
+    def _remember(self, key: object, result: Segmentation, *, in_use: bool = True) -> Segmentation:
         """Keep a draft in memory. One that is not `in_use` is kept only if there is room."""
         if self._evidence_bytes:
             result = replace(result, evidence=evidence_of(result).compact())
         with self._changed:
             if self._evidence_bytes and (in_use or self._bytes() + _size(result) <= self._evidence_bytes):
-                self._recent[_key(view, version)] = replace(result, aligned=None)
+                self._recent[key] = replace(result, aligned=None)
                 # A case that was only scored must not push out one that someone is clicking on.
-                self._recent.move_to_end(_key(view, version), last=in_use)
+                self._recent.move_to_end(key, last=in_use)
             while len(self._recent) > 1 and self._bytes() > self._evidence_bytes:
                 self._recent.popitem(last=False)
         return result

@@ -20,8 +20,8 @@ from vessel_tumor.annotation.clicks.gestures import (
 )
 from vessel_tumor.annotation.clicks.lesions import lesion_patch
 from vessel_tumor.annotation.clicks.vessels import vessel_patch
+from vessel_tumor.imaging.masks import bounding_box
 from vessel_tumor.learning.evidence import Evidence
-from vessel_tumor.learning.prepare import bounding_box
 from vessel_tumor.tasks import Task
 
 # A change keeps out of voxels whose distance to an opposing seed is at most this share of that to its own.

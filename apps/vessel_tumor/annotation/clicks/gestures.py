@@ -9,8 +9,8 @@ import torch
 from scipy import ndimage, sparse
 
 from vessel_tumor.imaging.geometry import Grid
+from vessel_tumor.imaging.masks import Box
 from vessel_tumor.learning.evidence import Evidence
-from vessel_tumor.learning.prepare import Box
 
 # Each class's voxels, one to a row.
 Seeds = Mapping[int, np.ndarray]

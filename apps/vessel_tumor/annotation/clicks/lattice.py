@@ -7,8 +7,8 @@ import torch
 
 from vessel_tumor.annotation.clicks.gestures import apply_per_axis, corner, interpolation_matrix, voxel_size
 from vessel_tumor.imaging.geometry import Grid
+from vessel_tumor.imaging.masks import Box, bounding_box
 from vessel_tumor.learning.evidence import Evidence
-from vessel_tumor.learning.prepare import Box, bounding_box
 
 SIDE = 40
 MOST_BUMPS = 2000

@@ -19,9 +19,9 @@ from vessel_tumor.annotation.clicks.network_inputs import (
     movable,
     network_inputs,
 )
+from vessel_tumor.imaging.masks import bounding_box
 from vessel_tumor.learning.devices import mixed_precision
 from vessel_tumor.learning.evidence import Evidence
-from vessel_tumor.learning.prepare import bounding_box
 from vessel_tumor.networks.click_unet import UNCHANGED_LOGIT, ClickUNet
 from vessel_tumor.tasks import Task
 

@@ -22,9 +22,9 @@ from vessel_tumor.annotation.clicks.gestures import (
     voxel_size,
 )
 from vessel_tumor.annotation.clicks.tracing import traced
+from vessel_tumor.imaging.masks import Box, bounding_box
 from vessel_tumor.imaging.morphometry.centrelines import skeleton
 from vessel_tumor.learning.evidence import CERTAIN, Evidence
-from vessel_tumor.learning.prepare import Box, bounding_box
 from vessel_tumor.tasks import Task
 
 # The wider box is searched only if the branch leaves the narrower.

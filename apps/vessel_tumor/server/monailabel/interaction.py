@@ -8,7 +8,6 @@ import numpy as np
 from monailabel.interfaces.tasks.infer_v2 import InferType
 from pydantic import Field
 
-from vessel_tumor.annotation.clicks.empty_draft import empty_draft
 from vessel_tumor.annotation.interaction import EditingSession, apply_clicks, suggest_slices
 from vessel_tumor.annotation.scribbles import apply_scribbles, read_scribbles
 from vessel_tumor.annotation.slicer_scribbles import apply_overlapping_scribbles
@@ -56,7 +55,7 @@ class _EditingTask(DraftingTask):
         if self.NEEDS_MODEL or self.is_valid() or asked.options.version != "served":
             draft = self._draft(asked, evidence=True)
         else:
-            draft = empty_draft(self._workspace, self._task, asked.view)
+            draft = self._drafter.empty(self._task, asked.view)
         return EditingSession(self._workspace, asked.viewer, draft, asked.grid, asked.stored), asked
 
     def _write_voxels(self, asked: InferenceRequest, voxels: np.ndarray, names: Mapping[str, int], version: str) -> str:
