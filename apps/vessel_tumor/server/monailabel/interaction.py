@@ -1,7 +1,7 @@
 """Suggested slices, clicks and scribbles as MONAI Label infer tasks. Each works from the case's draft."""
 
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from vessel_tumor.imaging.checked import TO_CHECK, add_slice_frames, marked_name
 from vessel_tumor.imaging.formats import write_volume
 from vessel_tumor.imaging.geometry import Volume
 from vessel_tumor.inference.segment import Segmentation
+from vessel_tumor.learning.threads import both
 from vessel_tumor.options import Options
 from vessel_tumor.server.monailabel.inference import (
     Answer,
@@ -106,12 +107,14 @@ class Clicker(_EditingTask):
         mask, frames = apply_clicks(session, given.params, given.label)
         frame = np.uint8(marked_names(self._task)[TO_CHECK])
         with_frames = np.where(frames & (mask == 0), frame, mask) if frames.any() else None
-        # Packing the answer and packing the note of it take a core each.
-        with ThreadPoolExecutor(1) as aside:
-            answer = aside.submit(self._answer, asked, session.showing(mask), with_frames)
+
+        def note_segments() -> None:
             if not given.label and len(self._task.labels) > 1:
                 asked.viewer.note_segments(Segments(mask, np.zeros_like(mask)), asked.view.sequence, asked.grid)
-        return answer.result()
+
+        # Packing the answer and packing the note of it take a core each.
+        _, answer = both(note_segments, partial(self._answer, asked, session.showing(mask), with_frames))
+        return answer
 
 
 class Scribbler(_EditingTask):
