@@ -12,7 +12,9 @@ from nibabel.affines import apply_affine
 from harness import dice, voxels_of
 from slicer_core import Refused
 from vessel_tumor.cli import main
+from vessel_tumor.store.workspace import Workspace
 from vessel_tumor.tasks import BUILT_IN, TUMOR
+from vessel_tumor.tasks.editing import new_task
 
 NECROSIS, EDEMA, ENHANCING = TUMOR.labels.values()
 LAYERS = {"fileExtension": ".seg.nrrd", "allowOverlappingSegments": 1}
@@ -351,3 +353,22 @@ def test_a_dab_in_an_axial_view_of_an_oblique_scan_counts_on_a_framed_slice(slic
     assert slicer.segment("checked_slices").any((0, 1)).sum() > 1
     slicer.submit()
     assert team.server.client.infer("vessel_slices", f"{scan.id}@right-handed", {})[1]["checked_before"] == [index]
+
+
+def test_import_label_never_swaps_classes_that_two_tasks_share(slicer, team, tmp_path):
+    tasks = Workspace(team.server.studies).tasks
+    scan = team.add("tumor")
+    tasks.write(new_task("swapped", ["tof"], ["edema", "necrotic_core", "enhancing_tumor", "a", "b"], ["other*"]))
+    try:
+        slicer.press("fetchServerInfoButton")
+        slicer.next_sample(case=scan.id)
+        nib.save(scan.truth, tmp_path / "mask.nii.gz")
+        slicer.import_label(tmp_path / "mask.nii.gz")
+        for given, meant in {"vessel": "necrotic_core", "Imported 2: rename it": "edema"}.items():
+            with pytest.raises(Refused, match=f"'{given}' is not part of"):
+                slicer.submit()
+            slicer.rename_segment(given, meant)
+        slicer.submit()
+        assert np.array_equal(team.stored(slicer, scan), scan.as_in(slicer))
+    finally:
+        tasks.path_of("swapped").unlink()

@@ -371,6 +371,9 @@ def classes_of(task: Task, masks: Masks, shape: tuple[int, ...]) -> np.ndarray:
             'In a dataset.json, list its value under "background" or "ignore".'
         )
     listed, drawn = {meaning_of(task, name) for name, _ in masks}, _by_meaning(task, masks)
+    if listed >= task.labels.keys() - task.added:
+        # Slicer lists every task's classes, and another's may be named like a region. Empty, it says nothing.
+        listed &= {*task.labels, *drawn}
     regions = [region for region in task.regions if region in drawn and region not in task.labels]
     classes = np.zeros(shape, np.uint8, order="F")
     if drawn and drawn.keys() == task.outline.keys() and not listed.issuperset(_regions_inside(task, regions[0])):

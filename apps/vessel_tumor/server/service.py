@@ -17,6 +17,7 @@ from vessel_tumor.active_learning.next_case import Picker
 from vessel_tumor.active_learning.scoring import CaseScorer
 from vessel_tumor.active_learning.strategies import STRATEGIES
 from vessel_tumor.annotation.interaction import BACKGROUND
+from vessel_tumor.annotation.slicer_import import names_in_import_order
 from vessel_tumor.errors import ArchiveFault, Conflict, NotFound
 from vessel_tumor.imaging.checked import MARKS
 from vessel_tumor.inference.drafts import Drafter
@@ -160,18 +161,14 @@ class Service:
         return bool(self.training.current) or self.workspace.runs.in_progress()
 
     def label_names(self) -> list[str]:
-        """Return the names of all classes and marks, task by task.
+        """Return the names of all classes and marks.
 
         Slicer fills segments and sends clicks only for these. Its Auto-Run takes the model that owns the first.
         """
-        return [*dict.fromkeys(label for task in self._tasks_for_slicer() for label in task.names), *MARKS, BACKGROUND]
+        return [*names_in_import_order(self._tasks_for_slicer()), *MARKS, BACKGROUND]
 
     def _tasks_for_slicer(self) -> list[Task]:
-        """Return the tasks that have cases first, and of those the one with the most names, or else the most cases.
-
-        Import Label names a file's values by position. In this order a mask gets its own names, or only those of
-        another task, which a submission refuses. In any other, its classes could shift onto each other.
-        """
+        """Return the tasks that have cases first, and of those the one with the most names, or else the most cases."""
         counts = Counter(case.task.name for case in self.workspace.studies.last_catalog.cases.values())
         tasks = self.workspace.tasks.all().values()
         return sorted(tasks, key=lambda task: (not counts[task.name], -len(task.names), -counts[task.name]))
