@@ -114,3 +114,14 @@ def test_a_run_by_hand_takes_its_place_and_the_labels_are_not_forgotten(schedule
     workspace.runs.displace_automatic()
     scheduler.after(0)
     wait_for(lambda: not scheduler.queue.current)
+
+
+def test_a_run_waits_until_a_broken_task_file_is_mended(workspace, studies, monkeypatch):
+    scheduler, broken = Scheduler(workspace, monkeypatch), workspace.tasks.path_of("other")
+    broken.parent.mkdir()
+    broken.write_text("description =")
+    save_vessels(studies, "angio1", 1)
+    assert not scheduler.after(6)
+    broken.unlink()
+    assert wait_for(lambda: scheduler.after(6))
+    scheduler.finish()

@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+from fastapi.testclient import TestClient
 
 from data_support import submit
 from dicom_support import by_class, save_dicom_tumor, save_seg
@@ -14,6 +15,9 @@ from support import AFFINE, classes, noise, save, save_patient, save_tumor
 from vessel_tumor.annotation.submit import export_label, submit_label
 from vessel_tumor.errors import Conflict, Refusal
 from vessel_tumor.inference.segment import segment
+from vessel_tumor.options import ServerOptions
+from vessel_tumor.server.api import create_api
+from vessel_tumor.server.service import Service
 from vessel_tumor.store.workspace import Workspace
 from vessel_tumor.tasks import TUMOR, parse_task
 from vessel_tumor.tasks.editing import new_task, with_class
@@ -206,3 +210,17 @@ def test_a_task_moves_with_its_backup_and_its_model(workspace, studies, train, r
         said = run("segment", place, "--model", "core", "--version", "v1", "--output", output)
         assert list(json.loads(said)["volumes_ml"]) == ["rim", "centre"] and (output / "p1.pdf").exists()
     assert "centre" in run("evaluate", studies, "--model", "core", "--version", "v1")
+
+
+def test_a_broken_file_leaves_a_running_server_its_tasks_and_shows_in_health(workspace, studies, run):
+    save_patient(studies, "ms1_", ("flair",))
+    workspace.tasks.write(parse_task("plaque", PLAIN))
+    service = Service(workspace, ServerOptions())
+    client = TestClient(create_api(service, service.info), "http://localhost", client=("127.0.0.1", 1))
+    workspace.tasks.path_of("plaque").write_text(PLAIN.replace("strip", "stripp"))
+    health = client.get("/health")
+    assert health.status_code == 503 and "plaque.toml cannot be used: stripp" in health.text
+    assert "plaque" in client.get("/info").json()["trainers"] and tasks_of(workspace) == {"ms1": "plaque"}
+    assert "stripp" in run("task", "list", studies, status=1)
+    workspace.tasks.path_of("plaque").write_text(PLAIN.replace("small", "tiny"))
+    assert client.get("/health").status_code == 200 and "tiny" in client.get("/info").json()["labels"]

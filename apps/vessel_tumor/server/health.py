@@ -1,4 +1,4 @@
-"""Whether the workspace's databases are sound, for the start of the server and for a monitor."""
+"""Whether the workspace's databases and task files are sound, for a monitor."""
 
 import threading
 import time
@@ -36,4 +36,4 @@ class Health:
             check_databases(self._workspace.folder)
         except DamagedDatabase as damage:
             return str(damage)
-        return None
+        return self._workspace.tasks.fault()

@@ -1,7 +1,9 @@
 """The tasks of a workspace: the built-in ones, and the TOML files that a team keeps in its `tasks` folder."""
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from vessel_tumor.errors import NotFound, Refusal
 from vessel_tumor.imaging.names import UNKNOWN, sequence_named
@@ -10,8 +12,17 @@ from vessel_tumor.store.files import replacing
 from vessel_tumor.store.stored_files import StoredFiles
 from vessel_tumor.tasks import BUILT_IN, Task, parse_task, stands_alone
 
+logger = logging.getLogger(__name__)
 Tasks = Mapping[str, Task]
 MOST_TASKS = 32
+
+
+class _Reading(NamedTuple):
+    # The files' paths and stamps.
+    state: object
+    tasks: Tasks
+    # Why the files cannot be used. The tasks are then those of the reading before.
+    fault: str | None = None
 
 
 class TaskFiles:
@@ -19,16 +30,34 @@ class TaskFiles:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._last: tuple[object, Tasks] = [], BUILT_IN
+        self._last: _Reading | None = None
         self._borrowed: dict[str, Task] = {}
 
     def all(self) -> Tasks:
-        """Return the tasks as the files now stand. It is the same object for as long as they do not change."""
-        state = [(path, stamp_of(path)) for path in self._paths()]
-        if state != self._last[0]:
+        """Return the tasks as the files now stand. It is the same object for as long as they do not change.
+
+        While a file is broken, they stay as they were last read. Leaving its task out would give its cases to others.
+        """
+        return self._reading().tasks
+
+    def fault(self) -> str | None:
+        """Return the rule that a file has broken since the tasks were last read. None if all are sound."""
+        return self._reading().fault
+
+    def _reading(self) -> _Reading:
+        state, last = [(path, stamp_of(path)) for path in self._paths()], self._last
+        if last and last.state == state:
+            return last
+        try:
             _require_few(len(state))
-            self._last = state, BUILT_IN | {path.stem: _read(path) for path, _ in state} | self._borrowed
-        return self._last[1]
+            last = _Reading(state, BUILT_IN | {path.stem: _read(path) for path, _ in state} | self._borrowed)
+        except Refusal as refusal:
+            if not last:
+                raise
+            logger.error("%s Until it is mended, the tasks stay as they were.", refusal)
+            last = _Reading(state, last.tasks, str(refusal))
+        self._last = last
+        return last
 
     def named(self, name: str) -> Task:
         if name not in (tasks := self.all()):
@@ -39,7 +68,7 @@ class TaskFiles:
         """Use another workspace's task in this process, unless a file here defines it."""
         if not self.path_of(task.name).exists():
             self._borrowed[task.name] = task
-            self._last = None, BUILT_IN
+            self._last = None
 
     def path_of(self, name: str) -> Path:
         return self.folder / f"{name}.toml"

@@ -93,6 +93,9 @@ class AutoTraining:
             self._own = None
 
     def _start_if_due(self) -> None:
+        # A run's own process reads the task files anew, and a run that failed is not tried again.
+        if self._workspace.tasks.fault():
+            return
         runs, tasks = self._workspace.runs, self._workspace.tasks.all()
         for name in sorted(tasks.keys() & self._labels.keys(), key=lambda name: (self._quiet_since[name], name)):
             task, labels = tasks[name], self._labels[name]

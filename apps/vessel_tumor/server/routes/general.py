@@ -28,7 +28,7 @@ async def greeting(request: Request) -> Any:
 @router.get("/health")
 @needs(PUBLIC)
 async def health(service: Served) -> JSONResponse:
-    """503 if one of the workspace's databases is damaged."""
+    """503 if one of the workspace's databases is damaged, or a task's file is broken."""
     # Not in the requests' threads, which may all be waiting for their turn to segment.
     if fault := await asyncio.to_thread(service.health.fault):
         return JSONResponse({"status": "damaged", "detail": fault}, 503)
