@@ -4,13 +4,17 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from vessel_tumor.imaging.names import title_of
-from vessel_tumor.reporting.follow_up.comparison import compare_visits
+from vessel_tumor.reporting.findings import format_measure
+from vessel_tumor.reporting.follow_up import tables
+from vessel_tumor.reporting.follow_up.changes import MEASURES, Measure
+from vessel_tumor.reporting.follow_up.comparison import Comparison, compare_visits
 from vessel_tumor.reporting.follow_up.pictures import LinkedPictures
 from vessel_tumor.reporting.follow_up.report import write_follow_up_report
 from vessel_tumor.reporting.follow_up.visits import Visit
 from vessel_tumor.reporting.page_layers import LAYERS
 from vessel_tumor.reporting.page_result import Facts, download, file_stem
+
+MOST_PLOTTED = 4
 
 
 def write_page_comparison(folder: Path, visits: Sequence[Visit]) -> Facts:
@@ -35,8 +39,30 @@ def write_page_comparison(folder: Path, visits: Sequence[Visit]) -> Facts:
             {"title": f"{case.title}: {visit.findings.origin}.", "remarks": visit.findings.remarks}
             for case, visit in zip(cases, visits, strict=True)
         ],
-        "region_titles": {name: title_of(name) for name in comparison.regions},
+        "table": {
+            "title": tables.table_title(comparison),
+            "headings": ["", *tables.HEADINGS],
+            "rows": [*tables.table_rows(comparison, range(len(summary["lesions"])))],
+            "note": tables.ON_NOISE,
+        },
+        "plots": [_plot(comparison, measure, pictures.lesions(MOST_PLOTTED)) for measure in MEASURES],
         "shows_label": any(visit.version is None for visit in visits),
         "legend": comparison.legend(),
         "downloads": [download("Report (PDF)", report, f"{stem}.pdf"), download("JSON", numbers, f"{stem}.json")],
+    }
+
+
+def _plot(comparison: Comparison, measure: Measure, lesions: Sequence[int]) -> Facts:
+    """Return what the page's chart takes. A point is its time, its value and its description."""
+    days, lines = tables.plot_days(comparison), tables.plot_lines(comparison, measure, lesions)
+    times = days or range(1, len(comparison.visits) + 1)
+
+    def points(values: list[float]) -> list[tuple[int, float, str]]:
+        return [(times[at], value, f"Visit {at + 1}: {format_measure(value)}") for at, value in enumerate(values)]
+
+    return {
+        "title": tables.plot_title(comparison, measure),
+        "counted": "Days from visit 1" if days else "Visit",
+        "lines": {name if name == "All" else f"Lesion {name}": points(values) for name, values in lines.items()},
+        "range": {"highest": max(lines["All"]), "first": times[0]},
     }

@@ -89,6 +89,10 @@ class Course:
         factor = special.stdtrit(len(self.repeats[before]) + len(self.repeats[after]), (1 + CONFIDENCE) / 2)
         return Change(values[before], values[after], max(least, float(factor * np.sqrt(sum(spreads)))))
 
+    def smallest_visit(self, measure: Measure) -> int:
+        """Return the index of the visit before the last at which the measure was smallest."""
+        return int(np.argmin([getattr(size, measure) for size in self.sizes[:-1]]))
+
     def status(self, before: int = 0, after: int = -1) -> Status:
         """Say what became of its volume between two visits. One that was only there in between is gone.
 
@@ -114,7 +118,7 @@ class Course:
 
         last = len(self.sizes) - 1
         counts = [size.pieces for size in self.sizes if size.pieces]
-        smallest = {name: int(np.argmin([getattr(size, name) for size in self.sizes[:-1]])) for name in MEASURES}
+        smallest = {name: self.smallest_visit(name) for name in MEASURES}
         return step(0, last) | {
             "merged": bool((np.diff(counts) < 0).any()),
             "split": bool((np.diff(counts) > 0).any()),
