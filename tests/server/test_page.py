@@ -11,6 +11,7 @@ from fastapi.testclient import TestClient
 from nibabel.affines import apply_affine
 
 from data_support import judge, submit
+from dicom_support import by_class, save_seg
 from dicom_writer import write_series
 from harness import PASSWORD
 from page_support import PATIENT, PERSON, SMALL, add_version, box, save_visit
@@ -249,6 +250,21 @@ def test_all_of_an_uploads_cases_are_listed(sign_in, tmp_path, monkeypatch):
     assert len(opened(own, upload=upload)["patients"]) == 3
 
 
+@pytest.mark.parametrize("name", ["p1_seg.nii.gz", "seg.dcm"])
+def test_a_label_among_an_uploads_files_is_named_as_unused(sign_in, tmp_path, name):
+    folder = tmp_path / "dropped"
+    if name == "seg.dcm":
+        _, label = save_visit(folder, "20260115")
+        save_seg(folder / name, folder / "flair", by_class(label.voxels))
+    else:
+        save_tumor(folder, "p1", 1, shape=SMALL)
+    own = sign_in("clinician1")
+    upload = own.post("/uploads").json()["id"]
+    files = [("files", (path.name, path.read_bytes())) for path in folder.rglob("*") if path.is_file()]
+    own.post(f"/uploads/{upload}", files=files)
+    assert f"Not used: {name}: It is a label, and" in " ".join(opened(own, upload=upload)["remarks"])
+
+
 def test_visits_are_compared_by_their_dates(studies, workspace, sign_in, printed):
     sides = {"20260331": 12, "20260115": 8, "20260601": 6}
     cases = []
@@ -261,12 +277,20 @@ def test_visits_are_compared_by_their_dates(studies, workspace, sign_in, printed
     (lesion,) = changes["lesions"]
     assert [visit["ml"] for visit in lesion["visits"]] == pytest.approx(np.array([800, 1200, 600]) * VOXEL_ML, 1e-3)
     assert (lesion["status"], changes["title"]) == ("shrunk", PERSON)
-    assert printed().startswith(PERSON)
+    report, rows = printed(), changes["table"]["rows"]
+    assert report.startswith(PERSON) and " ".join(cell for row in rows for cell in row if cell) in report
+    assert [row[:3] for row in rows[1:3]] == [
+        ["· from its smallest", "at visit 1", "2.7 → 2.0"],
+        ["· lesion 1", "shrunk", "2.7 → 2.0"],
+    ]
+    assert [day for day, *_ in changes["plots"][0]["lines"]["All"]] == [0, 75, 137]
     numbers = own.get(f"/results/{changes['id']}/files/changes.json")
     assert [visit["case"] for visit in numbers.json()["visits"]] == [cases[1], cases[0], cases[2]]
     assert opened(own, "/comparisons", case=cases)["id"] == changes["id"]
+    own.get(f"/results/{changes['id']}/layers/linked.png")
     audited = workspace.audit.latest(20, "clinician1", "", "")
-    assert {entry.subject for entry in audited if entry.action == "compared"} == {*cases}
+    for action in ("compared", "downloaded result", "saw result"):
+        assert {entry.subject for entry in audited if entry.action == action} == {*cases}
     save_vessels(studies, "angio1", 1, shape=SMALL)
     for asked, status in ((cases[:1], 422), (cases * 3, 413), ([cases[0], "angio1"], 422), (["angio1"] * 2, 422)):
         assert own.post("/comparisons", params={"case": asked}).status_code == status

@@ -117,13 +117,16 @@ class _AuditedRequest:
             with suppress(Exception):
                 subject, detail = self._subject() or subject, self._caller.detail
                 await run_in_threadpool(self._audit.settle, entry, subject, detail, outcome)
+                for other in self._caller.other_subjects:
+                    await run_in_threadpool(self._record, self._rule.did, other, outcome)
 
     async def _record_once(self, action: str, outcome: str) -> None:
         """Record an entry unless the same one is recent: a viewer asks for one scan hundreds of times."""
-        subject, recent = self._subject(), self._service.recently_audited
-        if (key := (self._caller.name, self._address(), action, subject, self._caller.detail)) not in recent:
-            await run_in_threadpool(self._record, action, subject, outcome)
-            recent[key] = True
+        recent = self._service.recently_audited
+        for subject in (self._subject(), *self._caller.other_subjects):
+            if (key := (self._caller.name, self._address(), action, subject, self._caller.detail)) not in recent:
+                await run_in_threadpool(self._record, action, subject, outcome)
+                recent[key] = True
 
     def _record(self, action: str, subject: str, outcome: str) -> int:
         caller = self._caller

@@ -2,7 +2,7 @@
 
 import re
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 from urllib.parse import urlencode
 
@@ -34,6 +34,8 @@ class Caller:
     token: Token | None = None
     secret: str = ""
     subject: str = ""
+    # Further cases that it concerns, each of which gets an entry too.
+    other_subjects: list[str] = field(default_factory=list)
     detail: str = ""
     # For a refusal that is answered with a redirect.
     refused: bool = False

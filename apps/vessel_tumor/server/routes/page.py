@@ -25,6 +25,7 @@ from vessel_tumor.server.uploads import PAGE, receive_files
 from vessel_tumor.store.cases.assignment import TaskAssignment
 from vessel_tumor.store.cases.case import Case, View
 from vessel_tumor.store.cases.directory import Directory, ListedCase, angiogram_of
+from vessel_tumor.store.cases.groups import Skipped
 from vessel_tumor.tasks import BUILT_IN, VESSEL
 
 router = guarded_router(prefix="/app")
@@ -41,6 +42,7 @@ LIBRARY_HEADERS = {"Cache-Control": "private, max-age=31536000, immutable"}
 MOST_LISTED, LONGEST_SEARCH = 50, 200
 # In the audit trail, for a dropped file's name may be the patient's.
 UPLOAD = "an upload"
+UPLOADED_LABEL = "It is a label, and the page measures only those of stored cases. This result is the model's."
 
 
 @router.get("/", include_in_schema=False)
@@ -168,8 +170,11 @@ class _UploadedCases:
         case = numbered[key] if key else inputs.only_case(self._catalog, VESSEL)
         if (wanted := self._wanted) and case.task is not wanted:
             raise Refusal(f"The {wanted.name} model takes {titles(wanted.sequences)}, which these files do not hold.")
+        labels = [Skipped(seg.file.path, UPLOADED_LABEL, seg.file.member) for seg in case.segs]
+        if case.label_file:
+            labels.append(Skipped(case.label_file, UPLOADED_LABEL))
         # A sequence that is damaged or oddly named would otherwise just be missing.
-        unused = [f"Not used: {one.name_under(self._scans)}: {one.reason}" for one in self._catalog.skipped]
+        unused = [f"Not used: {one.name_under(self._scans)}: {one.reason}" for one in (*labels, *self._catalog.skipped)]
         return OpenedCase(self._service, View(case), self._folder, False, unused[: inputs.MOST_REASONS])
 
     def key_of_angiogram(self, case: Case) -> str | None:
@@ -187,12 +192,10 @@ def _cases_for(service: Service, who: Caller, asked: Asked) -> Iterator[_StoredC
         raise type(refusal)(plain_words(str(refusal), service.workspace.tasks.all().values())) from None
 
 
-def _note_for_audit(service: Service, who: Caller, facts: Facts, action: str = "") -> None:
-    """Name the result's first case in the request's audit entry. With an `action`, each other case gets its own."""
-    who.subject = UPLOAD if facts["uploaded"] else facts["case"]
+def _note_for_audit(who: Caller, facts: Facts) -> None:
+    """Have the request audited under each case that the result shows."""
+    who.subject, *who.other_subjects = [UPLOAD] if facts["uploaded"] else facts["cases"]
     who.detail = " ".join(filter(None, (facts["model"], facts.get("model_version"), facts["shows_label"] and "label")))
-    for case_id in facts["cases"][1:] if action and not facts["uploaded"] else ():
-        service.workspace.audit.record(who.audited_as, action, case_id, who.detail)
 
 
 @router.post("/results")
@@ -215,7 +218,7 @@ def result(
             raise NotFound("This study has no angiogram.")
         tree = found.open(angiogram) if vessels and angiogram else None
         facts = result_of(who.name, opened, tree, by_model=asked.use == "model").facts
-    _note_for_audit(service, who, facts, "segmented")
+    _note_for_audit(who, facts)
     return facts | {"has_angiogram": bool(angiogram)}
 
 
@@ -229,14 +232,14 @@ def comparison(
         raise TooLarge(f"The page compares at most {MOST_VISITS} visits at once.")
     with while_connected(request), _cases_for(service, who, asked) as found:
         facts = comparison_of(who.name, [*map(found.open, case)], by_model=asked.use == "model").facts
-    _note_for_audit(service, who, facts, "compared")
+    _note_for_audit(who, facts)
     return facts
 
 
 def open_result(service: Service, who: Caller, result: str) -> PageResult:
     """Return one of the caller's results, and name it in the request's audit entry."""
     shown = PageResult(service.workspace.results.open(who.name, result))
-    _note_for_audit(service, who, shown.facts)
+    _note_for_audit(who, shown.facts)
     return shown
 
 

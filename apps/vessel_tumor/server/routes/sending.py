@@ -17,6 +17,8 @@ router = guarded_router(prefix="/app")
 def send(service: Served, who: Who, result: str) -> dict[str, Any]:
     """Store the model's mask that the page shows in the archive, as a DICOM SEG that counts as no label."""
     shown = open_result(service, who, result)
+    # The SEG holds nothing of an angiogram that is shown with it.
+    who.other_subjects = []
     if not service.workspace.archive:
         raise Refusal(NO_ARCHIVE)
     # A copy may keep the archive's UIDs under another name or with other voxels, and the SEG would carry those.
