@@ -8,6 +8,7 @@ import pytest
 from fastapi.testclient import TestClient
 from nibabel.affines import apply_affine
 from pydicom import Dataset, dcmread
+from pydicom.uid import UID
 
 from data_support import contents, submit
 from dicom_writer import write_study
@@ -15,6 +16,7 @@ from harness import PASSWORD
 from ohif_support import random_placement
 from support import ORIENTATIONS, SEQUENCES, noise, save, save_patient, save_vessels
 from vessel_tumor.imaging.geometry import Grid, Volume
+from vessel_tumor.inference import turns
 from vessel_tumor.options import ServerOptions
 from vessel_tumor.server.api import create_api
 from vessel_tumor.server.service import Service
@@ -175,3 +177,21 @@ def test_a_look_at_a_scan_is_audited_under_its_case(studies, workspace):
     pixels_and_places(client, slices_of(client, *link_of(client, "p1_tof")))
     trail = client.get("/audit/", params={"subject": "p1_tof"}).json()
     assert sorted(entry["action"] for entry in trail) == ["saw scan", "saw scan info"]
+
+
+def test_every_uid_is_valid_however_long_the_cases_name(studies, client):
+    case = "p1" + "ä" * 60
+    for name, orientation in (("flair", None), ("t2", ORIENTATIONS[9])):
+        save(studies / f"{case}_{name}.nii.gz", noise(), orientation=orientation)
+    copies = client.get("/ohif/registered.json", params={"image": case}).json()["study"]
+    for study in (link_of(client, case)[0], copies):
+        slices = client.get(f"{ROOT}/{study}/metadata").json()
+        uids = [field["Value"][0] for one in slices for field in one.values() if field["vr"] == "UI"]
+        assert study in uids and all(UID(uid).is_valid for uid in uids)
+
+
+def test_a_registration_is_refused_while_the_queue_is_full(studies, client, monkeypatch):
+    save_patient(studies)
+    monkeypatch.setattr(turns, "MOST_WAITING", 1)
+    with turns.segmentation_slot():
+        assert client.get("/ohif/registered.json", params={"image": "p1"}).status_code == 429

@@ -4,9 +4,8 @@ import hashlib
 import threading
 import zlib
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import ClassVar, Literal
 from weakref import WeakValueDictionary
@@ -20,9 +19,11 @@ from vessel_tumor.imaging.geometry import Grid, Volume, resampled
 from vessel_tumor.imaging.intensities import standardise_intensities
 from vessel_tumor.imaging.names import UNKNOWN
 from vessel_tumor.imaging.scan import subsample
+from vessel_tumor.inference.turns import segmentation_slot
 from vessel_tumor.preprocessing.alignment import align
 from vessel_tumor.server.monailabel.datastore import VIEW_IDLE_SECONDS
 from vessel_tumor.store.cases.case import Case, View
+from vessel_tumor.store.cases.catalog import Catalog
 from vessel_tumor.store.cases.listing import stamp_of
 from vessel_tumor.store.files import remove_idle, replacing
 from vessel_tumor.store.workspace import Workspace
@@ -62,7 +63,25 @@ class Stack:
 
 
 def uid_of(*parts: object) -> str:
-    return f"2.25.{int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:16])}"
+    return f"2.25.{_digits_of(parts, 16)}"
+
+
+def _digits_of(value: object, size: int = 8) -> str:
+    """Return a digest of so many bytes in decimal. Two of the usual size leave a UID room in its 64 characters."""
+    return str(int.from_bytes(hashlib.sha256(repr(value).encode()).digest()[:size]))
+
+
+@lru_cache(maxsize=1)
+def _studies_of(catalog: Catalog) -> dict[str, tuple[Kind, str]]:
+    """Return the kind and the name of each study that OHIF may ask for, by their digits in its UID."""
+    studies: list[tuple[Kind, str]] = []
+    for case in catalog.cases.values():
+        studies.append(("case", case.id))
+        studies += [("onto", View(case, sequence).id) for sequence in case.sequences]
+    for study in catalog.dicom_studies:
+        studies.append(("dicom", study.uid))
+        studies += [("onto", series.uid) for series in study.series]
+    return {_digits_of(study): study for study in studies}
 
 
 def image_of(case: Case, sequence: str) -> str:
@@ -83,7 +102,7 @@ def shown_grid(view: View) -> Grid:
 
 
 class Stacks:
-    """Finds a workspace's stacks by their study's UID, which spells out what it holds and so outlasts a restart."""
+    """Finds a workspace's stacks by their study's UID, which is a digest of what it holds and so outlasts a restart."""
 
     _locks: ClassVar[WeakValueDictionary[Path, threading.Lock]] = WeakValueDictionary()
     _taking_a_lock = threading.Lock()
@@ -91,27 +110,27 @@ class Stacks:
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
         # A browser keeps unsaved work by study, and another folder on this port may have the same case ids.
-        self._root = f"{uid_of(str(workspace.folder))}."
+        self._root = f"2.25.{_digits_of(str(workspace.folder))}."
 
     def study_uid(self, kind: Kind, name: str) -> str:
-        return self._root + str(int.from_bytes(f"{kind} {name}".encode(errors="surrogatepass")))
+        return self._root + _digits_of((kind, name))
 
     def study_uid_of(self, case: Case) -> str:
         return self.study_uid("dicom", case.study.uid) if case.study else self.study_uid("case", case.id)
 
     def study_uid_onto(self, view: View) -> str:
         """Return the UID for the copies on a view's voxels. OHIF loads a study once, so it changes with the case."""
-        return f"{self.study_uid('onto', view.id)}.{zlib.crc32(view.case.cache_key.encode())}"
+        name = view.series_uid or View(view.case, view.sequence).id
+        return f"{self.study_uid('onto', name)}.{zlib.crc32(view.case.cache_key.encode())}"
 
     def is_own(self, study_uid: str) -> bool:
         return study_uid.startswith(self._root)
 
-    def meaning(self, study_uid: str) -> tuple[str, str]:
+    def meaning(self, study_uid: str) -> tuple[Kind, str]:
         """Return the kind and the name that a study's UID was made from."""
-        with suppress(ValueError, OverflowError):
-            number = int(study_uid.removeprefix(self._root).partition(".")[0])
-            kind, name = number.to_bytes(-(-number.bit_length() // 8)).decode(errors="surrogatepass").split(" ", 1)
-            return kind, name
+        digits = study_uid.removeprefix(self._root).partition(".")[0]
+        if found := _studies_of(self._workspace.studies.at_hand).get(digits):
+            return found
         raise NotFound("This server has no such study. Open the case from the study list.")
 
     def of_study(self, study_uid: str) -> list[Stack]:
@@ -136,9 +155,13 @@ class Stacks:
 
     def register(self, onto: View) -> tuple[list[str], list[Stack]]:
         """Return the scans that match the view's, and stacks on its voxels for those that lie otherwise."""
+        if len(onto.case.sequences) == 1:
+            return [image_of(onto.case, onto.sequence)], []
+        with segmentation_slot():
+            return self._register(onto)
+
+    def _register(self, onto: View) -> tuple[list[str], list[Stack]]:
         case, grid = onto.case, shown_grid(onto)
-        if len(case.sequences) == 1:
-            return [image_of(case, onto.sequence)], []
         aligned, copies = align(case.task, case.read(), self._workspace.alignments), []
         for sequence in (name for name in aligned.volumes if name != onto.sequence):
             moved, own = aligned.shown(sequence, onto.sequence), shown_grid(View(case, sequence))

@@ -4,12 +4,15 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import urlencode
 
+from fastapi import Request
+
 from vessel_tumor.annotation.provenance import label_to_build_on, transfer_label
 from vessel_tumor.errors import NotFound
 from vessel_tumor.imaging.checked import whole_slices
 from vessel_tumor.imaging.formats.header import LPS
 from vessel_tumor.imaging.geometry import Volume, resampled
 from vessel_tumor.server.auth.access import ANNOTATOR, CLINICIAN, guarded_router, needs
+from vessel_tumor.server.disconnects import while_connected
 from vessel_tumor.server.routes import Served
 from vessel_tumor.server.stacks import Stacks, image_of, uid_of
 from vessel_tumor.store.cases.case import View
@@ -88,10 +91,10 @@ def grid(service: Served, image: str) -> dict[str, Any]:
 
 @router.get("/registered.json")
 @needs(CLINICIAN)
-def registered(service: Served, image: str) -> dict[str, Any]:
+def registered(service: Served, request: Request, image: str) -> dict[str, Any]:
     """The case's scans that match this one, and the study of their copies on its voxels, by each copy's UID."""
     stacks = Stacks(service.workspace)
-    with service.drafter.interactive():
+    with while_connected(request), service.drafter.interactive():
         view = service.workspace.studies.view(image)
         images, copies = stacks.register(view)
     return {
