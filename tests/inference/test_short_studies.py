@@ -8,7 +8,7 @@ from harness import dice
 from loop import glioma
 from vessel_tumor.errors import Refusal
 from vessel_tumor.inference.segment import segment
-from vessel_tumor.preprocessing import alignment
+from vessel_tumor.preprocessing import raw_study
 from vessel_tumor.store.cases.case import View
 from vessel_tumor.store.models.versions import Version
 from vessel_tumor.store.workspace import Workspace
@@ -66,7 +66,7 @@ def test_a_contrast_t1_that_ends_within_the_tumour_gives_neither_the_grid_nor_th
 
 def test_a_flair_that_shows_too_little_is_refused(segmented, heights, monkeypatch):
     # So few slices as the real limit allows rarely register.
-    monkeypatch.setattr(alignment, "LARGEST_GAP", 0.2)
+    monkeypatch.setattr(raw_study, "LARGEST_GAP", 0.2)
     with pytest.raises(Refusal, match=r"FLAIR misses \d+% of the brain, which leaves too little"):
         segmented(flair=np.s_[heights[0] - 1 : heights[-1] + 2])
 

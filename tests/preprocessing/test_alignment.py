@@ -21,8 +21,9 @@ from vessel_tumor.admin.demo import tumor_phantom
 from vessel_tumor.errors import Refusal
 from vessel_tumor.imaging.geometry import Grid, Volume, resampled
 from vessel_tumor.imaging.scan import Scan
-from vessel_tumor.preprocessing import alignment, registration
-from vessel_tumor.preprocessing.alignment import LARGEST_BRAIN_ML, align
+from vessel_tumor.preprocessing import raw_study, registration
+from vessel_tumor.preprocessing.alignment import align
+from vessel_tumor.preprocessing.raw_study import LARGEST_BRAIN_ML
 from vessel_tumor.preprocessing.skull import SequenceProfile
 from vessel_tumor.tasks import TUMOR, VESSEL
 
@@ -101,7 +102,7 @@ def test_prepared_data_needs_neither_simpleitk_nor_deepbet():
         import sys
         sys.modules.update(SimpleITK=None, deepbet=None)
         from vessel_tumor.tasks import TUMOR
-        from vessel_tumor.preprocessing.alignment import LARGEST_BRAIN_ML, align
+        from vessel_tumor.preprocessing.alignment import align
         from vessel_tumor.admin.demo import tumor_phantom
         volumes, label = tumor_phantom(1)
         aligned = align(TUMOR, volumes, None)
@@ -166,7 +167,7 @@ def test_the_cache_changes_nothing_and_follows_content_geometry_and_method(tmp_p
     monkeypatch.setattr(registration, "register", lambda *_: calls.append(1) or registration.Fit(np.eye(4), 1.0))
     for changed in (Volume(t2.voxels * 2, t2.grid), in_header(t2, from_matvec(np.eye(3), (3, 0, 0)))):
         assert registrations(volumes | {"t2": changed}, same=False) == 1
-    monkeypatch.setattr(alignment, "METHOD_VERSION", -1)
+    monkeypatch.setattr(raw_study, "METHOD_VERSION", -1)
     assert registrations(volumes, same=False) == 1
 
 

@@ -2,10 +2,10 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -26,7 +26,8 @@ from vessel_tumor.learning.devices import chosen_device, is_out_of_memory
 from vessel_tumor.learning.engines import has_onnx
 from vessel_tumor.learning.evidence import Evidence
 from vessel_tumor.learning.model import Learned, Model, Prediction
-from vessel_tumor.preprocessing.alignment import Aligned, align
+from vessel_tumor.preprocessing.aligned import Aligned
+from vessel_tumor.preprocessing.alignment import align
 from vessel_tumor.recipes import Recipe
 from vessel_tumor.store.cases.case import Case, View
 from vessel_tumor.store.cases.dicom_cases import series_identifiers
@@ -181,8 +182,9 @@ def segment(
             card.require_voxel_size(own)
     target = chosen_device(device)
     with nullcontext() if pause else segmentation_slot(), ThreadPoolExecutor(1) as aside:
-        # The first request loads the model while the files are unpacked. If that fails, predicting will say so.
-        loading = aside.submit(model_of, version, "cpu", task) if target == "cpu" else None
+        load = partial(model_of, version, "cpu", task)
+        # The first request loads the model while the files are unpacked.
+        on_cpu = aside.submit(load).result if target == "cpu" else load
         volumes = case.read()
         if pause:
             pause()
@@ -192,13 +194,12 @@ def segment(
         # These take the time in which preparing and painting leave a core idle.
         digest = aside.submit(volumes[view.sequence].digest)
         traits = aside.submit(traits_of, task, scan)
-        wait([loading] if loading else [])
-        prediction = _predict(task, version, target, scan, pause)
+        prediction = _predict(task, version, target, on_cpu, scan, pause)
         aligned.require_room(prediction.labels, view.sequence)
         if task.parts_need and aligned.hides(task.parts_need, prediction.labels, view.sequence):
             scan = scan.without(task.sequences.index(task.parts_need), task.parts_need)
             traits = aside.submit(traits_of, task, scan)
-            prediction = _predict(task, version, target, scan, pause)
+            prediction = _predict(task, version, target, on_cpu, scan, pause)
         turned = resampled(prediction.labels, view.source.header.grid, labels=True)
         # Every later step reads the mask in the file's order.
         volume = Volume(np.asfortranarray(turned.voxels), turned.grid)
@@ -243,7 +244,9 @@ def with_evidence(
     return replace(result, evidence=model_of(version, "cpu", task).evidence_from(scan, beliefs))
 
 
-def _predict(task: Task, version: Version, device: str, scan: Scan, pause: Callable[[], None] | None) -> Prediction:
+def _predict(
+    task: Task, version: Version, device: str, on_cpu: Callable[[], Model], scan: Scan, pause: Callable[[], None] | None
+) -> Prediction:
     """Predict on the device, or on the CPU if the GPU fails, as when a trainer has filled it."""
     if device != "cpu":
         import torch
@@ -256,7 +259,7 @@ def _predict(task: Task, version: Version, device: str, scan: Scan, pause: Calla
         finally:
             # What torch holds in reserve is of no use to a trainer in another process.
             torch.cuda.empty_cache()
-    return model_of(version, "cpu", task).segment(scan, pause=pause)
+    return on_cpu().segment(scan, pause=pause)
 
 
 def _caveats(

@@ -15,7 +15,8 @@ from vessel_tumor.imaging.intensities import standardise_intensities
 from vessel_tumor.imaging.labels import Label, meaning_of, read_label
 from vessel_tumor.imaging.masks import reaches_edge
 from vessel_tumor.inference import notices
-from vessel_tumor.preprocessing.alignment import Aligned, align
+from vessel_tumor.preprocessing.aligned import Aligned
+from vessel_tumor.preprocessing.alignment import align
 from vessel_tumor.reporting.findings import DrawnLabel, Findings
 from vessel_tumor.reporting.outputs import is_seg, is_unedited_prediction
 from vessel_tumor.store.cases.case import Case, View

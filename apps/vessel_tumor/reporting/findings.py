@@ -16,7 +16,8 @@ from vessel_tumor.imaging.morphometry.lesions import largest_lesions
 from vessel_tumor.imaging.names import title_of, titles
 from vessel_tumor.imaging.pictures import grey_levels
 from vessel_tumor.inference.segment import Segmentation
-from vessel_tumor.preprocessing.alignment import Aligned, align
+from vessel_tumor.preprocessing.aligned import Aligned
+from vessel_tumor.preprocessing.alignment import align
 from vessel_tumor.reporting.wording import plain_words
 from vessel_tumor.store.cases.case import View
 from vessel_tumor.store.models.versions import Version

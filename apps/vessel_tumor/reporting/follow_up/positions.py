@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from vessel_tumor.imaging.geometry import Volume
-from vessel_tumor.preprocessing.alignment import LARGEST_BRAIN_ML, without_skull
+from vessel_tumor.preprocessing.raw_study import LARGEST_BRAIN_ML, without_skull
 from vessel_tumor.preprocessing.registration import Fit, WorkingImage, register
 from vessel_tumor.preprocessing.skull import SequenceProfile
 from vessel_tumor.reporting.findings import Findings
