@@ -34,7 +34,7 @@ def test_scribbles_survive_an_export_in_any_order_of_segments(seed):
         assert not is_export_of(np.zeros_like(sent), known)
         segments[value] = (meant == value) | (random.random(SHAPE) < 0.2)
         meant[segments[value]] = value
-        known = after_scribble(before, sent, value, segments[value], strokes=np.zeros(SHAPE, bool))
+        known = after_scribble(before, sent, segments[value], np.zeros(SHAPE, bool), value)
     assert np.array_equal(uncover(exported(segments, order), known).top, meant)
 
 

@@ -65,7 +65,7 @@ def newest_on_top(layers: Segments, known: Segments) -> Segments:
 
 
 def after_scribble(
-    before: Segments, exported: np.ndarray, value: int, found: np.ndarray, strokes: np.ndarray
+    before: Segments, exported: np.ndarray, found: np.ndarray, strokes: np.ndarray, value: int
 ) -> Segments:
     """Return the segments once the one of this value is replaced with `found`."""
     is_on_top = before.top == value

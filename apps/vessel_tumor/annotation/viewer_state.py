@@ -1,6 +1,6 @@
 """What an annotator's viewer shows of a case, as far as the server knows. A click does not bring its mask along."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -24,6 +24,10 @@ class Segments(NamedTuple):
     covered: np.ndarray
     # Where `covered` is only a guess, as under a scribble's stroke.
     guessed: np.ndarray | None = None
+
+    def mapped(self, change: Callable[[np.ndarray], np.ndarray]) -> "Segments":
+        """Return the segments with each of their arrays changed alike."""
+        return Segments(change(self.top), change(self.covered), None if self.guessed is None else change(self.guessed))
 
 
 _SEGMENT_SLOTS: tuple[Slot, ...] = ("held", "covered", "guessed")
