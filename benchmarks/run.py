@@ -34,7 +34,7 @@ MODULES = {
     "hospitals": ("low-grade", "controls", "partial-studies"),
     "second_lesions": ("second-lesions",),
     "follow_up": ("follow-up-labels", "follow-up-masks"),
-    "thin_vessels": ("rendered-tree", "unseen-angiogram"),
+    "thin_vessels": ("rendered-tree", "unseen-angiogram", "vessel-fast-path"),
     "own_tasks": ("own-task", "added-class", "exclusive-classes"),
     "slips": ("slips",),
     "promotions": ("new-hospital", "bad-labels", "two-photon-promotions"),

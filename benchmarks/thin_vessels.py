@@ -1,7 +1,8 @@
 """How well the vessel starter follows thin vessels: on a rendered tree and on a real angiogram, both new to it."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,7 @@ from vessel_tumor.imaging.morphometry.centrelines import skeleton
 from vessel_tumor.imaging.scan import Scan
 from vessel_tumor.inference.segment import model_of
 from vessel_tumor.learning.devices import device_named
+from vessel_tumor.learning.model import Model
 from vessel_tumor.preprocessing.registration import resample_mean
 from vessel_tumor.tasks import VESSEL
 
@@ -84,6 +86,27 @@ def unseen_angiogram(bench: Bench) -> Result:
         figure("added centre line, as a multiple of the label's", added.sum() / line.sum()),
         figure("share of that over 8 mm from the brain", outside[added].mean()),
     ]
+    return {"figures": figures}
+
+
+def vessel_fast_path(bench: Bench) -> Result:
+    """What the starter loses on both scans by its 8-bit copy, against its exact weights outlined at 0.5."""
+    version = bench.starter(VESSEL)
+    exact = Model.in_onnx_runtime(VESSEL, version.card.recipe.changed(outline=0.5), version.weights, None)
+    models = exact, model_of(version, device_named("cpu"))
+
+    def lost(scan: Volume, truth: np.ndarray, recall: Callable[[np.ndarray], float]) -> np.ndarray:
+        masks = (model.segment(Scan.of({"tof": scan})).labels.voxels > 0 for model in models)
+        return np.subtract(*((dice(mask, truth), recall(mask)) for mask in masks))
+
+    rendering = studies.whole_head(bench.data, studies.TEST_TREE, studies.TEST_ANGIOGRAM)
+    scan, truth = studies.angiogram(bench.data, studies.TEST_ANGIOGRAM)
+    losses = {
+        "rendered tree": lost(rendering.scan, rendering.label.voxels > 0, partial(thin_recall, rendering)),
+        "angiogram": lost(scan, truth, lambda mask: mask[skeleton(truth)].mean()),
+    }
+    figures = [figure(f"{name}: Dice lost", one[0], most=0.003) for name, one in losses.items()]
+    figures += [figure(f"{name}: centre line lost", one[1], most=0) for name, one in losses.items()]
     return {"figures": figures}
 
 

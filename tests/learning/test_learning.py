@@ -22,7 +22,8 @@ from vessel_tumor.learning.prepare import Prepared, prepare
 from vessel_tumor.learning.resampling import resized
 from vessel_tumor.learning.slicewise import probabilities
 from vessel_tumor.learning.training import Trainer
-from vessel_tumor.networks.uur_cgan import Discriminator
+from vessel_tumor.networks.subpixel import SubpixelBlock
+from vessel_tumor.networks.uur_cgan import Discriminator, Stage
 from vessel_tumor.recipes import Augmentation
 from vessel_tumor.store.models.versions import INT8, SHIPPED_STARTERS
 from vessel_tumor.tasks import TUMOR, VESSEL
@@ -178,8 +179,19 @@ def assert_cannot_overflow(graph):
     assert 2 * 255 * largest < 2**15
 
 
-def test_the_shipped_8_bit_copy_is_safe_on_any_cpu():
-    assert_cannot_overflow((SHIPPED_STARTERS / "tumor" / INT8).read_bytes())
+@pytest.mark.parametrize("name", ["tumor", "vessel"])
+def test_the_shipped_8_bit_copy_is_safe_on_any_cpu(name):
+    assert_cannot_overflow((SHIPPED_STARTERS / name / INT8).read_bytes())
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_subpixel_block_gives_what_the_transposed_convolution_does(seed):
+    torch.manual_seed(seed)
+    block = Stage(1, 1, VESSEL.recipes["default"].network, residual=False).up[seed]
+    maps = torch.randn(2, block[0].in_channels, 5 + seed, 8)
+    # In training mode, this gives the norm statistics of its own.
+    block(3 * maps + 1)
+    assert torch.allclose(SubpixelBlock(*block.eval())(maps), block(maps), atol=1e-5)
 
 
 @pytest.mark.parametrize(("task", "steps"), [(TUMOR, 80), (VESSEL, 40)], ids=["tumor", "vessel"])
@@ -199,12 +211,10 @@ def test_the_fast_path_gives_pytorchs_mask_for_a_model_just_trained(tmp_path, ta
     # After so few steps, many voxels are close to the threshold.
     monkeypatch.setattr(quantise, "MOST_DICE_LOST", 0.02)
     int8 = quantise.quantised(model, trainer.next_batch, tmp_path)
-    assert bool(int8) == (task is TUMOR)
-    if int8:
-        assert_cannot_overflow(int8.graph)
+    assert_cannot_overflow(int8.graph)
 
     assert np.allclose(model.finish()._engine.predict(batch), exact, atol=1e-4)
-    for graph in (None, int8.graph) if int8 else (None,):
+    for graph in (None, int8.graph):
         model.finish(graph)
         monkeypatch.setattr(model.network, "forward", None)
         assert min(Overlap.of(task, model.segment(scan).labels.voxels, reference).dice().values()) > 0.98

@@ -33,7 +33,7 @@ def objection_to(graph: bytes, model: Model, probe: Sequence[Volume], scratch: P
     import onnx
 
     exact, slices = exported(model.network, model.input_channels), _slices(model, probe)
-    own = onnx.load_from_string(in_8_bits(exact, [slices], scratch))
+    own = onnx.load_from_string(in_8_bits(exact, model.recipe.network, [slices], scratch))
     try:
         if _outline(theirs := onnx.load_from_string(graph)) != _outline(own):
             return "its steps are not the network's, or it refers to other files"

@@ -1,6 +1,7 @@
 """A trained network in 8-bit integers, which a CPU runs about twice as fast."""
 
 import logging
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,10 +10,11 @@ import numpy as np
 import torch
 
 from vessel_tumor.learning.engines import INPUT, Engine, has_onnx, onnx_engine
+from vessel_tumor.learning.losses import dice_terms, missed_skeleton
 from vessel_tumor.learning.model import Model
 from vessel_tumor.learning.patches import Batch
 from vessel_tumor.learning.torch_networks import exported
-from vessel_tumor.recipes import Recipe
+from vessel_tumor.recipes import Network, Recipe
 
 MOST_DICE_LOST = 0.003
 CALIBRATION_PIXELS = 250_000
@@ -20,12 +22,16 @@ CHECKED_PIXELS = 750_000
 CPU_PIXELS_PER_SECOND = 500_000
 # Below this, a network's Dice says nothing about what rounding costs it.
 LEAST_DICE = 0.5
+ROUNDED_STEPS = ("Conv", "Relu", "LeakyRelu", "Add", "Concat", "MaxPool", "Resize", "Pad", "Reshape", "Transpose")
+# UUr-cGAN's stems, and the steps that feed them, stay exact. A faint vessel is a small difference between bright
+# pixels, which rounded weights would shift.
+EXACT_IN_UUR_CGAN = re.compile(r"/0/\w+$|.*/stem\.0/")
 
 
 @dataclass(frozen=True)
 class Quantised:
     graph: bytes
-    # The most that any region loses on the checked patches.
+    # The most that any region's Dice, or the share of centre lines found, falls on the checked patches.
     dice_lost: float
 
 
@@ -52,15 +58,16 @@ def quantised(model: Model, next_batch: Callable[[], Batch], scratch: Path) -> Q
         return [next_batch() for _ in range(min(16, 1 + pixels // (settings.batch * settings.patch**2)))]
 
     graph, checked = exported(model.network, model.input_channels), drawn(CHECKED_PIXELS)
-    exact = _dice(onnx_engine(graph), checked)
+    exact = _scores(onnx_engine(graph), checked, model.recipe)
     if exact[0] < LEAST_DICE:
         return None
-    small = in_8_bits(graph, [batch.image for batch in drawn(CALIBRATION_PIXELS)], scratch)
-    lost = float((exact - _dice(onnx_engine(small), checked)).max())
+    small = in_8_bits(graph, model.recipe.network, [batch.image for batch in drawn(CALIBRATION_PIXELS)], scratch)
+    lost = float((exact - _scores(onnx_engine(small), checked, model.recipe)).max())
     return Quantised(small, lost) if lost < MOST_DICE_LOST else None
 
 
-def in_8_bits(graph: bytes, calibration: list[torch.Tensor], scratch: Path) -> bytes:
+def in_8_bits(graph: bytes, settings: Network, calibration: list[torch.Tensor], scratch: Path) -> bytes:
+    """Return the network's exported graph in 8 bits, with ranges that cover the `calibration` slices."""
     import onnx
     from onnxruntime import quantization
 
@@ -70,15 +77,18 @@ def in_8_bits(graph: bytes, calibration: list[torch.Tensor], scratch: Path) -> b
         def get_next(self) -> dict[str, np.ndarray] | None:
             return next(inputs, None)
 
+    model = onnx.load_from_string(graph)
+    exact = [step.name for step in model.graph.node if EXACT_IN_UUR_CGAN.match(step.name)]
     # It advises a preprocessing step that the export has already done, and a format that is slower here.
     logging.disable(logging.WARNING)
     try:
         quantization.quantize_static(
-            onnx.load_from_string(graph),
+            model,
             scratch / "int8.onnx",
             Reader(),
             quant_format=quantization.QuantFormat.QOperator,
-            op_types_to_quantize=["Conv", "Relu", "Concat", "MaxPool", "Resize"],
+            op_types_to_quantize=list(ROUNDED_STEPS),
+            nodes_to_exclude=exact if settings.architecture == "uur_cgan" else [],
             per_channel=True,
             # Weights of 7 bits: with 8, products overflow on a CPU without VNNI, and masks are silently wrong.
             reduce_range=True,
@@ -89,8 +99,14 @@ def in_8_bits(graph: bytes, calibration: list[torch.Tensor], scratch: Path) -> b
     return (scratch / "int8.onnx").read_bytes()
 
 
-def _dice(engine: Engine, batches: list[Batch]) -> torch.Tensor:
-    marked = (torch.from_numpy(engine.predict(batch.image.cpu().numpy()) > 0.5) for batch in batches)
-    found = torch.cat([mask * batch.known.cpu() for mask, batch in zip(marked, batches, strict=True)])
-    true = torch.cat([(batch.target * batch.known).cpu() for batch in batches])
-    return 2 * (found * true).sum((0, 2, 3)) / (found + true).sum((0, 2, 3)).clamp(min=1)
+def _scores(engine: Engine, batches: list[Batch], recipe: Recipe) -> np.ndarray:
+    """Return each region's Dice and, for a recipe that follows centre lines, the share of those that is found."""
+    terms, missed = [], []
+    for batch in (Batch(one.image.cpu(), one.target.cpu(), one.known.cpu()) for one in batches):
+        marked = torch.from_numpy(engine.predict(batch.image.numpy()) > 0.5).float()
+        terms.append(dice_terms(marked, batch))
+        if recipe.optimisation.skeleton_recall:
+            missed.append(float(missed_skeleton(marked.logit(), batch)))
+    shared, total = torch.stack(terms).unflatten(2, (-1, recipe.network.slices)).sum((0, 3))
+    dice = (shared / total.clamp(min=1)).numpy()
+    return np.append(dice, 1 - np.mean(missed)) if missed else dice

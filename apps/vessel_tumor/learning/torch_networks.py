@@ -3,6 +3,7 @@
 import io
 import threading
 import warnings
+from copy import deepcopy
 
 import numpy as np
 import torch
@@ -13,7 +14,8 @@ from vessel_tumor.learning.devices import mixed_precision
 from vessel_tumor.learning.engines import INPUT, PIXELS_PER_BATCH, Engine
 from vessel_tumor.networks.coarse_unet import CoarseUNet
 from vessel_tumor.networks.nnret import NNRET
-from vessel_tumor.networks.uur_cgan import Generator
+from vessel_tumor.networks.subpixel import SubpixelBlock
+from vessel_tumor.networks.uur_cgan import Generator, Stage
 from vessel_tumor.recipes import CoarseStage, Network
 
 ARCHITECTURES = {"nnret": NNRET, "uur_cgan": Generator}
@@ -41,7 +43,10 @@ def torch_engine(network: nn.Module, device: torch.device) -> Engine:
 
 
 def exported(network: nn.Module, channels: int) -> bytes:
-    """Return a slice network as an ONNX graph, with its batch norms folded into the convolutions."""
+    """Return a slice network as an ONNX graph that can be put into 8 bits, with its batch norms folded."""
+    network = deepcopy(network).eval()
+    for stage in [module for module in network.modules() if isinstance(module, Stage)]:
+        stage.up = nn.ModuleList(SubpixelBlock(*block.children()) for block in stage.up)  # type: ignore[arg-type]
     slices = torch.zeros(1, channels, 32, 32, device=next(network.parameters()).device)
     return _export(network, slices, {0: "count", 2: "height", 3: "width"}, with_weights=True)
 

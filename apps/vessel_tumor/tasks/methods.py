@@ -40,8 +40,11 @@ _UUR_CGAN = Recipe(
         schedule="one_cycle",
         adversary=Adversary(widths=(8, 16, 32), weight=0.005),
     ),
+    # The 8-bit copy rounds the logits of the thinnest vessels to zero, which is a probability of just 0.5.
+    outline=0.49,
     smallest_piece=20,
     bridge=0.1,
+    int8=True,
 )
 
 _UUR_CGAN_MICROSCOPY = Recipe(
