@@ -5,7 +5,7 @@ import pytest
 
 from vessel_tumor.annotation.slicer_import import names_in_import_order
 from vessel_tumor.errors import Refusal
-from vessel_tumor.imaging.labels import classes_of
+from vessel_tumor.imaging.classes import classes_of
 from vessel_tumor.tasks import TUMOR, VESSEL
 from vessel_tumor.tasks.editing import new_task
 

@@ -17,7 +17,7 @@ from proofs.samples.volumes import AFFINE, LABEL, SCAN, mha, nifti, nrrd
 from support import itk_affine, itk_voxels, noise, save, tilted
 from vessel_tumor.annotation.submit import submit_label
 from vessel_tumor.errors import Refusal, TooLarge
-from vessel_tumor.imaging import labels
+from vessel_tumor.imaging import labels, legends
 from vessel_tumor.imaging.formats import read_channels, read_header, read_scan, unpacking
 from vessel_tumor.imaging.geometry import Grid, same_voxels
 from vessel_tumor.inference.inputs import catalog_of, only_case
@@ -185,11 +185,11 @@ def test_only_scans_must_not_pack_too_well(tmp_path, monkeypatch):
 
 
 def test_an_atlas_is_refused_before_each_segment_gets_a_mask(monkeypatch):
-    monkeypatch.setattr(labels, "ALWAYS_ALLOWED_BYTES", 0)
+    monkeypatch.setattr(legends, "ALWAYS_ALLOWED_BYTES", 0)
     legend = [(f"part{value}", [value]) for value in range(1, 200)]
-    assert sum(mask is not None for _, mask in labels.named_masks(noise() % 17, legend)) == 16
+    assert sum(mask is not None for _, mask in legends.named_masks(noise() % 17, legend)) == 16
     with pytest.raises(TooLarge, match="150 drawn segments"):
-        labels.named_masks(np.arange(151).reshape(-1, 1, 1), legend)
+        legends.named_masks(np.arange(151).reshape(-1, 1, 1), legend)
 
 
 def test_a_pipe_among_the_studies_is_not_waited_on(tmp_path):

@@ -6,7 +6,7 @@ import pytest
 from data_support import submit
 from support import save_patient, save_tumor, save_vessels
 from vessel_tumor.errors import Refusal
-from vessel_tumor.imaging.labels import meaning_of
+from vessel_tumor.imaging.classes import meaning_of
 from vessel_tumor.store import task_files
 from vessel_tumor.tasks import TUMOR, VESSEL, parse_task
 from vessel_tumor.tasks.editing import new_task, with_class, with_setting

@@ -20,7 +20,8 @@ from vessel_tumor.imaging.checked import canonical_planes
 from vessel_tumor.imaging.formats import write_volume
 from vessel_tumor.imaging.formats.header import Notes
 from vessel_tumor.imaging.geometry import Volume
-from vessel_tumor.imaging.labels import IGNORE, is_outline
+from vessel_tumor.imaging.labels import is_outline
+from vessel_tumor.imaging.legends import IGNORE
 from vessel_tumor.imaging.names import UNKNOWN, fold_name, parse_name, titles, words
 from vessel_tumor.learning.metrics import as_outline
 from vessel_tumor.recipes import MICROSCOPY_MM

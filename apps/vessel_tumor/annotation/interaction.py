@@ -18,12 +18,8 @@ from vessel_tumor.annotation.viewer_state import Click, ViewerState
 from vessel_tumor.errors import Refusal, TooLarge
 from vessel_tumor.imaging.checked import MARKS, TO_CHECK, marked_names, whole_slices
 from vessel_tumor.imaging.geometry import Grid, Volume, resampled
-from vessel_tumor.imaging.labels import (
-    Label,
-    is_outline,
-    read_label,
-    slicer_legend,
-)
+from vessel_tumor.imaging.labels import Label, is_outline, read_label
+from vessel_tumor.imaging.legends import slicer_legend
 from vessel_tumor.inference.drafts import evidence_of
 from vessel_tumor.inference.segment import Segmentation
 from vessel_tumor.store.labels.mask_cache import CachedMask

@@ -11,9 +11,10 @@ from scipy import ndimage
 from vessel_tumor.annotation.interaction import EditingSession, value_to_paint
 from vessel_tumor.errors import Refusal, TooLarge
 from vessel_tumor.imaging.checked import TO_CHECK, marked_names
+from vessel_tumor.imaging.classes import classes_of, mask_of_values, meaning_of
 from vessel_tumor.imaging.formats import read_header, read_voxels
 from vessel_tumor.imaging.geometry import Volume, resampled, same_voxels
-from vessel_tumor.imaging.labels import classes_of, mask_of_values, meaning_of, named_masks
+from vessel_tumor.imaging.legends import named_masks
 from vessel_tumor.imaging.masks import bounding_box, marked_places
 
 ADDING, ERASING = "foreground_scribbles", "background_scribbles"

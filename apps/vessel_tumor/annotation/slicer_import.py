@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from vessel_tumor.imaging.labels import meaning_of
+from vessel_tumor.imaging.classes import meaning_of
 from vessel_tumor.tasks import Task
 from vessel_tumor.tasks.schema import fold_class_name
 

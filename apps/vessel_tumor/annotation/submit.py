@@ -12,7 +12,8 @@ from vessel_tumor.errors import Conflict, NotFound, Refusal
 from vessel_tumor.imaging.checked import canonical_planes, frame_checked_slices, marked_names, mask_of_canonical
 from vessel_tumor.imaging.formats import read_header, split_name, write_volume
 from vessel_tumor.imaging.geometry import Volume, resampled
-from vessel_tumor.imaging.labels import Label, read_label, slicer_legend
+from vessel_tumor.imaging.labels import Label, read_label
+from vessel_tumor.imaging.legends import slicer_legend
 from vessel_tumor.learning.threads import both
 from vessel_tumor.store.cases.case import Case, View
 from vessel_tumor.store.cases.dicom_cases import view_of_seg

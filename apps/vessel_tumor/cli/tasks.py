@@ -7,7 +7,7 @@ from dataclasses import replace
 from vessel_tumor.cli.shared import Commands, open_workspace, operator, studies, visit_workspace
 from vessel_tumor.cli.terminal import print_table, printable
 from vessel_tumor.errors import Conflict, Refusal
-from vessel_tumor.imaging.labels import meaning_of
+from vessel_tumor.imaging.classes import meaning_of
 from vessel_tumor.imaging.names import UNKNOWN, sequence_named
 from vessel_tumor.store.cases.case import Case
 from vessel_tumor.store.labels.tags import FINAL

@@ -15,7 +15,8 @@ from vessel_tumor.errors import SystemFault
 from vessel_tumor.imaging.formats import write_volume
 from vessel_tumor.imaging.formats.header import Notes
 from vessel_tumor.imaging.geometry import Grid, Volume, resampled
-from vessel_tumor.imaging.labels import Label, names_for_slicer
+from vessel_tumor.imaging.labels import Label
+from vessel_tumor.imaging.legends import names_for_slicer
 from vessel_tumor.imaging.names import UNKNOWN, titles
 from vessel_tumor.imaging.scan import Scan
 from vessel_tumor.inference import notices

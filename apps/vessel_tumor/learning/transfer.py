@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from vessel_tumor.imaging.labels import meaning_of
+from vessel_tumor.imaging.classes import meaning_of
 from vessel_tumor.recipes import Network
 from vessel_tumor.tasks import Task
 

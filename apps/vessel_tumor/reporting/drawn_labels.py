@@ -8,11 +8,12 @@ from functools import cache
 from pathlib import Path
 
 from vessel_tumor.errors import NotFound, Refusal, SystemFault
+from vessel_tumor.imaging.classes import meaning_of
 from vessel_tumor.imaging.formats import split_name
 from vessel_tumor.imaging.formats.header import Notes
 from vessel_tumor.imaging.geometry import Volume, resampled
 from vessel_tumor.imaging.intensities import standardise_intensities
-from vessel_tumor.imaging.labels import Label, meaning_of, read_label
+from vessel_tumor.imaging.labels import Label, read_label
 from vessel_tumor.imaging.masks import reaches_edge
 from vessel_tumor.inference import notices
 from vessel_tumor.preprocessing.aligned import Aligned

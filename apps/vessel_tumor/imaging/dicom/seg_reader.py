@@ -20,7 +20,7 @@ from vessel_tumor.imaging.dicom.tags import FrameTags
 from vessel_tumor.imaging.formats import MOST_VOXELS
 from vessel_tumor.imaging.formats.header import LPS, affine_of
 from vessel_tumor.imaging.geometry import ROUNDING_VOXELS, Grid
-from vessel_tumor.imaging.labels import MOST_SEGMENTS
+from vessel_tumor.imaging.legends import MOST_SEGMENTS
 
 MOST_FRAMES = 20_000
 MOST_FRAME_PIXELS = 4096 * 4096

@@ -8,6 +8,7 @@ from torch.nn import functional
 from vessel_tumor.learning.augmentation.lesions import paste_lesions, seed_lesions
 from vessel_tumor.learning.augmentation.mimics import with_plaques, with_shaded_slab
 from vessel_tumor.learning.augmentation.tools import (
+    OFFSET_SHARE,
     BatchRandom,
     SequenceDropper,
     any_region,
@@ -21,7 +22,6 @@ from vessel_tumor.learning.patches import Batch
 from vessel_tumor.recipes import Recipe
 from vessel_tumor.tasks import Task
 
-OFFSET_SHARE = 0.5
 # A larger source would mostly be read for nothing: only the corners of the few most shrunken patches lack it.
 LARGEST_SOURCE = 1.4
 # In pixels: the size of a plaque, and how far it keeps from the tumour and from the surface of the brain.

@@ -6,6 +6,9 @@ import torch
 
 from vessel_tumor.tasks import Task
 
+# The share of examples whose labelled regions get an offset in brightness.
+OFFSET_SHARE = 0.5
+
 
 class BatchRandom:
     """Seeded random tensors on a device."""

@@ -10,7 +10,13 @@ from torch.nn import functional
 from vessel_tumor.learning.augmentation.brain_lesions import paste_into_brains
 from vessel_tumor.learning.augmentation.brains import like, softened, some_of, warped
 from vessel_tumor.learning.augmentation.mimics import with_plaques, with_shaded_slab
-from vessel_tumor.learning.augmentation.tools import BatchRandom, SequenceDropper, any_region, shows_lesions
+from vessel_tumor.learning.augmentation.tools import (
+    OFFSET_SHARE,
+    BatchRandom,
+    SequenceDropper,
+    any_region,
+    shows_lesions,
+)
 from vessel_tumor.learning.patches import Batch
 from vessel_tumor.recipes import Recipe
 from vessel_tumor.tasks import Task
@@ -22,7 +28,6 @@ SHIFT_VOXELS = (3.0, 3.0, 1.0)
 FADED_SHARE, FAINTEST = 0.3, 0.45
 # The shares of brains that get a pasted lesion, in each of two rounds.
 PASTED_SHARES = (0.5, 0.35)
-OFFSET_SHARE = 0.5
 THICK_SHARE, THICKEST_MM = 0.2, 10.0
 # In voxels: the size of a plaque, and how far it keeps from the tumour and from the surface of the brain.
 PLAQUE_SIGMAS, PLAQUE_MARGIN = (0.7, 1.8), 6

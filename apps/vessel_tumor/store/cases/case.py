@@ -15,7 +15,7 @@ from vessel_tumor.imaging.dicom.records import Seg, Series
 from vessel_tumor.imaging.formats import read_scan
 from vessel_tumor.imaging.formats.header import Header
 from vessel_tumor.imaging.geometry import Grid, Volume, resampled
-from vessel_tumor.imaging.labels import Legend
+from vessel_tumor.imaging.legends import Legend
 from vessel_tumor.imaging.names import UNKNOWN, find_spelling, titles
 from vessel_tumor.imaging.scan import subsample
 from vessel_tumor.store.cases.assignment import TaskAssignment

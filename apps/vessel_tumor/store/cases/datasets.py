@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from pydantic import Field, TypeAdapter, ValidationError
 
 from vessel_tumor.errors import Refusal
-from vessel_tumor.imaging.labels import Legend
+from vessel_tumor.imaging.legends import Legend
 from vessel_tumor.imaging.names import UNKNOWN, Spellings, find_spelling, sequence_named
 
 FILE_NAME = "dataset.json"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from vessel_tumor.imaging.labels import Legend
+from vessel_tumor.imaging.legends import Legend
 from vessel_tumor.imaging.names import UNKNOWN, ParsedName, fold_name, titles, words
 from vessel_tumor.store.cases.case import Source
 from vessel_tumor.store.cases.patient_keys import key_of_files

@@ -7,10 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from vessel_tumor.errors import Refusal
+from vessel_tumor.imaging.classes import classes_of, meaning_of, unlisted_classes
 from vessel_tumor.imaging.dicom import draft_marks
 from vessel_tumor.imaging.dicom.records import DicomFile, Seg
 from vessel_tumor.imaging.geometry import Volume, resampled
-from vessel_tumor.imaging.labels import Label, classes_of, meaning_of, unlisted_classes
+from vessel_tumor.imaging.labels import Label
 from vessel_tumor.store.cases.case import Case, View
 from vessel_tumor.store.cases.dicom_cases import series_of_seg
 

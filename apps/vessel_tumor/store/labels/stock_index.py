@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from vessel_tumor.errors import Refusal
 from vessel_tumor.imaging.formats import read_channels, split_name
-from vessel_tumor.imaging.labels import NOT_LABELS, Legend, slicer_legend
+from vessel_tumor.imaging.legends import NOT_LABELS, Legend, slicer_legend
 from vessel_tumor.store.cases.listing import Stamp, stamp_of
 from vessel_tumor.store.labels.record import Info
 

@@ -15,7 +15,8 @@ from vessel_tumor.imaging.dicom.records import Seg
 from vessel_tumor.imaging.formats import read_header, split_name, write_volume
 from vessel_tumor.imaging.formats.header import Notes
 from vessel_tumor.imaging.geometry import Volume
-from vessel_tumor.imaging.labels import Label, Legend, names_for_slicer, read_label, sequence_under, slicer_legend
+from vessel_tumor.imaging.labels import Label, read_label, sequence_under
+from vessel_tumor.imaging.legends import Legend, names_for_slicer, slicer_legend
 from vessel_tumor.imaging.names import UNKNOWN, fold_name, strip_label_word
 from vessel_tumor.imaging.tumor_anatomy import has_glioma_classes
 from vessel_tumor.store.cases.case import Case
