@@ -5,7 +5,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 
 import pools
 from harness import unpack
@@ -54,7 +54,7 @@ def write_starter(folder: Path, card: Card, weights: Path, int8: bytes | None) -
     folder.mkdir(parents=True, exist_ok=True)
     state = load_file(weights)
     halved = {name: one.half() for name, one in state.items() if one.ndim > 1 and card.task == TUMOR.name}
-    save_file(state | halved, folder / WEIGHTS)
+    (folder / WEIGHTS).write_bytes(save(state | halved))
     (folder / INT8).unlink(missing_ok=True)
     if int8:
         (folder / INT8).write_bytes(int8)

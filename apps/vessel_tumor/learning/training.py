@@ -26,6 +26,9 @@ WARM_UP = 0.05
 DECAY_PER_EPOCH = 0.96
 # Trained weights need gentler steps than random ones.
 FINE_TUNING_RATE = 0.3
+# With a teacher, the result is blended with the starting weights, which halves every step. An added class, which
+# learns at a high rate of its own, is the exception.
+BLENDED_RATE = 0.5
 # Predicting a pixel costs at most this share of training on one.
 PREDICTION_COST = 0.4
 RECENT_STEPS = 50
@@ -43,13 +46,6 @@ class Step:
 
 def _cross_entropy(logits: torch.Tensor, *, real: bool) -> torch.Tensor:
     return functional.binary_cross_entropy_with_logits(logits, torch.full_like(logits, float(real)))
-
-
-def _outline_logits(model: Model) -> torch.Tensor:
-    """Return, for each output channel, the logit over which the mask is drawn."""
-    task, recipe = model.task, model.recipe
-    levels = torch.tensor([recipe.outline if parent is None else 0.5 for parent in task.parents], device=model.device)
-    return levels.logit().repeat_interleave(recipe.network.slices).view(-1, 1, 1)
 
 
 class _Opponent:
@@ -124,14 +120,12 @@ class Trainer:
         """Set up training or, with the `state` of an earlier trainer, go on where that one was."""
         self.model, self._bank, self._group, self._teacher = model, bank, group, teacher
         self._settings = settings = model.recipe.optimisation
-        self._gentleness = FINE_TUNING_RATE if fine_tuning and settings.schedule == "one_cycle" else 1
+        gentleness = BLENDED_RATE if teacher and not model.has_untrained_outputs else FINE_TUNING_RATE
+        self._gentleness = gentleness if fine_tuning and settings.schedule == "one_cycle" else 1
         self._optimiser = Optimiser(model.network, settings, untrained_outputs=model.has_untrained_outputs)
         self._shared = group.in_step(model.network)
         self.opponent = _Opponent(model, settings.adversary, group) if settings.adversary else None
         self._count, self.progress = (int(state["count"]), float(state["progress"])) if state else (0, 0.0)
-        # A model outlines generously to make up for scans that it does not know. On a team's own it learns to put the
-        # outline where they do, or else every gain in certainty would only widen it.
-        self._outline_logits = _outline_logits(model) if teacher and not model.has_untrained_outputs else 0
         self._overlap = torch.zeros(2, len(model.task.regions), device=model.device)
         # Each process, and each resumed run, needs patches of its own.
         seed = int(np.random.SeedSequence([seed, group.rank, self._count]).generate_state(1)[0])
@@ -185,7 +179,7 @@ class Trainer:
         with mixed_precision(model.device):
             logits = self._shared(batch.image).float().contiguous()
         model.network.eval()
-        loss = mask_loss(logits - self._outline_logits, batch, settings)
+        loss = mask_loss(logits, batch, settings)
         total = settings.loss_weight * loss
         if self._teacher:
             total = total + settings.entropy_weight * self._teacher.disagreement(logits, batch)

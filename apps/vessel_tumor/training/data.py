@@ -16,6 +16,7 @@ from vessel_tumor.learning.appearance import Traits
 from vessel_tumor.learning.model import SLAB_CONTEXT, Model
 from vessel_tumor.learning.patches import PatchBank
 from vessel_tumor.learning.threads import work_ahead
+from vessel_tumor.learning.transfer import added_regions
 from vessel_tumor.options import TrainOptions
 from vessel_tumor.store.cases.case import Case
 from vessel_tumor.store.labels.record import APPROVED
@@ -33,7 +34,7 @@ from vessel_tumor.training.validation import Cost, ValidationCase
 MOST_SCORED_PATIENTS = 12
 # Labelled cases that are read however late it is. With fewer, a run could seldom earn promotion.
 FEWEST_READ = 6
-# Unlabelled cases on which the two versions are compared, and further ones on which the parent teaches.
+# Unlabelled cases on which the two versions are compared, and more on which the parent teaches beside a new class.
 COMPARED_CASES, DISTILLED_CASES = 3, 3
 # How many times as long a candidate takes, since the served version may have an 8-bit copy.
 WITHOUT_8_BITS = 1.5
@@ -124,7 +125,9 @@ class TrainingData:
             self.notes.append(f"There was time to read only {taken} of {len(labelled)} cases. Allow more minutes.")
         if not self.bank.has_foreground:
             raise Conflict(" ".join([f"No usable {self._task.name} label marks anything to learn.", *self.notes]))
-        if self._plan.distils and not is_late():
+        parent = self._plan.parent if self._plan.distils else None
+        # Unless a class is added, the parent's errors on these scans are the very ones that the labels should mend.
+        if parent and any(added_regions(parent.card.own_task, self._task)) and not is_late():
             take("unlabelled case", taught, reader.read_unlabelled, self._add_taught, lambda _: is_late())
 
     def _take(
