@@ -4,12 +4,10 @@ from vessel_tumor.learning.graphs import SHIPPED_STEPS, steps_file
 from vessel_tumor.learning.torch_networks import exported_without_weights
 from vessel_tumor.recipes import CoarseStage, Network
 from vessel_tumor.tasks import BUILT_IN
-from vessel_tumor.tasks.methods import STARTER_NETWORK
 
 RECIPES = [recipe for task in BUILT_IN.values() for name, recipe in task.recipes.items() if name != "paper"]
 SHIPPED: list[Network | CoarseStage] = [
-    STARTER_NETWORK,
-    *dict.fromkeys(settings for recipe in RECIPES for settings in (recipe.network, recipe.coarse) if settings),
+    *dict.fromkeys(settings for recipe in RECIPES for settings in (recipe.network, recipe.coarse) if settings)
 ]
 
 

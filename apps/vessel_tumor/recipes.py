@@ -1,8 +1,8 @@
 """The settings that make a model. They are stored with its weights, so a new field needs a default."""
 
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, PositiveInt, model_validator
+from pydantic import BaseModel, ConfigDict, PositiveInt
 
 Triple = tuple[float, float, float]
 # By trait of a scan: its lowest and highest value among the training scans, and how many of them had it.
@@ -38,7 +38,7 @@ class Preparation(Settings):
 
 
 class Network(Settings):
-    architecture: Literal["nnret", "resnet_nnret", "uur_cgan"]
+    architecture: Literal["nnret", "uur_cgan"]
     widths: tuple[int, ...]
     norm: Literal["none", "batch", "instance"]
     # Adjacent slices that one pass predicts. Each more divides the cost of a voxel.
@@ -56,12 +56,6 @@ class Network(Settings):
     up_kernel: Literal[1, 3] = 3
     # UUr-cGAN only. One stage is a plain U-Net or, with an adversary, Pix2Pix.
     stages: Literal[1, 2] = 2
-
-    @model_validator(mode="after")
-    def _fits_resnet(self) -> Self:
-        if self.architecture == "resnet_nnret" and self.widths[4:] != (256,):
-            raise ValueError("resnet_nnret takes five widths, of which the last is its encoder's 256")
-        return self
 
     @property
     def input_slices(self) -> int:

@@ -180,8 +180,6 @@ def _load_checked(task: Task, recipe: Recipe, weights: Path) -> Model:
             found = {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118
     except SafetensorError:
         raise Refusal(f"The model's weights are not in the safetensors format. {NEVER_OPENED}") from None
-    # A starter's kernels are stored as half floats.
-    found = {name: one.float() if one.dtype == torch.half else one for name, one in found.items()}
     layouts = [{name: (one.shape, one.dtype) for name, one in tensors.items()} for tensors in (expected, found)]
     if layouts[0] != layouts[1]:
         raise Refusal("The model's weights do not fit the network that its card describes.")

@@ -48,7 +48,7 @@ def graph_of(settings: Network | CoarseStage, weights: Mapping[str, np.ndarray])
     if inputs.keys() != {name for name in weights if not name.endswith(TRAINING_COUNTER)}:
         raise ValueError("The weights are not those of this network.")
     for name, entry in inputs.items():
-        graph.initializer.append(onnx.numpy_helper.from_array(weights[name].astype(np.float32), entry.name))
+        graph.initializer.append(onnx.numpy_helper.from_array(weights[name], entry.name))
         graph.input.remove(entry)
     graph.output[0].type.tensor_type.ClearField("shape")
     return model.SerializeToString()

@@ -11,8 +11,6 @@ from vessel_tumor.recipes import Optimisation
 
 # At a trained network's gentle rate, the weights of a class that was added would hardly move.
 UNTRAINED_OUTPUT_RATE = 8
-# An encoder from ImageNet would forget at the recipe's rate, and its wide kernels would cost Muon much of a step.
-PRETRAINED, PRETRAINED_RATE = "resnet.", 1 / 6
 
 
 class Optimiser:
@@ -20,29 +18,22 @@ class Optimiser:
         kernels: list[nn.Parameter] = []
         others: list[nn.Parameter] = []
         outputs: list[nn.Parameter] = []
-        pretrained: list[nn.Parameter] = []
         for name, parameter in network.named_parameters():
             if untrained_outputs and LAST_LAYER.search(name):
                 outputs.append(parameter)
-            elif name.startswith(PRETRAINED):
-                pretrained.append(parameter)
             else:
                 (kernels if settings.optimiser == "muon" and suits_muon(parameter) else others).append(parameter)
         self._network = network
         self._muon = Muon(kernels, settings.weight_decay)
-        groups: list[dict[str, Any]] = [
-            {"params": others, "share": 1},
-            {"params": outputs, "share": UNTRAINED_OUTPUT_RATE, "weight_decay": 0.0},
-            {"params": pretrained, "share": PRETRAINED_RATE},
-        ]
+        groups: list[dict[str, Any]] = [{"params": others}, {"params": outputs, "weight_decay": 0.0}]
         self._adam = torch.optim.AdamW(groups, weight_decay=settings.weight_decay, fused=True)
 
     def descend(self, loss: torch.Tensor, rate: float) -> None:
         """Take one step down the loss's gradient."""
         self._network.zero_grad()
         loss.backward()
-        for group in self._adam.param_groups:
-            group["lr"] = group["share"] * rate
+        self._adam.param_groups[0]["lr"] = rate
+        self._adam.param_groups[1]["lr"] = UNTRAINED_OUTPUT_RATE * rate
         self._adam.step()
         self._muon.step(rate)
 

@@ -14,12 +14,11 @@ from vessel_tumor.learning.devices import mixed_precision
 from vessel_tumor.learning.engines import INPUT, PIXELS_PER_BATCH, Engine
 from vessel_tumor.networks.coarse_unet import CoarseUNet
 from vessel_tumor.networks.nnret import NNRET
-from vessel_tumor.networks.resnet_nnret import ResNetNNRET
 from vessel_tumor.networks.subpixel import SubpixelBlock
 from vessel_tumor.networks.uur_cgan import Generator, Stage
 from vessel_tumor.recipes import CoarseStage, Network
 
-ARCHITECTURES = {"nnret": NNRET, "resnet_nnret": ResNetNNRET, "uur_cgan": Generator}
+ARCHITECTURES = {"nnret": NNRET, "uur_cgan": Generator}
 # The exporter keeps global state.
 _exporting = threading.Lock()
 

@@ -144,10 +144,6 @@ _NNRET = Recipe(
     int8=True,
 )
 
-# The tumour starter's slice network, and so that of every version that goes on from it. Its gain comes from ImageNet's
-# weights, which a run from scratch does not have.
-STARTER_NETWORK = Network(architecture="resnet_nnret", widths=(16, 32, 64, 96, 256), norm="batch", planes=(0, 1, 2))
-
 _NNRET_PAPER = Recipe(
     preparation=Preparation(intensity="z_score", slice_size=240, voxel_tolerance=(0.5, 2.0)),
     network=Network(architecture="nnret", widths=(64, 128, 256, 512, 1024), norm="none"),

@@ -13,7 +13,7 @@ from vessel_tumor.store.files import replacing, unless_disk_is_full
 from vessel_tumor.training.folds import Weights
 
 # Changes with what a checkpoint holds, so that one from another release is not resumed.
-LAYOUT = 4
+LAYOUT = 3
 
 
 def load_state(path: Path) -> dict[str, Any]:
