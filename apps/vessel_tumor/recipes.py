@@ -98,9 +98,6 @@ class Augmentation(Settings):
     pasted_share: float = 0.0
     # Share that get a small piece of another's core, as a second lesion would look.
     seeded_share: float = 0.0
-    # Shares of patches that get generated plaques, and in which a slab has another gain. Both need z-scores.
-    plaque_share: float = 0.0
-    shaded_share: float = 0.0
     # Shares of patches whose clipped vessels get a bright core, and that get generated vessels. Both need a knee.
     unclipped_share: float = 0.0
     tree_share: float = 0.0

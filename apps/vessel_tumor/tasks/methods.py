@@ -115,8 +115,6 @@ _NNRET = Recipe(
         target_offset=(-1.2, 1.2),
         pasted_share=0.4,
         seeded_share=0.25,
-        plaque_share=0.25,
-        shaded_share=0.125,
         dropped_share=0.35,
         truncated_share=0.15,
         thick_share=0.125,
@@ -185,13 +183,7 @@ def recipes_of(method: Method, fit: Fit, *, is_glioma: bool, is_angiogram: bool)
         return {"default": default, "paper": _UUR_CGAN_PAPER, "microscopy": _UUR_CGAN_MICROSCOPY}
     default = _fitted_nnret(fit, is_glioma=is_glioma)
     # The coarse stage learns a few brains by heart, and the slice network makes better use of its time.
-    few_labels = default.changed(
-        coarse=None,
-        scout_step=3,
-        least_confidence=0.7,
-        convincing=0,
-        augmentation={"plaque_share": 0, "shaded_share": 0},
-    )
+    few_labels = default.changed(coarse=None, scout_step=3, least_confidence=0.7, convincing=0)
     return {"default": default, "paper": _NNRET_PAPER, "few_labels": few_labels}
 
 
@@ -199,9 +191,6 @@ def _fitted_nnret(fit: Fit, *, is_glioma: bool) -> Recipe:
     assert _NNRET.coarse
     votes = (*_NNRET.coarse.votes, *[0.0] * fit.regions) if is_glioma else (OTHER_VOTE,) * fit.regions
     unused = []
-    if not is_glioma:
-        # Another task's target may well be a plaque.
-        unused += ["plaque_share"]
     if not (is_glioma and fit.has_core):
         unused += ["seeded_share"]
     if not fit.may_lack_sequences:

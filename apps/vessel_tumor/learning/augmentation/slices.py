@@ -6,14 +6,11 @@ import torch
 from torch.nn import functional
 
 from vessel_tumor.learning.augmentation.lesions import paste_lesions, seed_lesions
-from vessel_tumor.learning.augmentation.mimics import with_plaques, with_shaded_slab
 from vessel_tumor.learning.augmentation.tools import (
     OFFSET_SHARE,
     BatchRandom,
     SequenceDropper,
-    any_region,
     mostly_known,
-    shows_lesions,
     smoothed,
     smoothing,
 )
@@ -24,8 +21,6 @@ from vessel_tumor.tasks import Task
 
 # A larger source would mostly be read for nothing: only the corners of the few most shrunken patches lack it.
 LARGEST_SOURCE = 1.4
-# In pixels: the size of a plaque, and how far it keeps from the tumour and from the surface of the brain.
-PLAQUE_SIGMAS, PLAQUE_MARGIN = (1.5, 4.0), 5.0
 
 
 class Augmenter:
@@ -34,7 +29,6 @@ class Augmenter:
         self._patch, self._slices = recipe.optimisation.patch, recipe.network.input_slices
         self._random = BatchRandom(device, seed)
         self._dropper = SequenceDropper(task, self._random)
-        self._bright = shows_lesions(task, device).repeat_interleave(self._slices)
         self._vessels = VesselAugmenter(recipe, self._random, seed)
 
     @property
@@ -55,7 +49,6 @@ class Augmenter:
             if share:
                 copy(image, target, hidden, round(share * len(image)), self._slices, self._random)
         image, target = self._vessels(image, target)
-        self._add_mimics(image, target)
         image, known = self._recoloured(image, target * mostly_known(hidden)), (hidden < 1e-3).float()
         if self._settings.dropped_share and self._dropper.can_drop:
             shares = self._settings.dropped_share, self._settings.truncated_share
@@ -65,19 +58,6 @@ class Augmenter:
         # Padding reads as known, but says nothing of a region that is known nowhere else in the patch.
         known = known * batch.known.amax((2, 3), keepdim=True).ceil()
         return Batch(image.contiguous(memory_format=torch.channels_last), target, known)
-
-    def _add_mimics(self, image: torch.Tensor, target: torch.Tensor) -> None:
-        """Give some patches plaques, and others a shaded slab, in place."""
-        settings, random = self._settings, self._random
-        order = torch.randperm(len(image), generator=random.generator, device=self._device)
-        if count := round(settings.plaque_share * len(image)):
-            chosen = order[:count]
-            room = smoothed(
-                image[chosen].any(1, keepdim=True) * (1 - any_region(target[chosen])), PLAQUE_MARGIN
-            ).square()
-            image[chosen] = with_plaques(image[chosen], room, self._bright, PLAQUE_SIGMAS, random)
-        if count := round(settings.shaded_share * len(image)):
-            image[order[-count:]] = with_shaded_slab(image[order[-count:]], 2, random)
 
     def _thick_slicing(self, *shape: int) -> torch.Tensor:
         """Matrices that average one axis of a patch over thick slices, and interpolate between those."""

@@ -45,7 +45,8 @@ class SequenceDropper:
         choices = product((False, True), repeat=len(task.sequences))
         usable = [kept for kept in choices if not all(kept) and task.can_use([*compress(task.sequences, kept)])]
         self.can_drop = bool(usable)
-        self._subsets, self._needed = torch.tensor(usable, device=random.device), shows_lesions(task, random.device)
+        self._subsets = torch.tensor(usable, device=random.device)
+        self._needed = torch.tensor([name in task.needs_one_of for name in task.sequences], device=random.device)
 
     def shown(
         self, image: torch.Tensor, slices: int, share: float, truncated: float, cuts: tuple[float, float] = (0, 1)
@@ -67,11 +68,6 @@ class SequenceDropper:
             return known
         parts = known[:, 1:] * shown[:, self._task.sequences.index(self._task.parts_need), None]
         return torch.cat([known[:, :1], parts], 1)
-
-
-def shows_lesions(task: Task, device: torch.device) -> torch.Tensor:
-    """Return, for each sequence, whether a lesion is bright in it."""
-    return torch.tensor([name in task.needs_one_of for name in task.sequences], device=device)
 
 
 def sequences_in(image: torch.Tensor, slices: int) -> torch.Tensor:

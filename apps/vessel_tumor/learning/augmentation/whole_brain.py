@@ -9,13 +9,11 @@ from torch.nn import functional
 
 from vessel_tumor.learning.augmentation.brain_lesions import paste_into_brains
 from vessel_tumor.learning.augmentation.brains import like, softened, some_of, warped
-from vessel_tumor.learning.augmentation.mimics import with_plaques, with_shaded_slab
 from vessel_tumor.learning.augmentation.tools import (
     OFFSET_SHARE,
     BatchRandom,
     SequenceDropper,
     any_region,
-    shows_lesions,
 )
 from vessel_tumor.learning.patches import Batch
 from vessel_tumor.recipes import Recipe
@@ -29,8 +27,6 @@ FADED_SHARE, FAINTEST = 0.3, 0.45
 # The shares of brains that get a pasted lesion, in each of two rounds.
 PASTED_SHARES = (0.5, 0.35)
 THICK_SHARE, THICKEST_MM = 0.2, 10.0
-# In voxels: the size of a plaque, and how far it keeps from the tumour and from the surface of the brain.
-PLAQUE_SIGMAS, PLAQUE_MARGIN = (0.7, 1.8), 6
 
 
 class CoarseAugmenter:
@@ -39,7 +35,7 @@ class CoarseAugmenter:
         self._stage, self._settings = recipe.coarse, recipe.augmentation
         # What decides the steps is drawn on the host, and all else on the device.
         self._random, self._noise = np.random.default_rng(seed), BatchRandom(device, seed)
-        self._dropper, self._bright = SequenceDropper(task, self._noise), shows_lesions(task, device)
+        self._dropper = SequenceDropper(task, self._noise)
 
     def __call__(self, brains: Batch, donors: Batch) -> Batch:
         """Augment the brains, some of them with copies of the lesions of as many donors."""
@@ -53,7 +49,6 @@ class CoarseAugmenter:
         for share in PASTED_SHARES if self._settings.pasted_share else ():
             if some := self._some(image, share):
                 paste_into_brains(brains[some], donors[some], self._stage.voxel_mm, self._random, self._noise)
-        self._add_mimics(image, target)
         image = self._recoloured(image, target * known) * tissue
         if self._settings.dropped_share and self._dropper.can_drop:
             image, known = self._with_fewer_sequences(image, known)
@@ -70,16 +65,6 @@ class CoarseAugmenter:
         matrices[..., 2] *= random.choice([-1, 1], (count, 1))
         centres = (np.array(shape) - 1) / 2 + random.normal(0, SHIFT_VOXELS, (count, 3))
         return warped(brains, shape, like(brains.image, centres), like(brains.image, matrices), random)
-
-    def _add_mimics(self, image: torch.Tensor, target: torch.Tensor) -> None:
-        """Give some brains plaques, and some a shaded slab, in place."""
-        if some := self._some(image, self._settings.plaque_share):
-            room = image[some].any(1, keepdim=True) * (1 - any_region(target[some]))
-            for _ in range(PLAQUE_MARGIN):
-                room = softened(room)
-            image[some] = with_plaques(image[some], room**4, self._bright, PLAQUE_SIGMAS, self._noise)
-        if some := self._some(image, self._settings.shaded_share):
-            image[some] = with_shaded_slab(image[some], 2, self._noise)
 
     def _recoloured(self, image: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
         settings, noise, random = self._settings, self._noise, self._random
