@@ -14,11 +14,12 @@ from support import save_tumor
 from vessel_tumor.admin.model_file import export_model, import_model
 from vessel_tumor.errors import Refusal
 from vessel_tumor.inference.segment import segment
+from vessel_tumor.learning.model import Model
 from vessel_tumor.options import ServerOptions
 from vessel_tumor.server.api import create_api
 from vessel_tumor.server.service import Service
 from vessel_tumor.store.workspace import Workspace
-from vessel_tumor.tasks import TUMOR, VESSEL
+from vessel_tumor.tasks import TUMOR, VESSEL, parse_task
 
 
 @pytest.fixture
@@ -140,3 +141,29 @@ def test_a_graph_that_is_not_the_weights_is_left_out(home, workspace, change, re
     change((model := onnx.load_from_string(read("int8.onnx"))).graph)
     version, _, notes = import_model(workspace, repacked(file, {"int8.onnx": model.SerializeToString()}))
     assert reason in notes[0] and not version.int8 and not version.weights.with_name("int8.onnx").exists()
+
+
+def test_the_vessel_starters_8_bit_copy_moves_with_it(home, workspace):
+    version, _, notes = import_model(workspace, file_of(home, VESSEL)[0])
+    assert not notes and version.int8.read_bytes() == home.versions.get(VESSEL).int8.read_bytes()
+
+
+def test_a_graph_is_left_out_if_its_network_cannot_have_one(home, workspace):
+    starter = home.versions.get(VESSEL)
+    card = starter.card.model_copy(update={"recipe": starter.card.recipe.changed(network={"norm": "instance"})})
+    weights = Model(VESSEL, card.recipe, "cpu", None).serialised()
+    home.versions.serve(VESSEL, home.versions.add(VESSEL, card, weights, starter.int8.read_bytes()).id)
+    version, _, notes = import_model(workspace, file_of(home, VESSEL)[0])
+    assert "batch norms" in notes[0] and not version.int8
+
+
+def test_an_import_does_not_write_over_a_task_file_that_broke_while_serving(home, workspace):
+    starter, task = home.versions.get(VESSEL), parse_task("veins", VESSEL.text)
+    card = starter.card.model_copy(update={"task": task.name, "task_file": task.text, "int8_dice_lost": None})
+    export_model(home.versions.add(task, card, starter.weights.read_bytes()), file := home.root.with_name("veins.zip"))
+    assert task.name not in workspace.tasks.all()
+    workspace.tasks.folder.mkdir(exist_ok=True)
+    workspace.tasks.path_of(task.name).write_text("half = [written")
+    with pytest.raises(Refusal, match=r"veins\.toml cannot be used"):
+        import_model(workspace, file)
+    assert workspace.tasks.path_of(task.name).read_text() == "half = [written"

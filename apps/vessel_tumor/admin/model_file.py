@@ -62,6 +62,9 @@ def import_model(workspace: Workspace, file: Path | IO[bytes], name: str | None 
             raise Refusal(f"The file holds a {card.task} model, not a {name} model.")
         own = _task_of(card)
         _require_sound(own, card)
+        # A running server does not know a new task whose file is broken, and would write over that file.
+        if fault := workspace.tasks.fault():
+            raise Refusal(fault)
         task = workspace.tasks.all().get(card.task, own)
         if lacking := own.labels.keys() - task.labels.keys():
             raise Conflict(

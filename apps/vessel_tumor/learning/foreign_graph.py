@@ -30,6 +30,8 @@ def objection_to(graph: bytes, model: Model, probe: Sequence[Volume], scratch: P
     """
     if not has_onnx():
         return "it cannot be checked without ONNX Runtime"
+    if model.recipe.network.norm != "batch":
+        return "only a network with batch norms can have one"
     import onnx
 
     exact, slices = exported(model.network, model.input_channels), _slices(model, probe)
