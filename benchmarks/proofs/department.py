@@ -38,7 +38,7 @@ class Department:
             scan, self._labels[f"angio{number}"] = vessel_phantom(number, SHAPE)
             (studies / f"angio{number}.nii.gz").write_bytes(nifti_bytes(scan))
         versions = Workspace(studies).versions
-        card = versions.get(VESSEL).card
+        card = versions.get(VESSEL).card.model_copy(update={"int8_dice_lost": None})
         versions.add(VESSEL, card, Model(VESSEL, card.recipe, torch.device("cpu"), None).serialised())
         for folder in WATCHED_FOLDERS:
             (studies / folder).mkdir(parents=True, exist_ok=True)
