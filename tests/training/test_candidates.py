@@ -184,6 +184,16 @@ def test_unlabelled_cases_teach_only_while_a_class_is_added(workspace, studies, 
     assert drafts == ["is_draft"]
 
 
+def test_a_run_that_adds_a_class_keeps_most_of_what_it_learned(workspace, studies, train, run, monkeypatch):
+    save_tumor(studies, "p1", 1)
+    shares, blend = [], retraining.blend
+    monkeypatch.setattr(retraining, "blend", lambda *given: shares.append(given[-1]) or blend(*given))
+    train(1)
+    run("task", "add-label", studies, "tumor", "cavity")
+    train(1, workspace.tasks.named("tumor"))
+    assert shares == [0.5, 0.8]
+
+
 def test_a_teams_own_convention_is_learned_and_can_wait_for_an_admin(workspace, studies, train, run):
     """This team counts necrosis as enhancing tumour."""
     for number in range(3):

@@ -102,8 +102,10 @@ def in_8_bits(graph: bytes, settings: Network, calibration: list[torch.Tensor], 
 def _scores(engine: Engine, batches: list[Batch], recipe: Recipe) -> np.ndarray:
     """Return each region's Dice and, for a recipe that follows centre lines, the share of those that is found."""
     terms, missed = [], []
+    levels = np.full((batches[0].target.shape[1], 1, 1), 0.5)
+    levels[: recipe.network.slices] = recipe.outline
     for batch in (Batch(one.image.cpu(), one.target.cpu(), one.known.cpu()) for one in batches):
-        marked = torch.from_numpy(engine.predict(batch.image.numpy()) > 0.5).float()
+        marked = torch.from_numpy(engine.predict(batch.image.numpy()) > levels).float()
         terms.append(dice_terms(marked, batch))
         if recipe.optimisation.skeleton_recall:
             missed.append(float(missed_skeleton(marked.logit(), batch)))

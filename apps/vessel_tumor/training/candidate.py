@@ -25,6 +25,8 @@ from vessel_tumor.training.validation import Scored, ValidationCase, by_patient
 # the way must remove this share of the error that half-way leaves, as it does where a team has its own convention.
 CAUTIOUS, BOLD = 0.5, 1.0
 WORTH_FORGETTING = 0.2
+# An added class starts as absent, and half-way it may be so still.
+CAUTIOUS_BESIDE_NEW_CLASS = 0.8
 Results = list[tuple[ValidationCase, Scored]]
 
 
@@ -85,19 +87,21 @@ def choose_share(
     parent: Weights,
     trained: Sequence[Weights],
     model_with: Callable[[Weights], Model],
+    *,
+    adds_class: bool,
 ) -> tuple[float, Validation]:
     """Return how far to go from the parent's weights, with the folds' evidence for going that far."""
     served = _score([case for fold in folds for case in fold.scored], None)
-    found = {}
-    for share in (CAUTIOUS, BOLD) if served else (CAUTIOUS,):
+    found, least = {}, CAUTIOUS_BESIDE_NEW_CLASS if adds_class else CAUTIOUS
+    for share in (least, BOLD) if served else (least,):
         results: Results = []
         for fold, weights in zip(folds, trained, strict=True):
             results += _score(fold.scored, model_with(blend(parent, [weights], share))) if fold.scored else []
         found[share] = Validation(task, served_id, results, served)
-    cautious, bold = found[CAUTIOUS], found.get(BOLD)
+    cautious, bold = found[least], found.get(BOLD)
     if bold and bold.verdict().serve and bold.error < (1 - WORTH_FORGETTING) * cautious.error:
         return BOLD, bold
-    return CAUTIOUS, cautious
+    return least, cautious
 
 
 def validate(task: Task, served_id: str | None, cases: Sequence[ValidationCase], model: Model) -> Validation:

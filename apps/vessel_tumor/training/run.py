@@ -194,7 +194,9 @@ class _Training:
             trial.load_state_dict(dict(weights))
             return trial.finish()
 
-        share, evidence = choose_share(self._task, self._plan.rival.id, folds, parent, trained, model_with)
+        share, evidence = choose_share(
+            self._task, self._plan.rival.id, folds, parent, trained, model_with, adds_class=model.has_untrained_outputs
+        )
         model.load_state_dict(blend(parent, trained, share))
         return evidence
 
