@@ -172,26 +172,14 @@ def test_a_team_that_draws_only_outlines_keeps_the_classes(workspace, studies, t
     assert min(dice(mask == value, truth == value) for value in TUMOR.labels.values()) > 0.7
 
 
-def test_unlabelled_cases_teach_only_while_a_class_is_added(workspace, studies, train, run, monkeypatch):
-    for number in range(5):
-        save_tumor(studies, f"p{number}", number, labelled=not number)
-    drafts, add = [], PatchBank.add
-    monkeypatch.setattr(PatchBank, "add", lambda *given, **named: drafts.extend(named) or add(*given, **named))
-    train(1)
-    assert not drafts
-    run("task", "add-label", studies, "tumor", "cavity")
-    train(1, workspace.tasks.named("tumor"))
-    assert drafts == ["is_draft"]
-
-
-def test_a_run_that_adds_a_class_keeps_most_of_what_it_learned(workspace, studies, train, run, monkeypatch):
+def test_a_run_that_adds_a_class_keeps_all_that_it_learned(workspace, studies, train, run, monkeypatch):
     save_tumor(studies, "p1", 1)
     shares, blend = [], retraining.blend
     monkeypatch.setattr(retraining, "blend", lambda *given: shares.append(given[-1]) or blend(*given))
     train(1)
     run("task", "add-label", studies, "tumor", "cavity")
     train(1, workspace.tasks.named("tumor"))
-    assert shares == [0.5, 0.8]
+    assert shares == [0.5, 1.0]
 
 
 def test_a_teams_own_convention_is_learned_and_can_wait_for_an_admin(workspace, studies, train, run):

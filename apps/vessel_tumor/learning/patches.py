@@ -101,9 +101,7 @@ class PatchBank:
 
     def has_foreground_without(self, left_out: Collection[int]) -> bool:
         """Return whether a label that is not at one of these places marks anything."""
-        return any(
-            case.centres.size and case.labelled.any() for place, case in enumerate(self._cases) if place not in left_out
-        )
+        return any(case.centres.size for place, case in enumerate(self._cases) if place not in left_out)
 
     def leave_out(self, places: Collection[int]) -> None:
         """Draw from all cases but those at these places, from now on."""
@@ -136,10 +134,8 @@ class PatchBank:
         regions: Sequence[np.ndarray | None],
         hidden: tuple[int, int] | None = None,
         checked: np.ndarray | None = None,
-        *,
-        is_draft: bool = False,
     ) -> None:
-        """Store a case, with None for a region not labelled. A model's draft only says where to cut patches.
+        """Store a case, with None for a region not labelled.
 
         Labels in the `hidden` axial slices are dropped, as are those outside the mask `checked`, if there is one.
         """
@@ -174,7 +170,7 @@ class PatchBank:
             open_slices=open_slices,
             centres=centres,
             bright=self._bright_background(prepared, target),
-            labelled=[mask is not None and not is_draft for mask in regions],
+            labelled=[mask is not None for mask in regions],
             checked=spots,
             plane_odds=odds / odds.sum(),
         )

@@ -27,7 +27,7 @@ DECAY_PER_EPOCH = 0.96
 # Trained weights need gentler steps than random ones.
 FINE_TUNING_RATE = 0.3
 # With a teacher, the result is blended with the starting weights, which as a rule halves every step. A run that adds a
-# class is hardly blended, and keeps the rate above.
+# class goes the whole way, and keeps the rate above.
 BLENDED_RATE = 0.5
 # Predicting a pixel costs at most this share of training on one.
 PREDICTION_COST = 0.4

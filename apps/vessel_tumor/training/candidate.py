@@ -25,8 +25,6 @@ from vessel_tumor.training.validation import Scored, ValidationCase, by_patient
 # the way must remove this share of the error that half-way leaves, as it does where a team has its own convention.
 CAUTIOUS, BOLD = 0.5, 1.0
 WORTH_FORGETTING = 0.2
-# An added class starts as absent, and half-way it may be so still.
-CAUTIOUS_BESIDE_NEW_CLASS = 0.8
 Results = list[tuple[ValidationCase, Scored]]
 
 
@@ -92,8 +90,9 @@ def choose_share(
 ) -> tuple[float, Validation]:
     """Return how far to go from the parent's weights, with the folds' evidence for going that far."""
     served = _score([case for fold in folds for case in fold.scored], None)
-    found, least = {}, CAUTIOUS_BESIDE_NEW_CLASS if adds_class else CAUTIOUS
-    for share in (least, BOLD) if served else (least,):
+    # An added class starts as absent, and short of the whole way it is so still.
+    found, least = {}, BOLD if adds_class else CAUTIOUS
+    for share in {least, BOLD} if served else {least}:
         results: Results = []
         for fold, weights in zip(folds, trained, strict=True):
             results += _score(fold.scored, model_with(blend(parent, [weights], share))) if fold.scored else []

@@ -16,7 +16,6 @@ from vessel_tumor.learning.appearance import Traits
 from vessel_tumor.learning.model import SLAB_CONTEXT, Model
 from vessel_tumor.learning.patches import PatchBank
 from vessel_tumor.learning.threads import work_ahead
-from vessel_tumor.learning.transfer import added_regions
 from vessel_tumor.options import TrainOptions
 from vessel_tumor.store.cases.case import Case
 from vessel_tumor.store.labels.record import APPROVED
@@ -34,8 +33,8 @@ from vessel_tumor.training.validation import Cost, ValidationCase
 MOST_SCORED_PATIENTS = 12
 # Labelled cases that are read however late it is. With fewer, a run could seldom earn promotion.
 FEWEST_READ = 6
-# Unlabelled cases on which the two versions are compared, and more on which the parent teaches beside a new class.
-COMPARED_CASES, DISTILLED_CASES = 3, 3
+# Unlabelled cases on which the two versions are compared.
+COMPARED_CASES = 3
 # How many times as long a candidate takes, since the served version may have an 8-bit copy.
 WITHOUT_8_BITS = 1.5
 
@@ -104,10 +103,6 @@ class TrainingData:
         """Read cases until the monotonic `deadline` or, to resume a run, the same number as that read."""
         reader, take = self._reader, partial(self._take, report)
         labelled, unlabelled = reader.labelled_cases(self._learned_patients), reader.unlabelled_cases()
-        patients = {case.patient_digest() for case in labelled}
-        # A patient who is evidence must not teach through another visit.
-        taught = [case for case in unlabelled[COMPARED_CASES:] if case.patient_digest() not in patients]
-        del taught[DISTILLED_CASES:]
 
         def is_late() -> bool:
             is_over = self._count == cases_read if deadline == math.inf else time.monotonic() > deadline
@@ -125,10 +120,6 @@ class TrainingData:
             self.notes.append(f"There was time to read only {taken} of {len(labelled)} cases. Allow more minutes.")
         if not self.bank.has_foreground:
             raise Conflict(" ".join([f"No usable {self._task.name} label marks anything to learn.", *self.notes]))
-        parent = self._plan.parent if self._plan.distils else None
-        # Unless a class is added, the parent's errors on these scans are the very ones that the labels should mend.
-        if parent and any(added_regions(parent.card.own_task, self._task)) and not is_late():
-            take("unlabelled case", taught, reader.read_unlabelled, self._add_taught, lambda _: is_late())
 
     def _take(
         self,
@@ -216,10 +207,6 @@ class TrainingData:
 
     def _add_compared(self, case: Case, reading: Reading) -> None:
         self.unlabelled.append(self._stored(CaseUse(case=case.id, scan="", label="", slab=None), case.id, reading))
-
-    def _add_taught(self, _case: Case, reading: Reading) -> None:
-        if reading.example.label.voxels.any():
-            self.bank.add(reading.prepared, reading.example.regions(self._task), is_draft=True)
 
     def _stored(self, use: CaseUse, patient: str, reading: Reading) -> ValidationCase:
         example, prepared, draft = reading.example, reading.prepared, reading.draft
