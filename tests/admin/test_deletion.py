@@ -53,8 +53,7 @@ def work_on(workspace, name, seed):
         submit(workspace, name, label, voxels=classes(10 * annotator + seed), client_id=f"annotator{annotator}")
     with pytest.raises(Refusal):
         submit(workspace, name, label, "version_1", voxels=noise(seed))
-    for slot in ("sent", "waiting"):
-        workspace.mask_cache.put(case, slot, "annotator1", CachedMask(label, "flair", {"of": name}))
+    workspace.mask_cache.put(case, ("sent", "waiting"), "annotator1", CachedMask(label, "flair", {"of": name}))
     workspace.assessments.update(case, uncertainty=0.5)
     workspace.reservations.take([name], "annotator1", 99)
     workspace.reservations.skip(name, "annotator2")
@@ -150,7 +149,7 @@ def test_own_scans_stay_and_a_running_server_does_not_take_them_in_again(used, s
     # As work that was under way.
     with pytest.raises(Conflict, match="was deleted"):
         used.labels.save(case, "final", label, {})
-    used.mask_cache.put(case, "waiting", "flair", CachedMask(label.volume, "flair", {"of": GONE}))
+    used.mask_cache.put(case, ("waiting",), "flair", CachedMask(label.volume, "flair", {"of": GONE}))
     used.assessments.update(case, uncertainty=0.1)
     used.studies.poll()
     assert list(used.studies.at_hand.cases) == [NEIGHBOUR]

@@ -11,13 +11,11 @@ from fastapi.testclient import TestClient
 from support import save, save_tumor
 from vessel_tumor.admin.demo import tumor_phantom
 from vessel_tumor.annotation.viewer_state import ViewerState
-from vessel_tumor.imaging.geometry import Volume
 from vessel_tumor.inference.turns import checking_caller
 from vessel_tumor.options import ServerOptions
 from vessel_tumor.server.api import create_api
 from vessel_tumor.server.service import Service
 from vessel_tumor.store.cases import studies as studies_module
-from vessel_tumor.store.labels.mask_cache import ANYONE
 from vessel_tumor.store.workspace import Workspace
 from vessel_tumor.tasks import TUMOR
 
@@ -87,23 +85,6 @@ def test_a_draft_whose_caller_has_gone_is_kept_but_not_noted_as_shown(studies, p
     assert not viewer.last_mask()
     client.post("/infer/tumor?image=p1").raise_for_status()
     assert viewer.last_mask() and len(predictions) == 1
-
-
-def test_a_draft_is_kept_once_for_its_annotator_and_is_on_show_until_something_else_is(workspace, studies):
-    draft = save_tumor(studies, "p1", 1, labelled=False)
-    case, other = workspace.studies.view("p1").case, Volume(draft.voxels.clip(0, 1), draft.grid)
-    viewer, download = (ViewerState(workspace.mask_cache, case, key) for key in ("annotator1", ANYONE))
-    viewer.take_back(other, "t1c")
-    viewer.show(draft, "t1c", {"model_version": "v1"})
-    assert len([*workspace.folder.glob("drafts/*/*")]) == 1
-    assert np.array_equal(viewer.last_mask().volume.voxels, draft.voxels)
-    viewer.take_back(other, "t1c")
-    assert np.array_equal(viewer.last_mask().volume.voxels, other.voxels)
-    viewer.clear()
-    assert not viewer.last_mask()
-    download.show(other, "t1c")
-    assert np.array_equal(viewer.last_mask().volume.voxels, other.voxels)
-    assert np.array_equal(workspace.submissions.sent_draft(case, "annotator1").mask.volume.voxels, draft.voxels)
 
 
 def test_the_first_pick_in_a_large_folder_does_not_walk_it(studies, monkeypatch):

@@ -41,25 +41,13 @@ class ViewerState:
 
     def last_mask(self) -> CachedMask | None:
         """Returns the mask on show. Its facts may list its last `clicks`, and those `spent`, whose effect it holds."""
-        masks = (self.mask_cache.get(self.case, self._slot_on_show(key), key) for key in (self.annotator, ANYONE))
-        return next(filter(None, masks), None)
-
-    def _slot_on_show(self, key: str) -> Slot:
-        """Return where the mask on show is kept. A draft is kept only as `sent`, until `shown` is filled."""
-        if self.mask_cache.has(self.case, "shown", key):
-            return "shown"
-        sent = self.mask_cache.about(self.case, "sent", key)
-        # In a workspace of 0.5.0, a draft that has no `shown` beside it is no longer on show.
-        return "sent" if sent and sent.facts.get("on_show") else "shown"
+        return self.mask_cache.last_for(self.case, "shown", self.annotator)
 
     def show(self, mask: Volume, sequence: str, notes: Notes | None = None) -> None:
         """Note a mask as sent. If its `notes` name a model version, the label will be compared with it."""
         facts = {name: (notes or {}).get(name) for name in ("model_version", "scan")}
-        if facts["model_version"]:
-            self._put("sent", self._cached(mask, sequence, **facts, on_show=True))
-            self._drop("shown")
-        else:
-            self._put("shown", self._cached(mask, sequence, **facts))
+        slots: tuple[Slot, ...] = ("sent", "shown") if facts["model_version"] else ("shown",)
+        self.mask_cache.put(self.case, slots, self.annotator, self._cached(mask, sequence, **facts))
         self._drop(*_SEGMENT_SLOTS, "warned")
 
     def origin_of_draft(self) -> Notes:
@@ -75,11 +63,13 @@ class ViewerState:
         """Note a mask that came from the viewer. Slicer goes on sending the points whose effect is in it."""
         facts = next((shown.facts for shown in self._about("shown") if shown.is_current), {})
         spent = [*facts.get("spent", ()), *facts.get("clicks", ())]
-        self._put("shown", self._cached(mask, sequence, spent=spent))
+        self.mask_cache.put(self.case, ("shown",), self.annotator, self._cached(mask, sequence, spent=spent))
         self._drop(*_SEGMENT_SLOTS, "warned")
 
     def note_clicks(self, shown: CachedMask, clicks: list[Click]) -> None:
-        self._put("shown", replace(shown, facts=shown.facts | {"clicks": clicks}))
+        self.mask_cache.put(
+            self.case, ("shown",), self.annotator, replace(shown, facts=shown.facts | {"clicks": clicks})
+        )
 
     def segments(self, sequence: str, grid: Grid) -> Segments:
         """Return what the segments held when the server last saw or filled them."""
@@ -103,7 +93,7 @@ class ViewerState:
         for slot, voxels in zip(_SEGMENT_SLOTS, segments, strict=True):
             if voxels is not None and (slot == "held" or voxels.any()):
                 mask = Volume(voxels.astype(np.uint8, copy=False), grid)
-                self._put(slot, self._cached(mask, sequence))
+                self.mask_cache.put(self.case, (slot,), self.annotator, self._cached(mask, sequence))
             else:
                 self._drop(slot)
 
@@ -118,9 +108,6 @@ class ViewerState:
     def was_warned(self) -> bool:
         return self.mask_cache.has(self.case, "warned", self.annotator)
 
-    def _put(self, slot: Slot, mask: CachedMask) -> None:
-        self.mask_cache.put(self.case, slot, self.annotator, mask)
-
     def _drop(self, *slots: Slot) -> None:
         for slot in slots:
             self.mask_cache.drop(self.case, slot, self.annotator)
@@ -128,12 +115,9 @@ class ViewerState:
     def clear(self) -> None:
         self._drop(*_SEGMENT_SLOTS, "scribbled", "warned")
         for key in (self.annotator, ANYONE):
-            if (sent := self.mask_cache.about(self.case, "sent", key)) and sent.is_current:
-                # The label will still be compared with this draft, but nothing is on show.
-                self.mask_cache.mark(self.case, "shown", key)
-            else:
+            self.mask_cache.drop(self.case, "shown", key)
+            if (sent := self.mask_cache.about(self.case, "sent", key)) and not sent.is_current:
                 self.mask_cache.drop(self.case, "sent", key)
-                self.mask_cache.drop(self.case, "shown", key)
 
     def _cached(self, mask: Volume, sequence: str, **facts: object) -> CachedMask:
         return CachedMask(resampled(mask, self.case.grids[sequence], labels=True), sequence, facts)

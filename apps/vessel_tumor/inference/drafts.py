@@ -157,7 +157,7 @@ class Drafter:
         if is_ahead:
             # First, since storing the mask then clears up after a deletion of the case.
             keep_beliefs(workspace, view, made_by, evidence_of(result).beliefs)
-        workspace.mask_cache.put(case, "waiting", view.sequence, result.to_cache(made_by=made_by))
+        workspace.mask_cache.put(case, ("waiting",), view.sequence, result.to_cache(made_by=made_by))
         if not is_ahead and view.sequence == case.reference:
             workspace.assessments.update(case, version=version.id, uncertainty=result.uncertainty)
 

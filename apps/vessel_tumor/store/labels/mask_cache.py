@@ -75,24 +75,25 @@ class MaskCache:
     def _path(self, case: Case, slot: Slot, key: str) -> Path:
         return self._folder / folder_name(case.id) / f"{slot}-{_name(key)}.npz"
 
-    def put(self, case: Case, slot: Slot, key: str, mask: CachedMask) -> None:
+    def put(self, case: Case, slots: tuple[Slot, ...], key: str, mask: CachedMask) -> None:
         # A mask is nearly empty, and packing only its marked voxels is many times faster than packing all.
         voxels, packed = mask.volume.voxels.ravel("F"), io.BytesIO()
         marked = np.flatnonzero(voxels != 0)
         steps, about = np.diff(marked, prepend=0).astype(np.uint32), json.dumps([case.stamp, mask.sequence, mask.facts])
         np.savez_compressed(packed, steps=steps, values=voxels[marked], about=about, names=[*marked_names(case.task)])
-        self._write(case, slot, key, packed.getvalue())
+        self._write(case, slots, key, packed.getvalue())
 
     def mark(self, case: Case, slot: Slot, key: str) -> None:
         """Fill a slot that needs no mask."""
-        self._write(case, slot, key, b"")
+        self._write(case, (slot,), key, b"")
 
     def has(self, case: Case, slot: Slot, key: str) -> bool:
         return self._path(case, slot, key).exists()
 
-    def _write(self, case: Case, slot: Slot, key: str, content: bytes) -> None:
-        with replacing(self._path(case, slot, key)) as path:
-            path.write_bytes(content)
+    def _write(self, case: Case, slots: tuple[Slot, ...], key: str, content: bytes) -> None:
+        for slot in slots:
+            with replacing(self._path(case, slot, key)) as path:
+                path.write_bytes(content)
         # Afterwards, so that no deletion can slip in between.
         if self._deletions and self._deletions.has("case", case.id):
             self.clear(case)
