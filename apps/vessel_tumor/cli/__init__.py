@@ -3,7 +3,6 @@
 import argparse
 import gc
 import importlib
-import os
 import sqlite3
 import sys
 from collections.abc import Sequence
@@ -14,6 +13,7 @@ from vessel_tumor import __version__
 from vessel_tumor.cli.terminal import printable
 from vessel_tumor.errors import Refusal, SystemFault
 from vessel_tumor.failures import admin_message
+from vessel_tumor.imaging.blas import use_one_blas_thread
 
 MODULES = ("serving", "studies", "tasks", "segmenting", "measuring", "training", "models", "data", "users")
 
@@ -21,8 +21,7 @@ MODULES = ("serving", "studies", "tasks", "segmenting", "measuring", "training",
 @cache
 def _command_modules() -> list[ModuleType]:
     """Import the commands. This is much of the time that a short one takes."""
-    # OpenBLAS's threads spin on every other core, when it loads and after each affine that it inverts.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    use_one_blas_thread()
     # Modules live until the end, so searching them for garbage, now or at exit, finds none.
     gc.disable()
     if "pydicom" not in sys.modules:

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from cachetools import TTLCache
-from threadpoolctl import threadpool_limits
 
 from vessel_tumor import __version__
 from vessel_tumor.active_learning.next_case import Picker
@@ -19,6 +18,7 @@ from vessel_tumor.active_learning.strategies import STRATEGIES
 from vessel_tumor.annotation.interaction import BACKGROUND
 from vessel_tumor.annotation.slicer_import import names_in_import_order
 from vessel_tumor.errors import ArchiveFault, Conflict, NotFound
+from vessel_tumor.imaging.blas import use_one_blas_thread
 from vessel_tumor.imaging.checked import MARKS
 from vessel_tumor.inference.drafts import Drafter
 from vessel_tumor.learning.devices import device_named, fallback_reason
@@ -203,8 +203,7 @@ class Service:
 def started_service(studies: str, conf: dict[str, str], *, serving: bool = True) -> Service:
     """Open the studies. Unless it is `serving`, the service trains and drafts only when asked."""
     share_one_heap()
-    # Inverting one affine wakes OpenBLAS's threads, which then spin on every other core for a tenth of a second.
-    threadpool_limits(1, "blas")
+    use_one_blas_thread()
     options = ServerOptions.parse(conf)
     folder = Path(options.workspace) if options.workspace else None
     require_safe_place(location_of(studies), folder)
