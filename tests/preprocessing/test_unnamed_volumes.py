@@ -6,16 +6,18 @@ import nibabel as nib
 import numpy as np
 import pytest
 
+from data_support import submit
 from loop import glioma
 from support import save, save_vessels
 from vessel_tumor.admin.check import check_case
 from vessel_tumor.admin.demo import tumor_phantom, vessel_phantom
+from vessel_tumor.annotation.slicer_import import names_in_import_order
 from vessel_tumor.errors import Refusal
 from vessel_tumor.imaging.geometry import Grid, Volume
 from vessel_tumor.inference.segment import segment
 from vessel_tumor.preprocessing.angiograms import looks_like_angiogram
 from vessel_tumor.store.workspace import Workspace
-from vessel_tumor.tasks import VESSEL
+from vessel_tumor.tasks import TUMOR, VESSEL
 from vessel_tumor.training.examples import read_example
 
 QUESTION = r"Which sequence is it\? End its name with _flair"
@@ -49,6 +51,23 @@ def test_a_flair_named_tof_gets_a_notice_and_an_unnamed_angiogram_does_not(studi
         result = segment(VESSEL, workspace.studies.view(case.id), workspace.versions.get(VESSEL), "cpu")
         warned[case.reference] = any("named as a TOF" in notice["text"] for notice in result.notices)
     assert sorted(warned.values()) == [False, True] and warned["tof"]
+
+
+def test_a_vessel_mask_that_slicer_imported_as_a_tumour_class_is_refused(studies):
+    vessels = save_vessels(studies, "scan8", 1, labelled=False, shape=(64, 64, 64))
+    workspace = Workspace(studies)
+    segments = [{"name": name} for name in names_in_import_order([TUMOR, VESSEL])]
+    with pytest.raises(Refusal, match="Rename each segment to one of vessel"):
+        submit(workspace, "scan8", vessels, label_info=segments)
+    assert not workspace.labels.files("final")
+
+
+def test_the_tumour_label_of_an_unnamed_flair_is_kept(studies):
+    sequences, label = tumor_phantom(1)
+    save(studies / "scan7.nii.gz", sequences["flair"].voxels, label.grid.affine)
+    workspace = Workspace(studies)
+    submit(workspace, "scan7", label, label_info=[{"name": name} for name in TUMOR.labels])
+    assert workspace.labels.read(workspace.studies.view("scan7").case).task is TUMOR
 
 
 @pytest.mark.parametrize("seed", range(1, 4))

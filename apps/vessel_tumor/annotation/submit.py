@@ -12,9 +12,11 @@ from vessel_tumor.errors import Conflict, NotFound, Refusal
 from vessel_tumor.imaging.checked import canonical_planes, frame_checked_slices, marked_names, mask_of_canonical
 from vessel_tumor.imaging.formats import read_header, split_name, write_volume
 from vessel_tumor.imaging.geometry import Volume, resampled
+from vessel_tumor.imaging.intensities import standardise_intensities
 from vessel_tumor.imaging.labels import Label, read_label
 from vessel_tumor.imaging.legends import slicer_legend
 from vessel_tumor.learning.threads import both
+from vessel_tumor.preprocessing.angiograms import looks_like_angiogram
 from vessel_tumor.store.cases.case import Case, View
 from vessel_tumor.store.cases.dicom_cases import view_of_seg
 from vessel_tumor.store.labels.numbering import require_plausible
@@ -96,9 +98,21 @@ def _read_submission(
     if not workspace.labels.is_on_scan(case, label.notes):
         raise Refusal(f"The label belongs to another scan: its header says that it was not made for {case.id}.")
     require_plausible(case, label)
+    _require_task_of_scan(case, label)
     if not label.task.can_be_empty and label.checked is None and not label.volume.voxels.any():
         raise Refusal(f"The label is empty, and every {label.task.name} case has something to mark.")
     return case, label
+
+
+def _require_task_of_scan(case: Case, label: Label) -> None:
+    """Refuse another task's label of an unnamed volume, if its voxels bear out the task that it has."""
+    if label.task is not case.task and looks_like_angiogram(standardise_intensities(View(case).read())):
+        raise Refusal(
+            f"{case.id} is taken for an angiogram, but the label has a {label.task.name} label's segments. "
+            "Slicer's Import Label names values by their position among all tasks' labels. "
+            f"Rename each segment to one of {', '.join(case.task.labels)}, and submit again. "
+            f"If the scan is another sequence, end its name with that, as in {case.id}_{label.task.sequences[0]}."
+        )
 
 
 def _checked_slices(info: dict[str, Any]) -> list[int] | None:
