@@ -1,5 +1,7 @@
 """A folder's cases over DICOMweb, read back with pydicom."""
 
+import shutil
+from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import parse_qs, urlsplit
 
 import nibabel as nib
@@ -14,7 +16,7 @@ from data_support import contents, submit
 from dicom_writer import write_study
 from harness import PASSWORD
 from ohif_support import random_placement
-from support import ORIENTATIONS, SEQUENCES, noise, save, save_patient, save_vessels
+from support import ORIENTATIONS, SEQUENCES, noise, save, save_patient, save_vessels, wait_for
 from vessel_tumor.imaging.geometry import Grid, Volume
 from vessel_tumor.inference import turns
 from vessel_tumor.options import ServerOptions
@@ -22,6 +24,7 @@ from vessel_tumor.server.api import create_api
 from vessel_tumor.server.service import Service
 from vessel_tumor.store.accounts.roles import Role
 from vessel_tumor.store.workspace import Workspace
+from vessel_tumor.tasks import TUMOR
 
 ROOT = "/ohif/dicomweb/studies"
 
@@ -195,3 +198,32 @@ def test_a_registration_is_refused_while_the_queue_is_full(studies, client, monk
     monkeypatch.setattr(turns, "MOST_WAITING", 1)
     with turns.segmentation_slot():
         assert client.get("/ohif/registered.json", params={"image": "p1"}).status_code == 429
+
+
+@pytest.fixture
+def copied_slice(studies, client):
+    """A slice of a T2's copy on the voxels of its FLAIR."""
+    for name, orientation in (("flair", None), ("t2", ORIENTATIONS[9])):
+        save(studies / f"p1_{name}.nii.gz", noise(), orientation=orientation)
+    registered = client.get("/ohif/registered.json", params={"image": "p1"}).json()
+    return slices_of(client, registered["study"], *registered["copies"])[0]
+
+
+def test_an_expired_copy_waits_its_turn_and_holds_up_no_registration_before_it(workspace, client, copied_slice):
+    pixels = frame_of(client, copied_slice).content
+    shutil.rmtree(workspace.folder / "views")
+    with ThreadPoolExecutor() as pool:
+        with turns.segmentation_slot():
+            registration = pool.submit(client.get, "/ohif/registered.json", params={"image": "p1"})
+            wait_for(lambda: len(turns._queue) == 2)
+            frame = pool.submit(frame_of, client, copied_slice)
+            wait_for(lambda: frame.done() or len(turns._queue) == 3)
+            assert not frame.done()
+        assert registration.result().status_code == 200 and frame.result().content == pixels
+
+
+def test_a_copy_is_made_anew_when_its_task_starts_or_stops_registering(workspace, client, copied_slice):
+    workspace.tasks.folder.mkdir(exist_ok=True)
+    workspace.tasks.path_of("tumor").write_text(TUMOR.text.replace("register = true", "register = false"))
+    assert client.get("/ohif/registered.json", params={"image": "p1"}).json()["study"] != copied_slice.StudyInstanceUID
+    assert "has changed" in frame_of(client, copied_slice).json()["detail"]

@@ -90,6 +90,11 @@ def image_of(case: Case, sequence: str) -> str:
     return series.uid if series else View(case, sequence).id
 
 
+def _copy_stamp(case: Case) -> str:
+    """Return what changes when a case's registered copies do."""
+    return f"{case.cache_key} {case.task.register}"
+
+
 def shown_grid(view: View) -> Grid:
     """Return the view's voxels with its slices kept, each turned upright. DICOM is shown as it was written."""
     grid = view.source.header.grid
@@ -121,7 +126,7 @@ class Stacks:
     def study_uid_onto(self, view: View) -> str:
         """Return the UID for the copies on a view's voxels. OHIF loads a study once, so it changes with the case."""
         name = view.series_uid or View(view.case, view.sequence).id
-        return f"{self.study_uid('onto', name)}.{zlib.crc32(view.case.cache_key.encode())}"
+        return f"{self.study_uid('onto', name)}.{zlib.crc32(_copy_stamp(view.case).encode())}"
 
     def is_own(self, study_uid: str) -> bool:
         return study_uid.startswith(self._root)
@@ -148,10 +153,11 @@ class Stacks:
         case = onto.case
 
         def read() -> Volume:
-            return align(case.task, case.read(), self._workspace.alignments).shown(sequence, onto.sequence)
+            with segmentation_slot():
+                return align(case.task, case.read(), self._workspace.alignments).shown(sequence, onto.sequence)
 
         image, description = image_of(case, sequence), f"{sequence}, registered"
-        return Stack(study_uid, image, sequence, None, description, shown_grid(onto), lambda: case.cache_key, read)
+        return Stack(study_uid, image, sequence, None, description, shown_grid(onto), partial(_copy_stamp, case), read)
 
     def register(self, onto: View) -> tuple[list[str], list[Stack]]:
         """Return the scans that match the view's, and stacks on its voxels for those that lie otherwise."""
@@ -168,23 +174,30 @@ class Stacks:
             same_grid = own.shape == grid.shape and np.allclose(own.affine, grid.affine, rtol=0, atol=SAME_PLACE_MM)
             if not (same_grid and np.array_equal(moved.voxels, aligned.volumes[sequence].canonical().voxels)):
                 copies.append(self._registered(self.study_uid_onto(onto), onto, sequence))
-                self.slices(copies[-1], moved)
+                # Without the stack's lock, whose holder may be waiting for this turn to end.
+                self._keep(copies[-1], moved)
         return [image_of(case, sequence) for sequence in aligned.volumes], copies
 
-    def slices(self, stack: Stack, volume: Volume | None = None) -> np.ndarray:
+    def slices(self, stack: Stack) -> np.ndarray:
         """Return a stack's pixels as (slice, row, column). They are kept on disk, since each is asked for alone."""
-        views = self._workspace.folder / "views"
-        path = views / stack.voxels_uid / "slices.npy"
+        path = self._path(stack)
         with self._taking_a_lock:
             lock = self._locks.setdefault(path, threading.Lock())
         with lock:
             if not path.exists():
-                remove_idle(views, VIEW_IDLE_SECONDS)
-                pixels = _pixels(volume or standardise_intensities(stack.read()), stack.grid)
-                with replacing(path) as hidden:
-                    np.save(hidden, pixels)
+                self._keep(stack, standardise_intensities(stack.read()))
             path.parent.touch()
             return np.load(path, mmap_mode="r")
+
+    def _path(self, stack: Stack) -> Path:
+        return self._workspace.folder / "views" / stack.voxels_uid / "slices.npy"
+
+    def _keep(self, stack: Stack, volume: Volume) -> None:
+        path = self._path(stack)
+        remove_idle(path.parents[1], VIEW_IDLE_SECONDS)
+        if not path.exists():
+            with replacing(path) as hidden:
+                np.save(hidden, _pixels(volume, stack.grid))
 
 
 def _of_view(study_uid: str, view: View) -> Stack:

@@ -3,7 +3,7 @@
 from typing import Annotated, Any
 
 import numpy as np
-from fastapi import Query, Response
+from fastapi import Query, Request, Response
 from fastapi.responses import JSONResponse
 from pydicom.datadict import dictionary_VR, tag_for_keyword
 from pydicom.uid import MRImageStorage
@@ -11,6 +11,7 @@ from pydicom.uid import MRImageStorage
 from vessel_tumor.errors import Conflict, NotFound
 from vessel_tumor.imaging.formats.header import LPS
 from vessel_tumor.server.auth.access import CLINICIAN, Who, guarded_router, needs
+from vessel_tumor.server.disconnects import while_connected
 from vessel_tumor.server.routes import Served
 from vessel_tumor.server.stacks import WHITE, Stack, Stacks, uid_of
 from vessel_tumor.store.cases.dicom_cases import uid_as_name
@@ -137,7 +138,7 @@ def metadata(service: Served, who: Who, study: str) -> Response:
 
 @router.get("/studies/{study}/series/{series}/instances/{instance}/frames/1")
 @needs(CLINICIAN, saw="scan")
-def frame(service: Served, who: Who, study: str, series: str, instance: str) -> Response:
+def frame(service: Served, who: Who, request: Request, study: str, series: str, instance: str) -> Response:
     """Send one slice's pixels, uncompressed and as a single part."""
     stacks, (voxels_uid, _, index) = Stacks(service.workspace), instance.rpartition(".")
     stack = next((stack for stack in stacks.of_study(study) if stack.uid == series), None)
@@ -146,4 +147,5 @@ def frame(service: Served, who: Who, study: str, series: str, instance: str) -> 
     if not stack or index not in map(str, range(stack.grid.shape[2])):
         raise NotFound("The study has no such slice.")
     who.subject = _subject(service.workspace, study)
-    return Response(stacks.slices(stack)[int(index)].tobytes(), media_type="application/octet-stream")
+    with while_connected(request):
+        return Response(stacks.slices(stack)[int(index)].tobytes(), media_type="application/octet-stream")
