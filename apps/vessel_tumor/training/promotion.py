@@ -1,19 +1,23 @@
 """The rule for serving a candidate: it must beat the served version on whole patients that neither has learned."""
 
-import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import stdtrit
 
 from vessel_tumor.imaging.names import title_of
 from vessel_tumor.learning.metrics import Overlap, as_number, mean_over_regions
 from vessel_tumor.tasks import Task
 
 FEWEST_PATIENTS = 2
-# The mean gain must reach the first over the square of the number of patients, and the second in any case.
-MARGIN_OF_FEW, LEAST_MARGIN = 0.2, 0.005
+# The mean gain must reach the first over the cube of the number of patients, and the second in any case.
+MARGIN_OF_FEW, LEAST_MARGIN = 0.4, 0.002
+# How sure it must be that other patients lose no more than a region may.
+CONFIDENCE = 0.9
+# A doubt that so many more patients would leave is not called chance.
+MOST_PATIENTS_ASKED = 50
 # The mean Dice that a region may lose. A class that is only what is left of a region is smaller, and varies more.
 MOST_LOST_BY_REGION, MOST_LOST_BY_CLASS = 0.01, 0.03
 # A model below this mean Dice has not learned, whatever it is compared with.
@@ -86,13 +90,27 @@ def too_few_patients(served_id: str, count: int) -> Verdict:
     )
 
 
+def patients_needed(gains: np.ndarray) -> int | None:
+    """Return how many patients with gains like these clear the margin and rule out a loss, or None if it is too many.
+
+    Retraining gains a little on most patients and much on a few, so a handful can seldom prove its gain. They can show
+    that it does no harm.
+    """
+    # One rescued patient would widen the interval, as if they were a sign of harm.
+    capped = np.minimum(gains, np.sort(gains)[-2])
+    counts = np.arange(len(gains), len(gains) + MOST_PATIENTS_ASKED)
+    lower_bounds = capped.mean() - stdtrit(counts - 1, CONFIDENCE) * capped.std(ddof=1) / np.sqrt(counts)
+    enough = (lower_bounds >= -MOST_LOST_BY_REGION) & (gains.mean() >= MARGIN_OF_FEW / counts**3)
+    return int(counts[enough][0]) if enough.any() else None
+
+
 def judge(scores: PairedScores, served_id: str) -> Verdict:
     """Decide on a candidate from its paired scores, and say what would settle a doubt."""
     count = len(scores.candidate)
     if count < FEWEST_PATIENTS:
         return too_few_patients(served_id, count)
     gains, own = scores.gains, float(scores.means(scores.candidate).mean())
-    gain, spread = float(gains.mean()), float(gains.std(ddof=1))
+    gain = float(gains.mean())
     found = f"Mean Dice {own:.3f} on {count} unseen patients, against {own - gain:.3f} for {served_id}"
     if own < LEAST_DICE:
         return Verdict(False, f"{found}: too little learned. Train for longer.")
@@ -101,14 +119,13 @@ def judge(scores: PairedScores, served_id: str) -> Verdict:
     for name, lost in scores.losses().items():
         if lost > (MOST_LOST_BY_REGION if name in scores.task.regions else MOST_LOST_BY_CLASS):
             return Verdict(False, f"{found}, but it loses {lost:.3f} on the {title_of(name).lower()}.")
-    # The gain must clear the margin, and its own standard error.
-    needed = math.ceil(max(math.sqrt(MARGIN_OF_FEW / gain), (spread / gain) ** 2))
-    if needed > count:
-        return Verdict(False, f"{found}: that may be chance. About {_patients(needed - count)} would settle it.")
+    needed = patients_needed(gains)
     # The patients who get labelled are those that the served version doubts, so a few large gains overstate the rest.
-    if np.median(gains) < -MOST_LOST_BY_REGION:
+    if needed is None or np.median(gains) < -MOST_LOST_BY_REGION:
         worse = np.count_nonzero(gains < 0)
         return Verdict(False, f"{found}, but it is worse on {worse} of them. More labels or more minutes may help.")
+    if needed > count:
+        return Verdict(False, f"{found}: that may be chance. About {_patients(needed - count)} would settle it.")
     return Verdict(True, f"{found}.")
 
 
