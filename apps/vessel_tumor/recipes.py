@@ -168,6 +168,10 @@ class Recipe(Settings):
         """How many pixels go through the slice network for each working voxel, at most."""
         return len(self.network.planes) * (4 if self.mirroring else 1) / self.network.slices
 
+    def threshold(self, parent: int | None) -> float:
+        """Return the probability above which a region is marked. An outermost one has no `parent`."""
+        return self.outline if parent is None else 0.5
+
     def changed(self, **changes: Any) -> "Recipe":
         """Return a copy with other values. A section's changes are given as a dictionary."""
         settings = self.model_dump()

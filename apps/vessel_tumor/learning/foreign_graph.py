@@ -13,13 +13,15 @@ from vessel_tumor.learning.engines import has_onnx, onnx_engine
 from vessel_tumor.learning.model import Model
 from vessel_tumor.learning.prepare import prepare
 from vessel_tumor.learning.quantise import in_8_bits
-from vessel_tumor.learning.torch_networks import exported
+from vessel_tumor.learning.torch_networks import NotExportable, exported
 
 if TYPE_CHECKING:
     from onnx import ModelProto, TensorProto
 
 # Of the two outputs' total probability. Rounding alone gives a few hundredths.
 MOST_DIFFERENCE = 0.15
+# A copy's probabilities end at about a third of this, which over a whole background would outweigh a small region.
+LEAST_PROBABILITY = 0.001
 PROBE_SLICES = 8
 
 
@@ -30,11 +32,13 @@ def objection_to(graph: bytes, model: Model, probe: Sequence[Volume], scratch: P
     """
     if not has_onnx():
         return "it cannot be checked without ONNX Runtime"
-    if model.recipe.network.norm != "batch":
-        return "only a network with batch norms can have one"
     import onnx
 
-    exact, slices = exported(model.network, model.input_channels), _slices(model, probe)
+    try:
+        exact = exported(model.network, model.input_channels)
+    except NotExportable as error:
+        return str(error)
+    slices = _slices(model, probe)
     own = onnx.load_from_string(in_8_bits(exact, model.recipe.network, [slices], scratch))
     try:
         if _outline(theirs := onnx.load_from_string(graph)) != _outline(own):
@@ -46,6 +50,7 @@ def objection_to(graph: bytes, model: Model, probe: Sequence[Volume], scratch: P
     except Exception:
         return "it is damaged"
     expected = onnx_engine(exact).predict(slices.numpy())
+    found, expected = ((one - LEAST_PROBABILITY).clip(0) for one in (found, expected))
     differences = np.abs(found - expected).sum((0, 2, 3)) / (found + expected).sum((0, 2, 3)).clip(1)
     return None if (differences <= MOST_DIFFERENCE).all() else "it predicts otherwise than the weights"
 
@@ -76,6 +81,6 @@ def _same_weights(own: "TensorProto", theirs: "TensorProto") -> bool:
     if expected.dtype == np.int8:
         # Another processor may round a weight the other way.
         return bool(np.abs(expected.astype(int) - found).max() <= 1)
-    # Ranges follow from the training patches, and the integer biases from the ranges.
+    # Ranges and integer biases follow from the training patches.
     is_range = own.name.endswith(("_scale", "_zero_point")) or expected.dtype == np.int32
     return is_range or np.allclose(expected, found, rtol=1e-3, atol=1e-5)

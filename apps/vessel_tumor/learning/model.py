@@ -226,7 +226,7 @@ class Model:
         likeliest: dict[int | None, np.ndarray] = {}
         for region, probability, parent in zip(task.regions, regions, task.parents, strict=True):
             np.minimum(probability, foreground if parent is None else regions[parent], out=probability)
-            shown, threshold = (foreground, self.recipe.outline) if parent is None else (probability, 0.5)
+            shown, threshold = foreground if parent is None else probability, self.recipe.threshold(parent)
             if parent in likeliest:
                 shown = np.minimum(shown, threshold + probability - likeliest[parent])
                 probability = np.maximum(probability, likeliest[parent])

@@ -23,6 +23,10 @@ ARCHITECTURES = {"nnret": NNRET, "uur_cgan": Generator}
 _exporting = threading.Lock()
 
 
+class NotExportable(ValueError):
+    """The network is of a kind that cannot be put into 8 bits."""
+
+
 def build_network(settings: Network | CoarseStage, inputs: int, outputs: int) -> nn.Module:
     """Return a network with random weights, and these numbers of channels."""
     if isinstance(settings, CoarseStage):
@@ -43,7 +47,12 @@ def torch_engine(network: nn.Module, device: torch.device) -> Engine:
 
 
 def exported(network: nn.Module, channels: int) -> bytes:
-    """Return a slice network as an ONNX graph that can be put into 8 bits, with its batch norms folded."""
+    """Return a slice network as an ONNX graph that can be put into 8 bits, with its batch norms folded.
+
+    Raise `NotExportable` if it has none.
+    """
+    if not any(isinstance(module, nn.BatchNorm2d) for module in network.modules()):
+        raise NotExportable("only a network with batch norms can have an 8-bit copy")
     network = deepcopy(network).eval()
     for stage in [module for module in network.modules() if isinstance(module, Stage)]:
         stage.up = nn.ModuleList(SubpixelBlock(*block.children()) for block in stage.up)  # type: ignore[arg-type]

@@ -57,7 +57,7 @@ def region_probabilities(result: Segmentation, recipe: Recipe) -> dict[str, Volu
     for name in assessed_regions(result):
         index = names.index(name)
         parent = task.parents[index]
-        on_scan = _on_scan(evidence, index, recipe.outline if parent is None else 0.5)
+        on_scan = _on_scan(evidence, index, recipe.threshold(parent))
         belief = resampled(on_scan, mask.grid, labels=False).voxels
         inside = np.isin(np.arange(256), task.values_of(name))[mask.voxels]
         voxels = np.where(inside, belief.clip(JUST_OVER, 1), belief.clip(0, JUST_UNDER))
