@@ -152,6 +152,8 @@ class Recipe(Settings):
     # Beside the largest connected piece, a piece needs this many working voxels and this mean probability.
     smallest_piece: int = 0
     least_confidence: float = 0.0
+    # Or so many voxels with this higher mean: a thin vessel can show in short stretches, far from any other.
+    sure_piece: tuple[int, float] | None = None
     # Unless some piece has this mean probability, the largest is the only one kept: a second lesion needs a first.
     convincing: float = 0.0
     # Pieces joined by voxels of this probability count as one, so that a faint stretch does not cut a branch off.

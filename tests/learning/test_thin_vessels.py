@@ -15,7 +15,7 @@ from vessel_tumor.learning.dim_tubes import omitted_tubes
 from vessel_tumor.learning.engines import Engine
 from vessel_tumor.learning.losses import missed_skeleton
 from vessel_tumor.learning.patches import Batch, PatchBank
-from vessel_tumor.learning.pieces import numbered_pieces
+from vessel_tumor.learning.pieces import drop_doubtful_pieces, numbered_pieces
 from vessel_tumor.learning.prepare import prepare
 from vessel_tumor.learning.slicewise import probabilities
 from vessel_tumor.options import TrainOptions
@@ -130,3 +130,13 @@ def test_the_starter_follows_a_thin_dim_branch_and_an_artery_to_the_first_and_la
     assert mask[branch < 0.3].mean() > 0.9
     assert min(mask[..., end][artery[..., end] < 1.7].mean() for end in (0, -1)) > 0.95
     assert mask[(artery > 3.5) & (branch > 2)].sum() < 0.05 * mask.sum()
+
+
+@pytest.mark.parametrize(
+    ("length", "belief", "kept"), [(8, 0.95, True), (8, 0.7, False), (3, 1, False), (24, 0.7, True)]
+)
+def test_a_short_stretch_of_vessel_is_kept_if_the_network_is_sure_of_it(length, belief, kept):
+    probability = np.zeros((10, 10, 40), np.float32)
+    probability[2, 2, :], probability[7, 7, :length] = 1, belief
+    drop_doubtful_pieces(probability, VESSEL.recipes["default"])
+    assert bool(probability[7, 7].any()) == kept

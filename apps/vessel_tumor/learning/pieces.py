@@ -28,6 +28,9 @@ def drop_doubtful_pieces(probability: np.ndarray, recipe: Recipe) -> Pieces:
     found = inside > recipe.outline
     sizes, certainty = np.bincount(pieces, found), np.bincount(pieces, inside * found)
     kept = (sizes >= recipe.smallest_piece) & (certainty >= recipe.least_confidence * sizes)
+    if recipe.sure_piece:
+        fewest, confidence = recipe.sure_piece
+        kept |= (sizes >= fewest) & (certainty >= confidence * sizes)
     kept &= (kept & (certainty >= recipe.convincing * sizes)).any()
     # A lesion that is small or faint, but the only one, must not vanish.
     likely = np.bincount(pieces, inside > 0.5)

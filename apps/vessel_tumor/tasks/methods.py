@@ -43,6 +43,7 @@ _UUR_CGAN = Recipe(
     # The 8-bit copy rounds the logits of the thinnest vessels to zero, which is a probability of just 0.5.
     outline=0.49,
     smallest_piece=20,
+    sure_piece=(5, 0.85),
     bridge=0.1,
     int8=True,
 )
