@@ -50,11 +50,13 @@ def test_a_gain_that_one_patient_gives_and_the_others_lose_is_not_served():
     [
         ([0.009, 0.004, -0.005, 0.006, 0.003, 0.002], 6),
         ([0.4, 0.004, -0.005, 0.006, 0.003, -0.002], 6),
-        ([0.15, 0.15, 0.1, -0.1, -0.1, 0.0], 14),
+        ([0.15, 0.15, 0.1, -0.1, -0.05, 0.0], 9),
+        ([0.15, 0.15, 0.1, -0.2, -0.1, 0.0], None),
+        ([0.3, *[-0.005] * 5], None),
         ([0.2, 0.03], 2),
         ([0.2, -0.02], None),
     ],
-    ids=["steady", "one rescued", "erratic", "both gain", "one of two loses"],
+    ids=["steady", "one rescued", "erratic", "too erratic", "only one gains", "both gain", "one of two loses"],
 )
 def test_the_gains_must_rule_out_a_loss_on_other_patients(gains, needed):
     assert patients_needed(np.array(gains)) == needed

@@ -26,11 +26,10 @@ from vessel_tumor.store.workspace import Workspace
 from vessel_tumor.tasks import Task
 from vessel_tumor.training.examples import Example
 from vessel_tumor.training.plan import Plan
+from vessel_tumor.training.promotion import MOST_SCORED_PATIENTS
 from vessel_tumor.training.reading import CaseReader, Reading
 from vessel_tumor.training.validation import Cost, ValidationCase
 
-# More patients than this add little certainty, and cost a run its minutes.
-MOST_SCORED_PATIENTS = 12
 # Labelled cases that are read however late it is. With fewer, a run could seldom earn promotion.
 FEWEST_READ = 6
 # Unlabelled cases on which the two versions are compared.

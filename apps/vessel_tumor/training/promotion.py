@@ -12,12 +12,12 @@ from vessel_tumor.learning.metrics import Overlap, as_number, mean_over_regions
 from vessel_tumor.tasks import Task
 
 FEWEST_PATIENTS = 2
+# More patients than this add little certainty, and cost a run its minutes.
+MOST_SCORED_PATIENTS = 12
 # The mean gain must reach the first over the cube of the number of patients, and the second in any case.
 MARGIN_OF_FEW, LEAST_MARGIN = 0.4, 0.002
 # How sure it must be that other patients lose no more than a region may.
 CONFIDENCE = 0.9
-# A doubt that so many more patients would leave is not called chance.
-MOST_PATIENTS_ASKED = 50
 # The mean Dice that a region may lose. A class that is only what is left of a region is smaller, and varies more.
 MOST_LOST_BY_REGION, MOST_LOST_BY_CLASS = 0.01, 0.03
 # A model below this mean Dice has not learned, whatever it is compared with.
@@ -91,16 +91,17 @@ def too_few_patients(served_id: str, count: int) -> Verdict:
 
 
 def patients_needed(gains: np.ndarray) -> int | None:
-    """Return how many patients with gains like these clear the margin and rule out a loss, or None if it is too many.
+    """Return how many patients with gains like these would earn promotion, or None if more than a run scores.
 
     Retraining gains a little on most patients and much on a few, so a handful can seldom prove its gain. They can show
     that it does no harm.
     """
-    # One rescued patient would widen the interval, as if they were a sign of harm.
+    # The best gain counts only as the second best. One label must not outvote the others, and one rescued patient
+    # must not widen the interval as if they were a sign of harm.
     capped = np.minimum(gains, np.sort(gains)[-2])
-    counts = np.arange(len(gains), len(gains) + MOST_PATIENTS_ASKED)
+    counts = np.arange(len(gains), max(len(gains), MOST_SCORED_PATIENTS) + 1)
     lower_bounds = capped.mean() - stdtrit(counts - 1, CONFIDENCE) * capped.std(ddof=1) / np.sqrt(counts)
-    enough = (lower_bounds >= -MOST_LOST_BY_REGION) & (gains.mean() >= MARGIN_OF_FEW / counts**3)
+    enough = (capped.mean() >= 0) & (lower_bounds >= -MOST_LOST_BY_REGION) & (gains.mean() >= MARGIN_OF_FEW / counts**3)
     return int(counts[enough][0]) if enough.any() else None
 
 
