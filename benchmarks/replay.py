@@ -154,7 +154,8 @@ class Replay:
             return left
         if self._slices == "suggested" and self._rounds:
             labelled = sum(map(bool, self._checked.values()))
-            return suggest(doubt_per_slice(self._draft(case).evidence, 2), count, self._checked[case], labelled, random)
+            doubt = doubt_per_slice(self._setting.task, self._draft(case).evidence, 2)
+            return suggest(doubt, count, self._checked[case], labelled, random)
         chosen: list[int] = []
         for _ in range(count):
             odds = np.ones(truth.shape[2])

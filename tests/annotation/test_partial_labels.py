@@ -18,6 +18,7 @@ from vessel_tumor.learning.evidence import Evidence
 from vessel_tumor.learning.patches import PatchBank
 from vessel_tumor.learning.prepare import Prepared, prepare
 from vessel_tumor.tasks import TUMOR, VESSEL
+from vessel_tumor.tasks.editing import new_task
 from vessel_tumor.training.examples import read_example
 
 NAMES = [*TUMOR.names, "to_check", "checked_slices"]
@@ -232,9 +233,17 @@ def test_suggestions_go_where_each_class_is_in_doubt_and_pass_over_what_is_check
     along[0, 2:8, 5:25, 5:25], along[0, 12:28, 5:25, 5:25] = 130, 255
     along[1:, 22:25, 9:11, 9:11] = 130
     prepared = Prepared(torch.zeros(4, 30, 30, 30), (slice(10, 70),) * 3, np.ones(3))
-    doubt = doubt_per_slice(Evidence(prepared, beliefs, Grid((80, 80, 80), np.eye(4))), axis)
+    doubt = doubt_per_slice(TUMOR, Evidence(prepared, beliefs, Grid((80, 80, 80), np.eye(4))), axis)
     large, small = range(13, 27), range(53, 61)
     chosen = suggest(doubt, 2, [], 20, np.random.default_rng(seed))
     assert chosen[0] in large and chosen[1] in small
     assert not {*suggest(doubt, 6, chosen, 20, np.random.default_rng(seed))} & {*chosen}
     assert suggest(0 * doubt, 100, chosen, 0, np.random.default_rng(seed)) == sorted({*range(80)} - {*chosen})
+
+
+def test_classes_that_lie_side_by_side_each_have_their_doubts():
+    task, beliefs = new_task("tree", ["tof"], ["artery", "vein"], ["*"]), np.zeros((2, 10, 8, 8), np.uint8)
+    beliefs[0, 2], beliefs[1, 7] = 128, 128
+    prepared = Prepared(torch.zeros(1, 10, 8, 8), (slice(0, 10), slice(0, 8), slice(0, 8)), np.ones(3))
+    doubt = doubt_per_slice(task, Evidence(prepared, beliefs, Grid((8, 8, 10), np.eye(4))), 2)
+    assert np.argwhere(doubt).tolist() == [[0, 2], [1, 7]]

@@ -93,7 +93,7 @@ def suggest_slices(session: EditingSession, count: int) -> tuple[np.ndarray, lis
                 mask = np.where(earlier.checked, earlier.volume.voxels, mask)
             checked = [] if earlier.checked is None else whole_slices(earlier.checked, 2)
     axis, direction = orientations.io_orientation(session.grid.affine)[2].astype(int)
-    doubt = doubt_per_slice(evidence_of(session.draft), axis)[:, ::direction]
+    doubt = doubt_per_slice(session.task, evidence_of(session.draft), axis)[:, ::direction]
     # Asking again gives the same slices, until some have been checked.
     random = np.random.default_rng([zlib.crc32(session.draft.label.notes["scan"][1].encode()), len(checked)])
     return mask, suggest(doubt, count, checked, labels_so_far, random), checked

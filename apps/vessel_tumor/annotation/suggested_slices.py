@@ -9,6 +9,7 @@ import numpy as np
 from scipy import special
 
 from vessel_tumor.learning.evidence import CERTAIN, Evidence
+from vessel_tumor.tasks import Task
 
 # Beliefs up to this are the haze over healthy tissue, which would favour the largest slices.
 HAZE = 8
@@ -17,16 +18,26 @@ SHARPEST = 20
 LABELS_TO_SHARPEN = 20
 
 
-def doubt_per_slice(evidence: Evidence, axis: int) -> np.ndarray:
+def _class_probabilities(task: Task, regions: np.ndarray) -> np.ndarray:
+    """Return the probability of lying in each region and in none inside it, and last that of lying in none at all."""
+    nested = np.vstack([regions, np.ones(regions.shape[1])])
+    classes = nested.copy()
+    for index, parent in enumerate(task.parents[: len(regions)]):
+        around = -1 if parent is None else parent
+        classes[index] = nested[index] = np.minimum(nested[index], nested[around])
+        classes[around] -= nested[index]
+    return classes.clip(0)
+
+
+def doubt_per_slice(task: Task, evidence: Evidence, axis: int) -> np.ndarray:
     """Return the entropy that falls to each class, as (class, slice) along an axis of the canonical grid."""
     beliefs = np.moveaxis(evidence.beliefs, 3 - axis, 1)
+    roots = [root for root in task.roots if root < len(beliefs)]
     working = np.zeros(beliefs.shape[:2])
     for index in range(beliefs.shape[1]):
         plane = beliefs[:, index]
-        nested = np.minimum.accumulate(plane[:, plane[0] > HAZE] / CERTAIN)
-        classes = -np.diff(nested, axis=0, append=0)
-        entropy = special.entr(classes).sum(0) + special.entr(1 - nested[0])
-        working[:, index] = (classes * entropy).sum(1)
+        classes = _class_probabilities(task, plane[:, (plane[roots] > HAZE).any(0)] / CERTAIN)
+        working[:, index] = (classes[:-1] * special.entr(classes).sum(0)).sum(1)
     side = evidence.prepared.box[2 - axis]
     doubt = np.zeros((len(beliefs), evidence.grid.shape[axis]))
     covered = side.stop - side.start
