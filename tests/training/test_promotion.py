@@ -34,8 +34,8 @@ def test_a_small_gain_needs_more_patients_than_a_large_one():
     assert verdict([large] * 2, [better] * 2).serve
     serve, reason = verdict([small] * 2, [better] * 2)
     assert not serve
-    assert "About 1 more patient " in reason
-    assert verdict([small] * 3, [better] * 3).serve
+    assert "About 2 more patients" in reason
+    assert verdict([small] * 4, [better] * 4).serve
 
 
 def test_a_gain_that_one_patient_gives_and_the_others_lose_is_not_served():
@@ -96,7 +96,7 @@ def test_a_candidate_that_is_only_as_good_is_rarely_served(seed):
     def drawn(count):
         return [overlaps[index] for index in random.integers(len(overlaps), size=count)]
 
-    assert np.mean([verdict(drawn(count), drawn(count)).serve for count in (2, 3, 4, 6) * 25]) < 0.2
+    assert np.mean([verdict(drawn(count), drawn(count)).serve for count in (2, 3, 4, 6) * 25]) < 0.12
 
 
 def test_a_large_shift_on_unlabelled_cases_waits_for_a_person():

@@ -14,8 +14,9 @@ from vessel_tumor.tasks import Task
 FEWEST_PATIENTS = 2
 # More patients than this add little certainty, and cost a run its minutes.
 MOST_SCORED_PATIENTS = 12
-# The mean gain must reach the first over the cube of the number of patients, and the second in any case.
-MARGIN_OF_FEW, LEAST_MARGIN = 0.4, 0.002
+# The mean gain must reach the second in any case. A few patients seldom include a kind that is harmed, so until there
+# are this many, it must also reach the first over the square of their number.
+MARGIN_OF_FEW, LEAST_MARGIN, ENOUGH_PATIENTS = 0.2, 0.002, 6
 # How sure it must be that other patients lose no more than a region may.
 CONFIDENCE = 0.9
 # The mean Dice that a region may lose. A class that is only what is left of a region is smaller, and varies more.
@@ -101,7 +102,8 @@ def patients_needed(gains: np.ndarray) -> int | None:
     capped = np.minimum(gains, np.sort(gains)[-2])
     counts = np.arange(len(gains), max(len(gains), MOST_SCORED_PATIENTS) + 1)
     lower_bounds = capped.mean() - stdtrit(counts - 1, CONFIDENCE) * capped.std(ddof=1) / np.sqrt(counts)
-    enough = (capped.mean() >= 0) & (lower_bounds >= -MOST_LOST_BY_REGION) & (gains.mean() >= MARGIN_OF_FEW / counts**3)
+    margins = np.where(counts < ENOUGH_PATIENTS, MARGIN_OF_FEW / counts**2, LEAST_MARGIN)
+    enough = (capped.mean() >= 0) & (lower_bounds >= -MOST_LOST_BY_REGION) & (gains.mean() >= margins)
     return int(counts[enough][0]) if enough.any() else None
 
 
