@@ -73,12 +73,14 @@ class Server:
         conf = {"draft_ahead": "false"} | conf
         return command + [word for key, value in conf.items() for word in ("--conf", key, value)]
 
+    def _launch(self, environment: dict[str, str]) -> subprocess.Popen:
+        with self.log.open("ab") as log:
+            return subprocess.Popen(self.command, cwd=REPOSITORY, env=environment, stdout=log, stderr=log)
+
     def __enter__(self) -> Self:
         # The monailabel script runs the first python on PATH.
         path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-        environment = os.environ | {"PATH": path} | self.environment
-        with self.log.open("ab") as log:
-            self.process = subprocess.Popen(self.command, cwd=REPOSITORY, env=environment, stdout=log, stderr=log)
+        self.process = self._launch(os.environ | {"PATH": path} | self.environment)
         deadline = time.monotonic() + START_SECONDS
         while self.process.poll() is None and time.monotonic() < deadline:
             try:

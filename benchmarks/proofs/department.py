@@ -30,7 +30,7 @@ MINUTES = {"training": 0.3, "promotion": 0.01}
 
 
 class Department:
-    def __init__(self, studies: Path, logs: Path, seed: int) -> None:
+    def __init__(self, studies: Path, logs: Path, seed: int, server: type[PlainServer] = PlainServer) -> None:
         self.studies, self._random = studies, random.Random(seed)
         self._labels = {}
         studies.mkdir(parents=True)
@@ -43,7 +43,7 @@ class Department:
         for folder in WATCHED_FOLDERS:
             (studies / folder).mkdir(parents=True, exist_ok=True)
         # Background work would write to the index too, and set off a signal that is meant for a save.
-        self.server = PlainServer(studies, logs, draft_ahead="off", auto_train="off")
+        self.server = server(studies, logs, draft_ahead="off", auto_train="off")
         self.server.environment["OMP_NUM_THREADS"] = "1"
         self.annotators = [Member(self.server, f"annotator{number}", "annotator") for number in (1, 2, 3)]
         self.admin = Member(self.server, "admin1", "admin")

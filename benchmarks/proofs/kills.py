@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from figures import Result, figure
 from proofs.department import WEAK, Department
+from proofs.forked import ForkedServer
 from proofs.moments import MOMENTS, Moment, awaited
 from proofs.trial import Trial
 from vessel_tumor.tasks import VESSEL
@@ -65,7 +66,7 @@ def run(trial: Trial) -> Result:
 
     def lane(number: int) -> Department:
         folder = trial.folder / f"lane{number}"
-        department = Department(folder / "studies", folder, LANES * trial.seed + number)
+        department = Department(folder / "studies", folder, LANES * trial.seed + number, ForkedServer)
         with department.at_work():
             for moment, both in schedule:
                 kills.append(_kill(department, moment, both))
@@ -92,7 +93,7 @@ def run(trial: Trial) -> Result:
         figure(
             "seconds that a trainer outlived its server, at most", max((kill["trainer"] for kill in kills), default=0)
         ),
-        figure("seconds for a restart, at most", max((kill["restart"] for kill in kills), default=0)),
+        figure("seconds for a restart, less imports, at most", max((kill["restart"] for kill in kills), default=0)),
     ]
     outcomes = Counter(f"{kill['moment']}: {kill['outcome']}".removesuffix(": ") for kill in kills)
     texts = [text for department in departments for text in department.fault_texts()]
