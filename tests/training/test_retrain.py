@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from support import classes, noise, save, save_patient, save_tumor, save_vessels
+from vessel_tumor.admin.demo import tumor_phantom
 from vessel_tumor.errors import Busy, Conflict, NotFound, Refusal
 from vessel_tumor.imaging.geometry import Grid, Volume
 from vessel_tumor.inference.segment import segment
@@ -69,6 +70,16 @@ def test_only_a_better_version_is_served_and_an_admin_can_go_back(workspace, stu
         versions.roll_back(TUMOR)
     with pytest.raises(NotFound, match="v5"):
         versions.get(TUMOR, "../vessel/v1")
+
+
+def test_a_label_too_thin_to_spare_a_slab_gives_a_first_model(workspace, studies, train):
+    sequences, label = tumor_phantom(1, (40, 44, 40))
+    for name, volume in (sequences | {"seg": label}).items():
+        save(studies / f"p1_{name}.nii.gz", volume.voxels[..., ::4], volume.grid.affine @ np.diag([1, 1, 4, 1]))
+    assert "too little learned" in train(1).message
+    run = train(100)
+    assert (run.served, run.scores) == (True, {})
+    assert "nothing could be held out" in run.message
 
 
 def test_a_run_does_not_undo_an_admins_choice(workspace, studies, train):

@@ -56,7 +56,7 @@ class Validation:
 
     def verdict(self) -> Verdict:
         if self.served_id is None:
-            return judge_first(self.task, _pooled(self.task, self.results) if self.results else None)
+            return judge_first(self.task, self.scores)
         return judge(self.paired, self.served_id)
 
     def comparison(self) -> Comparison | None:

@@ -65,17 +65,16 @@ class PairedScores:
         return {name: float(np.mean(values)) for name, values in lost.items()}
 
 
-def judge_first(task: Task, overlap: Overlap | None) -> Verdict:
-    """Decide on a task's first model, which need only have learned something."""
-    if overlap is None:
+def judge_first(task: Task, scores: Mapping[str, float | None], data: str = "held-out data") -> Verdict:
+    """Decide on a task's first model, which need only have learned something. `data` says what the scores are of."""
+    if not scores:
         return Verdict(False, "No labelled data is left that it was not trained on. Label another case.")
-    scores = overlap.dice()
     mean = mean_over_regions(task, scores)
     # Regions that are rightly empty score 1, so the floor also looks at what is marked.
     marked = max(scores.get(list(task.regions)[index]) or 0 for index in task.roots)
     if min(mean, marked) < LEAST_DICE:
-        return Verdict(False, f"Mean Dice {mean:.3f} on held-out data: too little learned. Train for longer.")
-    return Verdict(True, f"Mean Dice {mean:.3f} on held-out data.")
+        return Verdict(False, f"Mean Dice {mean:.3f} on {data}: too little learned. Train for longer.")
+    return Verdict(True, f"Mean Dice {mean:.3f} on {data}.")
 
 
 def _patients(more: int) -> str:
