@@ -121,7 +121,9 @@ class Department:
         live = []
         for process in self.trainers:
             with suppress(psutil.NoSuchProcess):
-                live += [process] * (process.status() != psutil.STATUS_ZOMBIE)
+                # It shows as a zombie once its first thread has ended, but holds its locks until the last has.
+                if process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
+                    live.append(process)
         return live
 
     def restart(self) -> None:
