@@ -140,6 +140,14 @@ def test_channels_come_last_however_they_are_stored(tmp_path, extension, join):
     assert np.array_equal(voxels, np.stack([noise(seed) for seed in range(4)], axis=-1))
 
 
+@pytest.mark.parametrize("encoding", ["raw", "text", "gzip", "bzip2"])
+@pytest.mark.parametrize("kind", ["u1", ">i2", "<f8"])
+def test_nrrd_in_each_encoding_and_type(tmp_path, encoding, kind):
+    given = np.arange(8 * 9 * 10).reshape(8, 9, 10).astype(kind)
+    nrrd.write(str(tmp_path / "scan.nrrd"), given, {"encoding": encoding})
+    assert np.array_equal(read_channels(tmp_path / "scan.nrrd")[1][..., 0], given)
+
+
 def test_nrrd_in_ras_space(tmp_path):
     fields = {"space": "right-anterior-superior", "space directions": AFFINE[:3, :3].T, "space origin": AFFINE[:3, 3]}
     nrrd.write(str(tmp_path / "scan.nrrd"), noise(), fields)

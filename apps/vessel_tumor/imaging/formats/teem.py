@@ -88,11 +88,12 @@ def _segments(fields: dict[str, Any]) -> tuple[Segment, ...]:
 
 
 def _voxel_type(fields: dict[str, Any]) -> np.dtype:
-    """Return the voxels' type. pynrrd tells it only by reading, so it is given no voxels to read."""
+    """Return the voxels' type. pynrrd tells it only by reading, so it is given one voxel to read."""
     wanted = {key: fields[key] for key in ("type", "endian", "encoding") if key in fields}
     if wanted["encoding"] in UNPACKERS:
         wanted["encoding"] = "raw"
-    return nrrd.read_data(wanted | {"dimension": 1, "sizes": np.zeros(1, int)}, BytesIO()).dtype
+    # These bytes are one number as text, and are enough for the widest raw type.
+    return nrrd.read_data(wanted | {"dimension": 1, "sizes": np.ones(1, int)}, BytesIO(b"0" * 8)).dtype
 
 
 def _grid(fields: dict[str, Any], axes: list[int], shape: tuple[int, ...]) -> Grid:
