@@ -17,8 +17,10 @@ from vessel_tumor.store.labels.record import APPROVED
 from vessel_tumor.store.workspace import Workspace
 from vessel_tumor.tasks import TUMOR
 from vessel_tumor.training import run as retraining
+from vessel_tumor.training.candidate import Validation
 from vessel_tumor.training.examples import label_state
 from vessel_tumor.training.plan import plan_training
+from vessel_tumor.training.promotion import Verdict
 from vessel_tumor.training.run import retrain
 
 SLIPS = {
@@ -191,6 +193,18 @@ def test_a_teams_own_convention_is_learned_and_can_wait_for_an_admin(workspace, 
     assert not waiting.served
     assert "waits for an admin" in waiting.message
     assert waiting.scores["enhancing_tumor"] > latest(workspace).comparison.scores["enhancing_tumor"] + 0.05
+
+
+def test_a_better_candidate_that_marks_unlabelled_cases_very_differently_is_not_served(studies, train, monkeypatch):
+    """This team leaves the edema out. Whether its core holds within the margin is chance, so the evidence is given."""
+    monkeypatch.setattr(Validation, "verdict", lambda _: Verdict(True, "It is better."))
+    (studies / "dataset.json").write_text(json.dumps({"labels": TUMOR.labels}))
+    for number in range(3):
+        save_relabelled(studies, number, SLIPS["no edema"])
+    save_tumor(studies, "unlabelled", 7, labelled=False)
+    run = train(40, trust_labels=True)
+    assert not run.served
+    assert "But on unlabelled cases it marks" in run.message
 
 
 def test_a_fixed_validation_set_is_all_that_is_scored_and_never_trains(workspace, studies, train, run):

@@ -9,6 +9,7 @@ import numpy as np
 from scipy import special
 
 from vessel_tumor.learning.evidence import CERTAIN, Evidence
+from vessel_tumor.learning.metrics import nest
 from vessel_tumor.tasks import Task
 
 # Beliefs up to this are the haze over healthy tissue, which would favour the largest slices.
@@ -20,12 +21,11 @@ LABELS_TO_SHARPEN = 20
 
 def _class_probabilities(task: Task, regions: np.ndarray) -> np.ndarray:
     """Return the probability of lying in each region and in none inside it, and last that of lying in none at all."""
-    nested = np.vstack([regions, np.ones(regions.shape[1])])
-    classes = nested.copy()
-    for index, parent in enumerate(task.parents[: len(regions)]):
-        around = -1 if parent is None else parent
-        classes[index] = nested[index] = np.minimum(nested[index], nested[around])
-        classes[around] -= nested[index]
+    nested = regions.copy()
+    nest(task, nested)
+    classes = np.vstack([nested, np.ones(regions.shape[1])])
+    for probability, parent in zip(nested, task.parents, strict=False):
+        classes[-1 if parent is None else parent] -= probability
     return classes.clip(0)
 
 

@@ -112,6 +112,13 @@ def mean_over_regions(task: Task, scores: Mapping[str, float | None]) -> float:
     return float(np.mean([as_number(scores[region]) for region in task.regions if region in scores]))
 
 
+def nest(task: Task, regions: np.ndarray) -> None:
+    """Lower each region's probability, in place, to that of the region round it. These may be only the first few."""
+    for probability, parent in zip(regions, task.parents, strict=False):
+        if parent is not None:
+            np.minimum(probability, regions[parent], out=probability)
+
+
 class ExpectedError(NamedTuple):
     # 1 - Dice.
     dice_lost: float
@@ -124,13 +131,11 @@ def expected_errors(task: Task, recipe: Recipe, regions: Sequence[np.ndarray]) -
     roots = [index for index in task.roots if index < len(regions)]
     plausible = reduce(np.logical_or, (regions[index] > NEGLIGIBLE for index in roots))
     truth = nested = np.array([region[plausible] for region in regions])
-    for probability, parent in zip(nested, task.parents, strict=False):
-        if parent is not None:
-            np.minimum(probability, nested[parent], out=probability)
+    nest(task, nested)
     marked = nested > 0.5
     if recipe.coarse:
         # The mean of two networks is about as sure as it should be.
-        marked[0] = nested[0] > recipe.outline
+        marked[roots] = nested[roots] > recipe.outline
     elif task.method == "nnret":
         # Not for vessels: much of a thin one is wall, where a middling probability is the share of a voxel.
         truth = np.where(marked, nested > SURE, MISSED_SHARE * nested)

@@ -18,7 +18,7 @@ from vessel_tumor.learning.coarse import coarse_probabilities
 from vessel_tumor.learning.engines import Engine, has_onnx, onnx_engine
 from vessel_tumor.learning.evidence import Evidence
 from vessel_tumor.learning.graphs import graph_of
-from vessel_tumor.learning.metrics import ExpectedError, expected_errors
+from vessel_tumor.learning.metrics import ExpectedError, expected_errors, nest
 from vessel_tumor.learning.pieces import Pieces, drop_doubtful_pieces
 from vessel_tumor.learning.prepare import Prepared, prepare
 from vessel_tumor.learning.resampling import resized
@@ -222,10 +222,12 @@ class Model:
     def _paint(self, labels: np.ndarray, prepared: Prepared, regions: np.ndarray, foreground: np.ndarray) -> None:
         """Paint each region over those round it, and over those beside it where it is likelier than they are."""
         task, name_of = self.task, {value: name for name, value in self.task.labels.items()}
+        for root in task.roots:
+            np.minimum(regions[root], foreground, out=regions[root])
+        nest(task, regions)
         # By parent: the highest probability among its regions so far.
         likeliest: dict[int | None, np.ndarray] = {}
         for region, probability, parent in zip(task.regions, regions, task.parents, strict=True):
-            np.minimum(probability, foreground if parent is None else regions[parent], out=probability)
             shown, threshold = foreground if parent is None else probability, self.recipe.threshold(parent)
             if parent in likeliest:
                 shown = np.minimum(shown, threshold + probability - likeliest[parent])

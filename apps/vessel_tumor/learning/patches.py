@@ -106,7 +106,7 @@ class PatchBank:
     def leave_out(self, places: Collection[int]) -> None:
         """Draw from all cases but those at these places, from now on."""
         # A label with all the regions teaches more than an outline, and one that marks nothing speaks for them all.
-        odds = [max(1, case.labelled.sum()) if case.centres.size else case.labelled.size for case in self._cases]
+        odds = [case.labelled.sum() if case.centres.size else case.labelled.size for case in self._cases]
         self._odds = [0, *accumulate(0 if place in places else int(one) for place, one in enumerate(odds))]
 
     @property

@@ -55,8 +55,7 @@ class Validation:
         return _pooled(self.task, self.results).dice() if self.results else {}
 
     def verdict(self) -> Verdict:
-        if self.served_id is None:
-            return judge_first(self.task, self.scores)
+        assert self.served_id
         return judge(self.paired, self.served_id)
 
     def comparison(self) -> Comparison | None:
@@ -107,18 +106,29 @@ def validate(task: Task, served_id: str | None, cases: Sequence[ValidationCase],
     return Validation(task, served_id, _score(cases, model), _score(cases, None) if served_id else [])
 
 
+def first_verdict(evidence: Validation, training_dice: Scores) -> Verdict:
+    """Judge a candidate that has no served version to beat."""
+    task = evidence.task
+    if evidence.results or task.validation:
+        return judge_first(task, evidence.scores)
+    # A label of a few slices has no slab to spare, and the task must still get its first model.
+    return judge_first(task, training_dice, "its own training patches, since nothing could be held out")
+
+
 def final_verdict(
     evidence: Validation, candidate: Model, unlabelled: Sequence[ValidationCase], patients: int, *, is_scored: bool
 ) -> Verdict:
-    """Judge the candidate by the evidence, and then by its own masks.
+    """Judge the candidate against the served version by the evidence, and then by its own masks.
 
     `patients` is how many could have been evidence. Unless it `is_scored`, the evidence is that of its folds.
     """
-    task, verdict = evidence.task, evidence.verdict()
-    if evidence.served_id and not evidence.results:
+    assert evidence.served_id
+    task = evidence.task
+    if not evidence.results:
         lacking = Verdict(False, "It needed all its patients to learn from, so none could test it. Label two more.")
         return too_few_patients(evidence.served_id, patients) if patients < FEWEST_PATIENTS else lacking
-    if not verdict.serve or not evidence.served_id:
+    verdict = evidence.verdict()
+    if not verdict.serve:
         return verdict
     cases = [case for case, _ in evidence.results]
     own = evidence if is_scored else replace(evidence, results=_score(cases, candidate))

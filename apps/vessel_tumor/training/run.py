@@ -28,13 +28,13 @@ from vessel_tumor.store.models.versions import Version
 from vessel_tumor.store.workspace import Workspace
 from vessel_tumor.tasks import Task
 from vessel_tumor.training.assist import Assignment
-from vessel_tumor.training.candidate import Validation, choose_share, final_verdict, validate
+from vessel_tumor.training.candidate import Validation, choose_share, final_verdict, first_verdict, validate
 from vessel_tumor.training.checkpoint import Checkpoint
 from vessel_tumor.training.data import TrainingCase, TrainingData
 from vessel_tumor.training.examples import label_state
 from vessel_tumor.training.folds import Fold, Weights, blend, cases_learned, folds_of
 from vessel_tumor.training.plan import Plan, plan_training, voxel_range
-from vessel_tumor.training.promotion import Verdict, judge_first
+from vessel_tumor.training.promotion import Verdict
 from vessel_tumor.training.serving import promote
 from vessel_tumor.training.validation import cost_of
 
@@ -144,10 +144,10 @@ class _Training:
         model.finish(int8.graph if int8 else None)
         evidence = evidence or validate(task, served_id, folds[0].scored, model)
         patients = len({case.patient for case in data.scored})
-        verdict = final_verdict(evidence, model, data.unlabelled, patients, is_scored=not plan.distils)
-        if hold_out and not (served_id or evidence.results or task.validation):
-            # A label of a few slices has no slab to spare, and the task must still get its first model.
-            verdict = judge_first(task, step.dice, "its own training patches, since nothing could be held out")
+        if served_id:
+            verdict = final_verdict(evidence, model, data.unlabelled, patients, is_scored=not plan.distils)
+        else:
+            verdict = first_verdict(evidence, step.dice if hold_out else {})
         card = self._card(model, step, cases, evidence)
         verdict = self._unless_blocked(verdict, card)
         if verdict.serve and served_id and not data.unlabelled:
