@@ -21,12 +21,12 @@ test: .venv/installed
 check-install: .venv/installed
 	$(BIN)/python .ci/check_install.py
 
-.venv/installed: pyproject.toml requirements.txt
+.venv/installed: pyproject.toml requirements.txt constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info[:2] not in [(3, 11), (3, 12)])' || { \
 		echo "vessel-tumor needs Python 3.11 or 3.12, and $(PYTHON) is neither. Name one: make PYTHON=python3.12" >&2; \
 		exit 1; }
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --editable '.[dev]'
+	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
 # 3D Slicer's core, which tests/slicer/ needs.

@@ -85,7 +85,7 @@ def test_the_package_imports_nothing_that_only_the_dev_extra_brings():
 
 @pytest.mark.parametrize("minor", [10, 13])
 def test_make_names_the_supported_pythons(tmp_path, minor):
-    for name in ("Makefile", "pyproject.toml", "requirements.txt"):
+    for name in ("Makefile", "pyproject.toml", "requirements.txt", "constraints.txt"):
         shutil.copy(REPOSITORY / name, tmp_path)
     (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.version_info = (3, {minor}, 0)")
     environment = os.environ | {"PYTHONPATH": str(tmp_path)}
