@@ -27,6 +27,7 @@ from vessel_tumor.networks.uur_cgan import Discriminator, Stage
 from vessel_tumor.recipes import Augmentation
 from vessel_tumor.store.models.versions import INT8, SHIPPED_STARTERS
 from vessel_tumor.tasks import TUMOR, VESSEL
+from vessel_tumor.tasks.editing import new_task
 
 CPU = torch.device("cpu")
 DEVICES = [
@@ -154,6 +155,14 @@ def test_background_does_not_swamp_uncertainty():
         expected_error(TUMOR, [padded]) == expected_error(TUMOR, [lesion]) > expected_error(TUMOR, [np.full(500, 0.99)])
     )
     assert expected_error(VESSEL, [padded]) == pytest.approx(1 - 2 * 0.7 / 1.7, abs=0.01)
+
+
+def test_classes_side_by_side_have_the_same_error_for_the_same_probabilities():
+    task, faint, nothing = new_task("cysts", ["t2"], ["wall", "cyst"], ["*"]), np.full(500, 0.4), np.zeros(500)
+    recipe = task.recipes["default"]
+    assert recipe.coarse
+    wall, cyst = expected_errors(task, recipe, [np.r_[faint, nothing], np.r_[nothing, faint]]).values()
+    assert wall == cyst
 
 
 def test_a_small_region_counts_as_much_as_a_large_one_and_an_empty_mask_is_not_certain():

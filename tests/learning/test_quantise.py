@@ -66,6 +66,12 @@ def test_a_copy_is_trusted_where_its_network_finds_nothing(tmp_path):
     assert objection_to(graph, model, [Volume(voxels, scan.grid) for voxels in scan.channels], tmp_path) is None
 
 
+def test_a_copy_is_not_trusted_if_none_can_be_made_of_its_weights(tmp_path):
+    untrained, scan = Model(TUMOR, TUMOR.recipes["default"], "cpu", None), example_of(TUMOR, 0).scan
+    probe = [Volume(voxels, scan.grid) for voxels in scan.channels]
+    assert "no copy can be made" in objection_to(exported(untrained.network, 4), untrained, probe, tmp_path)
+
+
 def test_a_network_without_batch_norms_is_not_exported():
     model = Model(VESSEL, VESSEL.recipes["default"].changed(network={"norm": "instance"}), "cpu", None)
     with pytest.raises(NotExportable, match="batch norms"):

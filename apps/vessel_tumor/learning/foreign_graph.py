@@ -39,7 +39,11 @@ def objection_to(graph: bytes, model: Model, probe: Sequence[Volume], scratch: P
     except NotExportable as error:
         return str(error)
     slices = _slices(model, probe)
-    own = onnx.load_from_string(in_8_bits(exact, model.recipe.network, [slices], scratch))
+    try:
+        own = onnx.load_from_string(in_8_bits(exact, model.recipe.network, [slices], scratch))
+    # The export merges equal biases, as an untrained network has, and the quantiser then misses one.
+    except AttributeError:
+        return "no copy can be made of these weights to check it against"
     try:
         if _outline(theirs := onnx.load_from_string(graph)) != _outline(own):
             return "its steps are not the network's, or it refers to other files"

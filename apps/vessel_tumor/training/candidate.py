@@ -1,6 +1,6 @@
 """Making a run's candidate from its folds' weights, and judging it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -106,13 +106,13 @@ def validate(task: Task, served_id: str | None, cases: Sequence[ValidationCase],
     return Validation(task, served_id, _score(cases, model), _score(cases, None) if served_id else [])
 
 
-def first_verdict(evidence: Validation, training_dice: Scores) -> Verdict:
+def first_verdict(evidence: Validation, training_dice: Mapping[str, float]) -> Verdict:
     """Judge a candidate that has no served version to beat."""
     task = evidence.task
     if evidence.results or task.validation:
         return judge_first(task, evidence.scores)
     # A label of a few slices has no slab to spare, and the task must still get its first model.
-    return judge_first(task, training_dice, "its own training patches, since nothing could be held out")
+    return judge_first(task, {**training_dice}, "its own training patches, since nothing could be held out")
 
 
 def final_verdict(
