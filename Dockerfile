@@ -6,9 +6,9 @@ RUN apt-get update \
     && apt-get install --yes --no-install-recommends curl gcc libc6-dev tini \
     && rm -rf /var/lib/apt/lists/*
 
-COPY requirements.txt /src/
+COPY requirements.txt constraints.txt /src/
 # monailabel depends on sam2, which this app never runs.
-RUN SAM2_BUILD_CUDA=0 pip install --no-cache-dir --requirement /src/requirements.txt
+RUN SAM2_BUILD_CUDA=0 pip install --no-cache-dir --requirement /src/requirements.txt --constraint /src/constraints.txt
 COPY . /src/
 RUN pip install --no-cache-dir --no-deps /src
 
