@@ -182,6 +182,8 @@ def run(trial: Trial) -> Result:
         figure("/info at the 95th percentile, ms", 1000 * percentiles["/info"][1], most=200),
         figure("seconds by which its count lagged, at most", crowd.count_lag(), most=10),
         *(figure(f"{kind}, median seconds", percentiles[kind][0]) for kind in MEDIANS_SHOWN),
+        figure("draft at the 95th percentile, seconds", percentiles["draft"][1]),
+        figure("slowest draft, seconds", percentiles["draft"][2]),
         figure("median draft, over an idle server's", percentiles["draft"][0] / percentiles["idle draft"][0], most=3),
     ]
     texts = [*crowd.errors, *(text for _, text in faults), *(f"{case} was handed out twice" for case in twice)]
