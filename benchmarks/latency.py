@@ -3,9 +3,10 @@
 import json
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from io import BytesIO
 from pathlib import Path
-from time import perf_counter
+from time import perf_counter, process_time
 
 import nibabel as nib
 import nrrd
@@ -14,6 +15,7 @@ import psutil
 import requests
 from nibabel.affines import rescale_affine
 
+import vessel_tumor
 from bench import Bench
 from figures import Result, figure
 from harness import PlainServer, voxels_of
@@ -88,6 +90,11 @@ class Annotator:
         content = nifti_bytes(self._truth(patient))
         self._timed("a submission", patient.id, lambda: self._member.submit(self._task, patient.id, content))
 
+    def open_page(self, patient: Patient) -> None:
+        """Ask for the web page's result, of a case that has been drafted."""
+        ask = partial(self._member.request, "POST", "/app/results", params={"case": patient.id})
+        self._timed("the page's result", patient.id, ask)
+
     def mean(self, kind: str, patients: list[Patient]) -> np.ndarray:
         return np.mean([self.times[kind][patient.id] for patient in patients], axis=0)
 
@@ -138,23 +145,39 @@ def _slabs(count: int) -> Change:
     return lambda image: nib.Nifti1Image(np.tile(np.asanyarray(image.dataobj)[SLAB], count), image.affine)
 
 
+def _measurements(case: Path, task: Task) -> dict[str, Callable[[], object]]:
+    """The Python functions on a labelled case. Only lesions are compared between visits."""
+    comparing = {"a comparison": partial(vessel_tumor.compare, case, case)} if task is TUMOR else {}
+    return {"measuring a label": partial(vessel_tumor.measure, case, task.name)} | comparing
+
+
+def _times(work: Callable[[], object]) -> tuple[float, float]:
+    started, used = perf_counter(), process_time()
+    work()
+    return perf_counter() - started, process_time() - used
+
+
 def tenfold(bench: Bench) -> Result:
     """A glioma in finer voxels, and a slab of an angiogram stacked ten times."""
     folder, gliomas, angiograms = bench.fresh("tenfold-scans"), bench.gliomas("pool"), bench.angiograms()
     slabs = [_changed(patient, f"slab{number}", folder, _slabs(1)) for number, patient in enumerate(angiograms)]
     # For each, one that loads all that is needed, the small one and the large one.
-    work = {
+    sizes = {
         TUMOR: (*gliomas[:2], _changed(gliomas[1], "finer", folder, _finer)),
         VESSEL: (*slabs, _changed(angiograms[1], "stacked", folder, _slabs(10))),
     }
     figures, times = [], {}
-    for task, patients in work.items():
+    for task, patients in sizes.items():
         add_scans(studies := bench.fresh("tenfold"), patients)
         annotator = Annotator(studies, bench.fresh("client"), task)
         with annotator.server:
             for patient in patients:
                 annotator.correct(patient, annotator.draft(patient))
+                annotator.open_page(patient)
                 annotator.submit(patient)
+        for patient in patients:
+            for kind, work in _measurements(bench.studies("tenfold-case", [patient]), task).items():
+                annotator.times[kind][patient.id] = _times(work)
         times[task.name], (_, small, large) = annotator.times, patients
         for kind in annotator.times:
             ratios = annotator.mean(kind, [large]) / annotator.mean(kind, [small])

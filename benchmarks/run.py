@@ -48,6 +48,7 @@ MODULES = {
     "picking": ("next-sample",),
     "latency": ("quick-requests", "tenfold"),
     "speed": ("speed-ratios", "tumor-speed", "vessel-speed", "loading"),
+    "reading": ("raw-reading",),
 }
 PARTS = {part: module for module, parts in MODULES.items() for part in parts}
 # They need --starters with a tumour starter that has seen no low-grade study, such as 0.5.0's, or else a GPU.
