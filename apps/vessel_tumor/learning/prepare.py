@@ -97,14 +97,14 @@ def prepare(scan: Scan, settings: Preparation) -> Prepared:
             f"the limit is {MOST_ENLARGED_VOXELS // len(scan.channels):,}. Check the file's voxel size."
         )
     inside = np.ascontiguousarray(tissue[box])
-    image = np.zeros((len(scan.channels), *shape), np.float32)
+    image = np.empty((len(scan.channels), *shape), np.float32)
     microscopy = bool(scan.grid.spacing.min() < MICROSCOPY_MM)
 
     for channel, working in zip(scan.channels, image, strict=True):
-        if is_absent(channel):
-            continue
         voxels = channel.T[box]
-        if settings.intensity == "masked_range":
+        if is_absent(channel):
+            working[:] = 0
+        elif settings.intensity == "masked_range":
             working[:] = resized(_masked_range(_floats(voxels), microscopy=microscopy), shape)
         else:
             resize_into(working, voxels, _scaling(voxels, inside, settings))

@@ -13,9 +13,9 @@ from vessel_tumor.recipes import Network, Recipe
 SUSPICIOUS, COARSELY_SUSPICIOUS = 0.2, 0.02
 # On the `inflow` scale, where brain is about 2 and the dimmest vessel about 1.5.
 DARKEST_SUSPECT = 1.0
-# Working voxels round a find that are predicted too, and that give the network its context. A head needs fewer than a
-# lesion, as only air lies beyond it.
-MARGIN, HEAD_MARGIN = 16, 4
+# Working voxels round a find that are predicted too, and that give the network its context. The coarse stage's suspects
+# already reach well past a lesion, and only air lies beyond a head.
+MARGIN, COARSE_MARGIN, HEAD_MARGIN = 16, 8, 4
 SLICE_MARGIN = 3
 
 
@@ -34,7 +34,7 @@ def probabilities(
     """
     settings, suspects, margin = recipe.network, None, MARGIN
     if coarse is not None:
-        suspects = coarse > COARSELY_SUSPICIOUS if coarse.max() > 0.5 else None
+        suspects, margin = coarse > COARSELY_SUSPICIOUS if coarse.max() > 0.5 else None, COARSE_MARGIN
     elif recipe.scout_step:
         suspects = _scout(engine, recipe, image, len(out), roots)
     elif recipe.preparation.intensity == "inflow":

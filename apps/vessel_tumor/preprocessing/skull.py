@@ -117,7 +117,7 @@ class SequenceProfile:
         # Bone is a sheet, which neighbouring rays meet at one depth. A sulcus is not.
         # A matrix product would wake BLAS's threads, which then spin beside the network's.
         nearness = np.einsum("ik,jk->ij", directions[usable], directions[usable])
-        neighbours = np.argsort(-nearness, axis=1)[:, :NEIGHBOURS]
+        neighbours = np.argpartition(-nearness, NEIGHBOURS, axis=1)[:, :NEIGHBOURS]
         layers = np.median(inwards[neighbours], axis=1)
         over = np.maximum.accumulate(layers, axis=1)
         under = np.maximum.accumulate(layers[:, ::-1], axis=1)[:, ::-1]

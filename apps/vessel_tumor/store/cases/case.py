@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +17,7 @@ from vessel_tumor.imaging.geometry import Grid, Volume, resampled
 from vessel_tumor.imaging.legends import Legend
 from vessel_tumor.imaging.names import UNKNOWN, find_spelling, titles
 from vessel_tumor.imaging.scan import subsample
+from vessel_tumor.learning.threads import in_parallel
 from vessel_tumor.store.cases.assignment import TaskAssignment
 from vessel_tumor.store.cases.identity import Identity
 from vessel_tumor.tasks import Task
@@ -160,8 +160,7 @@ class Case:
         sources = {name: self.sequences[name] for name in names or self.sequences}
         # The channels of a 4D file are read once.
         wholes = {source.series or source.path: source for source in sources.values()}
-        with ThreadPoolExecutor() as readers:
-            channels = dict(zip(wholes, readers.map(_channels, wholes.values()), strict=True))
+        channels = dict(zip(wholes, in_parallel(_channels, wholes.values()), strict=True))
         volumes = {}
         for name, source in sources.items():
             voxels, grid = channels[source.series or source.path]
