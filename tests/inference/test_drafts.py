@@ -13,6 +13,7 @@ from support import save_tumor
 from vessel_tumor.inference.drafts import Drafter
 from vessel_tumor.options import ServerOptions
 from vessel_tumor.server.api import create_api
+from vessel_tumor.server.background.scheduler import PeriodicJob
 from vessel_tumor.server.service import Service
 from vessel_tumor.store.workspace import Workspace
 from vessel_tumor.tasks import TUMOR
@@ -54,6 +55,21 @@ def test_identical_requests_at_once_share_one_prediction(workspace, predictions)
     with ThreadPoolExecutor(30) as callers:
         summaries = list(callers.map(lambda _: drafter.draft(TUMOR, view, version, "cpu").summary(), range(30)))
     assert len(predictions) == 1 and all(summary == summaries[0] for summary in summaries)
+
+
+def test_a_crowds_drafts_are_not_made_again_when_they_drop_out_of_memory(workspace, studies, predictions, monkeypatch):
+    save_tumor(studies, "p2", 2, labelled=False)
+    monkeypatch.setattr(PeriodicJob, "start", lambda _: None)
+    service = Service(workspace, ServerOptions())
+    service.drafter._evidence_bytes = 1
+    service._scorer.start(drafting=True)
+    client = TestClient(create_api(service, service.info), "http://localhost", client=("127.0.0.1", 1))
+    for annotator in ("one", "other"):
+        case = client.post("/activelearning/first", json={"client_id": annotator}).json()["id"]
+        assert client.post("/infer/tumor", params={"image": case}).is_success
+    for _ in range(2):
+        service._scorer._work()
+    assert len(predictions) == 2
 
 
 def test_the_mask_of_an_uncompressed_scan_travels_compressed(workspace, studies):

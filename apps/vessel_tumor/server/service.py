@@ -97,7 +97,7 @@ class Service:
         return self._models[1]
 
     def _segmenter(self, task: Task) -> Segmenter:
-        return Segmenter(self.workspace, self.drafter, task, self._scorer.make_ready)
+        return Segmenter(self.workspace, self.drafter, task, self._scorer)
 
     def model_named(self, name: str) -> DraftingTask:
         if name not in self.models:

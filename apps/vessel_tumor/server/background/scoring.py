@@ -1,7 +1,7 @@
 """Scoring and drafting in a thread of the server, while no request needs the cores."""
 
+import threading
 import time
-from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -24,7 +24,9 @@ class BackgroundScorer:
     ) -> None:
         self._datastore, self._picker = datastore, picker
         self._case_scorer, self._is_training = case_scorer, is_training
-        self._handed_out: deque[View] = deque(maxlen=MOST_HANDED_OUT)
+        # The cases to make ready, the oldest first.
+        self._handed_out: list[View] = []
+        self._lock = threading.Lock()
         self._drafting = False
         self._job = PeriodicJob("Drafting ahead", self._work, SECONDS_BETWEEN_ROUNDS)
 
@@ -39,15 +41,30 @@ class BackgroundScorer:
         return self._drafting and not self._is_training()
 
     def make_ready(self, view: View) -> None:
+        """Have the case's draft at hand soon, and what clicks need."""
         if self._drafting:
-            self._handed_out.append(view)
+            with self._lock:
+                self._handed_out = [*self._without(view), view][-MOST_HANDED_OUT:]
         self._job.wake()
+
+    def note_ready(self, view: View) -> None:
+        """Strike off a case that a request has made ready.
+
+        In a crowd it may drop out of memory before its turn. Making it again would push out the next, and so on.
+        """
+        with self._lock:
+            self._handed_out = self._without(view)
+
+    def _without(self, view: View) -> list[View]:
+        return [one for one in self._handed_out if (one.case.id, one.sequence) != (view.case.id, view.sequence)]
 
     def _work(self) -> None:
         """Do one round, and have the next follow at once if there may be more to do."""
-        if self._handed_out:
+        with self._lock:
+            view = self._handed_out.pop(0) if self._handed_out else None
+        if view:
             with suppress(Refusal):
-                self._case_scorer.make_ready(self._handed_out.popleft())
+                self._case_scorer.make_ready(view)
         self._case_scorer.look_for_cases()
         follow_up(self._datastore.workspace)
         if not self._drafting:

@@ -26,6 +26,7 @@ from vessel_tumor.learning.threads import both
 from vessel_tumor.options import InferOptions
 from vessel_tumor.reporting.probabilities import assessed_regions, write_probabilities
 from vessel_tumor.server.background.jobs import Job
+from vessel_tumor.server.background.scoring import BackgroundScorer
 from vessel_tumor.server.monailabel.unknown_options import notes_on_unknown
 from vessel_tumor.store.cases.case import View
 from vessel_tumor.store.cases.catalog import chosen_sequence
@@ -220,9 +221,9 @@ class DraftingTask(InferTask):
 class Segmenter(DraftingTask):
     OPTIONS = SegmentOptions
 
-    def __init__(self, workspace: Workspace, drafter: Drafter, task: Task, make_ready: Callable[[View], None]) -> None:
+    def __init__(self, workspace: Workspace, drafter: Drafter, task: Task, scorer: BackgroundScorer) -> None:
         super().__init__(workspace, drafter, task)
-        self._make_ready = make_ready
+        self._scorer = scorer
 
     def config(self) -> dict[str, Any]:
         return {"version": self._workspace.versions.choices(self._task), "device": device_names(), "series": ""}
@@ -242,9 +243,11 @@ class Segmenter(DraftingTask):
             write = partial(write_probabilities, asked.path, result.on(asked.grid), version.card.recipe)
             summary["channels"] = assessed_regions(result)
         both(partial(self._note_sent, asked, result), write)
-        if not result.evidence:
+        if result.evidence:
+            self._scorer.note_ready(asked.view)
+        else:
             # The draft was waiting, and clicks may follow.
-            self._make_ready(asked.view)
+            self._scorer.make_ready(asked.view)
         if tag:
             store_draft(self._workspace, asked.view.case, result, tag)
         return str(asked.path), summary
