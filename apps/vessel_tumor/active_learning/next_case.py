@@ -54,11 +54,13 @@ class Picker:
         candidates, used = self._needs_label(cases), {DEFAULT_STRATEGY}
         used |= {strategy for strategy, at in list(self._last_used.items()) if time.monotonic() - at < IN_USE_SECONDS}
         used.add(next(self._in_turn))
+        pause()
+        assessments = self._workspace.assessments.of_all(cases)
         for strategy in STRATEGIES:
             before = self._rankings.get(strategy)
             if strategy in used or not before or before.everything is not cases:
                 pause()
-                ranking = CaseRanking(self._workspace, strategy, cases, candidates)
+                ranking = CaseRanking(self._workspace, strategy, cases, candidates, assessments)
                 if before and strategy == "random":
                     # What was drawn and read ahead stays drawn.
                     drawn = {case.id for case in _first_free(before)}
@@ -89,7 +91,8 @@ class Picker:
         self._last_used[strategy] = time.monotonic()
         if ready and ready.everything is cases and len(ready.cases) > MANY_CASES:
             return ready
-        self._rankings[strategy] = ranking = CaseRanking(self._workspace, strategy, cases, self._needs_label(cases))
+        candidates, assessments = self._needs_label(cases), self._workspace.assessments.of_all(cases)
+        self._rankings[strategy] = ranking = CaseRanking(self._workspace, strategy, cases, candidates, assessments)
         return ranking
 
     def is_nearly_ready(self, strategy: str, model: str) -> bool:

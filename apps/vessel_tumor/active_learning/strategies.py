@@ -28,12 +28,17 @@ UNASSESSED = Assessment()
 
 class CaseRanking:
     def __init__(
-        self, workspace: Workspace, strategy: str, everything: Mapping[str, Case], candidates: list[Case]
+        self,
+        workspace: Workspace,
+        strategy: str,
+        everything: Mapping[str, Case],
+        candidates: list[Case],
+        assessments: Mapping[str, Assessment],
     ) -> None:
         self._workspace, self._strategy, self.everything = workspace, strategy, everything
         # Those reserved by now, or handed out of this ranking since.
         self.reserved = {*workspace.reservations.current()}
-        self._found, checked = workspace.assessments.of_all(everything), workspace.labels.records.checked_counts()
+        self._found, checked = assessments, workspace.labels.records.checked_counts()
         # By case id, its coverage gain's rank among its task's candidates.
         self._typical: dict[str, float] = {}
         self.cases, worth, refused = list(candidates), {}, set()

@@ -90,8 +90,10 @@ class Studies:
             started += time.monotonic() - paused
 
         listing, before = self._walk(pause_the_clock), self._polled
-        self._polled, self._next_poll = listing, time.monotonic() + REST_FACTOR * (time.monotonic() - started)
-        if self._archive or listing == before != self._listing:
+        self._next_poll = time.monotonic() + REST_FACTOR * (time.monotonic() - started)
+        # A second copy of every path would lengthen each garbage collection, for which all requests wait.
+        self._polled = None if listing == self._listing else listing
+        if self._archive or (listing == before and self._polled is not None):
             self.refresh()
 
     def _walk(self, pause: Callable[[], None] = lambda: None) -> dict[Path, Stamp]:
