@@ -184,8 +184,9 @@ def _size(result: Segmentation) -> int:
 
 def _made_by(view: View, version: Version) -> list[str]:
     """Return all that a draft and its notes depend on."""
-    case = view.case
-    return [case.cache_key, version.id, version.card.created, __version__, case.task.text, *case.notes]
+    case, card = view.case, version.card
+    # A starter's recipe can change while its weights, and so its id, stay.
+    return [case.cache_key, version.id, card.created, repr(card.recipe), __version__, case.task.text, *case.notes]
 
 
 def evidence_of(result: Segmentation) -> Evidence:
