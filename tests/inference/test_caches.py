@@ -2,6 +2,8 @@
 
 import json
 import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import nibabel as nib
 import numpy as np
@@ -16,14 +18,15 @@ from vessel_tumor.options import ServerOptions
 from vessel_tumor.server.api import create_api
 from vessel_tumor.server.service import Service
 from vessel_tumor.store.cases import studies as studies_module
+from vessel_tumor.store.models.versions import SHIPPED_STARTERS
 from vessel_tumor.store.workspace import Workspace
 from vessel_tumor.tasks import TUMOR
 
 LEFT_HANDED = np.diag([-3.0, 3.0, 3.0, 1.0])
 
 
-def serve(studies):
-    service = Service(Workspace(studies), ServerOptions())
+def serve(studies, **options):
+    service = Service(Workspace(studies, **options), ServerOptions())
     return service, TestClient(create_api(service, service.info), "http://localhost", client=("127.0.0.1", 1))
 
 
@@ -69,6 +72,56 @@ def test_folders_that_were_mixed_up_and_then_swapped_get_new_drafts(twins, tmp_p
     assert np.array_equal(draft_of(client, "p1"), second)
     _, restarted = serve(twins)
     assert np.array_equal(draft_of(restarted, "p2"), first)
+
+
+def label_twin(studies, number, enhancing=3):
+    voxels = tumor_phantom(number, (40, 44, 40))[1].voxels
+    path = save(studies / f"p{number}" / "seg.nii", np.where(voxels == 3, enhancing, voxels), LEFT_HANDED)
+    os.utime(path, (1e9, 1e9))
+    return path
+
+
+def page_of(client, case):
+    return client.post(f"/app/results?case={case}").raise_for_status().json()
+
+
+def test_the_page_follows_labels_that_were_mixed_up_and_then_swapped(twins):
+    labels = label_twin(twins, 1), label_twin(twins, 2)
+    _, client = serve(twins)
+    before = page_of(client, "p1")
+    assert page_of(client, "p1")["id"] == before["id"]
+    swap(*labels)
+    assert page_of(client, "p1")["volumes_ml"] != before["volumes_ml"]
+
+
+def test_the_page_follows_doubt_that_another_label_casts_on_the_numbering(twins):
+    label_twin(twins, 1)
+    label_twin(twins, 2)
+    _, client = serve(twins)
+    drawn = page_of(client, "p1")
+    other = label_twin(twins, 2, enhancing=4)
+    client.post("/reload").raise_for_status()
+    assert page_of(client, "p1")["origin"] != drawn["origin"]
+    other.unlink()
+    client.post("/reload").raise_for_status()
+    assert page_of(client, "p1")["volumes_ml"] == drawn["volumes_ml"]
+
+
+def test_like_requests_of_the_page_at_once_share_one_result(studies):
+    save_tumor(studies, "p1", 1, labelled=False)
+    _, client = serve(studies)
+    with ThreadPoolExecutor(3) as pool:
+        assert len({result["id"] for result in pool.map(page_of, [client] * 3, ["p1"] * 3)}) == 1
+
+
+def test_a_waiting_draft_does_not_outlast_its_starters_recipe(twins, tmp_path):
+    starters = tmp_path / "starters"
+    card_file = shutil.copytree(SHIPPED_STARTERS / "tumor", starters / "tumor") / "card.json"
+    before = draft_of(serve(twins, starters=starters)[1], "p1")
+    card = json.loads(card_file.read_text())
+    card["recipe"]["outline"] = 0.8
+    card_file.write_text(json.dumps(card))
+    assert 0 < np.count_nonzero(draft_of(serve(twins, starters=starters)[1], "p1")) < np.count_nonzero(before)
 
 
 def test_a_draft_whose_caller_has_gone_is_kept_but_not_noted_as_shown(studies, predictions):

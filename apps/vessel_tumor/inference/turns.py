@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -12,6 +12,7 @@ MOST_WAITING = 24
 SECONDS_BETWEEN_CHECKS = 0.2
 _caller_check: ContextVar[Callable[[], None]] = ContextVar("caller_check", default=lambda: None)
 _queue: deque[object] = deque()
+_under_way: set[Hashable] = set()
 _moved = threading.Condition()
 
 
@@ -40,6 +41,20 @@ def wait_while_wanted(changed: threading.Condition, is_ready: Callable[[], bool]
             require_caller()
         finally:
             changed.acquire()
+
+
+@contextmanager
+def one_at_a_time(work: Hashable) -> Iterator[None]:
+    """Wait until no other request is doing this very work, so that its result can be used again."""
+    with _moved:
+        wait_while_wanted(_moved, lambda: work not in _under_way)
+        _under_way.add(work)
+    try:
+        yield
+    finally:
+        with _moved:
+            _under_way.remove(work)
+            _moved.notify_all()
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from pathlib import Path
 from vessel_tumor import __version__
 from vessel_tumor.errors import Busy, Refusal
 from vessel_tumor.inference.segment import segment
-from vessel_tumor.inference.turns import segmentation_slot
+from vessel_tumor.inference.turns import one_at_a_time, segmentation_slot
 from vessel_tumor.reporting.drawn_labels import NoLabel, label_findings
 from vessel_tumor.reporting.findings import Findings
 from vessel_tumor.reporting.follow_up.comparison import REPEATS, require_comparable
@@ -45,7 +45,7 @@ class OpenedCase:
         label = None if self.upload else workspace.reviews.counted([case]).get(case.id)
         if not label or label.tag == PARTIAL:
             return ""
-        return f"{label.state} {workspace.labels.records.get(case.id, label.tag).to_json()} {case.legend}"
+        return " ".join(workspace.labels.cache_key(case, label.tag, path) for path in label.paths)
 
     def state(self) -> tuple[object, ...]:
         """Return all that its result depends on."""
@@ -129,7 +129,12 @@ def comparison_of(owner: str, cases: Sequence[OpenedCase], *, by_model: bool) ->
 
 
 def _made_once(owner: str, cases: Sequence[OpenedCase], asked: object, write: Callable[[Path], Facts]) -> PageResult:
-    """Return the owner's result of these very scans, labels and versions. It is written only if there is none."""
+    """Return the owner's result of these very scans, labels and versions. Like requests wait for the first one's."""
+    with one_at_a_time((owner, asked, *(one.view.case.cache_key for one in cases))):
+        return _kept_or_new(owner, cases, asked, write)
+
+
+def _kept_or_new(owner: str, cases: Sequence[OpenedCase], asked: object, write: Callable[[Path], Facts]) -> PageResult:
     first = cases[0]
     results = first.service.workspace.results
     made_from = _digest_of(asked, cases)

@@ -10,7 +10,7 @@ from vessel_tumor.imaging.geometry import Volume
 from vessel_tumor.imaging.labels import Label, read_label, values_in_file
 from vessel_tumor.imaging.tumor_anatomy import contradiction, has_glioma_classes
 from vessel_tumor.store.cases.case import Case
-from vessel_tumor.store.cases.listing import stamp_of
+from vessel_tumor.store.cases.listing import exact_stamp_of
 from vessel_tumor.store.memo import Memo
 
 # So many of a folder's labels are compared with their scans to judge the folder. Each is also compared when read.
@@ -54,15 +54,19 @@ class Numbering:
 
     def require_settled(self, path: Path) -> None:
         """Refuse a label whose neighbours cast doubt on the usual numbering."""
+        if doubt := self.doubt(path):
+            raise Refusal(f"The numbering of the labels in its folder is in doubt: {doubt}. {STATE_THE_NUMBERING}")
+
+    def doubt(self, path: Path) -> str | None:
+        """Return what speaks against the usual numbering in the label's folder."""
         if not (folder := self._folders.get(path)):
-            return
+            return None
         if folder not in self._doubts:
             labels = self._collections[folder]
             self._doubts[folder] = (
                 self._doubt_of_values(labels) or self._lack_of_evidence(labels) or self._doubt_of_scans(labels)
             )
-        if doubt := self._doubts[folder]:
-            raise Refusal(f"The numbering of the labels in its folder is in doubt: {doubt}. {STATE_THE_NUMBERING}")
+        return self._doubts[folder]
 
     def _clashes(self, labels: list[Labelled]) -> Iterator[tuple[int, str]]:
         """Yield each other value of a class that the labels hold beside the class's own, with the words to say so."""
@@ -98,7 +102,7 @@ class Numbering:
                 return sorted(values) if len(values) > 1 else []
             return []
 
-        return self._memo.answer(("values", path, stamp_of(path)), read)
+        return self._memo.answer(("values", path, exact_stamp_of(path)), read)
 
     def _doubt_of_scans(self, labels: list[Labelled]) -> str | None:
         witnesses = [(case, path) for case, path in labels if self._values(path)][:MOST_WITNESSES]
@@ -117,5 +121,5 @@ class Numbering:
             return None
 
         return self._memo.answer(
-            ("contradiction", path, stamp_of(path), case.cache_key, case.task.text, own_values), compare
+            ("contradiction", path, exact_stamp_of(path), case.cache_key, case.task.text, own_values), compare
         )

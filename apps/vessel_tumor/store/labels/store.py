@@ -21,7 +21,7 @@ from vessel_tumor.imaging.names import UNKNOWN, fold_name, strip_label_word
 from vessel_tumor.imaging.tumor_anatomy import has_glioma_classes
 from vessel_tumor.store.cases.case import Case
 from vessel_tumor.store.cases.deleted import DeletionMarks, require_not_deleted
-from vessel_tumor.store.cases.listing import stamp_of
+from vessel_tumor.store.cases.listing import exact_stamp_of, stamp_of
 from vessel_tumor.store.cases.series_choices import record_choice
 from vessel_tumor.store.database import Database, now
 from vessel_tumor.store.files import UNFINISHED, sha256, unless_disk_is_full
@@ -169,7 +169,7 @@ class LabelStore:
     def _fit(self, case: Case, path: Path) -> bool:
         if not case.fetched or _is_seg(case, path):
             return True
-        state = stamp_of(path), case.cache_key
+        state = exact_stamp_of(path), case.cache_key
         if self._fits.get(path, (None,))[0] != state:
             try:
                 header = read_header(path)
@@ -243,6 +243,14 @@ class LabelStore:
         if label.unnamed and numbering:
             numbering.require_settled(path)
         return label
+
+    def cache_key(self, case: Case, tag: str, path: Path) -> str:
+        """Return a text that changes with all that reading a label depends on, but for the case's scans."""
+        parts: list[object] = [tag, exact_stamp_of(path), self.records.get(case.id, tag).to_json(), case.legend]
+        if has_glioma_classes(case.task) and not self._has_names(case, path):
+            numbering = self._numbering(case.task)
+            parts += [numbering.has_own_values(path), numbering.doubt(path)]
+        return repr(parts)
 
     def _numbering(self, task: Task) -> Numbering:
         """Returns the numbering of the task's final labels whose values have no names."""
