@@ -64,14 +64,14 @@ def status_of(connection):
 def test_requests_whose_clients_have_gone_make_room_and_never_run(service, send, predictions, path, caplog):
     with turns.segmentation_slot():
         gone = [send(f"{path}p{number}") for number in (1, 2, 3, 3)]
-        wait_for(lambda: len(turns._queue) == CASES and service.drafter._awaited.total() == 1)
+        wait_for(lambda: len(turns._queue) == CASES and service.drafter._requests == len(gone))
         assert status_of(send("/infer/vessel?image=p0")) == 429
         for connection in gone:
             connection.close()
         staying = send("/infer/vessel?image=p0")
         wait_for(lambda: service.drafter._requests == 1 and len(turns._queue) == 2)
     assert status_of(staying) == 200 and len(predictions) == 1
-    assert not service.drafter._awaited and "failed" not in caplog.text
+    assert not service.drafter._awaited and not turns._under_way and "failed" not in caplog.text
 
 
 def test_a_draft_that_is_to_be_stored_is_made_though_its_client_has_gone(service, send):
