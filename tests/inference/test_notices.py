@@ -13,7 +13,7 @@ from vessel_tumor.inference.drafts import Drafter
 from vessel_tumor.learning.appearance import appearance_of, traits_of
 from vessel_tumor.learning.engines import Engine
 from vessel_tumor.learning.metrics import ExpectedError, expected_errors
-from vessel_tumor.learning.model import Model
+from vessel_tumor.learning.model import Model, PossibleLesion
 from vessel_tumor.learning.pieces import drop_doubtful_pieces
 from vessel_tumor.store.models.cards import Card
 from vessel_tumor.store.models.versions import CARD, SHIPPED_STARTERS
@@ -94,6 +94,19 @@ def test_a_doubtful_piece_is_listed_at_its_place_and_a_speck_is_not(studies, mon
     assert "right, anterior, superior" in notice["text"]
     assert not result.label.volume.canonical().voxels[40:].any()
     assert Drafter(workspace).draft(TUMOR, view, version, "cpu").notices == result.notices
+
+
+def test_a_piece_gets_no_side_or_level_along_an_axis_on_which_the_brain_is_cut():
+    whole, piece = example_of(TUMOR, 1, (72, 72, 64)).scan, PossibleLesion(0.1, np.zeros(3), np.full(3, 0.1))
+
+    def text(part):
+        channels = tuple(one[part] for one in whole.channels)
+        scan = Scan(channels, Grid(channels[0].shape, whole.grid.affine))
+        return next(notices.possible_lesions([piece], scan, scan.grid))["text"]
+
+    assert "ml, left, posterior, inferior, at RAS" in text(np.s_[:])
+    assert "ml, posterior, inferior, at RAS" in text(np.s_[36:])
+    assert "ml, left, posterior, at RAS" in text(np.s_[..., 32:])
 
 
 def test_a_scan_or_a_mask_that_is_cut_off():

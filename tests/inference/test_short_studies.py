@@ -4,6 +4,7 @@ import nibabel as nib
 import numpy as np
 import pytest
 
+import vessel_tumor
 from harness import dice
 from loop import glioma
 from vessel_tumor.errors import Refusal
@@ -62,6 +63,23 @@ def test_a_contrast_t1_that_ends_within_the_tumour_gives_neither_the_grid_nor_th
     assert list(result.summary()["volumes_ml"]) == ["whole_tumor"]
     assert "contrast T1 misses part of the lesion" in result.notes[0] and "cut_off" in notices
     assert dice(result.label.volume.voxels > 0, np.asarray(nib.load(patient.label).dataobj) > 0) > 0.85
+
+
+@pytest.mark.parametrize(
+    ("short", "blank", "cuts"), [("t1ce", np.s_[122:], True), ("flair", np.s_[122:], True), ("t1ce", np.s_[:30], False)]
+)
+def test_a_small_gap_matters_where_the_tumour_lies_in_it(real_scans, short, blank, cuts):
+    """The tumour lies at the vertex. The gap takes 4.5% of the brain there, or some of the cerebellum."""
+    name = "Brats18_CBICA_AQN_1"
+    folder = real_scans(f"glioma/pool/{name}") / "glioma" / "pool" / name
+    images = {one: nib.load(folder / f"{name}_{one}.nii.gz") for one in ("t1ce", "flair")}
+    voxels = np.array(images[short].dataobj)
+    voxels[..., blank] = 0
+    images[short] = nib.Nifti1Image(voxels, images[short].affine)
+    result = vessel_tumor.segment({"t1c": images["t1ce"], "flair": images["flair"]})
+    assert any("misses" in note for note in result.summary["notes"])
+    assert any("reaches the end of the" in notice["text"] for notice in result.notices) == cuts
+    assert ("enhancing_tumor" not in result.volumes_ml) == (cuts and short == "t1ce")
 
 
 def test_a_flair_that_shows_too_little_is_refused(segmented, heights, monkeypatch):

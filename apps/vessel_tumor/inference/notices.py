@@ -1,6 +1,6 @@
 """Plain warnings about one result: what the scan does not show, what the mask leaves out, and what is in doubt."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, NotRequired, TypedDict
 
 import numpy as np
@@ -97,11 +97,12 @@ def unsure(errors: Mapping[str, ExpectedError], *, empty: bool) -> Iterator[Noti
         yield Notice(kind="unsure", text=text, regions=regions)
 
 
-def possible_lesions(lesions: list[PossibleLesion], grid: Grid) -> Iterator[Notice]:
+def possible_lesions(lesions: list[PossibleLesion], scan: Scan, grid: Grid) -> Iterator[Notice]:
     """List what the model found and left out of the mask. `grid` is the file's own."""
     if not lesions:
         return
-    listed = [_describe(lesion, grid) for lesion in lesions[:MOST_PLACES_IN_TEXT]]
+    cut_axes = _cut_axes(scan)
+    listed = [_describe(lesion, grid, cut_axes) for lesion in lesions[:MOST_PLACES_IN_TEXT]]
     if more := len(lesions) - len(listed):
         listed.append(f"and {more} smaller")
     yield Notice(
@@ -111,38 +112,43 @@ def possible_lesions(lesions: list[PossibleLesion], grid: Grid) -> Iterator[Noti
     )
 
 
-def _describe(lesion: PossibleLesion, grid: Grid) -> str:
+def _describe(lesion: PossibleLesion, grid: Grid, cut_axes: set[int]) -> str:
     size = f"{lesion.ml:.2g} ml" if grid.measured else "a piece"
     if not states_directions(grid):
         voxel = np.linalg.solve(grid.affine, [*lesion.position, 1])[:3]
         return f"{size} at voxel ({', '.join(f'{index:.0f}' for index in voxel)})"
     # The middle third of the brain's width reaches well into either hemisphere.
     thirds = (np.digitize(lesion.shares[0], (0.45, 0.55)), *np.digitize(lesion.shares[1:], (1 / 3, 2 / 3)))
-    words = ", ".join(filter(None, (names[third] for names, third in zip(THIRDS, thirds, strict=True))))
-    return f"{size}, {words}, at RAS ({', '.join(str(round(mm)) for mm in lesion.position)}) mm"
+    # The middle of a part of the brain is not the brain's.
+    words = (THIRDS[axis][third] for axis, third in enumerate(thirds) if axis not in cut_axes)
+    position = ", ".join(str(round(mm)) for mm in lesion.position)
+    return ", ".join([size, *filter(None, words), f"at RAS ({position}) mm"])
 
 
-def cut_off(task: Task, scan: Scan, mask: np.ndarray) -> Iterator[Notice]:
-    """Warn that a lesion may go on where the scan, or one sequence of it, does not. Vessels always do."""
+def cut_off(task: Task, scan: Scan, mask: np.ndarray, ending: Sequence[str] = ()) -> Iterator[Notice]:
+    """Warn that a lesion may go on where the scan, or one sequence of it, does not. Vessels always do.
+
+    `ending` are the sequences that end at the mask or within it.
+    """
     if task.measures != "lesions":
         return
     causes = [f"The {titles([name])} misses {share:.0%} of the brain." for name, share in scan.large_gaps.items()]
+    causes += [f"The mask reaches the end of the {titles([name])}." for name in ending]
     if reaches_edge(mask):
         causes.append("The mask reaches the edge of the scan.")
-    elif scan.grid.measured and _ends_inside_brain(scan):
+    elif scan.grid.measured and _cut_axes(scan):
         causes.append("The scan ends inside the brain.")
     if causes:
         yield Notice(kind="cut_off", text=f"{' '.join(causes)} What is not shown may be missing from the mask.")
 
 
-def _ends_inside_brain(scan: Scan) -> bool:
-    """Return whether the brain ends in a large flat face: at the scan's edge, or at slices that were left blank."""
+def _cut_axes(scan: Scan) -> set[int]:
+    """Return the axes along which the brain ends in a large flat face: at the scan's edge, or at blank slices."""
     areas = scan.grid.spacing.prod() / scan.grid.spacing
-    if any(np.count_nonzero(face) * areas[axis] > CUT_BRAIN_MM2 for axis, face in faces(scan.tissue)):
-        return True
+    at_edge = {axis for axis, face in faces(scan.tissue) if np.count_nonzero(face) * areas[axis] > CUT_BRAIN_MM2}
     limits = CUT_BRAIN_MM2 + DOME_MM2_PER_MM * scan.grid.spacing
     last_slices = faces(scan.tissue[bounding_box(scan.tissue, 0)])
-    return any(np.count_nonzero(face) * areas[axis] > limits[axis] for axis, face in last_slices)
+    return at_edge | {axis for axis, face in last_slices if np.count_nonzero(face) * areas[axis] > limits[axis]}
 
 
 def thick_slices(grids: Mapping[str, Grid]) -> Iterator[Notice]:

@@ -208,10 +208,10 @@ def segment(
         warnings = [
             *notices.misnamed(aligned.volumes),
             *notices.unlike(card, traits.result()),
-            *notices.cut_off(task, scan, prediction.labels.voxels),
+            *notices.cut_off(task, scan, prediction.labels.voxels, aligned.gaps_at(prediction.labels, view.sequence)),
             *notices.thick_slices({name: volume.grid for name, volume in aligned.volumes.items()}),
             *notices.unsure(prediction.errors, empty=not volume.voxels.any()),
-            *notices.possible_lesions(prediction.left_out, volume.grid),
+            *notices.possible_lesions(prediction.left_out, scan, volume.grid),
         ]
     known = {name: value for name, value in task.labels.items() if name not in prediction.unknown}
     origins = Notes(labels=task.outline if prediction.outline_only else known, scan=origin, model_version=version.id)

@@ -1,11 +1,12 @@
 """A study's aligned sequences, and resampling them onto any one's grid. SimpleITK is imported on use."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 
 import numpy as np
 from nibabel.affines import apply_affine, from_matvec
+from scipy import ndimage
 
 from vessel_tumor.errors import Refusal
 from vessel_tumor.imaging.geometry import Grid, Volume, resampled
@@ -16,7 +17,7 @@ from vessel_tumor.learning.threads import by_key
 from vessel_tumor.preprocessing.skull import SequenceProfile
 from vessel_tumor.tasks import Task
 
-# The share of a mask that must lie in a large gap for that sequence to be of no use to it.
+# The share of a mask that must lie in a gap for that sequence to be of no use to it.
 HIDDEN_SHARE = 0.1
 Arrays = dict[str, np.ndarray]
 
@@ -34,8 +35,12 @@ class Aligned:
     large_gaps: Mapping[str, float] = field(default_factory=dict)
 
     def hides(self, name: str, mask: Volume, reference: str) -> bool:
-        """Return whether much of a mask on the reference's voxels lies in a large gap of this sequence."""
+        """Return whether much of a mask on the reference's voxels lies in a gap of this sequence."""
         return False
+
+    def gaps_at(self, mask: Volume, reference: str) -> list[str]:
+        """Return the sequences with a gap that a mask on the reference's voxels touches or enters."""
+        return []
 
     def require_room(self, mask: Volume, reference: str) -> None:
         """Refuse a mask on a short sequence's grid, if its lesion may go on where a longer one shows it."""
@@ -93,16 +98,29 @@ class Registered(Aligned):
     # In the anchor's world and on one grid: the brain, and the part of it that each sequence does not show.
     brain: Volume
     gaps: Arrays
+    # The sequences that miss more of it than masks differ by at its surface.
+    short: Sequence[str]
     brain_only: bool
 
     def hides(self, name: str, mask: Volume, reference: str) -> bool:
+        if name not in self.short:
+            return False
+        marked = self._on_brain_grid(mask, reference)
+        return bool(marked[self.gaps[name]].sum() > HIDDEN_SHARE * marked.sum())
+
+    def gaps_at(self, mask: Volume, reference: str) -> list[str]:
+        if not self.short:
+            return []
+        # A mask tends to stop just short of a gap. The erosion removes the rim by which outlines differ.
+        near = ndimage.binary_dilation(self._on_brain_grid(mask, reference) > 0, iterations=3)
+        return [name for name in self.short if ndimage.binary_erosion(self.gaps[name])[near].any()]
+
+    def _on_brain_grid(self, mask: Volume, reference: str) -> np.ndarray:
+        """Return the share of each of the brain's voxels that a mask on the reference's voxels covers."""
         from vessel_tumor.preprocessing.registration import apply_motion, resample_mean
 
-        if name not in self.large_gaps:
-            return False
         in_anchor = apply_motion(Volume(mask.voxels > 0, mask.grid), np.linalg.inv(self.motions[reference]))
-        marked = resample_mean(in_anchor, self.brain.grid)
-        return bool(marked[self.gaps[name]].sum() > HIDDEN_SHARE * marked.sum())
+        return resample_mean(in_anchor, self.brain.grid)
 
     def _move(self, volume: Volume, source: str, target: str) -> Volume:
         from vessel_tumor.preprocessing.registration import apply_motion

@@ -102,6 +102,7 @@ class RawStudy:
             motions=motions,
             brain=brain,
             gaps=dict(zip(self.surveys, masks["gaps"], strict=True)),
+            short=[name for name, share in missed.items() if share > NOTED_GAP],
             brain_only=self.task.strip or not self.heads,
         )
 

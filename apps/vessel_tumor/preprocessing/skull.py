@@ -25,6 +25,8 @@ NEIGHBOURS = 9
 # Beyond these, a motion of a millimetre or two degrees, and a stack that is cut short.
 MOST_PROTRUDING_OUTLINE = 0.15
 LARGEST_UNSHARED_VOLUME = 0.05
+# Strippings differ by a thin rim. Where one outline ends this far short, slices are missing, and less is allowed.
+THICKEST_RIM_MM, LARGEST_MISSING_VOLUME = 5, 0.01
 
 
 @dataclass(frozen=True)
@@ -136,11 +138,17 @@ class SequenceProfile:
         if not same_voxels(self.volume.grid, other.volume.grid):
             return False
         outlines = np.array([self._outline(self._own_rays), other._outline(other._rays(self.centre))], float)
-        shared, either = (outlines.min(axis=0) ** 3).sum(), (outlines.max(axis=0) ** 3).sum()
+        # The share of the volume along each ray that only one of them has.
+        unshared = np.ptp(outlines**3, axis=0) / max(1, (outlines.max(axis=0) ** 3).sum())
         # A motion takes each outline beyond the other somewhere. A tighter stripping leaves one within the other.
         gaps = outlines[0] - outlines[1]
         protruding = min(np.mean(gaps > 1), np.mean(gaps < -1))
-        return bool(protruding <= MOST_PROTRUDING_OUTLINE and either - shared <= LARGEST_UNSHARED_VOLUME * either)
+        missing = unshared[np.abs(gaps) * STEP_MM > THICKEST_RIM_MM].sum()
+        return bool(
+            protruding <= MOST_PROTRUDING_OUTLINE
+            and unshared.sum() <= LARGEST_UNSHARED_VOLUME
+            and missing <= LARGEST_MISSING_VOLUME
+        )
 
 
 def fill_holes(mask: np.ndarray) -> np.ndarray:
