@@ -68,6 +68,9 @@ def main() -> None:
         )
         version = workspace.versions.get(task, "latest")
         card = version.card.model_copy(update={"notes": run.notes})
+        if not args.studies:
+            shipped = Card.model_validate_json((SHIPPED_STARTERS / task.name / CARD).read_bytes())
+            card = card.model_copy(update={"terms": shipped.terms})
         if task is VESSEL and not args.studies:
             card = card.model_copy(update={"appearance": real_appearance(Path(scratch, "data"))})
         int8 = version.int8 and version.int8.read_bytes()

@@ -163,6 +163,24 @@ def test_an_interrupted_second_fold_resumes_with_the_first(workspace, studies, t
     assert "Resumed an interrupted run at 62%." in run.notes
 
 
+def test_a_run_whose_folds_have_changed_does_not_resume(workspace, studies, train, monkeypatch):
+    """A patient who is held out meanwhile moves the others to the fold that has learned them."""
+
+    def interrupt(run):
+        if run.steps == 4:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(retraining, "SECONDS_BETWEEN_CHECKPOINTS", 0)
+    monkeypatch.setattr(retraining, "SECONDS_BETWEEN_REPORTS", 0)
+    for number in range(2):
+        save_tumor(studies, f"p{number}", number)
+    with pytest.raises(KeyboardInterrupt):
+        train(2, report=interrupt)
+    folds_of = retraining.folds_of
+    monkeypatch.setattr(retraining, "folds_of", lambda *given: folds_of(*given)[::-1])
+    assert "so it was not resumed" in " ".join(train(1).notes)
+
+
 def test_a_team_that_draws_only_outlines_keeps_the_classes(workspace, studies, train):
     (studies / "dataset.json").write_text('{"labels": {"background": 0, "whole_tumor": 1}}')
     for number in range(2):
@@ -211,10 +229,21 @@ def test_a_fixed_validation_set_is_all_that_is_scored_and_never_trains(workspace
     for number, name in enumerate(("val1", "val2", "p1", "p2")):
         save_tumor(studies, name, number)
     run("task", "promotion", studies, "tumor", "--validation", "val*")
-    train(1, workspace.tasks.named("tumor"))
+    assert train(1, workspace.tasks.named("tumor")).steps == 1
     card = latest(workspace)
     assert sorted(use.case for use in card.scored_on) == ["val1", "val2"]
     assert sorted(use.case for use in card.trained_on) == ["p1", "p2"]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_copy_of_a_validation_scan_never_trains(workspace, studies, train, run, seed):
+    for number, name in ((0, "val1"), (0, "copy"), (1, "p1")):
+        save_tumor(studies, name, number)
+    run("task", "promotion", studies, "tumor", "--validation", "val*")
+    done = train(1, workspace.tasks.named("tumor"), seed=seed)
+    assert [use.case for use in latest(workspace).trained_on] == ["p1"]
+    assert "Skipped copy: It is the same scan as val1." in done.notes
+    assert "Label 1 more patient for the validation set" in done.message
 
 
 def test_a_class_that_was_not_learned_is_named_and_one_that_was_removed_does_not_block_training(

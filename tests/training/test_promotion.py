@@ -88,6 +88,29 @@ def test_gains_on_scans_that_the_served_version_refuses_do_not_hide_losses_on_th
     assert verdict(refused + [overlap(100, 100, 100)] * 3, [overlap(100, 100, 100)] * 6).serve
 
 
+def without(value, specks):
+    """A patient whose label lacks this class, or all for None, and a perfect mask with so many false voxels."""
+    label = LABEL * ~np.isin(LABEL, value or (1, 2, 3))
+    mask = label.copy()
+    mask[0, 0, :specks] = value or 2
+    return Overlap.of(TUMOR, mask, label)
+
+
+def test_a_speck_that_vanishes_where_a_label_marks_nothing_is_no_gain():
+    served, candidate = [overlap(800, 800, 0)] * 5, [overlap(0, 0, 60)] * 5
+    assert "on the enhancing" in verdict([*served, without(3, 3)], [*candidate, without(3, 0)]).reason
+    assert "no better" in verdict([overlap(), *[without(3, 3)] * 2], [overlap(), *[without(3, 0)] * 2]).reason
+    serve, reason = verdict([served[0], *[without(None, 3)] * 2], [overlap(), *[without(None, 0)] * 2])
+    assert not serve
+    assert "There is 1." in reason
+
+
+def test_a_new_false_find_on_a_healthy_scan_is_a_loss():
+    served, candidate = [overlap(300, 300, 300)] * 2 + [without(None, 0)], [overlap()] * 2
+    assert verdict(served, [*candidate, without(None, 0)]).serve
+    assert "it loses" in verdict(served, [*candidate, without(None, 90)]).reason
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_a_candidate_that_is_only_as_good_is_rarely_served(seed):
     random = np.random.default_rng(seed)

@@ -12,7 +12,7 @@ import torch
 
 from support import classes, noise, save, save_patient, save_tumor, save_vessels
 from vessel_tumor.admin.demo import tumor_phantom
-from vessel_tumor.errors import Busy, Conflict, NotFound, Refusal
+from vessel_tumor.errors import Busy, Conflict, NotFound, Refusal, SystemFault
 from vessel_tumor.imaging.geometry import Grid, Volume
 from vessel_tumor.inference.segment import segment
 from vessel_tumor.learning.training import Trainer
@@ -21,7 +21,9 @@ from vessel_tumor.store.workspace import Workspace
 from vessel_tumor.tasks import TUMOR, VESSEL
 from vessel_tumor.training import plan
 from vessel_tumor.training import run as retraining
+from vessel_tumor.training.promotion import Verdict
 from vessel_tumor.training.run import retrain
+from vessel_tumor.training.serving import promote
 
 
 def test_no_label_is_refused_and_no_model_predicts_at_random(workspace, studies, train):
@@ -148,6 +150,20 @@ def test_one_microscopy_label_does_not_displace_the_angiogram_model(workspace, s
         save(studies / f"{name}.nii.gz", voxels, np.diag([0.001, 0.001, 0.005, 1]))
     (studies / "angio1_seg.nii.gz").unlink()
     assert "would refuse the voxel size of angio1" in train(80, VESSEL).message
+    assert workspace.versions.served_id(VESSEL) == "v1"
+
+
+def test_a_label_that_the_served_version_refuses_cannot_take_its_other_cases_over(
+    workspace, studies, train, monkeypatch
+):
+    label = save_vessels(studies, "angio1", 1)
+    train(1, VESSEL)
+    workspace.versions.serve(VESSEL, "v1")
+    for name, voxels in (("thick_tof", 100 + 100 * label.voxels), ("thick_seg", label.voxels)):
+        save(studies / f"{name}.nii.gz", voxels, np.diag([*label.grid.spacing[:2], 2.3, 1]))
+    (studies / "angio1_seg.nii.gz").unlink()
+    monkeypatch.setattr("vessel_tumor.training.run.first_verdict", lambda *_: Verdict(True, "It has learned."))
+    assert "could not be compared with the served version, and would take over angio1" in train(1, VESSEL).message
     assert workspace.versions.served_id(VESSEL) == "v1"
 
 
@@ -279,3 +295,15 @@ def test_a_version_outlives_its_8_bit_copy_and_is_not_mistaken_for_a_namesake(wo
     shutil.rmtree(folder)
     train(1, on=Workspace(studies, starters=None), start_from="scratch")
     assert tumour_ml() != pytest.approx(before, rel=0.3)
+
+
+def test_a_version_keeps_its_starters_terms_and_notices_damage_that_would_load(studies, train):
+    save_tumor(studies, "p1", 1)
+    workspace = Workspace(studies)
+    train(1, on=workspace)
+    version = workspace.versions.get(TUMOR, "v1")
+    assert "non-commercial" in version.card.terms
+    version.weights.chmod(0o644)
+    version.weights.write_bytes(version.weights.read_bytes()[:-5000] + bytes(5000))
+    with pytest.raises(SystemFault, match="v1 are missing or damaged"):
+        promote(workspace.versions, TUMOR, "v1", workspace.versions.served_id(TUMOR))

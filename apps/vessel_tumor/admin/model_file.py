@@ -83,6 +83,7 @@ def import_model(workspace: Workspace, file: Path | IO[bytes], name: str | None 
                 "int8_dice_lost": card.int8_dice_lost if graph else None,
                 "notes": [*card.notes, *notes],
             }
+            notes = [*notes, *filter(None, [card.terms])]
             if task.name not in workspace.tasks.all():
                 workspace.tasks.write(task)
                 notes = [*notes, f"Its task is now defined here too. Check `cases` in tasks/{task.name}.toml."]

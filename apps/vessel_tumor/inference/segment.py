@@ -33,6 +33,7 @@ from vessel_tumor.recipes import Recipe
 from vessel_tumor.store.cases.case import Case, View
 from vessel_tumor.store.cases.dicom_cases import series_identifiers
 from vessel_tumor.store.cases.listing import stamp_of
+from vessel_tumor.store.files import sha256
 from vessel_tumor.store.labels.mask_cache import CachedMask
 from vessel_tumor.store.labels.tags import DRAFT
 from vessel_tumor.store.models.versions import Version
@@ -115,12 +116,14 @@ def _load_model(
     learned: Learned,
     weights: Path,
     int8: Path | None,
+    checksums: frozenset[str],
     device: str,
     _stamp: object,
 ) -> Model:
     try:
+        _require_intact(weights, checksums)
         if device == "cpu" and has_onnx():
-            model = _in_onnx_runtime(task, recipe, weights, int8)
+            model = _in_onnx_runtime(task, recipe, weights, int8, checksums)
         else:
             model = Model(task, recipe, device, weights)
     except MemoryError:
@@ -134,9 +137,16 @@ def _load_model(
     return model
 
 
-def _in_onnx_runtime(task: Task, recipe: Recipe, weights: Path, int8: Path | None) -> Model:
+def _require_intact(file: Path, checksums: frozenset[str]) -> None:
+    """Raise if a file has none of its card's checksums. Damage that keeps its length would load, and give nonsense."""
+    if checksums and sha256(file) not in checksums:
+        raise ValueError(f"{file.name} is not as it was stored")
+
+
+def _in_onnx_runtime(task: Task, recipe: Recipe, weights: Path, int8: Path | None, checksums: frozenset[str]) -> Model:
     if int8:
         with suppress(Exception):
+            _require_intact(int8, checksums)
             return Model.in_onnx_runtime(task, recipe, weights, int8.read_bytes())
     model = Model.in_onnx_runtime(task, recipe, weights, None)
     if int8:
@@ -152,7 +162,8 @@ def model_of(version: Version, device: "torch.device | str", task: Task | None =
     learned = Learned(card.sequences, card.outline_only)
     task = task or card.own_task
     card.require_classes(task)
-    return _load_model(card.own_task, task, card.recipe, learned, version.weights, version.int8, str(device), stamp)
+    files = version.weights, version.int8, frozenset(card.checksums.values())
+    return _load_model(card.own_task, task, card.recipe, learned, *files, str(device), stamp)
 
 
 def require_known_input(task: Task, version: Version, scan: Scan) -> None:

@@ -63,6 +63,10 @@ class Overlap:
         """How many voxels the prediction marks, and how many the truth does."""
         return int(self._confusion[1:].sum()), int(self._confusion[:, 1:].sum())
 
+    def is_labelled(self, name: str) -> bool:
+        """Return whether the truth has any voxel of this region or class."""
+        return bool(self._confusion[:, self._task.values_of(name)].any())
+
     def share_of(self, name: str) -> float:
         """Return the share of the marked voxels that either side gives to this region or class."""
         values = self._task.values_of(name)

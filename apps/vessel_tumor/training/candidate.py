@@ -126,7 +126,7 @@ def final_verdict(
     task = evidence.task
     if not evidence.results:
         lacking = Verdict(False, "It needed all its patients to learn from, so none could test it. Label two more.")
-        return too_few_patients(evidence.served_id, patients) if patients < FEWEST_PATIENTS else lacking
+        return too_few_patients(task, evidence.served_id, patients) if patients < FEWEST_PATIENTS else lacking
     verdict = evidence.verdict()
     if not verdict.serve:
         return verdict

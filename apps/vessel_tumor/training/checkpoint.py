@@ -13,7 +13,9 @@ from vessel_tumor.store.files import replacing, unless_disk_is_full
 from vessel_tumor.training.folds import Weights
 
 # Changes with what a checkpoint holds, so that one from another release is not resumed.
-LAYOUT = 3
+LAYOUT = 4
+# For each fold, the labels that it learns from.
+Labels = list[list[str]]
 
 
 def load_state(path: Path) -> dict[str, Any]:
@@ -38,11 +40,11 @@ class Checkpoint:
     def has_same_settings(self) -> bool:
         return self._labels is not None
 
-    def fits(self, labels: list[str]) -> bool:
+    def fits(self, labels: Labels) -> bool:
         return self._labels == labels
 
     def save(
-        self, trainer: Trainer, labels: list[str], cases_read: int | None, finished: list[tuple[Weights, int]]
+        self, trainer: Trainer, labels: Labels, cases_read: int | None, finished: list[tuple[Weights, int]]
     ) -> None:
         # torch's own writer does not say that the disk is full, and a run can do without its checkpoint.
         state, packed = (

@@ -77,6 +77,8 @@ class TrainingData:
         self.bank = PatchBank(folder, plan.recipe, options.seed)
         self.notes: list[str] = []
         self.cases: list[TrainingCase] = []
+        # The places in the bank of cases that turned out to be copies of validation cases.
+        self.withdrawn: list[int] = []
         # By case id. A label stays listed until a run has read it again.
         self.held_back = {case.id: held_back[case.id] for case in plan.cases if case.id in held_back}
         self.unlabelled: list[ValidationCase] = []
@@ -91,7 +93,7 @@ class TrainingData:
         cases = workspace.studies.at_hand.cases
         self._learned_patients = {cases[name].patient_digest() for name in ids & cases.keys()}
         # By a scan's digest, the first case that had it.
-        self._first_with: dict[str, str] = {}
+        self._first_with: dict[str, Case] = {}
 
     @property
     def scored(self) -> list[ValidationCase]:
@@ -117,7 +119,7 @@ class TrainingData:
         taken = take("case", labelled, reader.read_labelled, self._add, has_enough_labels)
         if taken < len(labelled):
             self.notes.append(f"There was time to read only {taken} of {len(labelled)} cases. Allow more minutes.")
-        if not self.bank.has_foreground:
+        if not self.bank.has_foreground_without(self.withdrawn):
             raise Conflict(" ".join([f"No usable {self._task.name} label marks anything to learn.", *self.notes]))
 
     def _take(
@@ -145,8 +147,7 @@ class TrainingData:
 
     def _add(self, case: Case, reading: Reading) -> None:
         plan, example, patient = self._plan, reading.example, case.patient_digest()
-        if (first := self._first_with.setdefault(example.digests[0], case.id)) != case.id:
-            raise Refusal(f"It is the same scan as {first}.")
+        self._keep_one_copy(case, example.digests[0])
         if any(version and version.card.has_seen(example.digests) for version in (plan.rival, plan.parent)):
             self._learned_patients.add(patient)
         if reading.slip and not self._is_approved(case):
@@ -163,6 +164,18 @@ class TrainingData:
             self._train_on(use, reading, holdout, patient)
         if self._is_evidence(holdout, patient) and not learned:
             self._scored.append(self._stored(use, patient, reading))
+
+    def _keep_one_copy(self, case: Case, scan: str) -> None:
+        """Refuse a scan that was read before. A validation case takes the place of its copy, which must not train."""
+        first, validation = self._first_with.setdefault(scan, case), self._plan.validation_patients
+        if first is case:
+            return
+        if first.patient_digest() in validation or case.patient_digest() not in validation:
+            raise Refusal(f"It is the same scan as {first.id}.")
+        self._first_with[scan] = case
+        self.withdrawn += [place for one in self.cases if one.use.case == first.id for place in one.places]
+        self.cases = [one for one in self.cases if one.use.case != first.id]
+        self.notes.append(f"Skipped {first.id}: It is the same scan as {case.id}.")
 
     def _is_approved(self, case: Case) -> bool:
         reviews = self._workspace.reviews

@@ -36,12 +36,12 @@ def folds_of(data: TrainingData, plan: Plan) -> list[Fold]:
 
     def fold(scored: Sequence[str], *, leave_out: bool = True) -> Fold:
         places = [place for case in data.cases if leave_out and case.patient in scored for place in case.places]
-        return Fold([case for case in data.scored if case.patient in scored], places)
+        return Fold([case for case in data.scored if case.patient in scored], [*data.withdrawn, *places])
 
     if not plan.rival:
         # Slabs count only until whole patients can.
         return [fold(held_out if len(held_out) >= FEWEST_PATIENTS else patients, leave_out=False)]
-    if len(held_out) >= ENOUGH_HELD_OUT or len(patients) < FEWEST_PATIENTS:
+    if rests_on_held_out(data) or held_out == patients or len(patients) < FEWEST_PATIENTS:
         return [fold(held_out)]
     ordered = [*held_out, *(patient for patient in patients if patient in trained)]
     if plan.distils:
@@ -51,6 +51,11 @@ def folds_of(data: TrainingData, plan: Plan) -> list[Fold]:
         tested = ordered[: max(FEWEST_PATIENTS, len(held_out), len(ordered) // 3)]
         wanted = [fold(tested if len(trained - {*tested}) >= FEWEST_TO_LEARN_FROM else held_out)]
     return wanted if all(data.bank.has_foreground_without(one.left_out) for one in wanted) else [fold(held_out)]
+
+
+def rests_on_held_out(data: TrainingData) -> bool:
+    """Return whether so many patients never train that no other is evidence."""
+    return len({case.patient for case in data.scored} - {case.patient for case in data.cases}) >= ENOUGH_HELD_OUT
 
 
 def cases_learned(data: TrainingData, folds: Sequence[Fold]) -> list[TrainingCase]:

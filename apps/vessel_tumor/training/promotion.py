@@ -37,15 +37,22 @@ class Verdict(NamedTuple):
 
 @dataclass(frozen=True)
 class PairedScores:
-    """By patient, the overlap of the served version's masks with their labels, and that of the candidate's."""
+    """By patient, the overlap of the served version's masks with their labels, and that of the candidate's.
+
+    Where a label lacks a region, one false voxel makes its Dice 0 in place of 1. So that can show harm, but no gain.
+    """
 
     task: Task
     served: Mapping[str, Overlap]
     candidate: Mapping[str, Overlap]
 
     def means(self, overlaps: Mapping[str, Overlap]) -> np.ndarray:
-        """Return each patient's mean Dice over the regions."""
-        return np.array([mean_over_regions(self.task, overlaps[patient].dice()) for patient in self.candidate])
+        """Return the mean Dice over the regions that the label marks, for each patient whose label marks any."""
+        by_patient = (
+            {name: dice for name, dice in overlaps[patient].dice().items() if overlap.is_labelled(name)}
+            for patient, overlap in self.candidate.items()
+        )
+        return np.array([mean_over_regions(self.task, scores) for scores in by_patient if scores])
 
     @property
     def gains(self) -> np.ndarray:
@@ -61,7 +68,9 @@ class PairedScores:
                 continue
             before = self.served[patient].dice()
             for name, dice in overlap.dice().items():
-                lost.setdefault(name, []).append(as_number(before[name]) - as_number(dice))
+                loss = as_number(before[name]) - as_number(dice)
+                if loss > 0 or overlap.is_labelled(name):
+                    lost.setdefault(name, []).append(loss)
         return {name: float(np.mean(values)) for name, values in lost.items()}
 
 
@@ -77,16 +86,16 @@ def judge_first(task: Task, scores: Mapping[str, float | None], data: str = "hel
     return Verdict(True, f"Mean Dice {mean:.3f} on {data}.")
 
 
-def _patients(more: int) -> str:
-    return f"{more} more patient{'s' if more > 1 else ''}"
+def _patients(task: Task, more: int) -> str:
+    return f"{more} more patient{'s' if more > 1 else ''}{' for the validation set' if task.validation else ''}"
 
 
-def too_few_patients(served_id: str, count: int) -> Verdict:
+def too_few_patients(task: Task, served_id: str, count: int) -> Verdict:
     return Verdict(
         False,
-        f"A comparison takes at least {FEWEST_PATIENTS} patients that neither it nor the served version {served_id} "
-        f"has learned from, and there {'is 1' if count == 1 else f'are {count}'}. "
-        f"Label {_patients(FEWEST_PATIENTS - count)}, and train again.",
+        f"A comparison takes at least {FEWEST_PATIENTS} patients whose labels mark something, and whom neither it nor "
+        f"the served version {served_id} has learned from. There {'is 1' if count == 1 else f'are {count}'}. "
+        f"Label {_patients(task, FEWEST_PATIENTS - count)}, and train again.",
     )
 
 
@@ -108,18 +117,17 @@ def patients_needed(gains: np.ndarray) -> int | None:
 
 def judge(scores: PairedScores, served_id: str) -> Verdict:
     """Decide on a candidate from its paired scores, and say what would settle a doubt."""
-    count = len(scores.candidate)
-    if count < FEWEST_PATIENTS:
-        return too_few_patients(served_id, count)
-    gains, own = scores.gains, float(scores.means(scores.candidate).mean())
-    gain = float(gains.mean())
+    task, gains = scores.task, scores.gains
+    if (count := len(gains)) < FEWEST_PATIENTS:
+        return too_few_patients(task, served_id, count)
+    gain, own = float(gains.mean()), float(scores.means(scores.candidate).mean())
     found = f"Mean Dice {own:.3f} on {count} unseen patients, against {own - gain:.3f} for {served_id}"
     if own < LEAST_DICE:
         return Verdict(False, f"{found}: too little learned. Train for longer.")
     if gain < LEAST_MARGIN:
         return Verdict(False, f"{found}: no better. More labels or more minutes may help.")
     for name, lost in scores.losses().items():
-        if lost > (MOST_LOST_BY_REGION if name in scores.task.regions else MOST_LOST_BY_CLASS):
+        if lost > (MOST_LOST_BY_REGION if name in task.regions else MOST_LOST_BY_CLASS):
             return Verdict(False, f"{found}, but it loses {lost:.3f} on the {title_of(name).lower()}.")
     needed = patients_needed(gains)
     # The patients who get labelled are those that the served version doubts, so a few large gains overstate the rest.
@@ -127,7 +135,7 @@ def judge(scores: PairedScores, served_id: str) -> Verdict:
         worse = np.count_nonzero(gains < 0)
         return Verdict(False, f"{found}, but it is worse on {worse} of them. More labels or more minutes may help.")
     if needed > count:
-        return Verdict(False, f"{found}: that may be chance. About {_patients(needed - count)} would settle it.")
+        return Verdict(False, f"{found}: that may be chance. About {_patients(task, needed - count)} would settle it.")
     return Verdict(True, f"{found}.")
 
 

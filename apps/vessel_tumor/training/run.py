@@ -23,6 +23,7 @@ from vessel_tumor.store.accounts.audit import BEGUN, DONE, REFUSED
 from vessel_tumor.store.database import now
 from vessel_tumor.store.files import unless_disk_is_full
 from vessel_tumor.store.models.cards import Card, Slab
+from vessel_tumor.store.models.holdouts import PATIENT_EVERY
 from vessel_tumor.store.models.runs import AWAITS_ADMIN, NOT_SERVED, NOW_SERVED, Run
 from vessel_tumor.store.models.versions import Version
 from vessel_tumor.store.workspace import Workspace
@@ -32,7 +33,7 @@ from vessel_tumor.training.candidate import Validation, choose_share, final_verd
 from vessel_tumor.training.checkpoint import Checkpoint
 from vessel_tumor.training.data import TrainingCase, TrainingData
 from vessel_tumor.training.examples import label_state
-from vessel_tumor.training.folds import Fold, Weights, blend, cases_learned, folds_of
+from vessel_tumor.training.folds import Fold, Weights, blend, cases_learned, folds_of, rests_on_held_out
 from vessel_tumor.training.plan import Plan, plan_training, voxel_range
 from vessel_tumor.training.promotion import Verdict
 from vessel_tumor.training.serving import promote
@@ -152,6 +153,8 @@ class _Training:
         verdict = self._unless_blocked(verdict, card)
         if verdict.serve and served_id and not data.unlabelled:
             self._notes.append("There was no unlabelled case on which to compare the two versions as well.")
+        if not verdict.serve and served_id and not task.validation and rests_on_held_out(data):
+            self._notes.append(f"Only patients who never train are evidence: one in {PATIENT_EVERY} of those labelled.")
         if missed := ", ".join(card.unlearned):
             self._notes.append(f"It has not learned {missed}. Label more of that, or train for longer.")
 
@@ -239,6 +242,8 @@ class _Training:
                 return f"it would refuse the sequences of {case.id}"
             if card.outline_only and not served.outline_only and task.parts_need in case.inputs:
                 return f"it learned only outlines, and would give no classes for {case.id}"
+            if not (self._plan.rival or served.classes_lost_by(task)):
+                return f"it could not be compared with the served version, and would take over {case.id}"
         return None
 
     def _checkpoint(self) -> Checkpoint:
@@ -276,7 +281,8 @@ class _Training:
         group: ProcessGroup,
     ) -> tuple[Trainer, Step, list[Weights]]:
         """Train each fold for its share of the time. Return the last trainer and step, and each fold's weights."""
-        labels = sorted(case.use.model_dump_json() for case in data.cases)
+        # Fold by fold, since saved weights must not be scored on patients that they learned.
+        labels = [sorted(case.use.model_dump_json() for case in cases_learned(data, [fold])) for fold in folds]
         resume_from = checkpoint.path if checkpoint.fits(labels) else None
         if not resume_from and checkpoint.path.exists():
             self._notes.append("An interrupted run had other labels or options, so it was not resumed.")
@@ -352,6 +358,7 @@ class _Training:
             training_dice=step.dice,
             comparison=evidence.comparison(),
             notes=[],
+            terms=parent.card.terms if parent else None,
         )
 
 

@@ -84,6 +84,10 @@ class Card(Settings):
     imported_as: str | None = None
     # The task's file when it was trained, which gives its channel order and classes. None in 0.5.0's cards.
     task_file: str | None = None
+    # The SHA-256 of each file beside the card, by its name. Empty in 0.5.0's cards.
+    checksums: dict[str, str] = Field(default_factory=dict)
+    # The credit and terms of the public data that its starter learned from.
+    terms: str | None = None
 
     @property
     def own_task(self) -> Task:

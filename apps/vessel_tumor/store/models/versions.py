@@ -1,5 +1,6 @@
 """Model versions: immutable folders, and a log of which one is served."""
 
+import hashlib
 import re
 import shutil
 from collections.abc import Callable
@@ -115,14 +116,17 @@ class VersionStore:
             shutil.rmtree(partial, ignore_errors=True)
 
     def _store(self, partial: Path, task: Task, card: Card, weights: bytes, int8: bytes | None) -> str:
+        checksums = {}
         for file, content in ((WEIGHTS, weights), (INT8, int8)):
             if content:
                 with replacing(partial / file) as path:
                     path.write_bytes(content)
+                checksums[file] = hashlib.sha256(content).hexdigest()
         with self._database.writing():
             name = f"v{max((int(name[1:]) for name in self.trained_ids(task)), default=0) + 1}"
+            card = card.model_copy(update={"id": name, "checksums": checksums})
             with replacing(partial / CARD) as path:
-                path.write_text(card.model_copy(update={"id": name}).model_dump_json(indent=1), encoding="utf-8")
+                path.write_text(card.model_dump_json(indent=1), encoding="utf-8")
             for path in partial.iterdir():
                 path.chmod(0o444)
             partial.rename(partial.with_name(name))
