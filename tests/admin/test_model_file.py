@@ -145,7 +145,8 @@ def test_a_graph_that_is_not_the_weights_is_left_out(home, workspace, change, re
 
 def test_the_vessel_starters_8_bit_copy_moves_with_it(home, workspace):
     version, _, notes = import_model(workspace, file_of(home, VESSEL)[0])
-    assert not notes and version.int8.read_bytes() == home.versions.get(VESSEL).int8.read_bytes()
+    assert notes == [version.card.terms] and "Louis Collins" in notes[0]
+    assert version.int8.read_bytes() == home.versions.get(VESSEL).int8.read_bytes()
 
 
 def test_a_graph_is_left_out_if_its_network_cannot_have_one(home, workspace):

@@ -13,6 +13,7 @@ from vessel_tumor.inference.segment import segment
 from vessel_tumor.learning.patches import PatchBank
 from vessel_tumor.learning.training import Trainer
 from vessel_tumor.options import TrainOptions
+from vessel_tumor.reporting.model_history import version_rows
 from vessel_tumor.store.labels.record import APPROVED
 from vessel_tumor.store.workspace import Workspace
 from vessel_tumor.tasks import TUMOR
@@ -161,6 +162,18 @@ def test_an_interrupted_second_fold_resumes_with_the_first(workspace, studies, t
     run = train(1)
     assert run.steps == 7
     assert "Resumed an interrupted run at 62%." in run.notes
+
+
+def test_the_leads_page_gives_the_verdicts_means_where_a_label_lacks_a_region(workspace, studies, train):
+    (studies / "dataset.json").write_text(json.dumps({"labels": TUMOR.labels}))
+    save_tumor(studies, "p0", 0)
+    save_relabelled(studies, 1, lambda label: np.where(label == 3, 1, label).astype(np.uint8))
+    save_relabelled(studies, 2, np.zeros_like)
+    message = train(1, trust_labels=True).message
+    *_, row = version_rows(workspace.versions, TUMOR, ["p0", "p1", "p2"])
+    rival, own = row["comparison"]["mean"]
+    assert f"Mean Dice {own:.3f} on 2 unseen patients, against {rival:.3f}" in message
+    assert [one["case"] for one in row["comparison"]["patients"] if one["mean"] is None] == ["p2"]
 
 
 def test_a_run_whose_folds_have_changed_does_not_resume(workspace, studies, train, monkeypatch):

@@ -40,19 +40,20 @@ def version_rows(versions: VersionStore, task: Task, case_ids: Collection[str]) 
 
 def _comparison(task: Task, card: Card, comparison: Comparison, case_ids: Collection[str]) -> Row:
     """Return the paired Dice of each patient, and its mean over them, as the promotion rule takes it."""
-    patients = {name: _pairs(scores) for name, scores in comparison.patients.items()}
+    patients = comparison.patients
     # An older card has only the Dice of all its patients' voxels together.
-    parts = list(patients.values()) or [_pairs(PatientScores(rival=comparison.scores, own=card.scores))]
+    each = list(patients.values()) or [PatientScores(rival=comparison.scores, own=card.scores)]
+    parts = list(map(_pairs, each))
     names = dict.fromkeys(name for pairs in parts for name in pairs)
     # A card outlives a deleted patient, and an imported one has another server's case ids.
     known = () if card.imported_as else case_ids
     return {
         "rival": comparison.rival,
-        "mean": _mean([mean for pairs in parts if (mean := _mean_over_regions(task, pairs))]),
+        "mean": _mean([mean for scores in each if (mean := _mean_over_regions(task, scores))]),
         "dice": {name: _mean([pairs[name] for pairs in parts if name in pairs]) for name in names},
         "patients": [
-            {"case": name if name in known else None, "mean": _mean_over_regions(task, pairs), "dice": pairs}
-            for name, pairs in patients.items()
+            {"case": name if name in known else None, "mean": _mean_over_regions(task, scores), "dice": _pairs(scores)}
+            for name, scores in patients.items()
         ],
     }
 
@@ -65,8 +66,9 @@ def _pairs(scores: PatientScores) -> Pairs:
     }
 
 
-def _mean_over_regions(task: Task, pairs: Pairs) -> tuple[float, float] | None:
-    return _mean([pairs[name] for name in task.regions if name in pairs])
+def _mean_over_regions(task: Task, scores: PatientScores) -> tuple[float, float] | None:
+    pairs = _pairs(scores)
+    return _mean([pairs[name] for name in task.regions if name in pairs and name not in scores.unmarked])
 
 
 def _mean(pairs: list[tuple[float, float]]) -> tuple[float, float] | None:

@@ -63,7 +63,11 @@ class Validation:
             return None
         paired = self.paired
         patients = {
-            name: PatientScores(rival=paired.served[name].dice(), own=own.dice())
+            name: PatientScores(
+                rival=paired.served[name].dice(),
+                own=own.dice(),
+                unmarked=tuple(region for region in self.task.regions if not own.is_labelled(region)),
+            )
             for name, own in paired.candidate.items()
         }
         return Comparison(rival=self.served_id, scores=_pooled(self.task, self.served).dice(), patients=patients)

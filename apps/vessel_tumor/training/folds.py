@@ -30,7 +30,8 @@ class Fold:
 
 def folds_of(data: TrainingData, plan: Plan) -> list[Fold]:
     """Return one fold, whose weights are the candidate, or two, whose weights are to be averaged."""
-    patients = list(dict.fromkeys(case.patient for case in data.scored))
+    # Empty labels come last, so that each fold gets its share of those that can show a gain.
+    patients = list(dict.fromkeys(case.patient for case in sorted(data.scored, key=lambda case: case.is_empty)))
     trained = {case.patient for case in data.cases}
     held_out = [patient for patient in patients if patient not in trained]
 

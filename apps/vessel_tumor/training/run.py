@@ -144,7 +144,7 @@ class _Training:
         int8 = self._quantised(trainer, folder)
         model.finish(int8.graph if int8 else None)
         evidence = evidence or validate(task, served_id, folds[0].scored, model)
-        patients = len({case.patient for case in data.scored})
+        patients = len({case.patient for case in data.scored if not case.is_empty})
         if served_id:
             verdict = final_verdict(evidence, model, data.unlabelled, patients, is_scored=not plan.distils)
         else:

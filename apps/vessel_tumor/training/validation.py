@@ -38,6 +38,7 @@ class ValidationCase:
     grid: Grid
     missing: tuple[str, ...]
     has_parts: bool
+    is_empty: bool
     unknown: frozenset[str]
     # The classes that the served version does not know.
     new_classes: frozenset[str]
@@ -68,6 +69,7 @@ class ValidationCase:
             scan.grid,
             scan.missing,
             example.has_parts(task),
+            not example.label.voxels.any(),
             example.unknown,
             new_classes,
             cost,

@@ -37,6 +37,8 @@ class CaseUse(Settings):
 class PatientScores(Settings):
     rival: Scores
     own: Scores
+    # The regions that the label does not mark, and that the patient's mean leaves out.
+    unmarked: tuple[str, ...] = ()
 
 
 class Comparison(Settings):
