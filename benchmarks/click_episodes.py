@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from click_drafts import Draft
+from click_drafts import OWN, Draft
 from clicker import next_click
 from vessel_tumor.annotation.clicks.gestures import Gesture, apply_per_axis, box_round
 from vessel_tumor.annotation.clicks.lattice import Lattice
@@ -14,15 +14,16 @@ from vessel_tumor.annotation.clicks.lesions import likely_change
 from vessel_tumor.annotation.clicks.network_inputs import DISTANCE_MM, membership, movable, network_inputs
 from vessel_tumor.imaging.labels import is_outline
 from vessel_tumor.imaging.masks import bounding_box
-from vessel_tumor.learning.evidence import CERTAIN
+from vessel_tumor.learning.evidence import CERTAIN, Evidence
 from vessel_tumor.tasks import TUMOR
 
 CLICKS = 6
 # Voxels finer than this are taken at every second one, to choose a click and to score the answer.
 FINE_MM = 1.3
 # The shares of corrections of a draft with either kind of added fault, of an empty mask, and of a team's own task.
-MISJUDGED, BLUNDERED, EMPTY, OWN_TASK = 0.3, 0.25, 0.03, 0.11
-OWN = replace(TUMOR, sequences=tuple("abcd"), labels={"lesion": 1}, regions={"lesion": ("lesion",)})
+MISJUDGED, BLUNDERED, EMPTY, OWN_TASK = 0.2, 0.2, 0.03, 0.12
+# The sequences that show the whole tumour, and those that show its core, the best first.
+SHOWN_BY = (("flair", "t2"), ("t1c",))
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,15 @@ class Lesson:
     # What changing each of some voxels would gain, and the matrices that lead to those from the lattice.
     gain: torch.Tensor
     to_scan: list[torch.Tensor]
+
+
+def blended(draft: Draft, other: Draft, share: float) -> Draft:
+    """The draft of a model between two. Between a weak one and one that learned the patient lies a good one."""
+    beliefs = np.zeros_like(draft.evidence.beliefs[: len(other.evidence.beliefs)])
+    box = (slice(len(beliefs)), *bounding_box((draft.evidence.beliefs[0] | other.evidence.beliefs[0]) > 3, 0))
+    own, theirs = ((torch.from_numpy(one.evidence.beliefs[box]) / CERTAIN).logit(0.002) for one in (draft, other))
+    beliefs[box] = np.minimum.accumulate((own.lerp(theirs, share).sigmoid() * CERTAIN).round().byte().numpy())
+    return _believing(draft, beliefs)
 
 
 def misjudged(draft: Draft, rng: np.random.Generator) -> Draft:
@@ -78,16 +88,26 @@ def _believing(draft: Draft, beliefs: np.ndarray) -> Draft:
 
 
 def as_own_task(draft: Draft, rng: np.random.Generator) -> Draft:
-    """One region as the only class of another task. Half of these have no model, and start from nothing."""
+    """One region as the only class of another task. Most of these have no model, and start from nothing.
+
+    It has some of the sequences, in any order. One of them shows the region, as in any task that a team can label.
+    """
+    prepared = draft.evidence.prepared
     region = 0 if is_outline(TUMOR, draft.truth) else rng.integers(len(draft.evidence.beliefs))
+    present = np.flatnonzero(prepared.voxels[:, ::8, ::8, ::8].any(axis=(1, 2, 3)))
+    showing = next(index for index in map(TUMOR.sequences.index, SHOWN_BY[min(region, 1)]) if index in present)
+    kept = rng.permutation(np.union1d(showing, rng.permutation(present)[: rng.choice([0, 0, 1, 2, 4])]))
     inside = membership(TUMOR)[:, region].astype(np.uint8)
-    has_model = rng.random() < 0.5
-    evidence = replace(draft.evidence, beliefs=draft.evidence.beliefs[region : region + has_model])
+    has_model = rng.random() < 0.3
+    beliefs = draft.evidence.beliefs[region : region + has_model]
+    evidence = Evidence(replace(prepared, image=prepared.voxels[kept]), beliefs, draft.evidence.grid)
     labels = inside[draft.labels] if has_model else np.zeros_like(draft.labels)
     return Draft(OWN, evidence, labels, inside[draft.truth])
 
 
 def varied(draft: Draft, rng: np.random.Generator) -> Draft:
+    if draft.task is OWN:
+        return draft
     if draft.truth.any() and (fault := rng.random()) < MISJUDGED + BLUNDERED:
         draft = misjudged(draft, rng) if fault < MISJUDGED else blundered(draft, rng)
     if rng.random() < OWN_TASK:
@@ -128,18 +148,20 @@ class Episode:
         self._left = CLICKS
         self._zoom = np.exp(rng.normal(0, 0.15) + rng.normal(0, 0.07, 3))
         self._steps = np.where(draft.evidence.grid.spacing[::-1] < FINE_MM, 2, 1)
-        self._mixing = self._sequence_mixing()
+        if draft.task is OWN:
+            # Most lesions are smaller than a glioma.
+            self._zoom *= rng.uniform(0.6, 1)
+        self._contrasts = self._random_contrasts()
         self._gains = self._gain_table()
 
-    def _sequence_mixing(self) -> np.ndarray:
-        rng, gains = self._rng, np.exp(self._rng.normal(0, 0.2, 4))
+    def _random_contrasts(self) -> np.ndarray:
+        rng, count = self._rng, len(self._draft.evidence.prepared.voxels)
+        gains = np.exp(rng.normal(0, 0.2, count))
         # In a scan with little else in it, a lesion stands out several times as far.
         gains *= rng.uniform(1, 3) if rng.random() < 0.12 else 1
-        if self._draft.task is not OWN:
-            return np.diag(gains).astype(np.float32)
-        present = np.flatnonzero(self._draft.evidence.prepared.voxels[:, ::8, ::8, ::8].any(axis=(1, 2, 3)))
-        kept = rng.permutation(present)[: rng.integers(1, 6)]
-        return np.diag(gains * rng.choice([1, -1], 4, p=[0.6, 0.4]))[kept].astype(np.float32)
+        if self._draft.task is OWN:
+            gains *= rng.choice([1, -1], count, p=[0.7, 0.3])
+        return gains.astype(np.float32)[:, None, None, None]
 
     def _gain_table(self) -> np.ndarray:
         """[wanted, present, true]: about what the change of each ml adds to the regions' Dice."""
@@ -179,7 +201,7 @@ class Episode:
         if self._rng.random() < 0.08:
             seeds.clear()
         seeds[gesture.wanted] = np.concatenate([seeds.get(gesture.wanted, gesture.voxels[:0]), gesture.voxels])
-        image = np.tensordot(self._mixing, lattice.sample(evidence, evidence.prepared.voxels), 1)
+        image = self._contrasts * lattice.sample(evidence, evidence.prepared.voxels)
         channels, scalars = network_inputs(draft.task, evidence, self._mask, gesture, seeds, lattice, image)
         sparse = tuple(
             slice(side.start + self._rng.integers(step), side.stop, step)
@@ -188,10 +210,10 @@ class Episode:
         table = self._gains[gesture.wanted] * movable(draft.task, gesture)[:, None]
         gain = table.take(self._mask[sparse] * np.uint8(len(table)) + draft.truth[sparse])
         to_scan = lattice.to_scan(sparse)
-        gain *= apply_per_axis(1 / (1 + (DISTANCE_MM / 25) ** 2), to_scan)
+        gain *= apply_per_axis(1 / (1 + (DISTANCE_MM / 35) ** 2), to_scan)
         gain *= evidence.grid.voxel_ml * self._steps.prod()
         # Between counting each click alike and counting it by what is at stake.
-        gain /= (gain.clip(0).sum() / 0.03 + 0.05) ** 0.7 * 0.03
+        gain /= (gain.clip(0).sum() / 0.03 + 0.05) ** 0.6 * 0.03
         points = torch.from_numpy(channels).bfloat16().movedim(0, -1).contiguous()
         return Lesson(points, torch.from_numpy(scalars), torch.from_numpy(gain), [*map(torch.from_numpy, to_scan)])
 

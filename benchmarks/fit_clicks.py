@@ -3,7 +3,8 @@
 import argparse
 import sys
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -14,21 +15,23 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import pools
 from bench import Bench
-from click_drafts import Draft, write_drafts
-from click_episodes import Episode, Lesson, varied
+from click_drafts import Draft, train_drafters, undrafted, write_drafts
+from click_episodes import Episode, Lesson, blended, varied
 from vessel_tumor.annotation.clicks.lesions import WEIGHTS
 from vessel_tumor.annotation.clicks.network_inputs import CHANNELS, SCALARS
 from vessel_tumor.learning.devices import mixed_precision
 from vessel_tumor.learning.optimiser import Optimiser
 from vessel_tumor.networks.click_unet import ClickUNet
-from vessel_tumor.store.models.versions import SHIPPED_STARTERS
 from vessel_tumor.tasks import TUMOR
 
 # In each batch: new clicks, and recent ones again, since making a lesson costs as much as learning it.
-NEW, REPEATED, RECENT = 2, 3, 300
+NEW, REPEATED, RECENT = 2, 4, 1000
 RATE, WARM_UP, AVERAGING = 0.003, 60, 0.995
-# How often each kind of patient is drawn.
-KINDS = {pools.gliomas: 0.45, pools.low_grade: 0.53, pools.controls: 0.02}
+# The share of drafts that are blended with the starter's.
+BLENDED = 0.4
+# How often each kind of patient is drawn: with a model's draft, and as a case of a task that has no model.
+DRAFTED = {pools.gliomas: 0.39, pools.low_grade: 0.46, pools.controls: 0.02}
+UNDRAFTED = {pools.low_grade: 0.06, pools.after_surgery: 0.07}
 
 
 def logits_of(network: ClickUNet, lessons: Sequence[Lesson], rng: np.random.Generator) -> list[torch.Tensor]:
@@ -56,8 +59,14 @@ def loss_of(logits: torch.Tensor, lesson: Lesson) -> torch.Tensor:
 def clicks_of(drafts: Sequence[Sequence[Path]], rng: np.random.Generator) -> Iterator[tuple[Episode, Lesson]]:
     """One annotator's clicks on draft after draft. `drafts` holds those of each kind of patient."""
     while True:
-        paths = drafts[rng.choice(len(KINDS), p=[*KINDS.values()])]
-        episode = Episode(varied(Draft.load(paths[rng.integers(len(paths))]), rng), rng)
+        paths = drafts[rng.choice(len(drafts), p=[*DRAFTED.values(), *UNDRAFTED.values()])]
+        path = paths[rng.integers(len(paths))]
+        draft, starters = Draft.load(path), Draft.load(path.with_suffix("").with_suffix(".0.pt"))
+        # A spoiled scan may be cropped otherwise.
+        is_alike = draft.task is TUMOR and draft.evidence.prepared.box == starters.evidence.prepared.box
+        if is_alike and rng.random() < BLENDED:
+            draft = blended(draft, starters, rng.uniform(0.2, 0.7))
+        episode = Episode(varied(draft, rng), rng)
         while lesson := episode.next_lesson():
             yield episode, lesson
 
@@ -87,23 +96,32 @@ def train(network: ClickUNet, drafts: Sequence[Sequence[Path]], rates: np.ndarra
             save_file({name: one.half().contiguous() for name, one in average.module.state_dict().items()}, output)
 
 
+def kept_drafts(bench: Bench, folder: Path, left_out: Collection[str]) -> list[list[Path]]:
+    """The files of each kind of draft. They are made first, unless the folder has them."""
+    drafted, bare = ([kind(bench.data, "pool") for kind in kinds] for kinds in (DRAFTED, UNDRAFTED))
+    if not (folder / "written").exists():
+        versions = [bench.starter(TUMOR), *train_drafters(bench, drafted[:2])]
+        write_drafts(bench.studies("click-drafts", [*chain(*drafted)]), versions, folder)
+        (folder / "undrafted").mkdir(exist_ok=True)
+        for patient in chain(*bare):
+            undrafted(patient).save(folder / "undrafted" / f"{patient.id}.0.pt")
+        (folder / "written").touch()
+    return [
+        [path for one in kind if one.id not in left_out for path in sorted(place.glob(f"{one.id}.*.pt"))]
+        for place, kinds in ((folder, drafted), (folder / "undrafted", bare))
+        for kind in kinds
+    ]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--folder", type=Path, default=Path(__file__).parent / "results", help="keeps 10 GB of drafts")
-    parser.add_argument("--starters", type=Path, nargs="+", default=[SHIPPED_STARTERS], help="the models that draft")
-    parser.add_argument("--steps", type=int, default=8500)
+    parser.add_argument("--folder", type=Path, default=Path(__file__).parent / "results", help="keeps 15 GB of drafts")
+    parser.add_argument("--steps", type=int, default=24_000)
     parser.add_argument("--start-from", type=Path, help="weights to go on from")
     parser.add_argument("--validate", action="store_true", help="leave out the validation patients")
     parser.add_argument("--output", type=Path, default=WEIGHTS)
     args = parser.parse_args()
-    bench, folder = Bench(args.folder, 1), args.folder / "click-drafts"
-    kinds = [kind(bench.data, "pool") for kind in KINDS]
-    write_drafts(bench.studies("click-drafts", [one for kind in kinds for one in kind]), args.starters, folder)
-    left_out = pools.VALIDATION if args.validate else ()
-    drafts = [
-        [path for one in kind if one.id not in left_out for path in sorted(folder.glob(f"{one.id}.*.pt"))]
-        for kind in kinds
-    ]
+    drafts = kept_drafts(Bench(args.folder, 1), args.folder / "click-drafts", pools.VALIDATION if args.validate else ())
     torch.manual_seed(0)
     torch.set_flush_denormal(True)
     network = ClickUNet(CHANNELS, SCALARS).to(memory_format=torch.channels_last_3d)

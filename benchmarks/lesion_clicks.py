@@ -2,7 +2,6 @@
 
 import time
 from collections import defaultdict
-from pathlib import Path
 
 import nibabel as nib
 import nrrd
@@ -10,18 +9,14 @@ import numpy as np
 
 import pools
 from bench import Bench
+from click_drafts import undrafted
 from clicker import next_click
 from figures import Result, figure
 from harness import Server, dice, voxels_of
 from loop import CLASSES, Patient, add_scans
-from rendering.studies import read
 from vessel_tumor.annotation.clicks.correction import correct_labels
-from vessel_tumor.imaging.scan import Scan
-from vessel_tumor.learning.evidence import Evidence
 from vessel_tumor.learning.metrics import Overlap, as_outline, mean_over_regions
-from vessel_tumor.learning.prepare import prepare
 from vessel_tumor.tasks import TUMOR
-from vessel_tumor.tasks.editing import new_task
 
 CLICKS = 5
 AS_SLICER = {"result_extension": ".nrrd", "result_dtype": "uint8"}
@@ -72,24 +67,20 @@ def clicks(bench: Bench) -> Result:
     return {"figures": figures, "cases": cases}
 
 
-def _drawn_by_clicks(visit: Path) -> list[float]:
+def _drawn_by_clicks(visit: Patient) -> list[float]:
     """The Dice after each click."""
-    task = new_task("recurrence", ["t1c"], ["enhancing"], ["*"])
-    scan = Scan.of({"t1c": read(next(visit.glob("*_T1w.nii.gz")))})
-    truth = np.uint8(read(next(visit.glob("*_seg.nii.gz"))).voxels > 0)
-    prepared = prepare(scan, task.recipes["default"].preparation)
-    evidence = Evidence(prepared, np.zeros((0, *prepared.voxels.shape[1:]), np.uint8), scan.grid)
-    mask, steps, scores = np.zeros_like(truth), [], []
+    start = undrafted(visit)
+    mask, truth, steps, scores = start.labels.T, start.truth.T, [], []
     for _ in range(CLICKS):
-        value, voxel = next_click(mask, truth, scan.grid.spacing)
+        value, voxel = next_click(mask, truth, start.evidence.grid.spacing)
         steps.append({value: np.array([voxel])})
-        mask = correct_labels(task, evidence, np.zeros_like(truth), steps)
+        mask = correct_labels(start.task, start.evidence, start.labels.T, steps)
         scores.append(dice(mask, truth))
     return scores
 
 
 def clicks_from_nothing(bench: Bench) -> Result:
-    """Enhancing tumour after surgery, which the click network has never seen, with no draft and no model's beliefs."""
-    cases = {"_".join(one.parts[-3:-1]): _drawn_by_clicks(one) for one in sorted(bench.data.glob("followup/*/*/anat"))}
+    """Enhancing tumour after surgery, as a team's own task with no draft and no model's beliefs."""
+    cases = {visit.id: _drawn_by_clicks(visit) for visit in pools.after_surgery(bench.data, "test")}
     means = np.mean(list(cases.values()), axis=0)
     return {"figures": [figure(f"Dice after click {count}", one) for count, one in enumerate(means, 1)], "cases": cases}

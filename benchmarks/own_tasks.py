@@ -13,7 +13,7 @@ from bench import Bench
 from figures import Result, figure
 from harness import Server, dice, voxels_of
 from loop import CLASSES, REGIONS, Patient, add_scans, score
-from pools import SPLITS, gliomas
+from pools import after_surgery, gliomas
 from vessel_tumor.admin.demo import vessel_phantom
 
 NIFTI = {"result_extension": ".nii.gz"}
@@ -36,14 +36,7 @@ def train(server: Server, model: str, minutes: float) -> dict[str, Any]:
 
 def enhancing_after_surgery(data: Path, folder: Path, minutes: float) -> dict[str, Any]:
     """Enhancing tumour after surgery, in contrast T1 alone. Dice is pooled over the test patients' voxels."""
-    visits = {
-        split: [
-            Patient(label.name.removesuffix("_seg.nii.gz"), [*label.parent.glob("*T1w.nii.gz")], label)
-            for name in SPLITS["followup"][split]
-            for label in sorted((data / "followup" / name).glob("*/anat/*_seg.nii.gz"))
-        ]
-        for split in ("pool", "test")
-    }
+    visits = {split: after_surgery(data, split) for split in ("pool", "test")}
     (studies := folder / "studies").mkdir(parents=True)
     add_scans(studies, visits["pool"])
     with Server(studies, folder / "client", auto_train="off") as server:

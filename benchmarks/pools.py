@@ -1,4 +1,4 @@
-"""The public patients of the tumour task: BraTS gliomas, raw low-grade gliomas, and controls with no tumour."""
+"""The public patients: BraTS gliomas, raw low-grade gliomas, glioblastomas after surgery, and controls."""
 
 import json
 import shutil
@@ -22,6 +22,15 @@ def gliomas(data: Path, split: str) -> list[Patient]:
 def low_grade(data: Path, split: str) -> list[Patient]:
     folders = (data / "lowgrade" / split / name for name in SPLITS["lowgrade"][split])
     return [Patient(one.name, sorted(one.glob("*_[ft]*.nii.gz")), one / f"{one.name}_seg.nii.gz") for one in folders]
+
+
+def after_surgery(data: Path, split: str) -> list[Patient]:
+    """One for each visit: a contrast T1 with the skull on, and a label of its enhancing tumour."""
+    return [
+        Patient(label.name.removesuffix("_seg.nii.gz"), [*label.parent.glob("*T1w.nii.gz")], label)
+        for name in SPLITS["followup"][split]
+        for label in sorted((data / "followup" / name).glob("*/anat/*_seg.nii.gz"))
+    ]
 
 
 def controls(data: Path, split: str) -> list[Patient]:

@@ -28,11 +28,11 @@ from vessel_tumor.tasks import Task
 # Trained by benchmarks/fit_clicks.py.
 WEIGHTS = Path(__file__).parents[2] / "weights" / "clicks" / "weights.safetensors"
 # The log odds that a change raises Dice, above which it is made.
-LIKELY = 0.25
+LIKELY = 0.4
 # A thin rim of error comes in pieces, so those twice this far apart count as joined.
 SLACK_MM = 2.0
-# Erasing leaves no loose piece this small.
-CRUMB_MM3 = 30.0
+# Erasing leaves no loose piece as small as the first. A lone change as small as the second is noise.
+CRUMB_MM3, SPECK_MM3 = 30.0, 3.0
 # How far a glioma stands out, in units of the prepared scan.
 USUAL_CONTRAST = 4.0
 LONGEST_STROKE_MM, BLIND_REACH_MM = 36.0, 10.0
@@ -75,7 +75,7 @@ def likely_change(task: Task, labels: np.ndarray, gesture: Gesture, lattice: Lat
     likely &= movable(task, gesture).take(labels[box])
     near = bounding_box(likely, 2)
     box = tuple(slice(start + side.start, start + side.stop) for start, side in zip(corner(box), near, strict=True))
-    change = likely[near]
+    change = likely[near] & ~_crumbs(likely[near], SPECK_MM3 / lattice.size.prod())
     if not gesture.wanted:
         change |= _crumbs((labels[box] > 0) & ~change, CRUMB_MM3 / lattice.size.prod())
     return Patch(box, change, EFFORT, slack=np.rint(SLACK_MM / lattice.size).astype(int))
