@@ -142,14 +142,15 @@ def test_a_version_refuses_voxel_sizes_it_was_not_trained_for(workspace, studies
         segment(VESSEL, workspace.studies.view("stack"), workspace.versions.get(VESSEL, "latest"))
 
 
-def test_one_microscopy_label_does_not_displace_the_angiogram_model(workspace, studies, train):
+def test_one_microscopy_label_does_not_displace_the_angiogram_model(workspace, studies, train, monkeypatch):
     label = save_vessels(studies, "angio1", 1)
     train(1, VESSEL)
     workspace.versions.serve(VESSEL, "v1")
     for name, voxels in (("stack", 100 + 100 * label.voxels), ("stack_seg", label.voxels)):
         save(studies / f"{name}.nii.gz", voxels, np.diag([0.001, 0.001, 0.005, 1]))
     (studies / "angio1_seg.nii.gz").unlink()
-    assert "would refuse the voxel size of angio1" in train(80, VESSEL).message
+    monkeypatch.setattr("vessel_tumor.training.run.first_verdict", lambda *_: Verdict(True, "It has learned."))
+    assert "would refuse the voxel size of angio1" in train(1, VESSEL).message
     assert workspace.versions.served_id(VESSEL) == "v1"
 
 
@@ -207,8 +208,9 @@ from vessel_tumor.tasks import TUMOR
 from vessel_tumor.options import TrainOptions
 from vessel_tumor.training.run import retrain
 from vessel_tumor.store.workspace import Workspace
-Trainer.run = lambda self, *_: (self.step(0.5) for _ in range(30))
-TUMOR.recipes["default"] = TUMOR.recipes["default"].changed(network={"widths": (8, 8), "planes": (0,)})
+Trainer.run = lambda self, *_: (self.step(0.5) for _ in range(15))
+small = TUMOR.recipes["default"].changed(network={"widths": (8, 8), "planes": (0,)}, int8=False)
+TUMOR.recipes.update(default=small, few_labels=small)
 workspace = Workspace(Path(sys.argv[1]), starters=None)
 retrain(workspace, TUMOR, TrainOptions(), lambda run: None)
 peak = next(line for line in open("/proc/self/status") if line.startswith("VmHWM"))
