@@ -67,6 +67,23 @@ def train(workspace, monkeypatch):
     return run
 
 
+@pytest.fixture
+def train_until(train, monkeypatch):
+    """Starts a run as `train` does, and interrupts it after a step, with a checkpoint of that."""
+
+    def run(last_step, *given):
+        def interrupt(run):
+            if run.steps == last_step:
+                raise KeyboardInterrupt
+
+        monkeypatch.setattr("vessel_tumor.training.run.SECONDS_BETWEEN_CHECKPOINTS", 0)
+        monkeypatch.setattr("vessel_tumor.training.run.SECONDS_BETWEEN_REPORTS", 0)
+        with pytest.raises(KeyboardInterrupt):
+            train(*given, report=interrupt)
+
+    return run
+
+
 @pytest.fixture(scope="session")
 def archive_programs():
     if not (orthanc.PROGRAM and orthanc.PLUGIN.exists()):

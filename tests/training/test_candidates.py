@@ -148,17 +148,10 @@ def test_a_run_with_no_time_still_reads_new_patients_and_the_cases_to_compare_on
     assert compared == ["unlabelled1"]
 
 
-def test_an_interrupted_second_fold_resumes_with_the_first(workspace, studies, train, monkeypatch):
-    def interrupt(run):
-        if run.steps == 6:
-            raise KeyboardInterrupt
-
-    monkeypatch.setattr(retraining, "SECONDS_BETWEEN_CHECKPOINTS", 0)
-    monkeypatch.setattr(retraining, "SECONDS_BETWEEN_REPORTS", 0)
+def test_an_interrupted_second_fold_resumes_with_the_first(workspace, studies, train, train_until):
     for number in range(2):
         save_tumor(studies, f"p{number}", number)
-    with pytest.raises(KeyboardInterrupt):
-        train(4, report=interrupt)
+    train_until(6, 4)
     run = train(1)
     assert run.steps == 7
     assert "Resumed an interrupted run at 62%." in run.notes
@@ -176,19 +169,11 @@ def test_the_leads_page_gives_the_verdicts_means_where_a_label_lacks_a_region(wo
     assert [one["case"] for one in row["comparison"]["patients"] if one["mean"] is None] == ["p2"]
 
 
-def test_a_run_whose_folds_have_changed_does_not_resume(workspace, studies, train, monkeypatch):
+def test_a_run_whose_folds_have_changed_does_not_resume(workspace, studies, train, train_until, monkeypatch):
     """A patient who is held out meanwhile moves the others to the fold that has learned them."""
-
-    def interrupt(run):
-        if run.steps == 4:
-            raise KeyboardInterrupt
-
-    monkeypatch.setattr(retraining, "SECONDS_BETWEEN_CHECKPOINTS", 0)
-    monkeypatch.setattr(retraining, "SECONDS_BETWEEN_REPORTS", 0)
     for number in range(2):
         save_tumor(studies, f"p{number}", number)
-    with pytest.raises(KeyboardInterrupt):
-        train(2, report=interrupt)
+    train_until(4, 2)
     folds_of = retraining.folds_of
     monkeypatch.setattr(retraining, "folds_of", lambda *given: folds_of(*given)[::-1])
     assert "so it was not resumed" in " ".join(train(1).notes)

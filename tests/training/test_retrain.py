@@ -20,7 +20,6 @@ from vessel_tumor.options import TrainOptions
 from vessel_tumor.store.workspace import Workspace
 from vessel_tumor.tasks import TUMOR, VESSEL
 from vessel_tumor.training import plan
-from vessel_tumor.training import run as retraining
 from vessel_tumor.training.promotion import Verdict
 from vessel_tumor.training.run import retrain
 from vessel_tumor.training.serving import promote
@@ -239,16 +238,9 @@ def test_memory_does_not_grow_with_the_number_of_cases(tmp_path):
 
 
 @pytest.mark.parametrize("change", [None, "label", "seed", "damage"])
-def test_only_the_same_request_resumes_an_interrupted_run(workspace, studies, train, monkeypatch, change):
-    def interrupt(run):
-        if run.steps == 3:
-            raise KeyboardInterrupt
-
-    monkeypatch.setattr(retraining, "SECONDS_BETWEEN_CHECKPOINTS", 0)
-    monkeypatch.setattr(retraining, "SECONDS_BETWEEN_REPORTS", 0)
+def test_only_the_same_request_resumes_an_interrupted_run(workspace, studies, train, train_until, change):
     label = save_vessels(studies, "angio1", 1, shape=(32, 32, 32))
-    with pytest.raises(KeyboardInterrupt):
-        train(4, VESSEL, report=interrupt)
+    train_until(3, 4, VESSEL)
     (checkpoint,) = (workspace.folder / "checkpoints").iterdir()
     if change == "label":
         save(studies / "angio1_seg.nii.gz", np.roll(label.voxels, 1, axis=0), label.grid.affine)

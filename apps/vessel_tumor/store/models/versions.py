@@ -1,6 +1,5 @@
 """Model versions: immutable folders, and a log of which one is served."""
 
-import hashlib
 import re
 import shutil
 from collections.abc import Callable
@@ -12,7 +11,7 @@ from pydantic import ValidationError
 
 from vessel_tumor.errors import Conflict, NotFound, SystemFault
 from vessel_tumor.store.database import Database, now
-from vessel_tumor.store.files import replacing, sync_folder, unfinished
+from vessel_tumor.store.files import replacing, sha256, sync_folder, unfinished
 from vessel_tumor.store.models.cards import Card
 from vessel_tumor.tasks import BUILT_IN, Task
 
@@ -121,7 +120,7 @@ class VersionStore:
             if content:
                 with replacing(partial / file) as path:
                     path.write_bytes(content)
-                checksums[file] = hashlib.sha256(content).hexdigest()
+                checksums[file] = sha256(partial / file)
         with self._database.writing():
             name = f"v{max((int(name[1:]) for name in self.trained_ids(task)), default=0) + 1}"
             card = card.model_copy(update={"id": name, "checksums": checksums})
